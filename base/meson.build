@@ -1,0 +1,8 @@
+base_external = [dependency('threads'), cc.find_library('m'), dependency('libxxhash'),
+  dependency('libb2')]
+base_lib = static_library('sp_base',
+  files('arena.c', 'digest.c', 'dtype.c', 'error.c', 'intern.c', 'stop.c', 'text.c'),
+  include_directories: root_include, dependencies: base_external,
+  gnu_symbol_visibility: 'hidden')
+base_dep = declare_dependency(link_with: base_lib, include_directories: root_include,
+  dependencies: base_external)

@@ -1,0 +1,20 @@
+project('shardplan', 'c', version: '0.1.0', license: 'Apache-2.0', meson_version: '>=1.0',
+  default_options: ['c_std=c17', 'warning_level=2', 'buildtype=release'])
+
+cc = meson.get_compiler('c')
+# No fused multiply-add behind our back: one request gives one plan on every processor.
+add_project_arguments('-D_GNU_SOURCE', '-DSP_VERSION="@0@"'.format(meson.project_version()),
+  '-ffp-contract=off', '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla',
+  '-Wno-missing-field-initializers', language: 'c')
+root_include = include_directories('.')
+
+# One library per layer, each with only the layers below it.
+subdir('base')
+subdir('proto')
+subdir('store')
+subdir('gpu')
+subdir('daemon')
+subdir('client')
+if get_option('tests')
+  subdir('tests')
+endif

@@ -1,0 +1,7 @@
+cmocka = dependency('cmocka')
+
+foreach folder : ['support', 'base', 'planner/graph', 'planner/ops', 'planner/layout',
+  'planner/solve', 'planner/shard', 'planner/chunk', 'planner/partition', 'proto', 'store', 'gpu',
+  'server', 'client', 'fuzz', 'bench']
+  subdir(folder)
+endforeach
