@@ -1,0 +1,3 @@
+subdir('planner')
+subdir('server')
+subdir('packaging')

@@ -1,0 +1,47 @@
+/* Hardware as data, and the time that compute and traffic take on it. */
+#pragma once
+
+#include "base/digest.h"
+#include "base/dtype.h"
+#include "daemon/planner/layout/mesh.h"
+
+typedef struct sp_link {
+    double bytes_per_second; /* into one device */
+    double latency_seconds;  /* of one hop */
+} sp_link;
+
+typedef struct sp_cluster {
+    char name[64];
+    int devices_per_host;
+    int64_t memory_bytes;
+    double memory_bytes_per_second;
+    /* Dense matmul rates at the peak, and the share of them that kernels reach. */
+    double float16_flops, float32_flops, float64_flops, flops_efficiency;
+    double launch_seconds;     /* of one kernel */
+    double collective_seconds; /* to start one collective */
+    double overlap;            /* the share of overlapped traffic's time that is really hidden */
+    sp_link within_host, between_hosts;
+} sp_cluster;
+
+/* h100, h200, a100 or cpu, in any letter case. */
+bool sp_cluster_builtin(const char *name, sp_cluster *cluster, sp_error *error);
+bool sp_cluster_check(const sp_cluster *cluster, sp_error *error);
+void sp_cluster_hash(const sp_cluster *cluster, sp_hasher *hasher);
+
+/* The roofline: one kernel that does `flops` in `dtype` and moves `bytes` of memory. */
+double sp_kernel_seconds(const sp_cluster *cluster, double flops, sp_dtype dtype, double bytes);
+
+/* A mesh laid over a cluster. */
+typedef struct sp_network {
+    const sp_cluster *cluster;
+    sp_mesh mesh;
+    /* By sp_axis_set: the group's size, its rate into one device, its whole start-up time. */
+    struct sp_group {
+        int size;
+        double bytes_per_second, latency_seconds;
+    } group[1 << SP_MAX_AXES];
+} sp_network;
+
+sp_network sp_network_make(const sp_cluster *cluster, const sp_mesh *mesh);
+/* Of `bytes` on each rank. */
+double sp_all_reduce_seconds(const sp_network *network, sp_axis_set axes, double bytes);

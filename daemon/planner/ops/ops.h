@@ -1,0 +1,53 @@
+/* The table of ops: schemas, meta inference and rules. */
+#pragma once
+
+#include "daemon/planner/graph/argument.h"
+#include "daemon/planner/ops/rule.h"
+
+/* Part of every cache key. Raise it when a rule's answer changes. */
+enum { SP_RULES_VERSION = 1 };
+
+typedef struct sp_op sp_op;
+
+typedef enum sp_autocast {
+    SP_AUTOCAST_NONE,
+    SP_AUTOCAST_LOWER,   /* runs in autocast's dtype */
+    SP_AUTOCAST_FLOAT32, /* runs in float32 */
+    SP_AUTOCAST_WIDEST,  /* runs in its operands' widest dtype */
+} sp_autocast;
+
+typedef struct sp_call {
+    const sp_op *op;
+    int argument_count, operand_count;
+    const sp_argument *arguments;
+    const sp_meta *const *operands;
+    bool grad_enabled;
+} sp_call;
+
+typedef struct sp_inferred {
+    int output_count;
+    sp_meta *outputs;
+    const sp_argument *scalar; /* the result of an op that returns a number, else NULL */
+    const sp_rule *rule;
+} sp_inferred;
+
+/* By full name, "aten.linear.default". NULL if it has no rule. */
+const sp_op *sp_op_find(const char *name);
+int sp_op_count(void);
+const sp_op *sp_op_at(int index);
+const char *sp_op_name(const sp_op *op);
+/* For an op that writes operand 0, the op that returns that value instead; otherwise NULL. */
+const sp_op *sp_op_functional_twin(const sp_op *op);
+sp_autocast sp_op_autocast(const sp_op *op);
+
+/* An op of the user's, from an einsum-like rule: "b s k, n k -> b s n". */
+const sp_op *sp_op_from_text(sp_arena *arena, const char *name, const char *rule, sp_error *error);
+
+/* Puts a call's arguments in schema order, named, with defaults filled in and types checked. */
+bool sp_op_bind(sp_arena *arena, sp_call *call, sp_error *error);
+/* Infers a bound call's results and rule, or says why PyTorch would refuse it. */
+bool sp_op_infer(sp_arena *arena, sp_symbols *symbols, const sp_call *call, sp_inferred *inferred,
+                 sp_error *error);
+/* The rule of an op that has none: everything whole. */
+const sp_rule *sp_rule_opaque(sp_arena *arena, const sp_call *call, int output_count,
+                              const sp_meta *outputs);

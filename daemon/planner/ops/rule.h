@@ -1,0 +1,130 @@
+/* What an op's rule says about one call. Strategies, index tracing and flop counts all derive from
+ * this, and never ask which op they hold.
+ *
+ * Dimensions are bound to factors, as einsum binds them to letters. Computing the op on a slice of
+ * a factor, with every tensor that has the factor sliced alike, gives that slice of the result. */
+#pragma once
+
+#include "daemon/planner/graph/size.h"
+
+enum { SP_MAX_FACTORS = 64, SP_MAX_SECTIONS = 8 };
+
+typedef uint64_t sp_factor_set; /* bit f: factor f */
+
+typedef enum sp_factor_kind {
+    SP_FACTOR_PASS,   /* every output has it; slices are independent */
+    SP_FACTOR_REDUCE, /* no output has it; slices give partial results */
+    /* The op computes over it, and can split it only by an exchange inside the op (batch norm's
+     * batch, softmax's row). Outputs that have it are split; the others come out whole. */
+    SP_FACTOR_SYNC,
+    SP_FACTOR_WHOLE, /* the op computes over it and needs all of it */
+} sp_factor_kind;
+
+typedef struct sp_factor {
+    sp_size size;
+    sp_factor_kind kind;
+    sp_reduction reduction; /* of SP_FACTOR_REDUCE; min and max only where no gradient flows */
+    bool even_only;         /* shards must be equal */
+    bool no_empty_shard;    /* PyTorch's kernel refuses an empty slice of it */
+} sp_factor;
+
+/* A dimension is the product of its factors, major first. One with no factors is needed whole
+ * and comes from nowhere: a broadcast dimension of size 1, or a new one. */
+typedef struct sp_dim_factors {
+    uint8_t count;
+    uint8_t factor[SP_MAX_RANK];
+} sp_dim_factors;
+
+typedef struct sp_rule_tensor {
+    int rank;
+    sp_dim_factors dim[SP_MAX_RANK];
+    /* With section_count > 0, dimension section_dim is a row of sections of these sizes (a fused
+     * QKV). Its one factor, even_only, divides each section and is the major part of each. */
+    int section_count, section_dim;
+    const int64_t *sections;
+
+    bool saved; /* backward needs it; set only when this call does have a backward */
+    /* Operands only. */
+    bool no_gradient; /* none flows to it, even if it requires one */
+    bool meta_only;   /* its values are not read (new_zeros, type_as): any layout will do */
+    bool updated;     /* written in place besides the outputs: running statistics */
+    bool sparse_read; /* only about as much of it is read as the output holds: a lookup table */
+} sp_rule_tensor;
+
+typedef enum sp_alias {
+    SP_ALIAS_NONE,
+    SP_ALIAS_VIEW,     /* the outputs are views of operand 0, and as contiguous as it is */
+    SP_ALIAS_STRIDED,  /* views that are not contiguous: transpose, expand, an inner slice */
+    SP_ALIAS_IF_DENSE, /* a view of a contiguous operand, otherwise a copy: reshape, contiguous */
+} sp_alias;
+
+/* An all-reduce inside the op, over the mesh axes that split any of `when_split`. */
+typedef struct sp_exchange {
+    sp_factor_set when_split;
+    sp_factor_set elements; /* it moves `per_element` numbers for each point of these factors */
+    int per_element;
+    sp_dtype dtype;
+    bool backward;
+} sp_exchange;
+
+/* How a call changes on a shard. "Extent" and "offset" are the shard's, in `factor`.
+ * The values are those of Rewrite.Kind in plan.proto, which defines each. */
+typedef enum sp_rewrite_kind {
+    SP_REWRITE_LOCAL_SHAPE = 1,
+    SP_REWRITE_SCALE_ARGUMENT = 2,
+    SP_REWRITE_OFFSET_ARGUMENT = 3,
+    SP_REWRITE_SLICE_RESULT = 4,
+    SP_REWRITE_ADD_ONCE = 5,
+    SP_REWRITE_MEAN = 6,
+    SP_REWRITE_MASKED_LOOKUP = 7,
+    SP_REWRITE_RANDOM = 8,
+    SP_REWRITE_CAUSAL_OFFSET = 9,
+    SP_REWRITE_SYNC_STATISTICS = 10,
+    SP_REWRITE_SYNC_SOFTMAX = 11,
+    SP_REWRITE_SYNC_EXTREME = 12,
+    SP_REWRITE_CLASS_LOSS = 13,
+} sp_rewrite_kind;
+
+typedef struct sp_rewrite {
+    sp_rewrite_kind kind;
+    /* It applies when one of these is split. SP_REWRITE_RANDOM always applies. */
+    sp_factor_set factors;
+    const char *argument;
+    int64_t amount;
+    const char *variant;
+} sp_rewrite;
+
+/* A tensor that only the kernel sees: a dropout mask, attention's row statistics, log-softmax
+ * inside a loss. It has one element for each point of `factors`. */
+typedef struct sp_scratch {
+    sp_factor_set factors;
+    int element_bytes;
+    enum { SP_SCRATCH_FORWARD, SP_SCRATCH_SAVED, SP_SCRATCH_BACKWARD } life;
+} sp_scratch;
+
+typedef struct sp_rule {
+    int factor_count, operand_count, output_count;
+    const sp_factor *factors;
+    const sp_rule_tensor *operands, *outputs;
+
+    /* Each entry is a set of operands (bit i: operand i). If exactly those are partial sums and
+     * the others whole, the outputs are partial sums. add: {a, b}. mul: {a} and {b}. */
+    int linear_count;
+    const uint64_t *linear;
+
+    /* Matmul, convolution and attention flops of the whole forward call, 2 per multiply-add.
+     * A shard does its share of each factor that is split. */
+    double flops;
+    double flop_share; /* the part of them that kernels really do: 0.5 under a causal mask */
+
+    sp_alias alias;
+    int exchange_count, rewrite_count, scratch_count;
+    const sp_exchange *exchanges;
+    const sp_rewrite *rewrites;
+    const sp_scratch *scratch;
+
+    /* Strategy names show only the first `named_dims` dimensions while the others are whole
+     * (0: all), and operand `named_weight` as the weight (0: all operands). */
+    int named_dims, named_weight;
+    const char *sync_name; /* "SYNC_BN"; set when there is an SP_FACTOR_SYNC */
+} sp_rule;
