@@ -1,0 +1,3 @@
+#include "client/cli/command.h"
+
+const sp_command sp_router_commands[] = {{0}};

@@ -1,0 +1,5 @@
+#include "daemon/server/service.h"
+
+static const sp_method methods[] = {{0}};
+
+const sp_service sp_solver_service = {.methods = methods};
