@@ -1,1 +1,1 @@
-graph_sources = files()
+graph_sources = files('expr.c', 'size.c', 'size_parse.c', 'size_text.c', 'symbols.c')

@@ -65,5 +65,5 @@ const char *sp_size_text(sp_symbols *symbols, sp_size size);
 /* Guards are Python conditions over the symbols: "s0 % 8 == 0". */
 int sp_guard_count(const sp_symbols *symbols);
 const char *sp_guard_text(sp_symbols *symbols, int index);
-/* Whether a guard recorded for an earlier request holds at this request's hints. */
+/* Whether an earlier request's guard, spelt canonically (symbols.h), holds at these hints. */
 bool sp_guard_holds(sp_symbols *symbols, const char *guard);

@@ -1,0 +1,103 @@
+/* The table of a request's symbols. */
+#include "base/checked.h"
+#include "daemon/planner/graph/expr.h"
+
+#include <string.h>
+
+/* The hint of a size that the data decides and nothing bounds. 0 and 1 would take special paths. */
+enum { UNBOUNDED_HINT = 2 };
+
+sp_symbols *sp_symbols_create(sp_arena *arena)
+{
+    sp_symbols *symbols = SP_NEW(arena, sp_symbols, 1);
+    *symbols = (sp_symbols){arena, {arena}, {arena}, {arena}, {arena}};
+    return symbols;
+}
+
+sp_symbol *sp_symbol_declare(sp_symbols *symbols, const char *name)
+{
+    void **entry = sp_intern_value(&symbols->declared, name, strlen(name));
+    if (!*entry) {
+        const sp_symbol symbol = {sp_strdup(symbols->arena, name), .range = {INT64_MIN, INT64_MAX}};
+        *entry = sp_copy(symbols->arena, &symbol, 1, sizeof symbol);
+    }
+    return *entry;
+}
+
+sp_symbol *sp_symbol_find(const sp_symbols *symbols, const char *name)
+{
+    const int number = sp_intern_find(&symbols->declared, name, strlen(name));
+    return number < 0 ? NULL : symbols->declared.keys.items[number].value;
+}
+
+sp_size sp_symbol_use(sp_symbols *symbols, sp_symbol *symbol)
+{
+    const sp_range range = symbol->range;
+    if (symbol->size.expr)
+        return symbol->size;
+    if (!symbol->has_hint && !symbol->bound)
+        symbol->hint = range.high != INT64_MAX ? range.high : sp_max(range.low, UNBOUNDED_HINT);
+    if (symbol->fixed || range.low == range.high)
+        return sp_constant(symbol->hint);
+    const sp_atom atom = {SP_ATOM_SYMBOL, symbols->used.count, .value = symbol->hint,
+                          .range = range};
+    *SP_PUSH(symbols->arena, &symbols->used) = symbol;
+    symbol->size = sp_size_of_atom(symbols, atom);
+    return symbol->size;
+}
+
+void sp_symbols_expect_unknown(sp_symbols *symbols, const char *name)
+{
+    symbols->expected_unknown = name;
+}
+
+static sp_symbol *next_unknown(sp_symbols *symbols)
+{
+    const char *name = symbols->expected_unknown;
+    symbols->expected_unknown = NULL;
+    sp_symbol *expected = name ? sp_symbol_declare(symbols, name) : NULL;
+    if (expected && !expected->size.expr && !expected->has_hint)
+        return expected;
+    do
+        name = sp_format(symbols->arena, "u%d", symbols->unknown_count++);
+    while (sp_symbol_find(symbols, name));
+    return sp_symbol_declare(symbols, name);
+}
+
+sp_size sp_size_unknown(sp_symbols *symbols, int64_t low, int64_t high)
+{
+    sp_symbol *symbol = next_unknown(symbols);
+    const sp_range both = {sp_max(symbol->range.low, low), sp_min(symbol->range.high, high)};
+    symbol->range = both.low <= both.high ? both : (sp_range){low, high};
+    if (symbol->bound) /* the caller checks the binding against the range afterwards */
+        symbol->hint = sp_min(sp_max(symbol->hint, symbol->range.low), symbol->range.high);
+    return sp_symbol_use(symbols, symbol);
+}
+
+int sp_symbol_count(const sp_symbols *symbols)
+{
+    return symbols->used.count;
+}
+
+const sp_symbol *sp_symbol_at(const sp_symbols *symbols, int index)
+{
+    return symbols->used.items[index];
+}
+
+void sp_symbols_hash(const sp_symbols *symbols, bool with_hints, sp_hasher *hasher)
+{
+    sp_hash_int(hasher, symbols->used.count);
+    for (int i = 0; i < symbols->used.count; i++) {
+        const sp_symbol *symbol = symbols->used.items[i];
+        sp_hash_int(hasher, symbol->has_hint);
+        sp_hash_int(hasher, symbol->range.low);
+        sp_hash_int(hasher, symbol->range.high);
+        if (with_hints)
+            sp_hash_int(hasher, symbol->hint);
+    }
+}
+
+int sp_guard_count(const sp_symbols *symbols)
+{
+    return symbols->guards.keys.count;
+}

@@ -1,0 +1,58 @@
+/* A request's symbols: declaring them, and reading and writing expressions over them. */
+#pragma once
+
+#include "base/digest.h"
+#include "daemon/planner/graph/size.h"
+
+/* Inclusive. INT64_MIN and INT64_MAX mean no bound. */
+typedef struct sp_range {
+    int64_t low, high;
+} sp_range;
+
+typedef struct sp_symbol {
+    const char *name; /* the caller's */
+    int64_t hint;
+    sp_range range;
+    bool has_hint; /* without one, only the data decides it */
+    bool bound;    /* the hint is the user's choice */
+    bool fixed;    /* it is its hint, a constant */
+    sp_size size;  /* once it is used */
+} sp_symbol;
+
+typedef enum sp_spelling {
+    SP_CALLERS_NAMES,
+    SP_CANONICAL_NAMES, /* s0, s1, ... in order of first use */
+} sp_spelling;
+
+/* Finds or adds a symbol, at first without bounds. Fill it in before its first use. */
+sp_symbol *sp_symbol_declare(sp_symbols *symbols, const char *name);
+/* NULL if it is not declared. */
+sp_symbol *sp_symbol_find(const sp_symbols *symbols, const char *name);
+sp_size sp_symbol_use(sp_symbols *symbols, sp_symbol *symbol);
+/* The next sp_size_unknown is this declared symbol, if that is still unused. NULL: a new one. */
+void sp_symbols_expect_unknown(sp_symbols *symbols, const char *name);
+
+/* Those in use, in canonical order. */
+int sp_symbol_count(const sp_symbols *symbols);
+const sp_symbol *sp_symbol_at(const sp_symbols *symbols, int index);
+/* Their ranges, and their hints if asked. */
+void sp_symbols_hash(const sp_symbols *symbols, bool with_hints, sp_hasher *hasher);
+
+sp_range sp_size_range(sp_size size);
+/* Its form, not its value at the hints. */
+void sp_size_hash(sp_size size, sp_hasher *hasher);
+/* Whether it holds a symbol that only the data decides. */
+bool sp_size_depends_on_data(const sp_symbols *symbols, sp_size size);
+
+/* sp_size_text and sp_guard_text, in either spelling. */
+const char *sp_size_spell(sp_symbols *symbols, sp_size size, sp_spelling spelling);
+const char *sp_guard_spell(sp_symbols *symbols, int index, sp_spelling spelling);
+
+/* Reads Python's syntax or sympy's srepr. */
+bool sp_size_parse(sp_symbols *symbols, const char *text, sp_spelling spelling, sp_size *size,
+                   sp_error *error);
+/* Reads `scale * name + offset`, with scale > 0, without using the symbol. */
+bool sp_size_parse_linear(sp_symbols *symbols, const char *text, const char **name, int64_t *scale,
+                          int64_t *offset);
+/* Records a canonically spelt guard as this request's own. False if it does not hold. */
+bool sp_guard_adopt(sp_symbols *symbols, const char *guard);
