@@ -31,9 +31,10 @@ typedef struct sp_value {
 
 typedef struct sp_node {
     const char *name;
-    const char *module;  /* "model.layers.0.mlp.up_proj", or "" */
-    const char *op_name; /* of the functional op that runs */
-    const sp_op *op;     /* NULL: a fallback, on recorded meta, with an opaque rule */
+    const char *module;    /* "model.layers.0.mlp.up_proj", or "" */
+    const char *op_name;   /* of the functional op that runs */
+    const sp_op *op;       /* NULL: a fallback, on recorded meta, with an opaque rule */
+    const char *user_rule; /* the text that `op` was made from, or NULL */
     int argument_count, operand_count, output_count;
     const sp_argument *arguments;  /* bound */
     const int *operands, *outputs; /* values */
@@ -70,7 +71,7 @@ typedef struct sp_graph {
     const sp_value *values;
     const sp_node *nodes;
     int input_count, output_count, write_count, other_name_count, unused_count;
-    const int *inputs;  /* the user's flat arguments: a value, or -1 for one that is no tensor */
+    const int *inputs;  /* the user's flat arguments: a value; -1 if no tensor, or unused */
     const int *outputs; /* the flat results, likewise */
     const sp_write *writes;
     const sp_other_name *other_names;
@@ -80,5 +81,9 @@ typedef struct sp_graph {
 /* Hashes everything but names. Without hints, graphs that differ only in the values bound to
  * their symbols hash alike. */
 void sp_graph_hash(const sp_graph *graph, bool with_hints, sp_hasher *hasher);
+/* By any of its names or targets; -1 if there is none. Both search the whole graph. */
+int sp_graph_find_value(const sp_graph *graph, const char *name);
+/* By its name, or by one of a result's. */
+int sp_graph_find_node(const sp_graph *graph, const char *name);
 /* "node 'linear_3' (model.layers.0.mlp.up_proj)" */
 const char *sp_node_label(sp_arena *arena, const sp_node *node);

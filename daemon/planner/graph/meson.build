@@ -1,1 +1,2 @@
-graph_sources = files('expr.c', 'size.c', 'size_parse.c', 'size_text.c', 'symbols.c')
+graph_sources = files('expr.c', 'size.c', 'size_parse.c', 'size_text.c', 'source.c',
+  'symbols.c')

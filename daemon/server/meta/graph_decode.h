@@ -1,0 +1,24 @@
+/* Between the messages of graph.proto and the planner's structs. Strings are shared, not copied. */
+#pragma once
+
+#include "daemon/planner/graph/build.h"
+#include "shardplan/v1/graph.pb-c.h"
+
+/* A missing graph is an error. */
+bool sp_source_decode(sp_arena *arena, const Shardplan__V1__Graph *message, sp_source *source,
+                      sp_error *error);
+bool sp_source_meta_decode(sp_arena *arena, const Shardplan__V1__TensorMeta *message,
+                           sp_source_meta *meta, sp_error *error);
+/* `message` may be NULL. What it has no field for is left zeroed. */
+sp_graph_options sp_graph_options_decode(sp_arena *arena,
+                                         const Shardplan__V1__GraphOptions *message);
+
+/* sp_source_decode, then sp_graph_build. */
+bool sp_graph_decode(sp_arena *arena, const Shardplan__V1__Graph *message,
+                     const sp_graph_options *options, const sp_graph **graph, sp_error *error);
+
+/* For plans: tensors become Item.operand, and symbolic sizes are spelt canonically. */
+Shardplan__V1__Argument *sp_argument_encode(sp_arena *arena, sp_symbols *symbols,
+                                            const sp_argument *argument);
+Shardplan__V1__Size *sp_size_encode(sp_arena *arena, sp_symbols *symbols, sp_size size,
+                                    sp_spelling spelling);
