@@ -1,0 +1,1 @@
+"""Runs a plan's program on one rank's shards."""

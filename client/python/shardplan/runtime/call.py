@@ -1,0 +1,123 @@
+"""One op of a plan, as one rank calls it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from shardplan.errors import ShardplanError
+from shardplan.layout import Layout, Position, Shape
+from shardplan.sizes import evaluate
+from shardplan.v1 import graph_pb2, plan_pb2
+
+# (tensor, mesh axes, "sum" | "max" | "min") -> a new tensor, without a gradient.
+AllReduce = Callable[[torch.Tensor, Sequence[int], str], torch.Tensor]
+# By name; those without a name, by position.
+Arguments = dict[Any, Any]
+Kernel = Callable[[Arguments], Any]
+
+# A shard's strides are not those that the export saw, and in a functional graph a copy will do.
+_VIEWS_THAT_NEED_STRIDES = {"aten.view.default", "aten._unsafe_view.default"}
+
+
+@dataclass
+class Rank:
+    """What an op needs to know of the rank that runs it."""
+
+    position: Position
+    all_reduce: AllReduce
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    symbols: Mapping[str, int] = field(default_factory=dict)
+    # For the op about to run, if it draws random numbers. The same on every rank.
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class OperandIndex:
+    index: int
+
+
+@dataclass
+class Call:
+    """A strategy on a rank. Rewrites change its arguments, or wrap or replace its kernel."""
+
+    strategy: plan_pb2.Strategy
+    rank: Rank
+    # Of the whole tensors.
+    input_shapes: Sequence[Shape]
+    output_shapes: Sequence[Shape]
+    arguments: Arguments = field(init=False)
+    kernel: Kernel = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.arguments = {
+            argument.name or index: self._argument_value(argument)
+            for index, argument in enumerate(self.strategy.arguments)
+        }
+        self.kernel = _kernel(self.strategy.op, self.arguments)
+
+    def input_layout(self, operand: int) -> Layout:
+        return Layout.parse(self.strategy.inputs[operand])
+
+    def output_layout(self, output: int) -> Layout:
+        return Layout.parse(self.strategy.outputs[output])
+
+    def local_output_shape(self, output: int) -> Shape:
+        return self.output_layout(output).local_shape(
+            self.output_shapes[output], self.rank.position
+        )
+
+    def factor_size(self, factor: plan_pb2.SplitFactor) -> int:
+        size = factor.size
+        return int(evaluate(size.expression, self.rank.symbols)) if size.expression else size.value
+
+    def factor_part(self, factor: plan_pb2.SplitFactor) -> range:
+        return self.rank.position.cut(self.factor_size(factor), factor.axes)
+
+    def first_operand(self, arguments: Arguments) -> torch.Tensor:
+        """Operand 0, which schemas call by several names."""
+        name = next(name for name, value in self.arguments.items() if value == OperandIndex(0))
+        tensor: torch.Tensor = arguments[name]
+        return tensor
+
+    def _argument_value(self, argument: graph_pb2.Argument) -> Any:
+        if argument.WhichOneof("kind") == "list":
+            return [self._item_value(item) for item in argument.list.items]
+        return self._item_value(argument.item)
+
+    def _item_value(self, item: graph_pb2.Item) -> Any:
+        match kind := item.WhichOneof("kind"):
+            case None | "none":
+                return None
+            case "flag" | "integer" | "real" | "text":
+                return getattr(item, kind)
+            case "dtype" | "layout" | "memory_format":
+                return getattr(torch, getattr(item, kind))
+            case "device":
+                return self.rank.device
+            case "operand":
+                return OperandIndex(item.operand)
+            case "expression":
+                return evaluate(item.expression, self.rank.symbols)
+        raise ShardplanError(f"{self.strategy.op}: cannot run with an argument of kind {kind}")
+
+
+def factor_axes(rewrite: plan_pb2.Rewrite) -> tuple[int, ...]:
+    return tuple(sorted(axis for factor in rewrite.factors for axis in factor.axes))
+
+
+def _kernel(name: str, arguments: Arguments) -> Kernel:
+    if name in _VIEWS_THAT_NEED_STRIDES:
+        return lambda given: given["self"].reshape(given["size"])
+    try:
+        namespace, packet, overload = name.split(".")
+        op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    except (AttributeError, ValueError):
+        raise ShardplanError(
+            f"the plan calls {name}, which this process lacks; import the module that defines it"
+        ) from None
+    positions = [key for key in arguments if isinstance(key, int)]
+    if not positions:
+        return lambda given: op(**given)
+    return lambda given: op(*[given.pop(position) for position in positions], **given)

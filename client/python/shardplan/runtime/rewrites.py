@@ -1,0 +1,144 @@
+"""The rewrites that need no traffic. plan.proto defines each."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardplan.runtime.call import Arguments, Call, factor_axes
+from shardplan.v1 import plan_pb2
+
+
+def local_shape(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+    count = len(call.arguments[rewrite.argument])
+    call.arguments[rewrite.argument] = list(call.local_output_shape(0)[rewrite.amount :][:count])
+
+
+def scale_argument(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+    factor = rewrite.factors[0]
+    extent, size = len(call.factor_part(factor)), call.factor_size(factor)
+    value = call.arguments[rewrite.argument]
+    call.arguments[rewrite.argument] = (
+        [entry * extent // size for entry in value]
+        if isinstance(value, list)
+        else value * extent // size
+    )
+
+
+def offset_argument(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+    call.arguments[rewrite.argument] += rewrite.amount * call.factor_part(rewrite.factors[0]).start
+
+
+def slice_result(call: Call, _: plan_pb2.Rewrite) -> None:
+    layout, position = call.output_layout(0), call.rank.position
+    _after(call, lambda whole: layout.shard(whole, position).clone())
+
+
+def add_once(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+    position, axes, name = call.rank.position, factor_axes(rewrite), rewrite.argument
+    sharers = position.group_size(axes)
+    is_first = all(position.coordinates[axis] == 0 for axis in axes)
+
+    def share(arguments: Arguments) -> None:
+        term = arguments[name]
+        if term is not None:
+            divisible = term.is_floating_point() or term.is_complex()
+            arguments[name] = term / sharers if divisible else term * is_first
+
+    _before(call, share)
+
+
+def mean(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+    points = math.prod(len(call.factor_part(factor)) for factor in rewrite.factors)
+    total = math.prod(map(call.factor_size, rewrite.factors))
+    if points == total:
+        return
+    if points == 0:
+        # The mean of nothing is NaN. The zero stays in the autograd graph, like the other ranks'.
+        _after(call, lambda local: local.masked_fill(local.isnan(), 0))
+    else:
+        _after(call, lambda local: local * (points / total))
+
+
+def masked_lookup(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+    size, part = call.factor_size(rewrite.factors[0]), call.factor_part(rewrite.factors[0])
+    padding = call.arguments.get("padding_idx")
+    if padding is not None:
+        call.arguments["padding_idx"] = padding - part.start if padding in part else -1
+    kernel, name = call.kernel, rewrite.argument
+    leading = (1,) * rewrite.amount if rewrite.variant == "along" else ()
+
+    def lookup(arguments: Arguments) -> torch.Tensor:
+        given = arguments[name]
+        listed = isinstance(given, list)
+        indices = next(item for item in given if item is not None) if listed else given
+        shifted = torch.where(indices < 0, indices + size, indices) - part.start
+        outside = (shifted < 0) | (shifted >= len(part))
+        shifted = shifted.masked_fill(outside, 0)
+        arguments[name] = (
+            [item if item is None else shifted for item in given] if listed else shifted
+        )
+        found: torch.Tensor = kernel(arguments)
+        trailing = (1,) * (found.dim() - len(leading) - outside.dim())
+        return found.masked_fill(outside.view((*leading, *outside.shape, *trailing)), 0)
+
+    call.kernel = lookup
+
+
+def causal_offset(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+    if not call.arguments.get("is_causal"):
+        return
+    offset = call.factor_part(rewrite.factors[0]).start
+    call.arguments["is_causal"] = False
+
+    def add_mask(arguments: Arguments) -> None:
+        query, key = arguments["query"], arguments["key"]
+        visible = query.new_ones((query.shape[-2], key.shape[-2]), dtype=torch.bool)
+        arguments["attn_mask"] = visible.tril(offset)
+
+    _before(call, add_mask)
+
+
+def random(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+    rank, kernel = call.rank, call.kernel
+    offsets = [call.factor_part(factor).start for factor in rewrite.factors]
+
+    def seeded(arguments: Arguments) -> Any:
+        generator = _default_generator(rank.device)
+        state = generator.get_state()
+        digest = hashlib.blake2b(repr((rank.seed, offsets)).encode(), digest_size=8).digest()
+        generator.manual_seed(int.from_bytes(digest, "little"))
+        # Masks are drawn in memory order, and replicas need not have the same strides.
+        for name, value in arguments.items():
+            if isinstance(value, torch.Tensor) and len(call.input_shapes) == 1:
+                arguments[name] = value.contiguous()
+        try:
+            return kernel(arguments)
+        finally:
+            generator.set_state(state)
+
+    call.kernel = seeded
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
+    return generator
+
+
+def _before(call: Call, prepare: Callable[[Arguments], None]) -> None:
+    kernel = call.kernel
+
+    def prepared(arguments: Arguments) -> Any:
+        prepare(arguments)
+        return kernel(arguments)
+
+    call.kernel = prepared
+
+
+def _after(call: Call, finish: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    kernel = call.kernel
+    call.kernel = lambda arguments: finish(kernel(arguments))

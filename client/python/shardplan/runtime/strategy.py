@@ -1,0 +1,79 @@
+"""Turns a plan's Strategy into a function of local tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from shardplan.errors import ShardplanError
+from shardplan.layout import Shape
+from shardplan.runtime import rewrites, synchronised
+from shardplan.runtime.call import Call, OperandIndex, Rank
+from shardplan.v1 import plan_pb2
+
+LocalOp = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+
+# In the order in which they apply: arguments change first, then the kernel is replaced, then
+# it is wrapped.
+_REWRITES = {
+    plan_pb2.Rewrite.LOCAL_SHAPE: rewrites.local_shape,
+    plan_pb2.Rewrite.SCALE_ARGUMENT: rewrites.scale_argument,
+    plan_pb2.Rewrite.OFFSET_ARGUMENT: rewrites.offset_argument,
+    plan_pb2.Rewrite.SYNC_STATISTICS: synchronised.batch_norm,
+    plan_pb2.Rewrite.SYNC_SOFTMAX: synchronised.softmax,
+    plan_pb2.Rewrite.SYNC_EXTREME: synchronised.extreme,
+    plan_pb2.Rewrite.CLASS_LOSS: synchronised.class_loss,
+    plan_pb2.Rewrite.CAUSAL_OFFSET: rewrites.causal_offset,
+    plan_pb2.Rewrite.MASKED_LOOKUP: rewrites.masked_lookup,
+    plan_pb2.Rewrite.ADD_ONCE: rewrites.add_once,
+    plan_pb2.Rewrite.MEAN: rewrites.mean,
+    plan_pb2.Rewrite.SLICE_RESULT: rewrites.slice_result,
+    plan_pb2.Rewrite.RANDOM: rewrites.random,
+}
+
+
+def bind_strategy(
+    strategy: plan_pb2.Strategy,
+    input_shapes: Sequence[Shape],
+    output_shapes: Sequence[Shape],
+    rank: Rank,
+) -> LocalOp:
+    """The differentiable function from a rank's operands to its outputs. The shapes are those of
+    the whole tensors."""
+    if any(rewrite.kind not in _REWRITES for rewrite in strategy.rewrites):
+        raise ShardplanError(f"{strategy.op}: the plan needs a newer shardplan package")
+    call = Call(strategy, rank, input_shapes, output_shapes)
+    for kind, apply in _REWRITES.items():
+        for rewrite in strategy.rewrites:
+            if rewrite.kind == kind:
+                apply(call, rewrite)
+    return _with_operands(call)
+
+
+def _with_operands(call: Call) -> LocalOp:
+    template, kernel = call.arguments, call.kernel
+    tensors = [(name, v.index) for name, v in template.items() if isinstance(v, OperandIndex)]
+    lists = [
+        (name, items)
+        for name, items in template.items()
+        if isinstance(items, list) and any(isinstance(item, OperandIndex) for item in items)
+    ]
+
+    def run(operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        arguments = template.copy()
+        for name, index in tensors:
+            arguments[name] = operands[index]
+        for name, items in lists:
+            arguments[name] = [
+                operands[item.index] if isinstance(item, OperandIndex) else item for item in items
+            ]
+        result = kernel(arguments)
+        return (result,) if isinstance(result, torch.Tensor) else _tensors_in(result)
+
+    return run
+
+
+def _tensors_in(result: Any) -> list[torch.Tensor]:
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in _tensors_in(item)]
+    return [result] if isinstance(result, torch.Tensor) else []
