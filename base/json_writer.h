@@ -9,6 +9,7 @@ typedef struct sp_json sp_json;
 
 /* Indented, or all on one line. */
 sp_json *sp_json_create(sp_arena *arena, bool indented);
+sp_arena *sp_json_arena(const sp_json *json);
 /* What has been written; it ends with a line break. */
 const char *sp_json_text(sp_json *json);
 

@@ -5,8 +5,9 @@
 
 typedef struct sp_channel sp_channel;
 
-/* `address` is HOST:PORT or unix:PATH. TLS and a token come from $SHARDPLAN_TLS_CA,
- * $SHARDPLAN_TLS_CERT, $SHARDPLAN_TLS_KEY and $SHARDPLAN_TOKEN. It connects on the first call. */
+/* `address` is HOST:PORT, unix:PATH, or fd:N for a connected socket. TLS and a token come from
+ * $SHARDPLAN_TLS_CA, $SHARDPLAN_TLS_CERT, $SHARDPLAN_TLS_KEY and $SHARDPLAN_TOKEN. It connects on
+ * the first call. */
 sp_channel *sp_channel_open(const char *address, sp_error *error);
 void sp_channel_close(sp_channel *channel);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "proto/message.h"
+#include "proto/packet.h"
 
 #include <uv.h>
 

@@ -1,0 +1,237 @@
+#include "proto/server.h"
+
+#include "base/checked.h"
+#include "proto/core.h"
+
+#include <grpc/grpc_posix.h>
+#include <grpc/support/alloc.h>
+#include <grpc/support/log.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { WAITING_SLOTS = 32, KEEPALIVE_MS = 60000, SHORTEST_PING_INTERVAL_MS = 500 };
+
+/* Room for gRPC to put the next call in. */
+typedef struct slot {
+    sp_completion filled;
+    sp_rpc_server *server;
+    grpc_call *call;
+    grpc_call_details details;
+    grpc_metadata_array headers;
+} slot;
+
+struct sp_rpc_server {
+    sp_pump *pump;
+    grpc_server *core;
+    grpc_server_credentials *plain;
+    sp_rpc_server_options options;
+    int tls_port;
+    bool stopping;
+    sp_completion stopped;
+    int outstanding; /* slots, and the notice of the stop */
+    slot slots[WAITING_SLOTS];
+};
+
+static void free_server(sp_rpc_server *server)
+{
+    grpc_server_destroy(server->core);
+    grpc_server_credentials_release(server->plain);
+    sp_pump_release(server->pump);
+    free(server);
+}
+
+static void count_completion(sp_rpc_server *server)
+{
+    if (--server->outstanding)
+        return;
+    const sp_rpc_server_options options = server->options;
+    free_server(server);
+    options.stopped(options.context);
+}
+
+static void offer(slot *free_slot)
+{
+    sp_rpc_server *server = free_slot->server;
+    grpc_completion_queue *queue = sp_pump_queue(server->pump);
+    grpc_call_details_init(&free_slot->details);
+    grpc_metadata_array_init(&free_slot->headers);
+    if (grpc_server_request_call(server->core, &free_slot->call, &free_slot->details,
+                                 &free_slot->headers, queue, queue,
+                                 &free_slot->filled) == GRPC_CALL_OK)
+        server->outstanding++;
+}
+
+static void find_token(const grpc_metadata_array *headers, sp_rpc_caller *caller)
+{
+    static const char scheme[] = "Bearer ";
+    for (size_t i = 0; i < headers->count; i++) {
+        if (grpc_slice_str_cmp(headers->metadata[i].key, "authorization") != 0)
+            continue;
+        char *token = caller->token;
+        sp_slice_into(token, sizeof caller->token, headers->metadata[i].value);
+        if (strncasecmp(token, scheme, strlen(scheme)) == 0)
+            memmove(token, token + strlen(scheme), strlen(token + strlen(scheme)) + 1);
+    }
+}
+
+static void find_certificate(grpc_call *call, sp_rpc_caller *caller)
+{
+    grpc_auth_context *context = grpc_call_auth_context(call);
+    if (!context)
+        return;
+    grpc_auth_property_iterator certificates =
+        grpc_auth_context_find_properties_by_name(context, GRPC_X509_PEM_CERT_PROPERTY_NAME);
+    grpc_auth_property_iterator names =
+        grpc_auth_context_find_properties_by_name(context, GRPC_X509_CN_PROPERTY_NAME);
+    const grpc_auth_property *name = grpc_auth_property_iterator_next(&names);
+    /* A name that would be cut short could pass for another. */
+    if (name && name->value_length && name->value_length < sizeof caller->certificate &&
+        !memchr(name->value, '\0', name->value_length))
+        memcpy(caller->certificate, name->value, name->value_length);
+    else if (grpc_auth_property_iterator_next(&certificates))
+        snprintf(caller->certificate, sizeof caller->certificate, "without a name");
+    grpc_auth_context_release(context);
+}
+
+static void accept_call(sp_rpc_server *server, const slot *filled)
+{
+    sp_rpc_caller caller = {.socket = -1};
+    sp_slice_into(caller.method, sizeof caller.method, filled->details.method);
+    char *peer = grpc_call_get_peer(filled->call);
+    snprintf(caller.address, sizeof caller.address, "%s", peer);
+    gpr_free(peer);
+    if (strncmp(caller.address, "fd:", 3) == 0)
+        caller.socket = (int)strtol(caller.address + 3, NULL, 10);
+    else if (server->options.client_roots)
+        find_certificate(filled->call, &caller);
+    find_token(&filled->headers, &caller);
+
+    sp_rpc *rpc = sp_rpc_accept(server->pump, filled->call);
+    if (rpc)
+        server->options.accepted(server->options.context, rpc, &caller);
+}
+
+static void on_filled(sp_completion *completion)
+{
+    slot *filled = SP_CONTAINER_OF(completion, slot, filled);
+    sp_rpc_server *server = filled->server;
+    if (completion->succeeded)
+        accept_call(server, filled);
+    grpc_call_details_destroy(&filled->details);
+    grpc_metadata_array_destroy(&filled->headers);
+    if (!server->stopping)
+        offer(filled);
+    count_completion(server);
+}
+
+static void on_stopped(sp_completion *completion)
+{
+    count_completion(SP_CONTAINER_OF(completion, sp_rpc_server, stopped));
+}
+
+static grpc_server *create_core(size_t max_message_bytes)
+{
+    grpc_arg arguments[] = {
+        sp_integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int)max_message_bytes),
+        sp_integer_argument(GRPC_ARG_ALLOW_REUSEPORT, 0),
+        sp_integer_argument(GRPC_ARG_ENABLE_CHANNELZ, 0),
+        /* gRPC inflates a message before it checks the size. */
+        sp_integer_argument(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1),
+        sp_integer_argument(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
+        sp_integer_argument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_MS),
+        sp_integer_argument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
+        sp_integer_argument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                            SHORTEST_PING_INTERVAL_MS),
+    };
+    return grpc_server_create(&(grpc_channel_args){SP_COUNT_OF(arguments), arguments}, NULL);
+}
+
+static int listen_with_tls(grpc_server *core, const sp_rpc_server_options *options)
+{
+    grpc_ssl_pem_key_cert_pair pair = {options->private_key, options->certificate_chain};
+    /* A certificate is optional here, since a token may stand in for it. */
+    grpc_server_credentials *credentials = grpc_ssl_server_credentials_create_ex(
+        options->client_roots, &pair, 1,
+        options->client_roots ? GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY
+                              : GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE,
+        NULL);
+    const int port = grpc_server_add_http2_port(core, options->tls_address, credentials);
+    grpc_server_credentials_release(credentials);
+    return port;
+}
+
+sp_rpc_server *sp_rpc_server_start(sp_pump *pump, const sp_rpc_server_options *options,
+                                   sp_error *error)
+{
+    sp_rpc_server *server = calloc(1, sizeof *server);
+    if (!server) {
+        sp_error_set(error, SP_EXHAUSTED, "out of memory");
+        return NULL;
+    }
+    sp_pump_hold(pump);
+    server->pump = pump;
+    server->options = *options;
+    server->stopped.done = on_stopped;
+    server->core = create_core(options->max_message_bytes);
+    server->plain = grpc_insecure_server_credentials_create();
+    grpc_server_register_completion_queue(server->core, sp_pump_queue(pump), NULL);
+    if (options->tls_address && !(server->tls_port = listen_with_tls(server->core, options))) {
+        free_server(server);
+        sp_error_set(error, SP_UNAVAILABLE,
+                     "cannot listen on %s with TLS: the port is taken, or the key and the "
+                     "certificate are not a pair in PEM",
+                     options->tls_address);
+        return NULL;
+    }
+    grpc_server_start(server->core);
+    server->outstanding = 1;
+    for (int i = 0; i < WAITING_SLOTS; i++) {
+        server->slots[i] = (slot){.filled.done = on_filled, .server = server};
+        offer(&server->slots[i]);
+    }
+    return server;
+}
+
+int sp_rpc_server_tls_port(const sp_rpc_server *server)
+{
+    return server->tls_port;
+}
+
+void sp_rpc_server_adopt(sp_rpc_server *server, int socket)
+{
+    grpc_server_add_channel_from_fd(server->core, socket, server->plain);
+}
+
+void sp_rpc_server_stop(sp_rpc_server *server)
+{
+    server->stopping = true;
+    grpc_server_shutdown_and_notify(server->core, sp_pump_queue(server->pump), &server->stopped);
+}
+
+void sp_rpc_server_disconnect(sp_rpc_server *server)
+{
+    grpc_server_cancel_all_calls(server->core);
+}
+
+/* Later versions of gRPC log through Abseil, and have no such hook. */
+#ifdef GPR_LOG_VERBOSITY_UNSET
+static void (*write_log)(const char *message);
+
+static void forward_log(gpr_log_func_args *entry)
+{
+    write_log(entry->message);
+}
+
+void sp_rpc_redirect_log(void (*write)(const char *message))
+{
+    write_log = write;
+    gpr_set_log_function(forward_log);
+}
+#else
+void sp_rpc_redirect_log(void (*write)(const char *message))
+{
+    (void)write;
+}
+#endif
