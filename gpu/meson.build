@@ -1,0 +1,36 @@
+# The kernels are worth optimising even in a debug build: tests move real amounts of data.
+cpu_kernels_lib = static_library('sp_cpu_kernels', files('kernels/cpu.c', 'kernels/cpu_reduce.c'),
+  dependencies: base_dep, gnu_symbol_visibility: 'hidden', override_options: ['optimization=3'])
+
+# nvcc is called directly, so that C compiler options (sanitizers, warnings) never reach it.
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+if nvcc.found()
+  nvcc_command = [nvcc, '-O3', '-fmad=false', '-I', meson.project_source_root(),
+    '-gencode', 'arch=compute_80,code=sm_80', '-gencode', 'arch=compute_90,code=[sm_90,compute_90]']
+  cuda_kernels = custom_target('cuda_kernels', input: 'kernels/cuda.cu', output: 'cuda.o',
+    depfile: 'cuda.d', command: [nvcc_command, '-MD', '-MF', '@DEPFILE@', '-Xcompiler',
+      '-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics', '-c', '@INPUT@', '-o',
+      '@OUTPUT@'])
+  # The runtime is linked statically and looks for the driver only when a device is asked for.
+  cuda_root = run_command('realpath', nvcc.full_path(), check: true).stdout().strip() / '../..'
+  cuda_libraries = [cc.find_library('cudart_static', dirs: [cuda_root / 'lib64', cuda_root / 'lib']),
+    cc.find_library('rt')]
+else
+  cuda_kernels = files('kernels/no_cuda.c')
+  cuda_libraries = []
+endif
+
+# UCX is loaded at run time (see engine/ucx.h), and gRPC not at all: Python brings its own.
+engine_external = [messages_dep, cuda_libraries, dependency('dl'),
+  dependency('ucx', version: '>=1.13').partial_dependency(compile_args: true, includes: true)]
+engine_static_lib = static_library('sp_engine', cuda_kernels,
+  files('engine/engine.c', 'engine/executor.c', 'engine/fabric.c', 'engine/file_boxes.c',
+    'engine/moves.c', 'engine/schedule.c', 'engine/ucx.c'),
+  link_with: cpu_kernels_lib, dependencies: engine_external, gnu_symbol_visibility: 'hidden')
+engine_dep = declare_dependency(link_with: engine_static_lib, dependencies: engine_external)
+
+engine_lib = shared_library('shardplan-engine', link_whole: engine_static_lib,
+  dependencies: engine_external, soversion: 0, install: true,
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+  link_depends: 'exports.map')
+install_headers('shardplan-engine.h')

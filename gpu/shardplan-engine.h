@@ -31,7 +31,7 @@ SP_ENGINE_API const char *sp_engine_error(void);
 /* `device` is where the tensors are: SP_ENGINE_CPU or a CUDA device's number. Boxes that are not
  * contiguous pass through `staging_bytes` of memory; 0 means 16 MiB. */
 SP_ENGINE_API int sp_engine_create(int device, size_t staging_bytes, sp_engine **engine);
-/* Cancels what still runs. Runs must be waited for first, and batches freed. */
+/* Every run must have been waited for. */
 SP_ENGINE_API void sp_engine_destroy(sp_engine *engine);
 /* What the peers need to reach this engine. */
 SP_ENGINE_API const void *sp_engine_address(const sp_engine *engine, size_t *length);

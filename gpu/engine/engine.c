@@ -1,0 +1,357 @@
+/* The engine's interface, and its queue of runs. Whichever thread waits for a run drives the
+ * queue; the engine's own thread does so only for runs that nobody waits for yet. */
+#include "gpu/engine/engine.h"
+
+#include "gpu/engine/executor.h"
+#include "proto/message.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/queue.h>
+#include <unistd.h>
+
+enum { DEFAULT_STAGING_BYTES = 16 << 20 };
+static const size_t MOST_BATCH_BYTES = (size_t)2 << 30;
+
+struct sp_batch {
+    sp_engine *engine;
+    sp_arena *arena;
+    sp_moves moves;
+    sp_schedule schedule;
+};
+
+struct sp_run {
+    STAILQ_ENTRY(sp_run) link;
+    sp_batch *batch;
+    void *const *shards;
+    void *mark;
+    double timeout_seconds;
+    bool ended, done;
+    void *kept_shards[];
+};
+
+struct sp_engine {
+    sp_fabric *fabric;
+    sp_device *device;
+    sp_executor *executor;
+    sp_seat seat;
+    int wake;
+    sp_traffic traffic;
+    atomic_bool cancelled;
+    sp_error breakage; /* written once, by the thread that drives */
+
+    pthread_mutex_t lock;
+    pthread_cond_t run_ended, run_unattended;
+    STAILQ_HEAD(, sp_run) queue;
+    bool driven, has_thread, closing;
+    pthread_t thread;
+};
+
+static _Thread_local sp_error last_error;
+
+const char *sp_engine_error(void)
+{
+    return last_error.message;
+}
+
+static int status_of(bool done)
+{
+    return done ? SP_OK : (int)last_error.code;
+}
+
+static void *out_of_memory(sp_error *error)
+{
+    sp_error_set(error, SP_EXHAUSTED, "out of memory");
+    return NULL;
+}
+
+/* ---- The queue ---- */
+
+static bool execute(sp_engine *engine, const sp_run *run)
+{
+    if (engine->breakage.code) {
+        engine->device->follow(engine->device, run->mark);
+        return false;
+    }
+    const sp_stop stop = {&engine->cancelled,
+                          run->timeout_seconds > 0 ? sp_now() + run->timeout_seconds : 0};
+    return sp_executor_run(engine->executor, &run->batch->schedule, run->shards, run->mark, &stop,
+                           &engine->breakage);
+}
+
+/* With the lock held. It is let go meanwhile. */
+static void drive_first_run(sp_engine *engine)
+{
+    sp_run *run = STAILQ_FIRST(&engine->queue);
+    STAILQ_REMOVE_HEAD(&engine->queue, link);
+    engine->driven = true;
+    pthread_mutex_unlock(&engine->lock);
+    const bool done = execute(engine, run);
+    pthread_mutex_lock(&engine->lock);
+    engine->driven = false;
+    run->done = done;
+    run->ended = true;
+    pthread_cond_broadcast(&engine->run_ended);
+    if (!STAILQ_EMPTY(&engine->queue))
+        pthread_cond_signal(&engine->run_unattended);
+}
+
+static void *drive_in_background(void *context)
+{
+    sp_engine *engine = context;
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->closing) {
+        if (engine->driven || STAILQ_EMPTY(&engine->queue))
+            pthread_cond_wait(&engine->run_unattended, &engine->lock);
+        else
+            drive_first_run(engine);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+/* With the lock held. */
+static bool await_run(sp_engine *engine, const sp_run *run)
+{
+    while (!run->ended) {
+        if (engine->driven)
+            pthread_cond_wait(&engine->run_ended, &engine->lock);
+        else
+            drive_first_run(engine);
+    }
+    if (!run->done)
+        last_error = engine->breakage;
+    return run->done;
+}
+
+/* With the lock held. Signals are left to the program's own threads. */
+static bool start_thread(sp_engine *engine)
+{
+    if (engine->has_thread)
+        return true;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const int failure = pthread_create(&engine->thread, NULL, drive_in_background, engine);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    engine->has_thread = !failure;
+    return !failure ||
+           sp_fail(&last_error, SP_EXHAUSTED, "cannot start a thread: %s", strerror(failure));
+}
+
+static bool describe_run(sp_batch *batch, void *const *shards, const sp_run_options *options,
+                         sp_run *run)
+{
+    const sp_run_options chosen = options ? *options : (sp_run_options){0};
+    for (int i = 0; i < batch->moves.in_memory.count; i++)
+        if (batch->moves.in_memory.items[i]->bytes && !(shards && shards[i]))
+            return sp_fail(&last_error, SP_INVALID, "shard %d of this rank has no memory", i);
+    *run = (sp_run){.batch = batch, .shards = shards, .timeout_seconds = chosen.timeout_seconds};
+    sp_device *device = batch->engine->device;
+    return device->mark(device, chosen.stream, chosen.event, &run->mark, &last_error);
+}
+
+int sp_batch_run(sp_batch *batch, void *const *shards, const sp_run_options *options)
+{
+    sp_engine *engine = batch->engine;
+    sp_run run;
+    if (!describe_run(batch, shards, options, &run))
+        return status_of(false);
+    pthread_mutex_lock(&engine->lock);
+    STAILQ_INSERT_TAIL(&engine->queue, &run, link);
+    const bool done = await_run(engine, &run);
+    pthread_mutex_unlock(&engine->lock);
+    return status_of(done);
+}
+
+int sp_batch_start(sp_batch *batch, void *const *shards, const sp_run_options *options,
+                   sp_run **started)
+{
+    sp_engine *engine = batch->engine;
+    const size_t shard_bytes = (size_t)batch->moves.in_memory.count * sizeof *shards;
+    sp_run *run = malloc(sizeof *run + shard_bytes);
+    if (!run)
+        return status_of(out_of_memory(&last_error));
+    pthread_mutex_lock(&engine->lock);
+    const bool queued = start_thread(engine) && describe_run(batch, shards, options, run);
+    if (queued) {
+        run->shards = shards ? memcpy(run->kept_shards, shards, shard_bytes) : NULL;
+        STAILQ_INSERT_TAIL(&engine->queue, run, link);
+        pthread_cond_signal(&engine->run_unattended);
+        *started = run;
+    }
+    pthread_mutex_unlock(&engine->lock);
+    if (!queued)
+        free(run);
+    return status_of(queued);
+}
+
+int sp_run_wait(sp_run *run)
+{
+    sp_engine *engine = run->batch->engine;
+    pthread_mutex_lock(&engine->lock);
+    const bool done = await_run(engine, run);
+    pthread_mutex_unlock(&engine->lock);
+    free(run);
+    return status_of(done);
+}
+
+/* ---- Batches ---- */
+
+typedef struct preparation {
+    sp_batch *batch;
+    const sp_seat *seat;
+    const Shardplan__V1__TransferBatch *message; /* NULL: it is in `packed` */
+    sp_bytes packed;
+} preparation;
+
+static bool prepare_guarded(void *context, sp_error *error)
+{
+    const preparation *given = context;
+    sp_batch *batch = given->batch;
+    sp_arena *scratch = sp_arena_child(batch->arena);
+    const Shardplan__V1__TransferBatch *message =
+        given->message ? given->message
+                       : sp_message_unpack(scratch, &shardplan__v1__transfer_batch__descriptor,
+                                           given->packed, error);
+    if (!message || !sp_moves_read(batch->arena, message, given->seat, &batch->moves, error))
+        return false;
+    sp_arena_destroy(scratch);
+    sp_schedule_make(batch->arena, &batch->moves, given->seat, &batch->schedule);
+    return true;
+}
+
+static sp_batch *prepare(sp_engine *engine, preparation *given, sp_error *error)
+{
+    sp_arena *arena = sp_arena_create(MOST_BATCH_BYTES);
+    given->batch = arena ? sp_try_alloc(arena, 1, sizeof *given->batch) : NULL;
+    if (given->batch) {
+        *given->batch = (sp_batch){.engine = engine, .arena = arena};
+        if (sp_guard(prepare_guarded, given, error))
+            return given->batch;
+    } else {
+        out_of_memory(error);
+    }
+    if (arena)
+        sp_arena_destroy(arena);
+    return NULL;
+}
+
+sp_batch *sp_batch_create(sp_engine *engine, const Shardplan__V1__TransferBatch *message,
+                          const sp_seat *seat, sp_error *error)
+{
+    return prepare(engine, &(preparation){.seat = seat, .message = message}, error);
+}
+
+int sp_batch_prepare(sp_engine *engine, const void *message, size_t length, sp_batch **batch)
+{
+    if (!engine->seat.size)
+        return status_of(sp_fail(&last_error, SP_INVALID, "connect the engine first"));
+    preparation given = {.seat = &engine->seat, .packed = {message, length}};
+    sp_batch *made = prepare(engine, &given, &last_error);
+    if (made)
+        *batch = made;
+    return status_of(made);
+}
+
+void sp_batch_free(sp_batch *batch)
+{
+    if (batch)
+        sp_arena_destroy(batch->arena);
+}
+
+/* ---- Engines ---- */
+
+sp_engine *sp_engine_open(sp_device_maker *make_device, int number, size_t staging_bytes,
+                          sp_error *error)
+{
+    sp_engine *engine = malloc(sizeof *engine);
+    if (!engine)
+        return out_of_memory(error);
+    *engine = (sp_engine){.wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+                          .lock = PTHREAD_MUTEX_INITIALIZER,
+                          .run_ended = PTHREAD_COND_INITIALIZER,
+                          .run_unattended = PTHREAD_COND_INITIALIZER};
+    STAILQ_INIT(&engine->queue);
+    if (engine->wake < 0)
+        sp_error_set(error, SP_EXHAUSTED, "cannot create an eventfd: %s", strerror(errno));
+    else
+        engine->device = number == SP_ENGINE_CPU ? sp_cpu_device_create(error)
+                                                 : make_device(number, engine->wake, error);
+    if (engine->device)
+        engine->fabric = sp_fabric_open(error);
+    if (engine->fabric)
+        engine->executor = sp_executor_create(engine->fabric, engine->device,
+                                              staging_bytes ? staging_bytes : DEFAULT_STAGING_BYTES,
+                                              engine->wake, &engine->traffic, error);
+    if (engine->executor)
+        return engine;
+    sp_engine_destroy(engine);
+    return NULL;
+}
+
+int sp_engine_create(int device, size_t staging_bytes, sp_engine **engine)
+{
+    sp_engine *made = sp_engine_open(sp_cuda_device_create, device, staging_bytes, &last_error);
+    if (made)
+        *engine = made;
+    return status_of(made);
+}
+
+void sp_engine_destroy(sp_engine *engine)
+{
+    if (!engine)
+        return;
+    if (engine->has_thread) {
+        sp_engine_cancel(engine);
+        pthread_mutex_lock(&engine->lock);
+        engine->closing = true;
+        pthread_cond_signal(&engine->run_unattended);
+        pthread_mutex_unlock(&engine->lock);
+        pthread_join(engine->thread, NULL);
+    }
+    if (engine->executor)
+        sp_executor_destroy(engine->executor);
+    if (engine->fabric)
+        sp_fabric_close(engine->fabric);
+    if (engine->device)
+        engine->device->destroy(engine->device);
+    if (engine->wake >= 0)
+        close(engine->wake);
+    free(engine);
+}
+
+const void *sp_engine_address(const sp_engine *engine, size_t *length)
+{
+    return sp_fabric_address(engine->fabric, length);
+}
+
+int sp_engine_connect(sp_engine *engine, int rank, int size, const void *const *addresses,
+                      const size_t *lengths)
+{
+    const bool done =
+        sp_fabric_connect(engine->fabric, rank, size, addresses, lengths, &last_error);
+    if (done)
+        engine->seat = (sp_seat){.rank = rank, .size = size};
+    return status_of(done);
+}
+
+void sp_engine_cancel(sp_engine *engine)
+{
+    engine->cancelled = true;
+    eventfd_write(engine->wake, 1);
+}
+
+int64_t sp_engine_sent_bytes(const sp_engine *engine)
+{
+    return engine->traffic.sent_bytes;
+}
+
+int64_t sp_engine_written_bytes(const sp_engine *engine)
+{
+    return engine->traffic.written_bytes;
+}

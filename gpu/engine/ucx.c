@@ -1,0 +1,58 @@
+#include "gpu/engine/ucx.h"
+
+#include "base/checked.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+struct sp_ucx_functions sp_ucx;
+
+/* The user's own settings win. */
+static const char *const settings[][2] = {
+    {"UCX_ERROR_SIGNALS", ""},
+    {"UCX_DEBUG_SIGNO", "0"},
+    {"UCX_MEM_EVENTS", "n"},
+    /* Without it, endpoints that report a dead peer silently use TCP in place of shared memory. */
+    {"UCX_MM_ERROR_HANDLING", "y"},
+    {"UCX_KEEPALIVE_INTERVAL", "200ms"},
+    /* MM_ERROR_HANDLING is unused when UCX_TLS leaves shared memory out. */
+    {"UCX_WARN_UNUSED_ENV_VARS", "n"},
+    /* UCX logs to stdout by default, where it would spoil a program's output. */
+    {"UCX_LOG_FILE", "stderr"},
+};
+
+static sp_error load_failure;
+
+static void *find(void *library, const char *name)
+{
+    void *function = dlsym(library, name);
+    if (!function)
+        sp_error_set(&load_failure, SP_UNSUPPORTED, "UCX lacks %s; install UCX 1.13 or later",
+                     name);
+    return function;
+}
+
+static void load(void)
+{
+    for (int i = 0; i < SP_COUNT_OF(settings); i++)
+        setenv(settings[i][0], settings[i][1], 0);
+    void *library = dlopen("libucp.so.0", RTLD_NOW);
+    if (!library) {
+        sp_error_set(&load_failure, SP_UNSUPPORTED,
+                     "cannot load UCX: %s; install it (on Debian, libucx0)", dlerror());
+        return;
+    }
+#define FIND(name) sp_ucx.name = find(library, #name);
+    SP_UCX_FUNCTIONS(FIND)
+#undef FIND
+}
+
+bool sp_ucx_load(sp_error *error)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+    if (load_failure.code)
+        *error = load_failure;
+    return !load_failure.code;
+}
