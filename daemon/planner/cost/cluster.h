@@ -17,6 +17,7 @@ typedef struct sp_cluster {
     double memory_bytes_per_second;
     /* Dense matmul rates at the peak, and the share of them that kernels reach. */
     double float16_flops, float32_flops, float64_flops, flops_efficiency;
+    double bandwidth_efficiency; /* the share of the memory's and the links' peaks that is reached */
     double launch_seconds;     /* of one kernel */
     double collective_seconds; /* to start one collective */
     double overlap;            /* the share of overlapped traffic's time that is really hidden */
@@ -30,18 +31,24 @@ void sp_cluster_hash(const sp_cluster *cluster, sp_hasher *hasher);
 
 /* The roofline: one kernel that does `flops` in `dtype` and moves `bytes` of memory. */
 double sp_kernel_seconds(const sp_cluster *cluster, double flops, sp_dtype dtype, double bytes);
+/* The same for a kernel that only moves memory. */
+double sp_memory_seconds(const sp_cluster *cluster, double bytes);
 
 /* A mesh laid over a cluster. */
 typedef struct sp_network {
     const sp_cluster *cluster;
     sp_mesh mesh;
-    /* By sp_axis_set: the group's size, its rate into one device, its whole start-up time. */
+    /* By sp_axis_set. The rates are into one device, for the bytes that it receives. */
     struct sp_group {
         int size;
-        double bytes_per_second, latency_seconds;
+        double bytes_per_second; /* of a gather or a reduce-scatter */
+        double all_to_all_bytes_per_second;
+        double direct_bytes_per_second; /* when all may come over the slowest link */
+        double latency_seconds;         /* a collective's whole start-up time */
     } group[1 << SP_MAX_AXES];
 } sp_network;
 
+/* Keeps the pointer to `cluster`. */
 sp_network sp_network_make(const sp_cluster *cluster, const sp_mesh *mesh);
-/* Of `bytes` on each rank. */
+/* Of `bytes` on each rank. 0 for a group of one. */
 double sp_all_reduce_seconds(const sp_network *network, sp_axis_set axes, double bytes);

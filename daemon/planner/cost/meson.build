@@ -1,1 +1,1 @@
-cost_sources = files()
+cost_sources = files('cluster.c', 'network.c')

@@ -12,6 +12,9 @@ typedef struct sp_extents {
     int64_t size[SP_MAX_RANK];
 } sp_extents;
 
+/* Stops at INT64_MAX. */
+int64_t sp_extents_elements(const sp_extents *shape);
+
 typedef enum sp_placement_kind { SP_WHOLE, SP_SPLIT, SP_PARTIAL } sp_placement_kind;
 
 /* What one mesh axis does. A split sees its dimension as outer x n x inner and cuts n as
@@ -41,6 +44,10 @@ void sp_layout_split(sp_layout *layout, int axis, int dim, int64_t outer, int64_
 void sp_layout_normalize(sp_layout *layout, const sp_extents *shape, const sp_mesh *mesh);
 bool sp_layout_equal(const sp_layout *a, const sp_layout *b);
 sp_axis_set sp_layout_axes(const sp_layout *layout, sp_placement_kind kind);
+/* The axes that split `dim`, major first. Returns how many. */
+int sp_layout_dim_axes(const sp_layout *layout, int dim, int axes[SP_MAX_AXES]);
+/* The axes that cut the same factor as the split `axis`, itself included. */
+sp_axis_set sp_layout_factor_axes(const sp_layout *layout, int axis);
 /* One box a rank, and nothing partial: what a DTensor or a checkpoint can hold. */
 bool sp_layout_is_storable(const sp_layout *layout);
 
@@ -53,6 +60,6 @@ int64_t sp_layout_local_elements(const sp_layout *layout, const sp_extents *shap
 /* "S0R", "S01R+P2", "+Pmax0" (also Pmin, Pmean). Axes that cut an inner factor are followed by it:
  * "RS1{3*_}", "S0{_*64}R", "S0{_*2048}1{64*_}R". Sections: "S0{8+4+4}R". */
 const char *sp_layout_text(sp_arena *arena, const sp_layout *layout, int rank);
-/* Checks the layout against the shape and mesh, and normalises it. */
+/* Checks the layout against the shape and mesh, and normalises it. Its partials are of one kind. */
 bool sp_layout_parse(const char *text, const sp_extents *shape, const sp_mesh *mesh,
                      sp_layout *layout, sp_error *error);

@@ -1,1 +1,2 @@
-layout_sources = files()
+layout_sources = files('cut.c', 'indices.c', 'layout.c', 'mesh.c', 'notation.c', 'route.c',
+  'traffic.c')
