@@ -70,8 +70,6 @@ typedef struct figure {
     double value, least, most;
 } figure;
 
-
-
 typedef struct figures {
     figure of[16]; /* the last has no key */
 } figures;

@@ -17,7 +17,8 @@ typedef struct sp_cluster {
     double memory_bytes_per_second;
     /* Dense matmul rates at the peak, and the share of them that kernels reach. */
     double float16_flops, float32_flops, float64_flops, flops_efficiency;
-    double bandwidth_efficiency; /* the share of the memory's and the links' peaks that is reached */
+    double
+        bandwidth_efficiency;  /* the share of the memory's and the links' peaks that is reached */
     double launch_seconds;     /* of one kernel */
     double collective_seconds; /* to start one collective */
     double overlap;            /* the share of overlapped traffic's time that is really hidden */

@@ -46,8 +46,7 @@ static const sp_cut *previous_cut(const sp_layout *layout, const sp_cuts *cuts, 
 {
     const sp_placement *own = &layout->axis[axis];
     int previous = -1;
-    SP_EACH_AXIS(other, cuts->split)
-    {
+    SP_EACH_AXIS (other, cuts->split) {
         const sp_placement *split = &layout->axis[other];
         if (split->dim == own->dim && split->outer == own->outer && split->inner == own->inner &&
             (previous < 0 || split->order > layout->axis[previous].order))
@@ -81,8 +80,7 @@ sp_cuts sp_cuts_of(const sp_layout *layout, const sp_extents *shape, const sp_me
         cuts.partial |= layout->axis[axis].kind == SP_PARTIAL ? bit : 0;
     }
     for (int order = 0; waiting; order++) {
-        SP_EACH_AXIS(axis, waiting)
-        {
+        SP_EACH_AXIS (axis, waiting) {
             if (layout->axis[axis].order > order)
                 continue;
             storage[axis] = cut_of_axis(layout, &cuts, axis, shape, mesh->size[axis]);
@@ -104,8 +102,7 @@ static bool is_major_to(const sp_cut *a, const sp_cut *b)
 static int axes_of_dim(const sp_cuts *cuts, int dim, int axes[SP_MAX_AXES])
 {
     int count = 0;
-    SP_EACH_AXIS(axis, cuts->split)
-    {
+    SP_EACH_AXIS (axis, cuts->split) {
         if (cuts->axis[axis]->dim != dim)
             continue;
         int at = count++;
@@ -149,14 +146,12 @@ static void place_dim(const sp_cuts *cuts, int dim, int64_t length, sp_layout *l
 sp_layout sp_cuts_layout(const sp_cuts *cuts, const sp_layout *partials, const sp_extents *shape)
 {
     sp_layout layout = {0};
-    SP_EACH_AXIS(axis, cuts->split)
-    {
+    SP_EACH_AXIS (axis, cuts->split) {
         const int dim = cuts->axis[axis]->dim;
         if (layout.axis[axis].kind != SP_SPLIT)
             place_dim(cuts, dim, shape->size[dim], &layout);
     }
-    SP_EACH_AXIS(axis, cuts->partial)
-    {
+    SP_EACH_AXIS (axis, cuts->partial) {
         layout.axis[axis] = (sp_placement){SP_PARTIAL, partials->axis[axis].reduction};
     }
     return layout;
@@ -166,8 +161,7 @@ sp_cut sp_cut_innermost(const sp_cuts *cuts, int axis, int dim, const sp_extents
                         const sp_mesh *mesh)
 {
     const sp_cut *last = NULL;
-    SP_EACH_AXIS(other, cuts->split)
-    {
+    SP_EACH_AXIS (other, cuts->split) {
         if (cuts->axis[other]->dim == dim && (!last || is_major_to(last, cuts->axis[other])))
             last = cuts->axis[other];
     }
@@ -217,8 +211,7 @@ bool sp_cuts_admit(const sp_cuts *cuts, const sp_cut *cut)
 {
     const unsigned parent = cut->chain >> LINK_BITS;
     bool has_parent = !parent;
-    SP_EACH_AXIS(axis, cuts->split)
-    {
+    SP_EACH_AXIS (axis, cuts->split) {
         const sp_cut *held = cuts->axis[axis];
         if (comes_before_in_chain(held, cut))
             has_parent |= held->chain == parent;

@@ -53,7 +53,7 @@ static inline void sp_cuts_add(sp_cuts *cuts, int axis, const sp_cut *cut)
 static inline double sp_cuts_share(const sp_cuts *cuts)
 {
     double share = 1;
-    SP_EACH_AXIS(axis, cuts->split)
-    share *= cuts->axis[axis]->share;
+    SP_EACH_AXIS (axis, cuts->split)
+        share *= cuts->axis[axis]->share;
     return share;
 }

@@ -11,8 +11,8 @@
 static const struct {
     const char *name;
     sp_reduction reduction;
-} REDUCTIONS[] = {{"sum", SP_SUM}, {"mean", SP_MEAN}, {"min", SP_MIN},
-                  {"max", SP_MAX}, {"avg", SP_MEAN}};
+} REDUCTIONS[] = {
+    {"sum", SP_SUM}, {"mean", SP_MEAN}, {"min", SP_MIN}, {"max", SP_MAX}, {"avg", SP_MEAN}};
 
 static void write_factor(sp_text *text, const sp_placement *split)
 {
@@ -51,8 +51,7 @@ const char *sp_layout_text(sp_arena *arena, const sp_layout *layout, int rank)
     for (int dim = 0; dim < rank; dim++)
         write_dim(&text, layout, dim);
     int last = -1;
-    SP_EACH_AXIS(axis, sp_layout_axes(layout, SP_PARTIAL))
-    {
+    SP_EACH_AXIS (axis, sp_layout_axes(layout, SP_PARTIAL)) {
         const int reduction = layout->axis[axis].reduction;
         if (reduction != last)
             sp_text_printf(&text, "+P%s", reduction == SP_SUM ? "" : REDUCTIONS[reduction].name);
@@ -164,8 +163,7 @@ static bool read_factor(parser *p, sp_axis_set axes)
         return expected(p, "a factor such as {3*_} or sections such as {8+4+4}");
     if (take(p, '*') && !read_size(p, &inner))
         return false;
-    SP_EACH_AXIS(axis, axes)
-    {
+    SP_EACH_AXIS (axis, axes) {
         p->layout.axis[axis].outer = outer;
         p->layout.axis[axis].inner = inner;
     }
@@ -197,8 +195,7 @@ static bool read_partial(parser *p)
             break;
         }
     }
-    SP_EACH_AXIS(axis, sp_layout_axes(&p->layout, SP_PARTIAL))
-    {
+    SP_EACH_AXIS (axis, sp_layout_axes(&p->layout, SP_PARTIAL)) {
         if (p->layout.axis[axis].reduction != partial.reduction)
             return sp_fail(p->error, SP_INVALID, "its pending reductions must be of one kind");
     }

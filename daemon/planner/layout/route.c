@@ -69,8 +69,7 @@ static sp_axis_set adopt_cuts(sp_cuts *cuts, const sp_cuts *source, sp_axis_set 
     /* A cut in a chain fits once the one before it is in. */
     for (sp_axis_set before = 0; waiting && waiting != before;) {
         before = waiting;
-        SP_EACH_AXIS(axis, before)
-        {
+        SP_EACH_AXIS (axis, before) {
             if (sp_cuts_admit(cuts, source->axis[axis])) {
                 sp_cuts_add(cuts, axis, source->axis[axis]);
                 waiting &= ~(1U << axis);
@@ -85,8 +84,7 @@ static void invent_cuts(const route_search *search, sp_cuts *cuts, sp_axis_set a
                         sp_cut storage[SP_MAX_AXES])
 {
     const sp_routed_tensor *tensor = search->tensor;
-    SP_EACH_AXIS(axis, axes)
-    {
+    SP_EACH_AXIS (axis, axes) {
         double best = INFINITY;
         for (int dim = 0; dim < tensor->shape.rank; dim++) {
             const sp_cut cut =
@@ -108,8 +106,8 @@ static void invent_cuts(const route_search *search, sp_cuts *cuts, sp_axis_set a
 static sp_axis_set axes_to_undo(const sp_cuts *now, const sp_cuts *goal)
 {
     sp_axis_set axes = now->split;
-    SP_EACH_AXIS(axis, now->split & goal->split)
-    axes ^= (unsigned)sp_cut_equal(now->axis[axis], goal->axis[axis]) << axis;
+    SP_EACH_AXIS (axis, now->split & goal->split)
+        axes ^= (unsigned)sp_cut_equal(now->axis[axis], goal->axis[axis]) << axis;
     return axes;
 }
 
@@ -143,9 +141,9 @@ static bool exchanges_evenly(const sp_cuts *now, const sp_cuts *goal, sp_axis_se
                              sp_axis_set made)
 {
     bool apart = true;
-    SP_EACH_AXIS(old, undone)
-    SP_EACH_AXIS(new, made)
-    apart &= sp_cut_apart(now->axis[old], goal->axis[new]);
+    SP_EACH_AXIS (old, undone)
+        SP_EACH_AXIS (new, made)
+            apart &= sp_cut_apart(now->axis[old], goal->axis[new]);
     return apart;
 }
 
@@ -226,8 +224,7 @@ static route_draft *reduce_and_move(route_search *search)
 static bool sort_partials(route_search *search, const sp_layout *from, const sp_layout *to)
 {
     sp_axis_set kept = 0;
-    SP_EACH_AXIS(axis, search->to.partial)
-    {
+    SP_EACH_AXIS (axis, search->to.partial) {
         const int reduction = to->axis[axis].reduction;
         if (sp_axis_in(search->from.partial, axis) && from->axis[axis].reduction == reduction)
             kept |= 1U << axis;
@@ -291,13 +288,11 @@ double sp_route_seconds(const sp_routed_tensor *tensor, const sp_layout *from, c
 static bool has_shards_of(const sp_layout *a, const sp_layout *b, const sp_extents *shape,
                           const sp_mesh *mesh)
 {
-    SP_EACH_AXIS(axis, sp_layout_axes(a, SP_SPLIT))
-    {
+    SP_EACH_AXIS (axis, sp_layout_axes(a, SP_SPLIT)) {
         const sp_placement *split = &a->axis[axis];
         const int ways = sp_mesh_group_size(mesh, sp_layout_factor_axes(a, axis));
         bool found = false;
-        SP_EACH_AXIS(other, sp_layout_axes(b, SP_SPLIT))
-        {
+        SP_EACH_AXIS (other, sp_layout_axes(b, SP_SPLIT)) {
             found |= b->axis[other].dim == split->dim && b->axis[other].outer == split->outer &&
                      b->axis[other].inner == split->inner &&
                      sp_mesh_group_size(mesh, sp_layout_factor_axes(b, other)) == ways;

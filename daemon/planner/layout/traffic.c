@@ -23,8 +23,8 @@ int64_t sp_elements_held(const sp_layout *layout, const sp_extents *shape, const
 static bool is_independent(const sp_cut *cut, const sp_cuts *others, sp_axis_set axes)
 {
     bool independent = !cut->chain;
-    SP_EACH_AXIS(axis, axes)
-    independent &= sp_cut_apart(cut, others->axis[axis]);
+    SP_EACH_AXIS (axis, axes)
+        independent &= sp_cut_apart(cut, others->axis[axis]);
     return independent;
 }
 
@@ -35,12 +35,11 @@ static bool count_staying_by_odds(const sp_cuts *from, const sp_cuts *to, const 
                                   int64_t *elements)
 {
     sp_axis_set open = 0;
-    SP_EACH_AXIS(axis, from->split & to->split)
-    open |= (unsigned)!sp_cut_equal(from->axis[axis], to->axis[axis]) << axis;
+    SP_EACH_AXIS (axis, from->split & to->split)
+        open |= (unsigned)!sp_cut_equal(from->axis[axis], to->axis[axis]) << axis;
     for (sp_axis_set before = 0; open != before;) {
         before = open;
-        SP_EACH_AXIS(axis, before)
-        {
+        SP_EACH_AXIS (axis, before) {
             if (is_independent(from->axis[axis], to, open) ||
                 is_independent(to->axis[axis], from, open)) {
                 *elements /= mesh->size[axis];

@@ -1,1 +1,1 @@
-server_sources += files('service.c')
+server_sources += files('codec.c', 'service.c')
