@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 # Loaded on first use, because most of them import torch.
 _MODULE_OF = {
     "Layout": "layout",
+    "Options": "options",
+    "ParallelModule": "parallel",
+    "Plan": "planning",
+    "parallelize": "parallel",
+    "plan": "planning",
     "redistribute": "ucx",
     "send_state_dict": "ucx",
     "receive_state_dict": "ucx",

@@ -1,0 +1,180 @@
+"""The instructions of a rank's program. They read and write the numbered slots of a frame."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from shardplan.runtime.call import Rank
+from shardplan.runtime.parameters import Bucket, ParameterEdge, ParameterFlow
+from shardplan.runtime.route import Mover, Route
+from shardplan.runtime.saving import (
+    GatheredCopies,
+    Recomputation,
+    Saved,
+    before_backward_of,
+    unpack,
+)
+from shardplan.runtime.strategy import LocalOp
+
+
+@dataclass
+class Frame:
+    """The state of one forward pass."""
+
+    slots: dict[int, torch.Tensor]
+    mover: Mover
+    flow: ParameterFlow
+    copies: GatheredCopies
+    seed: int
+
+
+@dataclass(kw_only=True)
+class Instruction(abc.ABC):
+    inputs: Sequence[int] = ()
+    outputs: Sequence[int] = ()
+    # Slots that nothing later reads.
+    frees: Sequence[int] = ()
+    # It runs a second time, if it is in a recomputed block.
+    repeats: bool = False
+
+    @abc.abstractmethod
+    def run(self, frame: Frame) -> None: ...
+
+
+def run_all(instructions: Sequence[Instruction], frame: Frame) -> None:
+    slots = frame.slots
+    for instruction in instructions:
+        instruction.run(frame)
+        for slot in instruction.frees:
+            del slots[slot]
+
+
+def assign_frees(instructions: Sequence[Instruction], kept: set[int]) -> None:
+    live = set(kept)
+    for instruction in reversed(instructions):
+        touched = {*instruction.inputs, *instruction.outputs}
+        instruction.frees = tuple(touched - live)
+        live |= touched
+
+
+@dataclass(kw_only=True)
+class Compute(Instruction):
+    op: LocalOp
+    label: str
+    rank: Rank
+    node: int
+    grad_enabled: bool
+    # Inputs that backward gathers again.
+    gathered_again: Sequence[int] = ()
+
+    def run(self, frame: Frame) -> None:
+        slots = frame.slots
+        operands = [slots[slot] for slot in self.inputs]
+        self.rank.seed = frame.seed + self.node
+        try:
+            if self.grad_enabled:
+                results = self.op(operands)
+            else:
+                with torch.no_grad():
+                    results = [result.detach() for result in self.op(operands)]
+        except Exception as error:
+            if hasattr(error, "add_note"):
+                shapes = [tuple(operand.shape) for operand in operands]
+                error.add_note(f"shardplan: in {self.label}, on local shapes {shapes}")
+            raise
+        slots.update(zip(self.outputs, results, strict=True))
+        for slot in self.gathered_again:
+            frame.copies.note_use(slot, results)
+
+
+@dataclass(kw_only=True)
+class Convert(Instruction):
+    route: Route
+
+    def run(self, frame: Frame) -> None:
+        frame.slots[self.outputs[0]] = self.route.apply(frame.slots[self.inputs[0]], frame.mover)
+
+
+@dataclass(kw_only=True)
+class Prefetch(Instruction):
+    edge: ParameterEdge
+
+    def run(self, frame: Frame) -> None:
+        frame.flow.prefetch(self.edge)
+
+
+@dataclass(kw_only=True)
+class Fetch(Instruction):
+    edge: ParameterEdge
+    # The next edge to gather, which starts when this one has arrived.
+    upcoming: ParameterEdge | None = None
+
+    def run(self, frame: Frame) -> None:
+        value = frame.slots[self.edge.slot] = frame.flow.fetch(self.edge, self.upcoming)
+        if self.edge.gather_again:
+            frame.copies.track(self.edge.slot, value)
+
+
+@dataclass(kw_only=True)
+class OpenBucket(Instruction):
+    bucket: Bucket
+    # Later buckets, whose gradients must have arrived when backward is here.
+    expected: Sequence[Bucket]
+
+    def run(self, frame: Frame) -> None:
+        for bucket in self.expected:
+            frame.flow.expect(bucket)
+        frame.flow.open(self.bucket)
+
+
+@dataclass(kw_only=True)
+class RecomputedBlock(Instruction):
+    """Saves only what its repeating instructions read from outside."""
+
+    body: Sequence[Instruction]
+    # Buffers, which the second run must not update again.
+    buffers: set[int]
+    device_type: str
+    _second_run: list[Instruction] = field(init=False)
+    _outside: set[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._second_run = [dataclasses.replace(step) for step in self.body if step.repeats]
+        assign_frees(self._second_run, set())
+        computed = {slot for step in self._second_run for slot in step.outputs}
+        self._outside = {slot for step in self._second_run for slot in step.inputs} - computed
+        self.outputs = sorted(computed - {slot for step in self.body for slot in step.frees})
+
+    def run(self, frame: Frame) -> None:
+        if not torch.is_grad_enabled():
+            run_all(self.body, frame)
+            return
+        saved: dict[int, tuple[Saved, bool]] = {}
+        blank = dataclasses.replace(frame, slots={})
+        autocast: dict[str, Any] = {
+            "enabled": torch.is_autocast_enabled(self.device_type),
+            "dtype": torch.get_autocast_dtype(self.device_type),
+        }
+
+        def run_again() -> None:
+            for slot, (get, requires_grad) in saved.items():
+                value = get().clone() if slot in self.buffers else get().detach()
+                blank.slots[slot] = value.requires_grad_(requires_grad)
+            with torch.autocast(self.device_type, **autocast):
+                run_all(self._second_run, blank)
+
+        recomputation = Recomputation(run_again)
+        with torch.autograd.graph.saved_tensors_hooks(recomputation.pack, unpack):
+            for step in self.body:
+                for slot in step.inputs:
+                    if step.repeats and slot in self._outside and slot not in saved:
+                        value = frame.slots[slot]
+                        saved[slot] = frame.copies.pack(value), value.requires_grad
+                run_all([step], frame)
+        before_backward_of([frame.slots[slot] for slot in self.outputs], recomputation.recompute)

@@ -1,0 +1,186 @@
+"""A parameter's way to its ops, and its gradient's way back, beside the compute.
+
+Edges from parameters are grouped into buckets in order of use. A bucket has two autograd nodes:
+`_StartReduction`, made just before its first use, and `_FinishReduction`, made a bucket or more
+earlier. Autograd runs the newest node first, so the backward of the ops in between runs while the
+bucket's gradients are on their way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+from torch.distributed.tensor import DTensor
+
+from shardplan.layout import Shape
+from shardplan.runtime.route import Route
+from shardplan.transport import Transfer, Transport
+
+
+@dataclass(frozen=True, eq=False)
+class ParameterEdge:
+    """One form in which ops read a parameter."""
+
+    # Index into Plan.tensors, and the slot that holds this form.
+    tensor: int
+    slot: int
+    route: Route
+    local_shape: Shape
+    dtype: torch.dtype
+    requires_grad: bool
+    gather_again: bool
+
+
+Bucket = tuple[ParameterEdge, ...]
+
+
+@dataclass
+class Accumulation:
+    """Gradients that `no_sync` holds back, unreduced, by slot."""
+
+    pending: dict[int, torch.Tensor]
+    hold: bool = False
+
+
+class ParameterFlow:
+    """The parameters' traffic during one forward pass and its backward."""
+
+    def __init__(
+        self, transport: Transport, parameters: Mapping[int, DTensor], accumulation: Accumulation
+    ) -> None:
+        self._transport = transport
+        self._parameters = parameters
+        self._accumulation = accumulation
+        self._hold = accumulation.hold
+        self._gathers: dict[ParameterEdge, Transfer] = {}
+        self._tokens: dict[Bucket, torch.Tensor] = {}
+        self._handles: dict[ParameterEdge, torch.Tensor] = {}
+        self._reductions: dict[Bucket, tuple[list[ParameterEdge], Transfer]] = {}
+        # Autograd may hand one tensor to several leaves, but each .grad must be its own.
+        self.claimed_storages: set[int] = set()
+
+    def stored(self, edge: ParameterEdge) -> torch.Tensor:
+        return self._parameters[edge.tensor]._local_tensor.detach()
+
+    def start_gather(self, edge: ParameterEdge) -> Transfer:
+        source = edge.route.outbound(self.stored(edge))
+        return Transfer(self._transport, [edge.route.forward], [source])
+
+    def prefetch(self, edge: ParameterEdge) -> None:
+        self._gathers[edge] = self.start_gather(edge)
+
+    def fetch(self, edge: ParameterEdge, upcoming: ParameterEdge | None) -> torch.Tensor:
+        handle = self._handles.pop(edge, None)
+        if not edge.route.changes_values:
+            return self.stored(edge) if handle is None else handle
+        gathered = self._gathers.pop(edge).finish()
+        if upcoming is not None:
+            self.prefetch(upcoming)
+        return gathered[0] if handle is None else _Attach.apply(handle, gathered)  # type: ignore[no-any-return]
+
+    def expect(self, bucket: Bucket) -> None:
+        """Marks the point of backward by which the bucket's gradients must have arrived."""
+        if torch.is_grad_enabled():
+            parameters = [self._parameters[edge.tensor] for edge in bucket]
+            self._tokens[bucket] = _FinishReduction.apply(self, bucket, *parameters)
+
+    def open(self, bucket: Bucket) -> None:
+        """Marks the point of backward at which the bucket's gradients are all computed."""
+        if torch.is_grad_enabled():
+            handles = _StartReduction.apply(self, bucket, self._tokens.pop(bucket))
+            self._handles.update(zip(bucket, handles, strict=True))
+
+    def start_reduction(self, bucket: Bucket, grads: Sequence[torch.Tensor | None]) -> None:
+        for _, earlier in self._reductions.values():
+            if earlier.has_steps_to_start:
+                earlier.advance()
+        edges, sources = [], []
+        for edge, grad in zip(bucket, grads, strict=True):
+            if (ready := self._accumulate(edge, grad)) is not None:
+                edges.append(edge)
+                sources.append(ready)
+        routes = [edge.route.backward for edge in edges]
+        self._reductions[bucket] = edges, Transfer(self._transport, routes, sources)
+
+    def finish_reduction(self, bucket: Bucket) -> list[DTensor | None]:
+        edges, transfer = self._reductions.pop(bucket)
+        reduced = dict(zip(edges, transfer.finish(), strict=True))
+        return [
+            self._as_gradient(edge, reduced[edge]) if edge in reduced else None for edge in bucket
+        ]
+
+    def _accumulate(self, edge: ParameterEdge, grad: torch.Tensor | None) -> torch.Tensor | None:
+        """What is to be reduced now."""
+        if grad is not None:
+            grad = edge.route.inbound(grad)
+        held = self._accumulation.pending.pop(edge.slot, None)
+        if held is not None:
+            grad = held if grad is None else held.add_(grad)
+        if grad is not None and self._hold and edge.route.backward and not edge.route.forward:
+            self._accumulation.pending[edge.slot] = grad if grad is held else self._own(grad)
+            return None
+        return grad
+
+    def _own(self, grad: torch.Tensor) -> torch.Tensor:
+        storage = grad.untyped_storage().data_ptr()
+        if storage in self.claimed_storages or not grad.is_contiguous():
+            return grad.clone(memory_format=torch.contiguous_format)
+        self.claimed_storages.add(storage)
+        return grad
+
+    def _as_gradient(self, edge: ParameterEdge, local: torch.Tensor) -> DTensor:
+        parameter = self._parameters[edge.tensor]
+        if all(move.is_local for move in edge.route.backward):
+            local = self._own(local)
+        # DTensor.from_local would cost more than many a small model's whole backward.
+        return DTensor(local.to(parameter.dtype), parameter._spec, requires_grad=False)
+
+
+class _FinishReduction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flow: ParameterFlow, bucket: Bucket, *parameters: DTensor) -> Any:
+        ctx.flow, ctx.bucket = flow, bucket
+        return torch.empty(0, device=parameters[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[DTensor | None, ...]:
+        return None, None, *ctx.flow.finish_reduction(ctx.bucket)
+
+
+class _StartReduction(torch.autograd.Function):
+    """Gives each edge a tensor to collect its gradient: the shard itself, or a stand-in without
+    memory for a copy that is not gathered yet."""
+
+    @staticmethod
+    def forward(ctx: Any, flow: ParameterFlow, bucket: Bucket, token: torch.Tensor) -> Any:
+        ctx.flow, ctx.bucket, ctx.device = flow, bucket, token.device
+        ctx.set_materialize_grads(False)
+        return tuple(
+            token.new_empty_strided(edge.local_shape, [0] * len(edge.local_shape), dtype=edge.dtype)
+            if edge.route.changes_values
+            else flow.stored(edge)
+            for edge in bucket
+        )
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, None, torch.Tensor]:
+        ctx.flow.start_reduction(ctx.bucket, grads)
+        return None, None, torch.empty(0, device=ctx.device)
+
+
+class _Attach(torch.autograd.Function):
+    """Sends the gradient of a gathered copy to its stand-in."""
+
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, gathered: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return gathered[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        return grad, None

@@ -1,0 +1,236 @@
+"""Lowers a plan to one rank's instructions, for given values of its symbols."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from shardplan.layout import Layout, Shape
+from shardplan.runtime.call import Rank
+from shardplan.runtime.instructions import (
+    Compute,
+    Convert,
+    Fetch,
+    Instruction,
+    OpenBucket,
+    Prefetch,
+    RecomputedBlock,
+    assign_frees,
+)
+from shardplan.runtime.parameters import Bucket, ParameterEdge
+from shardplan.runtime.route import Route
+from shardplan.runtime.strategy import LocalOp, bind_strategy
+from shardplan.sizes import evaluate
+from shardplan.transport.move import Move, moves_of
+from shardplan.v1 import plan_pb2
+
+# Gradients are reduced in buckets of this size, or of this share of all, whichever is less.
+_BUCKET_BYTES = 25 << 20
+_BUCKET_SHARE = 1 / 8
+
+
+@dataclass(frozen=True)
+class Program:
+    """Slot t holds Plan.tensors[t]; those after them hold Plan.redistributions."""
+
+    instructions: Sequence[Instruction]
+    # Edges that are gathered again, in the order in which backward needs them.
+    backward_gathers: Sequence[ParameterEdge]
+    draws_random_numbers: bool
+
+
+def tensor_shape(kind: plan_pb2.TensorType, symbols: Mapping[str, int]) -> Shape:
+    return tuple(int(evaluate(size, symbols)) for size in kind.symbolic_shape) or tuple(kind.shape)
+
+
+def operand_slot(plan: plan_pb2.Plan, operand: plan_pb2.Operand) -> int:
+    if operand.redistribution < 0:
+        return operand.tensor
+    return len(plan.tensors) + operand.redistribution
+
+
+def operand_layout(plan: plan_pb2.Plan, operand: plan_pb2.Operand) -> Layout:
+    if operand.redistribution < 0:
+        return Layout.parse(plan.types[plan.tensors[operand.tensor]].layout)
+    conversion = plan.conversions[plan.redistributions[operand.redistribution].conversion]
+    return Layout.parse(conversion.to)
+
+
+def lower(plan: plan_pb2.Plan, rank: Rank) -> Program:
+    lowering = _Lowering(plan, rank)
+    blocks = lowering.blocks()
+    kept = {operand_slot(plan, operand) for operand in _results(plan)}
+    everything = [step for _, steps in blocks for step in steps]
+    assign_frees(everything, kept)
+    fetches = [step for step in everything if isinstance(step, Fetch)]
+    instructions = _chain_prefetches(fetches)
+    openings = _bucket_openings([fetch.edge for fetch in fetches])
+    for recomputed, steps in blocks:
+        body: list[Instruction] = []
+        for step in steps:
+            if isinstance(step, Fetch) and step.edge in openings:
+                body.append(openings[step.edge])
+            body.append(step)
+        if recomputed:
+            body = [
+                RecomputedBlock(body=body, buffers=lowering.buffers, device_type=rank.device.type)
+            ]
+        instructions += body
+    rewrites = (
+        rewrite for node in plan.nodes for rewrite in plan.strategies[node.strategy].rewrites
+    )
+    draws = any(rewrite.kind == plan_pb2.Rewrite.RANDOM for rewrite in rewrites)
+    return Program(instructions, _backward_order(blocks, fetches), draws)
+
+
+def _results(plan: plan_pb2.Plan) -> list[plan_pb2.Operand]:
+    operands = [*plan.outputs, *(write.source for write in plan.writes)]
+    return [operand for operand in operands if operand.tensor >= 0]
+
+
+class _Lowering:
+    def __init__(self, plan: plan_pb2.Plan, rank: Rank) -> None:
+        self._plan, self._rank = plan, rank
+        self._types = [plan.types[index] for index in plan.tensors]
+        self._ops: dict[tuple[int, ...], LocalOp] = {}
+        self._ready: set[int] = set()
+        self._gathered_again: set[int] = set()
+        self.buffers = {t for t, kind in enumerate(self._types) if kind.kind == kind.BUFFER}
+
+    def blocks(self) -> list[tuple[bool, list[Instruction]]]:
+        """The program in stretches, each with whether it is a recomputed block."""
+        plan, recomputed = self._plan, set(self._plan.recomputed_blocks)
+        blocks: list[tuple[bool, list[Instruction]]] = []
+        for index, node in enumerate(plan.nodes):
+            repeats = node.block in recomputed
+            if index == 0 or node.block != plan.nodes[index - 1].block:
+                blocks.append((repeats, []))
+            steps = blocks[-1][1]
+            for operand in node.operands:
+                steps += self._provide(operand.tensor, operand.redistribution)
+            steps.append(self._compute(index, node, repeats))
+        last = [step for o in _results(plan) for step in self._provide(o.tensor, o.redistribution)]
+        return [*blocks, (False, last)]
+
+    def _shape(self, tensor: int) -> Shape:
+        return tensor_shape(self._types[tensor], self._rank.symbols)
+
+    def _compute(self, index: int, node: plan_pb2.PlanNode, repeats: bool) -> Compute:
+        plan, strategy = self._plan, self._plan.strategies[node.strategy]
+        tensors = [operand.tensor for operand in node.operands]
+        key = (node.strategy, *(plan.tensors[tensor] for tensor in (*tensors, *node.outputs)))
+        if key not in self._ops:
+            shapes = list(map(self._shape, tensors)), list(map(self._shape, node.outputs))
+            self._ops[key] = bind_strategy(strategy, *shapes, self._rank)
+        inputs = [operand_slot(plan, operand) for operand in node.operands]
+        return Compute(
+            inputs=inputs,
+            outputs=list(node.outputs),
+            repeats=repeats,
+            op=self._ops[key],
+            label=f"node '{plan.names.nodes[index]}' ({strategy.op}, {strategy.name})",
+            rank=self._rank,
+            node=index,
+            grad_enabled=strategy.grad_enabled,
+            gathered_again=[] if repeats else [s for s in inputs if s in self._gathered_again],
+        )
+
+    def _provide(self, tensor: int, redistribution: int) -> Iterator[Instruction]:
+        """The instructions still needed to fill an operand's slot."""
+        kind = self._types[tensor]
+        slot = tensor if redistribution < 0 else len(self._types) + redistribution
+        if slot in self._ready:
+            return
+        self._ready.add(slot)
+        if redistribution < 0:
+            if kind.kind == kind.PARAMETER:
+                yield self._fetch(tensor, slot, (), (), kind.layout, gather_again=False)
+            return
+        edge = self._plan.redistributions[redistribution]
+        conversion, shape = self._plan.conversions[edge.conversion], self._shape(tensor)
+        forward = moves_of(conversion.steps, getattr(conversion, "from"), shape)
+        backward = moves_of(conversion.backward_steps, conversion.to_gradient, shape)
+        if kind.kind == kind.PARAMETER and edge.source < 0:
+            again = edge.gather_again or edge.recomputed
+            yield self._fetch(tensor, slot, forward, backward, conversion.to, gather_again=again)
+            return
+        yield from self._provide(tensor, edge.source)
+        source = tensor if edge.source < 0 else len(self._types) + edge.source
+        route = Route(forward, backward)
+        yield Convert(inputs=[source], outputs=[slot], repeats=edge.recomputed, route=route)
+
+    def _fetch(
+        self,
+        tensor: int,
+        slot: int,
+        forward: tuple[Move, ...],
+        backward: tuple[Move, ...],
+        layout: str,
+        gather_again: bool,
+    ) -> Fetch:
+        kind, reduce_dtype = self._types[tensor], self._plan.options.reduce_dtype
+        dtype = getattr(torch, kind.dtype)
+        route = Route(
+            forward,
+            backward,
+            dtype if kind.stored_dtype not in ("", kind.dtype) else None,
+            getattr(torch, reduce_dtype) if reduce_dtype and backward else None,
+        )
+        local_shape = Layout.parse(layout).local_shape(self._shape(tensor), self._rank.position)
+        again = gather_again and route.changes_values
+        if again:
+            self._gathered_again.add(slot)
+        edge = ParameterEdge(tensor, slot, route, local_shape, dtype, kind.requires_grad, again)
+        return Fetch(outputs=[slot], edge=edge)
+
+
+def _chain_prefetches(fetches: Sequence[Fetch]) -> list[Instruction]:
+    """Makes each gather start the next, and returns what starts the first."""
+    gathers = [fetch for fetch in fetches if fetch.edge.route.changes_values]
+    for fetch, upcoming in zip(gathers, gathers[1:], strict=False):
+        fetch.upcoming = upcoming.edge
+    return [Prefetch(edge=fetch.edge) for fetch in gathers[:1]]
+
+
+def _gradient_bytes(edge: ParameterEdge) -> int:
+    """From the whole shape, since all ranks must make the same buckets."""
+    if all(move.is_local for move in edge.route.backward):
+        return 0
+    return math.prod(edge.route.backward[0].shape) * edge.dtype.itemsize
+
+
+def _bucket_openings(edges: Sequence[ParameterEdge]) -> dict[ParameterEdge, OpenBucket]:
+    """By each bucket's first edge. A reduction gets a bucket's time for each of its steps."""
+    trained = [edge for edge in edges if edge.requires_grad]
+    limit = min(_BUCKET_BYTES, _BUCKET_SHARE * sum(map(_gradient_bytes, trained)))
+    buckets: list[Bucket] = []
+    filled = math.inf
+    for edge in trained:
+        if filled >= limit:
+            buckets.append(())
+            filled = 0
+        buckets[-1] += (edge,)
+        filled += _gradient_bytes(edge)
+    lead = max([1, *(sum(not move.is_local for move in edge.route.backward) for edge in trained)])
+    return {
+        bucket[0]: OpenBucket(
+            bucket=bucket, expected=buckets[index + lead if index else 0 : index + lead + 1]
+        )
+        for index, bucket in enumerate(buckets)
+    }
+
+
+def _backward_order(
+    blocks: Sequence[tuple[bool, Sequence[Instruction]]], fetches: Sequence[Fetch]
+) -> list[ParameterEdge]:
+    edges = {fetch.edge.slot: fetch.edge for fetch in fetches if fetch.edge.gather_again}
+    needed = [
+        slot
+        for recomputed, steps in reversed(blocks)
+        for step in (steps if recomputed else reversed(steps))
+        for slot in step.inputs
+    ]
+    return [edges[slot] for slot in dict.fromkeys(needed) if slot in edges]

@@ -1,0 +1,132 @@
+"""What backward gets in place of saved tensors: parameters that are gathered again, and tensors of
+blocks that run again. Each is freed when autograd lets go of the last reference to it."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from shardplan.runtime.parameters import ParameterEdge, ParameterFlow
+from shardplan.transport import Transfer
+
+# A packed tensor: call it to get the tensor.
+Saved = Callable[[], torch.Tensor]
+
+
+def unpack(saved: Saved) -> torch.Tensor:
+    return saved()
+
+
+def before_backward_of(tensors: Iterable[torch.Tensor], action: Callable[[], Any]) -> None:
+    """Which tensors an op saves can depend on the shard's sizes, so traffic that waited for them to
+    be unpacked could start at different points on different ranks. This point is the same."""
+
+    def hook_for(actions: list[Callable[[], Any]]) -> Callable[[Any], None]:
+        def hook(_: Any) -> None:
+            while actions:
+                actions.pop()()
+
+        return hook
+
+    for tensor in tensors:
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(hook_for([action]))
+
+
+class _SecondGather:
+    def __init__(self, flow: ParameterFlow, edge: ParameterEdge) -> None:
+        self._flow, self._edge = flow, edge
+        self._transfer: Transfer | None = None
+        self.upcoming: _SecondGather | None = None
+
+    def start(self) -> Transfer:
+        if self._transfer is None:
+            self._transfer = self._flow.start_gather(self._edge)
+        return self._transfer
+
+    def get(self) -> torch.Tensor:
+        (gathered,) = self.start().finish()
+        upcoming, self.upcoming = self.upcoming, None
+        if upcoming is not None:
+            upcoming.start()
+        return gathered
+
+
+class GatheredCopies:
+    """Packs any view of a gathered parameter as a way to gather it again."""
+
+    def __init__(self, flow: ParameterFlow, backward_order: Sequence[ParameterEdge]) -> None:
+        self._by_slot = {edge.slot: _SecondGather(flow, edge) for edge in backward_order}
+        self._by_storage: dict[StorageWeakRef, tuple[_SecondGather, int]] = {}
+        for gather, upcoming in itertools.pairwise(self._by_slot.values()):
+            gather.upcoming = upcoming
+
+    def track(self, slot: int, gathered: torch.Tensor) -> None:
+        if slot in self._by_slot:
+            storage = StorageWeakRef(gathered.untyped_storage())
+            self._by_storage[storage] = self._by_slot[slot], int(gathered.storage_offset())
+
+    def note_use(self, slot: int, outputs: Iterable[torch.Tensor]) -> None:
+        before_backward_of(outputs, self._by_slot[slot].get)
+
+    def pack(self, tensor: torch.Tensor) -> Saved:
+        tracked = self._by_storage and tensor.layout == torch.strided
+        found = self._by_storage.get(StorageWeakRef(tensor.untyped_storage())) if tracked else None
+        if found is None:
+            kept = tensor.detach()
+            return lambda: kept
+        gather, base = found
+        shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset() - base
+
+        def view() -> torch.Tensor:
+            gathered = gather.get()
+            return gathered.as_strided(shape, strides, gathered.storage_offset() + offset)
+
+        return view
+
+    def end_forward(self) -> None:
+        """Autograd keeps the pack hook, and so this object, for as long as any saved tensor."""
+        self._by_slot.clear()
+        self._by_storage.clear()
+
+
+class Recomputation:
+    """Drops what a block saves, and fills it in by running the block once more."""
+
+    def __init__(self, run_again: Callable[[], None]) -> None:
+        self._run_again: Callable[[], None] | None = run_again
+        self._dropped: list[weakref.ref[_Dropped]] = []
+
+    def pack(self, _: torch.Tensor) -> Saved:
+        dropped = _Dropped(self)
+        self._dropped.append(weakref.ref(dropped))
+        return dropped
+
+    def recompute(self) -> None:
+        run_again, self._run_again = self._run_again, None
+        if run_again is None:
+            return
+        remaining = iter(self._dropped)
+
+        def fill(tensor: torch.Tensor) -> None:
+            if (dropped := next(remaining)()) is not None:
+                dropped.tensor = tensor.detach()
+
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(fill, unpack):
+            run_again()
+
+
+class _Dropped:
+    tensor: torch.Tensor
+
+    def __init__(self, recomputation: Recomputation) -> None:
+        self._recomputation = recomputation
+
+    def __call__(self) -> torch.Tensor:
+        self._recomputation.recompute()
+        return self.tensor

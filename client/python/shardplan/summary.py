@@ -1,0 +1,82 @@
+"""A plan under the keys of `shardplan plan --json`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardplan.v1 import plan_pb2, planner_pb2
+
+
+def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
+    plan = response.plan
+    return {
+        "key": plan.key,
+        "cached": response.cached,
+        "planning_seconds": response.planning_seconds,
+        "mesh": list(plan.mesh),
+        "step_seconds": plan.step_seconds,
+        "lower_bound_seconds": plan.lower_bound_seconds,
+        "peak_bytes": plan.peak_bytes,
+        "flops": int(plan.flops),
+        "tensors": {name: _tensor(kind) for name, _, kind in named_tensors(plan)},
+        "parameters": {
+            target: kind.layout
+            for _, target, kind in named_tensors(plan)
+            if target and kind.kind == plan_pb2.TensorType.PARAMETER
+        },
+        "redistributions": [_redistribution(plan, edge) for edge in plan.redistributions],
+        "fallbacks": [
+            name
+            for name, node in zip(plan.names.nodes, plan.nodes, strict=True)
+            if plan.strategies[node.strategy].fallback
+        ],
+        "baselines": {
+            b.name: {"step_seconds": b.step_seconds, "peak_bytes": b.peak_bytes, "fits": b.fits}
+            for b in plan.baselines
+        },
+    }
+
+
+def named_tensors(plan: plan_pb2.Plan) -> list[tuple[str, str, plan_pb2.TensorType]]:
+    """Name, attribute and type, under each name that a tensor has."""
+    names, types = plan.names, [plan.types[index] for index in plan.tensors]
+    return [
+        *zip(names.tensors, names.targets, types, strict=True),
+        *((other.name, other.target, types[other.tensor]) for other in names.others),
+        *((unused.name, unused.target, unused.type) for unused in names.unused),
+    ]
+
+
+def _tensor(kind: plan_pb2.TensorType) -> dict[str, Any]:
+    return {
+        "shape": list(kind.shape),
+        "dtype": kind.dtype,
+        "layout": kind.layout,
+        "local_shape": list(kind.local_shape),
+    }
+
+
+def _redistribution(plan: plan_pb2.Plan, edge: plan_pb2.Redistribution) -> dict[str, Any]:
+    conversion = plan.conversions[edge.conversion]
+    return {
+        "tensor": plan.names.tensors[edge.tensor],
+        "consumer": plan.names.nodes[edge.consumer] if edge.consumer >= 0 else None,
+        "operand": edge.operand,
+        "from": getattr(conversion, "from"),
+        "to": conversion.to,
+        "steps": _steps(conversion.steps),
+        "backward_steps": _steps(conversion.backward_steps),
+        "bytes": sum(step.bytes for step in conversion.steps),
+    }
+
+
+def _steps(steps: Sequence[plan_pb2.Step]) -> list[dict[str, Any]]:
+    return [
+        {
+            "kind": plan_pb2.Step.Kind.Name(step.kind).lower(),
+            "axes": list(step.axes),
+            "to": step.to,
+            "bytes": step.bytes,
+            "seconds": step.seconds,
+        }
+        for step in steps
+    ]
