@@ -1,1 +1,1 @@
-cli_sources += files('cluster.c', 'commands.c')
+cli_sources += files('cluster.c', 'commands.c', 'steps.c')

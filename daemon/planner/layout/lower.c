@@ -42,22 +42,26 @@ typedef struct lowerer {
     int64_t holders_visited;
 } lowerer;
 
-static int source_process(const lowerer *self, int rank)
+static bool has_same_ranks(const sp_lowering *lowering)
 {
-    return self->lowering->from_processes ? self->lowering->from_processes[rank] : rank;
+    return lowering->from.mesh == lowering->to.mesh && !lowering->to_processes;
 }
 
-static int target_process(const lowerer *self, int rank)
+int sp_source_process(const sp_lowering *lowering, int rank)
 {
-    if (self->same_ranks)
-        return source_process(self, rank);
-    return self->lowering->to_processes ? self->lowering->to_processes[rank]
-                                        : sp_mesh_devices(self->lowering->from.mesh) + rank;
+    return lowering->from_processes ? lowering->from_processes[rank] : rank;
 }
 
-static int host_of(const lowerer *self, int process)
+int sp_target_process(const sp_lowering *lowering, int rank)
 {
-    const sp_lowering *lowering = self->lowering;
+    if (has_same_ranks(lowering))
+        return sp_source_process(lowering, rank);
+    return lowering->to_processes ? lowering->to_processes[rank]
+                                  : sp_mesh_devices(lowering->from.mesh) + rank;
+}
+
+int sp_process_host(const sp_lowering *lowering, int process)
+{
     if (lowering->hosts)
         return lowering->hosts[process];
     return lowering->processes_per_host ? process / lowering->processes_per_host : 0;
@@ -81,8 +85,8 @@ static void send_from_source(lowerer *self, sp_transfer box, int source, int tar
 {
     box.source = source;
     box.target = target;
-    box.source_process = source_process(self, source);
-    box.target_process = target_process(self, target);
+    box.source_process = sp_source_process(self->lowering, source);
+    box.target_process = sp_target_process(self->lowering, target);
     box.terms = terms;
     if (box.source_process != box.target_process)
         self->load[source] = sp_saturating_add(self->load[source], box_elements(self, &box));
@@ -94,8 +98,8 @@ static void pass_on(lowerer *self, sp_transfer box, int source, int target)
 {
     box.source = source;
     box.target = target;
-    box.source_process = target_process(self, source);
-    box.target_process = target_process(self, target);
+    box.source_process = sp_target_process(self->lowering, source);
+    box.target_process = sp_target_process(self->lowering, target);
     box.terms = 1;
     box.second_phase = true;
     memcpy(box.source_offset, box.target_offset, sizeof box.source_offset);
@@ -135,9 +139,9 @@ static int choose_holder(lowerer *self, located target)
     enum { MOST_COMPARED = 64 };
     int count;
     const located *holders = holders_on(self, target.host, &count);
-    const int process = target_process(self, target.rank);
+    const int process = sp_target_process(self->lowering, target.rank);
     for (int index = 0; index < count; index++)
-        if (source_process(self, holders[index].rank) == process)
+        if (sp_source_process(self->lowering, holders[index].rank) == process)
             return holders[index].rank;
     if (!count) {
         holders = self->holders;
@@ -253,14 +257,16 @@ static void lower_for_group(lowerer *self, const cell *at, int group)
     self->holder_count = sp_mesh_group_size(from, replicas);
     for (int index = 0; index < self->holder_count; index++) {
         const int rank = first_holder + sp_mesh_member(from, replicas, index);
-        self->holders[index] = (located){rank, host_of(self, source_process(self, rank))};
+        self->holders[index] = (located){
+            rank, sp_process_host(self->lowering, sp_source_process(self->lowering, rank))};
     }
     if (self->lowering->hosts || self->lowering->from_processes)
         qsort(self->holders, (size_t)self->holder_count, sizeof *self->holders, compare_hosts);
     const int count = sp_mesh_group_size(to, self->wanting);
     for (int index = 0; index < count; index++) {
         const int rank = first_wanter + sp_mesh_member(to, self->wanting, index);
-        self->wanters[index] = (located){rank, host_of(self, target_process(self, rank))};
+        self->wanters[index] = (located){
+            rank, sp_process_host(self->lowering, sp_target_process(self->lowering, rank))};
     }
     if (self->reduced)
         reduce_cell(self, &at->box, count);
@@ -367,7 +373,7 @@ bool sp_lower(sp_arena *arena, const sp_lowering *lowering, sp_transfer_sink *si
 {
     const sp_mesh *mesh = lowering->from.mesh;
     lowerer self = {lowering, sink, context, .dims = lowering->from.shape->rank};
-    self.same_ranks = mesh == lowering->to.mesh && !lowering->to_processes;
+    self.same_ranks = has_same_ranks(lowering);
     if (!assign_axes(&self, error))
         return false;
     if (!sp_extents_elements(lowering->from.shape))

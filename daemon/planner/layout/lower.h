@@ -25,6 +25,10 @@ typedef struct sp_lowering {
     int processes_per_host;
 } sp_lowering;
 
+int sp_source_process(const sp_lowering *lowering, int rank);
+int sp_target_process(const sp_lowering *lowering, int rank);
+int sp_process_host(const sp_lowering *lowering, int process);
+
 typedef struct sp_transfer {
     int source, target; /* ranks */
     int source_process, target_process;

@@ -1,1 +1,2 @@
-server_sources += files('codec.c', 'service.c')
+server_sources += files('change.c', 'codec.c', 'find_route.c', 'list_transfers.c', 'service.c',
+  'transfer_list.c')
