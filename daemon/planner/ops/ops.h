@@ -36,7 +36,12 @@ const sp_op *sp_op_find(const char *name);
 int sp_op_count(void);
 const sp_op *sp_op_at(int index);
 const char *sp_op_name(const sp_op *op);
-/* For an op that writes operand 0, the op that returns that value instead; otherwise NULL. */
+/* Its parameters as PyTorch declares them: "(Tensor self, int dim=0)". */
+const char *sp_op_schema(const sp_op *op);
+/* The heading that the manual lists it under. */
+const char *sp_op_family(const sp_op *op);
+/* For an op that writes operand 0, the op that returns that value instead; otherwise NULL.
+ * The twin takes the same arguments by position. Its result may have a wider dtype. */
 const sp_op *sp_op_functional_twin(const sp_op *op);
 sp_autocast sp_op_autocast(const sp_op *op);
 

@@ -26,6 +26,7 @@ typedef struct sp_factor {
     sp_reduction reduction; /* of SP_FACTOR_REDUCE; min and max only where no gradient flows */
     bool even_only;         /* shards must be equal */
     bool no_empty_shard;    /* PyTorch's kernel refuses an empty slice of it */
+    int source;             /* the operand's factor that this one is cut or computed from, or -1 */
 } sp_factor;
 
 /* A dimension is the product of its factors, major first. One with no factors is needed whole
@@ -83,6 +84,7 @@ typedef enum sp_rewrite_kind {
     SP_REWRITE_SYNC_SOFTMAX = 11,
     SP_REWRITE_SYNC_EXTREME = 12,
     SP_REWRITE_CLASS_LOSS = 13,
+    SP_REWRITE_RESHAPE = 14,
 } sp_rewrite_kind;
 
 typedef struct sp_rewrite {

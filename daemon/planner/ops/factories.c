@@ -1,0 +1,189 @@
+/* Ops that make a tensor from sizes and numbers, random ones included. */
+#include "daemon/planner/ops/builder.h"
+
+#include <math.h>
+
+enum { RANDOM = 1, ONLY_FLOATS = 2, INTEGERS = 4 };
+
+static void draw_if_random(sp_builder *b, const sp_tensor *y)
+{
+    if (b->variant & ONLY_FLOATS)
+        sp_require_floating(b, y);
+    if (b->variant & RANDOM)
+        sp_rule_rewrite(b, SP_REWRITE_RANDOM, SP_ALL_FACTORS);
+}
+
+static void make_sized(sp_builder *b, sp_dtype default_dtype)
+{
+    sp_tensor *y = sp_rule_output(b, sp_arg_dtype(b, "dtype", default_dtype));
+    const sp_sizes sizes = sp_arg_sizes(b, "size");
+    for (int d = 0; d < sizes.count; d++)
+        sp_rule_append(b, y, sp_rule_factor(b, sizes.at[d], SP_FACTOR_PASS));
+    sp_check_memory_format(b, y);
+    if (sizes.count)
+        sp_rule_rewrite(b, SP_REWRITE_LOCAL_SHAPE, SP_ALL_FACTORS, "size");
+    draw_if_random(b, y);
+}
+
+static void sized_rule(sp_builder *b)
+{
+    const sp_tensor *fill = sp_arg_tensor(b, "fill_value");
+    make_sized(b, fill ? fill->dtype : b->variant & INTEGERS ? SP_INT64 : SP_FLOAT32);
+}
+
+/* x.new_zeros(size) takes only x's dtype. */
+static void new_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    x->rule.meta_only = x->rule.no_gradient = true;
+    make_sized(b, x->dtype);
+}
+
+static void like_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    x->rule.no_gradient = true;
+    sp_check_memory_format(b, x);
+    draw_if_random(b, sp_rule_elementwise(b, x, sp_arg_dtype(b, "dtype", x->dtype)));
+}
+
+/* Unlike rand_like, these stay in the autograd graph, with a gradient of zero. */
+static void sample_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    const double p = sp_arg_real(b, "p");
+    sp_require(b, p >= 0 && p <= 1, "p must be from 0 to 1, not %g", p);
+    draw_if_random(b, sp_rule_elementwise(b, x, x->dtype));
+}
+
+/* A dimension whose values depend on the position, so a shard is cut from the whole result. */
+static void append_positions(sp_builder *b, sp_tensor *y, sp_size size)
+{
+    sp_rule_append(b, y, sp_rule_factor(b, size, SP_FACTOR_PASS));
+    if (y->rank == 1)
+        sp_rule_rewrite(b, SP_REWRITE_SLICE_RESULT, SP_ALL_FACTORS);
+}
+
+static sp_size real_range_length(sp_builder *b, sp_dtype dtype)
+{
+    double bounds[] = {0, 0, 1};
+    const char *const names[] = {"start", "end", "step"};
+    for (int i = 0; i < 3; i++) {
+        if (sp_arg(b, names[i])->kind == SP_ARG_INT)
+            sp_arg_int(b, names[i]); /* the length now depends on a symbol's value */
+        if (sp_arg_given(b, names[i]))
+            bounds[i] = sp_arg_real(b, names[i]);
+    }
+    const double start = bounds[0], end = bounds[1], step = bounds[2];
+    sp_require(b, isfinite(start) && isfinite(end), "start and end must be finite");
+    sp_require(b, step > 0 || step < 0, "step must not be 0");
+    sp_require(b, step > 0 ? end >= start : end <= start, "step leads away from end");
+    const bool truncates = dtype == SP_INT64 && trunc(step) != 0;
+    const double length =
+        ceil(truncates ? (trunc(end) - trunc(start)) / trunc(step) : (end - start) / step);
+    sp_require(b, length < 0x1p62, "the range is too long");
+    return sp_constant((int64_t)length);
+}
+
+static sp_size integer_range_length(sp_builder *b)
+{
+    const sp_size start = sp_arg_size(b, "start"), end = sp_arg_size(b, "end");
+    const sp_size step = sp_arg_given(b, "step") ? sp_arg_size(b, "step") : sp_constant(1);
+    sp_require(b, step.value != 0, "step must not be 0");
+    const bool rises = sp_at_least(b, step, 1);
+    const sp_size span = rises ? sp_minus(b, end, start) : sp_minus(b, start, end);
+    sp_require(b, sp_at_least(b, span, 0), "step leads away from end");
+    return sp_over_up(b, span, rises ? step : sp_minus(b, sp_constant(0), step));
+}
+
+static void arange_rule(sp_builder *b)
+{
+    const bool real = sp_arg(b, "start")->kind == SP_ARG_FLOAT ||
+                      sp_arg(b, "end")->kind == SP_ARG_FLOAT ||
+                      sp_arg(b, "step")->kind == SP_ARG_FLOAT;
+    sp_tensor *y = sp_rule_output(b, sp_arg_dtype(b, "dtype", real ? SP_FLOAT32 : SP_INT64));
+    append_positions(b, y, real ? real_range_length(b, y->dtype) : integer_range_length(b));
+}
+
+static void linspace_rule(sp_builder *b)
+{
+    append_positions(b, sp_rule_output(b, sp_arg_dtype(b, "dtype", SP_FLOAT32)),
+                     sp_arg_size(b, "steps"));
+}
+
+static void window_rule(sp_builder *b)
+{
+    append_positions(b, sp_rule_output(b, sp_arg_dtype(b, "dtype", SP_FLOAT32)),
+                     sp_arg_size(b, "window_length"));
+}
+
+static void eye_rule(sp_builder *b)
+{
+    sp_tensor *y = sp_rule_output(b, sp_arg_dtype(b, "dtype", SP_FLOAT32));
+    append_positions(b, y, sp_arg_size(b, "n"));
+    append_positions(b, y, sp_arg_size(b, sp_arg_given(b, "m") ? "m" : "n"));
+}
+
+static void permutation_rule(sp_builder *b)
+{
+    sp_rule_extend(b, sp_rule_output(b, sp_arg_dtype(b, "dtype", SP_INT64)), sp_arg_size(b, "n"));
+    sp_rule_rewrite(b, SP_REWRITE_RANDOM);
+}
+
+static const sp_op_row rows[] = {
+    {"empty.memory_format(SymInt[] size, *, " SP_TENSOR_OPTIONS
+     ", MemoryFormat? memory_format=None)",
+     sized_rule},
+    {"zeros(SymInt[] size, *, " SP_TENSOR_OPTIONS ")", sized_rule},
+    {"ones(SymInt[] size, *, " SP_TENSOR_OPTIONS ")", sized_rule},
+    {"full(SymInt[] size, Scalar fill_value, *, " SP_TENSOR_OPTIONS ")", sized_rule},
+    {"scalar_tensor(Scalar s, *, " SP_TENSOR_OPTIONS ")", sized_rule},
+    {"rand(SymInt[] size, *, " SP_TENSOR_OPTIONS ")", sized_rule, RANDOM | ONLY_FLOATS},
+    {"randn(SymInt[] size, *, " SP_TENSOR_OPTIONS ")", sized_rule, RANDOM | ONLY_FLOATS},
+    {"randint(SymInt high, SymInt[] size, *, ScalarType? dtype=long, Layout? layout=None, Device? "
+     "device=None, bool? pin_memory=None)",
+     sized_rule, RANDOM | INTEGERS},
+    {"randint.low(SymInt low, SymInt high, SymInt[] size, *, ScalarType? dtype=long, Layout? "
+     "layout=None, Device? device=None, bool? pin_memory=None)",
+     sized_rule, RANDOM | INTEGERS},
+    {"new_empty(Tensor self, SymInt[] size, *, " SP_TENSOR_OPTIONS ")", new_rule},
+    {"new_zeros(Tensor self, SymInt[] size, *, " SP_TENSOR_OPTIONS ")", new_rule},
+    {"new_ones(Tensor self, SymInt[] size, *, " SP_TENSOR_OPTIONS ")", new_rule},
+    {"new_full(Tensor self, SymInt[] size, Scalar fill_value, *, " SP_TENSOR_OPTIONS ")", new_rule},
+    {"empty_like(Tensor self, *, " SP_TENSOR_OPTIONS ", MemoryFormat? memory_format=None)",
+     like_rule},
+    {"zeros_like(Tensor self, *, " SP_TENSOR_OPTIONS ", MemoryFormat? memory_format=None)",
+     like_rule},
+    {"ones_like(Tensor self, *, " SP_TENSOR_OPTIONS ", MemoryFormat? memory_format=None)",
+     like_rule},
+    {"full_like(Tensor self, Scalar fill_value, *, " SP_TENSOR_OPTIONS
+     ", MemoryFormat? memory_format=None)",
+     like_rule},
+    {"rand_like(Tensor self, *, " SP_TENSOR_OPTIONS ", MemoryFormat? memory_format=None)",
+     like_rule, RANDOM | ONLY_FLOATS},
+    {"randn_like(Tensor self, *, " SP_TENSOR_OPTIONS ", MemoryFormat? memory_format=None)",
+     like_rule, RANDOM | ONLY_FLOATS},
+    {"bernoulli.p(Tensor self, float p=0.5, *, Generator? generator=None)", sample_rule, RANDOM,
+     .in_place = "bernoulli_.float"},
+    {"bernoulli(Tensor self, *, Generator? generator=None)", sample_rule, RANDOM | ONLY_FLOATS},
+    {"uniform(Tensor self, float from=0.0, float to=1.0, *, Generator? generator=None)",
+     sample_rule, RANDOM | ONLY_FLOATS, .in_place = "uniform_"},
+    {"normal_functional(Tensor self, float mean=0.0, float std=1.0, *, Generator? generator=None)",
+     sample_rule, RANDOM | ONLY_FLOATS, .in_place = "normal_"},
+    {"exponential(Tensor self, float lambd=1.0, *, Generator? generator=None)", sample_rule,
+     RANDOM | ONLY_FLOATS, .in_place = "exponential_"},
+    {"arange(Scalar end, *, " SP_TENSOR_OPTIONS ")", arange_rule},
+    {"arange.start(Scalar start, Scalar end, *, " SP_TENSOR_OPTIONS ")", arange_rule},
+    {"arange.start_step(Scalar start, Scalar end, Scalar step=1, *, " SP_TENSOR_OPTIONS ")",
+     arange_rule},
+    {"linspace(Scalar start, Scalar end, int steps, *, " SP_TENSOR_OPTIONS ")", linspace_rule},
+    {"hann_window(int window_length, *, " SP_TENSOR_OPTIONS ")", window_rule},
+    {"hann_window.periodic(int window_length, bool periodic, *, " SP_TENSOR_OPTIONS ")",
+     window_rule},
+    {"eye(SymInt n, *, " SP_TENSOR_OPTIONS ")", eye_rule},
+    {"eye.m(SymInt n, SymInt m, *, " SP_TENSOR_OPTIONS ")", eye_rule},
+    {"randperm(SymInt n, *, ScalarType? dtype=long, Layout? layout=None, Device? device=None, "
+     "bool? pin_memory=None)",
+     permutation_rule},
+};
+SP_FAMILY(factories, "New and random tensors", rows);

@@ -1,0 +1,225 @@
+/* Ops that read elements by index or by mask. */
+#include "daemon/planner/ops/lookups.h"
+
+static void embedding_rule(sp_builder *b)
+{
+    sp_tensor *table = sp_arg_at(b, 0), *indices = sp_arg_at(b, 1);
+    sp_require_rank(b, table, 2, 2);
+    sp_require_index(b, indices);
+    sp_tensor *y = sp_rule_output(b, table->dtype);
+    sp_rule_pass(b, indices, 0, indices->rank, y);
+    sp_rule_carry(b, table, 1, y, SP_FACTOR_PASS);
+    const int vocabulary =
+        sp_rule_dim(b, table, 0, table->dtype == SP_BOOL ? SP_FACTOR_WHOLE : SP_FACTOR_REDUCE);
+    sp_rule_rewrite(b, SP_REWRITE_MASKED_LOOKUP, sp_only(vocabulary), "indices");
+    sp_rule_no_empty_shard(b, sp_rule_factors_of(table));
+    /* The gradient then depends on how often each index stands in the whole batch. */
+    if (sp_arg_flag(b, "scale_grad_by_freq"))
+        sp_rule_keep_whole(b, sp_rule_factors_of(indices) | sp_only(vocabulary));
+    table->rule.sparse_read = true;
+    sp_rule_save(indices);
+    sp_rule_linear(b, table);
+}
+
+static void index_select_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *index = sp_arg_at(b, 2), *y = sp_rule_output(b, x->dtype);
+    const int dim = sp_arg_dim(b, "dim", x->rank);
+    sp_require_index(b, index);
+    sp_require_rank(b, index, 0, 1);
+    sp_rule_save(index);
+    sp_rule_linear(b, x);
+    if (x->rank == 0) {
+        if (index->rank)
+            sp_require_size(b, index, 0, sp_constant(1));
+        return;
+    }
+    sp_rule_pass(b, x, 0, dim, y);
+    if (index->rank)
+        sp_rule_carry(b, index, 0, y, SP_FACTOR_PASS);
+    else
+        sp_rule_extend(b, y, sp_constant(1));
+    sp_rule_pass(b, x, dim + 1, x->rank, y);
+    x->rule.sparse_read = true;
+    if (index->rank && x->dtype != SP_BOOL) {
+        const sp_factor_set table = sp_only(sp_rule_dim(b, x, dim, SP_FACTOR_REDUCE));
+        sp_rule_rewrite(b, SP_REWRITE_MASKED_LOOKUP, table, "index", dim, "along");
+        sp_rule_no_empty_shard(b, table);
+    }
+}
+
+void sp_require_index_rank(sp_builder *b, const sp_tensor *t, const sp_tensor *index)
+{
+    sp_require(b, sp_max(t->rank, 1) == sp_max(index->rank, 1),
+               "index %s must have as many dimensions as %s %s", sp_tensor_shape_text(b, index),
+               t->name, sp_tensor_shape_text(b, t));
+}
+
+void sp_rule_align_index(sp_builder *b, sp_tensor *t, const sp_tensor *index, int d)
+{
+    const sp_size size = t->rank ? t->size[d] : sp_constant(1);
+    sp_require(b, sp_at_most(b, index->size[d], size),
+               "dimension %d of index %s is larger than that of %s %s", d,
+               sp_tensor_shape_text(b, index), t->name, sp_tensor_shape_text(b, t));
+    if (t->rank && sp_size_same(index->size[d], size))
+        sp_rule_align(b, t, d, index, d);
+    else
+        sp_rule_keep_whole(b, sp_rule_factors_of_dim(index, d));
+}
+
+static void gather_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *index = sp_arg_at(b, 2);
+    const int dim = sp_arg_dim(b, "dim", x->rank);
+    sp_rule_elementwise(b, index, x->dtype);
+    sp_rule_save(x);
+    sp_rule_save(index);
+    if (sp_tensor_is_empty(index)) {
+        sp_rule_keep_whole(b, SP_ALL_FACTORS);
+        return;
+    }
+    sp_require_index(b, index);
+    sp_require_index_rank(b, x, index);
+    for (int d = 0; d < index->rank; d++)
+        if (d != dim)
+            sp_rule_align_index(b, x, index, d);
+    x->rule.sparse_read = true;
+    sp_rule_linear(b, x);
+}
+
+static void take_along_dim_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *index = sp_arg_at(b, 1), *y = sp_rule_output(b, x->dtype);
+    sp_require(b, index->dtype == SP_INT64, "indices must be int64");
+    sp_rule_save(x);
+    sp_rule_save(index);
+    sp_rule_linear(b, x);
+    if (!sp_arg_given(b, "dim")) {
+        sp_rule_extend(b, y, sp_tensor_elements(b, index, 0, index->rank));
+        return;
+    }
+    sp_require_rank(b, x, 1, SP_MAX_RANK);
+    sp_require_rank(b, index, x->rank, x->rank);
+    const int dim = sp_arg_dim(b, "dim", x->rank);
+    /* Apart from `dim`, the two broadcast. */
+    sp_tensor others = *x;
+    others.size[dim] = sp_constant(1);
+    sp_rule_broadcast(b, (sp_tensor *[]){&others, index}, 2, 0, y);
+    for (int d = 0; d < x->rank; d++)
+        if (d != dim)
+            x->rule.dim[d] = others.rule.dim[d];
+}
+
+/* A mask addresses as many dimensions as it has. It counts as a vector of the positions that it
+ * selects, whose length only the data decides. */
+static sp_tensor *mask_as_vector(sp_builder *b, const sp_tensor *x, int first,
+                                 const sp_tensor *mask)
+{
+    for (int d = 0; d < mask->rank; d++)
+        sp_require_size(b, mask, d, x->size[first + d]);
+    sp_tensor *vector = SP_NEW(b->arena, sp_tensor, 1);
+    vector->name = mask->name;
+    const int64_t most = sp_tensor_elements(b, mask, 0, mask->rank).value;
+    sp_rule_extend(b, vector, most ? sp_size_unknown(b->symbols, 0, most) : sp_constant(0));
+    return vector;
+}
+
+sp_factor_set sp_rule_index(sp_builder *b, sp_tensor *x, sp_tensor *selected)
+{
+    int count, next = 0;
+    sp_tensor **indices = sp_arg_tensors(b, "indices", &count), *mask = NULL;
+    sp_dim_set addressed = 0;
+    for (int i = 0; i < count; i++) {
+        sp_tensor *index = indices[i];
+        const bool is_mask = index && (index->dtype == SP_BOOL || index->dtype == SP_UINT8);
+        const int span = is_mask ? index->rank : 1;
+        sp_require(b, next + span <= x->rank, "there are too many indices for self %s",
+                   sp_tensor_shape_text(b, x));
+        if (is_mask)
+            indices[i] = mask = mask_as_vector(b, x, next, index);
+        else
+            sp_require_index(b, index);
+        if (index)
+            addressed |= ((1U << span) - 1) << next;
+        sp_rule_save(index);
+        next += span;
+    }
+    /* The indices' shape stands where they do, or first if other dimensions lie between them. */
+    const int lowest = addressed ? __builtin_ctz(addressed) : 0;
+    const sp_dim_set run = addressed >> lowest;
+    const int place = run & (run + 1) ? 0 : lowest;
+    const sp_factor_set before = sp_rule_pass(b, x, 0, place, selected);
+    sp_rule_broadcast(b, indices, count, 0, selected);
+    const sp_factor_set from_indices = sp_rule_factors_of(selected) & ~before;
+    if (mask)
+        sp_rule_keep_whole(b, from_indices);
+    for (int d = place; d < x->rank; d++)
+        if (!(addressed >> d & 1))
+            sp_rule_pass(b, x, d, d + 1, selected);
+    return from_indices;
+}
+
+static void index_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    sp_rule_index(b, x, sp_rule_output(b, x->dtype));
+    x->rule.sparse_read = true;
+    sp_rule_linear(b, x);
+}
+
+static void one_hot_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    const sp_size classes = sp_arg_size(b, "num_classes");
+    sp_require(b, x->dtype == SP_INT64, "self must be int64");
+    sp_require(b, classes.value > 0, "num_classes must be given, or the data decides the shape");
+    sp_rule_extend(b, sp_rule_elementwise(b, x, SP_INT64), classes);
+}
+
+static sp_size count_of_selected(sp_builder *b, const sp_tensor *t)
+{
+    return sp_size_unknown(b->symbols, 0, sp_tensor_elements(b, t, 0, t->rank).value);
+}
+
+static void nonzero_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, SP_INT64);
+    sp_rule_extend(b, y, count_of_selected(b, x));
+    sp_rule_extend(b, y, sp_constant(x->rank));
+}
+
+/* One vector of positions for each dimension. */
+static void nonzero_columns_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, SP_INT64);
+    sp_rule_append(b, y, sp_rule_factor(b, count_of_selected(b, x), SP_FACTOR_WHOLE));
+    for (int d = 1; d < x->rank; d++)
+        sp_rule_output_like(b, y, SP_INT64);
+}
+
+static void masked_select_rule(sp_builder *b)
+{
+    sp_tensor *both[] = {sp_arg_at(b, 0), sp_arg_at(b, 1)}, shape = {0};
+    sp_require(b, both[1]->dtype == SP_BOOL, "mask must be bool");
+    sp_rule_broadcast(b, both, 2, 0, &shape);
+    sp_rule_keep_whole(b, SP_ALL_FACTORS);
+    sp_rule_extend(b, sp_rule_output(b, both[0]->dtype), count_of_selected(b, &shape));
+    both[0]->rule.saved = both[1]->rule.saved = true;
+}
+
+static const sp_op_row rows[] = {
+    {"embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool "
+     "scale_grad_by_freq=False, bool sparse=False)",
+     embedding_rule},
+    {"index_select(Tensor self, int dim, Tensor index)", index_select_rule},
+    {"gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False)", gather_rule},
+    {"take_along_dim(Tensor self, Tensor indices, int? dim=None)", take_along_dim_rule},
+    {"index.Tensor(Tensor self, Tensor?[] indices)", index_rule},
+    {"_unsafe_index.Tensor(Tensor self, Tensor?[] indices)", index_rule},
+    {"one_hot(Tensor self, int num_classes=-1)", one_hot_rule},
+    {"nonzero(Tensor self)", nonzero_rule},
+    {"nonzero_numpy(Tensor self)", nonzero_columns_rule},
+    {"where(Tensor condition)", nonzero_columns_rule},
+    {"masked_select(Tensor self, Tensor mask)", masked_select_rule},
+};
+SP_FAMILY(lookups, "Lookups", rows);

@@ -1,0 +1,320 @@
+/* Ops that cut, pad, shift or mask dimensions by position. */
+#include "daemon/planner/ops/builder.h"
+
+/* x with one dimension cut or grown to `size`. */
+static sp_tensor *resized(sp_builder *b, sp_tensor *x, int dim, sp_size size, sp_dtype dtype)
+{
+    sp_tensor *y = sp_rule_output(b, dtype);
+    sp_rule_pass(b, x, 0, dim, y);
+    sp_rule_resize(b, x, dim, y, size);
+    sp_rule_pass(b, x, dim + 1, x->rank, y);
+    return y;
+}
+
+/* A part of a dimension is contiguous only if nothing comes before that dimension. */
+static sp_alias part_alias(const sp_tensor *x, int dim)
+{
+    for (int d = 0; d < dim; d++)
+        if (!sp_always(x->size[d], 1))
+            return SP_ALIAS_STRIDED;
+    return SP_ALIAS_VIEW;
+}
+
+static int cut_dim(sp_builder *b, const sp_tensor *x)
+{
+    sp_require_rank(b, x, 1, SP_MAX_RANK);
+    return sp_arg_dim(b, "dim", x->rank);
+}
+
+/* As Python reads the bound of a slice. */
+static sp_size slice_bound(sp_builder *b, const char *name, sp_size size, sp_size otherwise)
+{
+    const sp_size bound = sp_arg_size(b, name), zero = sp_constant(0);
+    if (!sp_arg_given(b, name))
+        return otherwise;
+    if (sp_always(bound, INT64_MAX))
+        return size;
+    if (sp_at_least(b, bound, 0))
+        return sp_at_most(b, bound, size) ? bound : size;
+    const sp_size from_end = sp_plus(b, bound, size);
+    return sp_at_least(b, from_end, 0) ? from_end : zero;
+}
+
+static sp_size slice_length(sp_builder *b, sp_size size)
+{
+    const sp_size step = sp_arg_size(b, "step"), zero = sp_constant(0), one = sp_constant(1);
+    sp_require(b, step.value > 0, "step must be positive");
+    const sp_size start = slice_bound(b, "start", size, zero),
+                  end = slice_bound(b, "end", size, size);
+    if (!sp_at_most(b, start, end))
+        return zero;
+    const sp_size span = sp_minus(b, end, start);
+    if (span.expr)
+        return sp_over_up(b, span, step);
+    return sp_plus(b, sp_over(b, sp_minus(b, span, one), step), one);
+}
+
+/* Whether the slice's arguments take all of any shard, too. */
+static bool takes_all(sp_builder *b, sp_size size, sp_size length)
+{
+    return sp_size_same(size, length) && sp_always(sp_arg_size(b, "step"), 1);
+}
+
+static void slice_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    const int dim = cut_dim(b, x);
+    const sp_size length = slice_length(b, x->size[dim]);
+    if (takes_all(b, x->size[dim], length)) {
+        sp_rule_elementwise(b, x, x->dtype);
+        sp_rule_view(b, x, SP_ALIAS_VIEW);
+        return;
+    }
+    resized(b, x, dim, length, x->dtype);
+    sp_rule_view(b, x, sp_arg_size(b, "step").value > 1 ? SP_ALIAS_STRIDED : part_alias(x, dim));
+}
+
+static void slice_scatter_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *part = sp_arg_at(b, 1);
+    const int dim = cut_dim(b, x);
+    const sp_size length = slice_length(b, x->size[dim]);
+    const bool all = takes_all(b, x->size[dim], length);
+    sp_rule_along(b, x, x->dtype, all ? 0 : 1U << dim, SP_FACTOR_WHOLE);
+    sp_require_rank(b, part, x->rank, x->rank);
+    sp_require_size(b, part, dim, length);
+    for (int d = 0; d < x->rank; d++)
+        if (d != dim || all)
+            sp_rule_align(b, part, d, x, d);
+    sp_rule_linear(b, x, part);
+}
+
+static void narrow_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    const int dim = cut_dim(b, x);
+    const sp_size length = sp_arg_size(b, "length"), given = sp_arg_size(b, "start");
+    const sp_size start = sp_at_least(b, given, 0) ? given : sp_plus(b, given, x->size[dim]);
+    sp_require(b,
+               sp_at_least(b, start, 0) && sp_at_least(b, length, 0) &&
+                   sp_at_most(b, sp_plus(b, start, length), x->size[dim]),
+               "%s elements from %s on are not within dimension %d of self %s", sp_show(b, length),
+               sp_show(b, given), dim, sp_tensor_shape_text(b, x));
+    resized(b, x, dim, length, x->dtype);
+    sp_rule_view(b, x, part_alias(x, dim));
+}
+
+static int selected_dim(sp_builder *b, const sp_tensor *x)
+{
+    const int dim = cut_dim(b, x);
+    const sp_size index = sp_arg_size(b, "index"), size = x->size[dim];
+    sp_require(b,
+               sp_size_lt(b->symbols, index, size) &&
+                   (index.value >= 0 || sp_at_least(b, sp_plus(b, index, size), 0)),
+               "index %s is out of range for dimension %d of self %s", sp_show(b, index), dim,
+               sp_tensor_shape_text(b, x));
+    return dim;
+}
+
+static void select_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype);
+    const int dim = selected_dim(b, x);
+    sp_rule_pass(b, x, 0, dim, y);
+    sp_rule_pass(b, x, dim + 1, x->rank, y);
+    sp_rule_view(b, x, sp_always(x->size[dim], 1) ? SP_ALIAS_VIEW : part_alias(x, dim));
+}
+
+static void select_scatter_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *part = sp_arg_at(b, 1);
+    const int dim = selected_dim(b, x);
+    sp_rule_along(b, x, x->dtype, 1U << dim, SP_FACTOR_WHOLE);
+    sp_require_rank(b, part, x->rank - 1, x->rank - 1);
+    for (int d = 0; d < part->rank; d++)
+        sp_rule_align(b, part, d, x, d < dim ? d : d + 1);
+    sp_rule_linear(b, x, part);
+}
+
+/* Sliding windows along one dimension; their elements become the last. */
+static void unfold_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    const int dim = sp_arg_dim(b, "dimension", x->rank);
+    const sp_size window = sp_arg_size(b, "size"), step = sp_arg_size(b, "step");
+    const sp_size one = sp_constant(1), size = x->rank ? x->size[dim] : one;
+    sp_require(b, step.value > 0, "step must be positive");
+    sp_require(b, sp_at_most(b, window, size), "a window of %s does not fit into %s elements",
+               sp_show(b, window), sp_show(b, size));
+    const sp_size count = sp_plus(b, sp_over(b, sp_minus(b, size, window), step), one);
+    sp_rule_extend(b, x->rank ? resized(b, x, dim, count, x->dtype) : sp_rule_output(b, x->dtype),
+                   window);
+    sp_rule_view(b, x, SP_ALIAS_STRIDED);
+}
+
+static void diagonal_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype);
+    const int row = sp_arg_dim(b, "dim1", x->rank), column = sp_arg_dim(b, "dim2", x->rank);
+    sp_require(b, row != column, "dim1 and dim2 must differ");
+    const sp_size offset = sp_arg_size(b, "offset"), zero = sp_constant(0);
+    const sp_size rows = sp_plus(b, x->size[row], sp_size_min(b->symbols, offset, zero));
+    const sp_size columns = sp_minus(b, x->size[column], sp_size_max(b->symbols, offset, zero));
+    for (int d = 0; d < x->rank; d++)
+        if (d != row && d != column)
+            sp_rule_pass(b, x, d, d + 1, y);
+    sp_rule_resize(b, x, row, y,
+                   sp_size_max(b->symbols, sp_size_min(b->symbols, rows, columns), zero));
+    sp_rule_view(b, x, SP_ALIAS_STRIDED);
+}
+
+typedef enum pad_mode {
+    PAD_BY_ARGUMENT,
+    PAD_CONSTANT,
+    PAD_REFLECT,
+    PAD_REPLICATE,
+    PAD_CIRCULAR
+} pad_mode;
+
+static pad_mode read_pad_mode(sp_builder *b)
+{
+    static const char *const names[] = {"", "constant", "reflect", "replicate", "circular"};
+    if (b->variant != PAD_BY_ARGUMENT)
+        return (pad_mode)b->variant;
+    for (pad_mode mode = PAD_CONSTANT; mode <= PAD_CIRCULAR; mode++)
+        if (sp_arg_is(b, "mode", names[mode]))
+            return mode;
+    sp_refuse(b, "mode must be 'constant', 'reflect', 'replicate' or 'circular'");
+}
+
+static sp_size padded_size(sp_builder *b, pad_mode mode, sp_size size, const sp_size pad[2])
+{
+    for (int side = 0; side < 2; side++) {
+        const bool fits = mode == PAD_REFLECT    ? sp_size_lt(b->symbols, pad[side], size)
+                          : mode == PAD_CIRCULAR ? sp_at_most(b, pad[side], size)
+                                                 : true;
+        sp_require(b, fits, "a padding of %s is too wide for a dimension of %s",
+                   sp_show(b, pad[side]), sp_show(b, size));
+    }
+    const int64_t kept = sp_plus(b, sp_plus(b, size, sp_constant(sp_min(pad[0].value, 0))),
+                                 sp_constant(sp_min(pad[1].value, 0)))
+                             .value;
+    sp_require(b, mode != PAD_CONSTANT || kept >= 0, "the padding cuts more than the %s elements",
+               sp_show(b, size));
+    return sp_plus(b, size, sp_plus(b, pad[0], pad[1]));
+}
+
+static void pad_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype);
+    const pad_mode mode = read_pad_mode(b);
+    const sp_sizes pad = sp_arg_sizes(b, b->call->arguments[1].name);
+    const int padded = pad.count / 2, first = x->rank - padded;
+    sp_require(b, pad.count % 2 == 0 && first >= 0,
+               "the padding must be pairs, for at most the %d dimensions of self", x->rank);
+    if (mode != PAD_CONSTANT) {
+        sp_require(b, padded >= 1 && padded <= 3, "this mode pads 1 to 3 dimensions");
+        sp_require_rank(b, x, padded + 1, padded + 2);
+        sp_require(b, sp_arg_real(b, "value") == 0, "this mode takes no value");
+    }
+    sp_rule_pass(b, x, 0, first, y);
+    for (int d = first; d < x->rank; d++) {
+        const sp_size *sides = &pad.at[2 * (x->rank - 1 - d)];
+        if (sp_always(sides[0], 0) && sp_always(sides[1], 0))
+            sp_rule_pass(b, x, d, d + 1, y);
+        else
+            sp_rule_resize(b, x, d, y, padded_size(b, mode, x->size[d], sides));
+    }
+    if (mode != PAD_CONSTANT)
+        sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
+    x->rule.saved = mode == PAD_REFLECT || mode == PAD_REPLICATE;
+    if (sp_arg_real(b, "value") == 0)
+        sp_rule_linear(b, x);
+}
+
+static void flip_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    sp_rule_along(b, x, x->dtype, sp_arg_dims(b, "dims", x->rank), SP_FACTOR_WHOLE);
+    sp_rule_linear(b, x);
+}
+
+static void roll_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    const sp_sizes shifts = sp_arg_sizes(b, "shifts"), dims = sp_arg_sizes(b, "dims");
+    sp_require(b, shifts.count == (dims.count ? dims.count : 1),
+               "shifts has %d entries, but dims has %d", shifts.count, dims.count);
+    sp_require(b, x->rank > 0 || dims.count == 0, "self has no dimensions to roll along");
+    sp_dim_set rolled = dims.count ? 0 : SP_ALL_DIMS;
+    for (int i = 0; i < dims.count && !sp_tensor_is_empty(x); i++)
+        rolled |= 1U << sp_wrap_dim(b, dims.at[i].value, x->rank);
+    sp_rule_along(b, x, x->dtype, sp_tensor_is_empty(x) ? SP_ALL_DIMS : rolled, SP_FACTOR_WHOLE);
+    sp_rule_linear(b, x);
+}
+
+static void triangle_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    sp_require_rank(b, x, 2, SP_MAX_RANK);
+    sp_rule_elementwise(b, x, x->dtype);
+    const sp_factor_set rows = sp_rule_factors_of_dim(x, x->rank - 2);
+    const sp_factor_set columns = sp_rule_factors_of_dim(x, x->rank - 1);
+    sp_rule_rewrite(b, SP_REWRITE_OFFSET_ARGUMENT, rows, "diagonal", 1);
+    sp_rule_rewrite(b, SP_REWRITE_OFFSET_ARGUMENT, columns, "diagonal", -1);
+    sp_rule_linear(b, x);
+}
+
+static void diff_rule(sp_builder *b)
+{
+    sp_tensor *parts[] = {sp_arg_at(b, 0), sp_arg_tensor(b, "prepend"), sp_arg_tensor(b, "append")};
+    sp_tensor *x = parts[0];
+    const int dim = cut_dim(b, x);
+    const sp_size order = sp_arg_size(b, "n");
+    sp_require(b, order.value >= 0, "n must not be negative");
+    sp_size length = x->size[dim];
+    for (int i = 1; i < 3; i++) {
+        sp_require_rank(b, parts[i], x->rank, x->rank);
+        if (parts[i] && order.value > 0)
+            length = sp_plus(b, length, parts[i]->size[dim]);
+    }
+    length = sp_at_most(b, order, length) ? sp_minus(b, length, order) : sp_constant(0);
+    resized(b, x, dim, length, order.value ? sp_result_type(b, parts, 3) : x->dtype);
+    for (int i = 1; i < 3; i++) {
+        for (int d = 0; d < x->rank; d++)
+            if (d != dim)
+                sp_rule_align(b, parts[i], d, x, d);
+        if (parts[i] && order.value == 0)
+            parts[i]->rule.no_gradient = true;
+    }
+    sp_rule_linear_in(b, parts, 3);
+}
+
+static const sp_op_row rows[] = {
+    {"slice.Tensor(Tensor self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1)",
+     slice_rule},
+    {"slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, "
+     "SymInt step=1)",
+     slice_scatter_rule},
+    {"narrow(Tensor self, int dim, SymInt start, SymInt length)", narrow_rule},
+    {"select.int(Tensor self, int dim, SymInt index)", select_rule},
+    {"select_scatter(Tensor self, Tensor src, int dim, SymInt index)", select_scatter_rule},
+    {"unfold(Tensor self, int dimension, int size, int step)", unfold_rule},
+    {"diagonal(Tensor self, int offset=0, int dim1=0, int dim2=1)", diagonal_rule},
+    {"pad(Tensor self, SymInt[] pad, str mode='constant', float? value=None)", pad_rule,
+     PAD_BY_ARGUMENT},
+    {"constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0)", pad_rule, PAD_CONSTANT},
+    {"reflection_pad1d(Tensor self, SymInt[2] padding)", pad_rule, PAD_REFLECT},
+    {"reflection_pad2d(Tensor self, SymInt[4] padding)", pad_rule, PAD_REFLECT},
+    {"reflection_pad3d(Tensor self, SymInt[6] padding)", pad_rule, PAD_REFLECT},
+    {"replication_pad1d(Tensor self, SymInt[2] padding)", pad_rule, PAD_REPLICATE},
+    {"replication_pad2d(Tensor self, SymInt[4] padding)", pad_rule, PAD_REPLICATE},
+    {"replication_pad3d(Tensor self, SymInt[6] padding)", pad_rule, PAD_REPLICATE},
+    {"flip(Tensor self, int[] dims)", flip_rule},
+    {"roll(Tensor self, SymInt[1] shifts, int[1] dims=[])", roll_rule},
+    {"tril(Tensor self, SymInt diagonal=0)", triangle_rule, .in_place = "tril_"},
+    {"triu(Tensor self, SymInt diagonal=0)", triangle_rule, .in_place = "triu_"},
+    {"diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None)",
+     diff_rule},
+};
+SP_FAMILY(slices, "Slices and padding", rows);

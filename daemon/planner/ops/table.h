@@ -1,0 +1,49 @@
+/* The rows that each family's file adds to the table of ops. */
+#pragma once
+
+#include "base/checked.h"
+#include "daemon/planner/ops/schema.h"
+
+typedef struct sp_builder sp_builder;
+
+typedef struct sp_op_row {
+    /* PyTorch's schema without namespace, alias marks and results: "mm(Tensor self, Tensor mat2)"
+     */
+    const char *schema;
+    void (*rule)(sp_builder *b);
+    unsigned variant;     /* the family's own flags, for a rule that serves several ops */
+    const char *in_place; /* the op that writes this one's result to its first argument */
+    sp_autocast autocast;
+} sp_op_row;
+
+/* The arguments of every op that makes a new tensor. */
+#define SP_TENSOR_OPTIONS                                                                          \
+    "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
+
+typedef struct sp_family {
+    const char *title;
+    const sp_op_row *rows;
+    int count;
+} sp_family;
+
+#define SP_FAMILIES(X)                                                                             \
+    X(pointwise)                                                                                   \
+    X(activations) X(casts) X(factories) X(views) X(reshapes) X(slices) X(joins) X(reductions)     \
+        X(rows) X(products) X(einsum) X(attention) X(convolutions) X(pooling) X(norms) X(lookups)  \
+            X(scatters) X(losses) X(queries)
+
+#define SP_DECLARE_FAMILY(name) extern const sp_family sp_##name##_family;
+SP_FAMILIES(SP_DECLARE_FAMILY)
+#undef SP_DECLARE_FAMILY
+
+#define SP_FAMILY(name, title, rows)                                                               \
+    const sp_family sp_##name##_family = {(title), (rows), SP_COUNT_OF(rows)}
+
+struct sp_op {
+    const char *name;
+    const sp_op_row *row;
+    const sp_family *family;
+    sp_schema schema;
+    const sp_op *twin;
+    const struct sp_equation *equation; /* of a user's op, which has no schema */
+};
