@@ -45,6 +45,19 @@ bool sp_op_is_in_place(const char *op)
            is_among(op, " __iand__ __ior__ __ixor__ __ilshift__ __irshift__ ");
 }
 
+bool sp_op_is_view(const char *op)
+{
+    return is_aten(op) &&
+           is_among(op, " view view_as _unsafe_view _reshape_alias unflatten squeeze unsqueeze "
+                        "expand expand_as broadcast_to transpose t permute movedim moveaxis "
+                        "swapaxes swapdims mT mH numpy_T adjoint slice select narrow split "
+                        "split_with_sizes unsafe_split unsafe_split_with_sizes chunk unsafe_chunk "
+                        "tensor_split hsplit vsplit dsplit unbind diagonal unfold as_strided alias "
+                        "detach view_as_real view_as_complex real imag conj _conj positive "
+                        "atleast_1d atleast_2d atleast_3d squeeze_ unsqueeze_ transpose_ t_ "
+                        "swapaxes_ swapdims_ as_strided_ detach_ ");
+}
+
 static const sp_item *item_named(const sp_source_node *node, const char *name)
 {
     for (int i = 0; i < node->argument_count; i++)
@@ -90,13 +103,7 @@ bool sp_source_aliases(const sp_source_node *node)
         return false;
     if (is_among(node->op, " dropout feature_dropout alpha_dropout feature_alpha_dropout "))
         return is_off(node, "train") || is_off(node, "p");
-    return is_among(node->op,
-                    " view view_as _unsafe_view reshape reshape_as _reshape_alias flatten "
-                    "unflatten ravel squeeze unsqueeze expand expand_as broadcast_to transpose t "
-                    "permute movedim moveaxis swapaxes swapdims mT mH numpy_T adjoint slice select "
-                    "narrow split split_with_sizes unsafe_split unsafe_split_with_sizes chunk "
-                    "unsafe_chunk tensor_split hsplit vsplit dsplit unbind diagonal unfold "
-                    "as_strided alias detach lift_fresh contiguous to type_as view_as_real "
-                    "view_as_complex real imag conj _conj resolve_conj resolve_neg positive "
-                    "atleast_1d atleast_2d atleast_3d ");
+    return sp_op_is_view(node->op) ||
+           is_among(node->op, " reshape reshape_as flatten ravel lift_fresh contiguous to type_as "
+                              "resolve_conj resolve_neg ");
 }

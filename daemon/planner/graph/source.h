@@ -107,6 +107,9 @@ typedef struct sp_source {
 bool sp_op_is_assertion(const char *op);
 /* "aten.add_.Tensor", "aten.__iand__.Tensor" */
 bool sp_op_is_in_place(const char *op);
+/* Its results are always views, so it reads no element. In place, as "aten.t_.default", it changes
+ * only its operand's shape and strides. */
+bool sp_op_is_view(const char *op);
 /* Whether the node may write the tensors of one argument: an in-place op's first, an `out`, running
  * statistics in training, or any of an op that returns nothing. */
 bool sp_source_writes(const sp_source_node *node, int argument);

@@ -42,7 +42,7 @@ int sp_rule_factor(sp_builder *b, sp_size size, sp_factor_kind kind)
 {
     sp_require(b, b->factor_count < SP_MAX_FACTORS, "an op may have at most %d distinct dimensions",
                SP_MAX_FACTORS);
-    b->factors[b->factor_count] = (sp_factor){.size = size, .kind = kind, .source = -1};
+    b->factors[b->factor_count] = (sp_factor){.size = size, .kind = kind};
     return b->factor_count++;
 }
 
@@ -138,7 +138,7 @@ void sp_rule_resize(sp_builder *b, sp_tensor *x, int dim, sp_tensor *y, sp_size 
     int factor = source;
     if (!sp_size_same(size, x->size[dim])) {
         factor = sp_rule_factor(b, size, SP_FACTOR_WHOLE);
-        b->factors[factor].source = source;
+        b->factors[factor].sources = sp_only(source);
     }
     sp_rule_append(b, y, factor);
 }

@@ -13,6 +13,8 @@ static void cast_rule(sp_builder *b)
     sp_rule_elementwise(b, x, dtype);
     const bool copies = b->variant & ALWAYS_COPIES || dtype != x->dtype || sp_arg_flag(b, "copy");
     sp_rule_view(b, x, copies ? SP_ALIAS_NONE : SP_ALIAS_VIEW);
+    if (copies && sp_arg_is(b, "memory_format", "contiguous_format"))
+        b->rule->result_order = SP_ORDER_CONTIGUOUS;
 }
 
 static void contiguous_rule(sp_builder *b)
@@ -23,6 +25,7 @@ static void contiguous_rule(sp_builder *b)
     const bool reorders = sp_arg_is(b, "memory_format", "channels_last") ||
                           sp_arg_is(b, "memory_format", "channels_last_3d");
     sp_rule_view(b, x, reorders ? SP_ALIAS_NONE : SP_ALIAS_IF_DENSE);
+    b->rule->result_order = SP_ORDER_CONTIGUOUS;
 }
 
 static void detach_rule(sp_builder *b)

@@ -145,6 +145,7 @@ static void einsum_rule(sp_builder *b)
         equation.outputs.count ? equation.outputs.items[0] : implied_output(b, &equation);
     sp_tensor *y = sp_rule_output(b, sp_result_type(b, operands, count));
     bind_output(b, &s, &result, y);
+    b->rule->result_order = SP_ORDER_BY_GROUPS;
 
     const sp_factor_set contracted = count_steps(b, operands, count, y);
     const sp_factor_set summed = ~sp_rule_factors_of(y) & ~contracted;

@@ -174,7 +174,7 @@ const sp_rule *sp_rule_opaque(sp_arena *arena, const sp_call *call, int output_c
         for (int d = 0; d < meta->shape.rank && rule->factor_count < SP_MAX_FACTORS; d++) {
             tensors[i].dim[d] = (sp_dim_factors){1, {(uint8_t)rule->factor_count}};
             factors[rule->factor_count++] =
-                (sp_factor){.size = meta->shape.dim[d], .kind = SP_FACTOR_WHOLE, .source = -1};
+                (sp_factor){.size = meta->shape.dim[d], .kind = SP_FACTOR_WHOLE};
         }
     }
     return rule;

@@ -50,9 +50,9 @@ static void trace_parts(sp_builder *b, sp_tensor *whole, int dim, sp_tensor *con
     for (int i = 0; i < count && b->factor_count < SP_MAX_FACTORS; i++) {
         const int part = sp_rule_dim(b, parts[i], dim, SP_FACTOR_WHOLE);
         if (whole->operand >= 0)
-            b->factors[part].source = all;
-        else if (i == 0)
-            b->factors[all].source = part;
+            b->factors[part].sources = sp_only(all);
+        else
+            b->factors[all].sources |= sp_only(part);
     }
 }
 

@@ -45,7 +45,7 @@ static void bind_tangle(sp_builder *b, cursor *from, cursor *to)
         take(b, to, factor);
     }
     sp_size from_elements = sp_constant(1), to_elements = sp_constant(1);
-    int source = -1;
+    sp_factor_set sources = 0, made = 0;
     do {
         const bool from_is_next =
             advance(from) && (from_elements.value <= to_elements.value || !advance(to));
@@ -54,13 +54,13 @@ static void bind_tangle(sp_builder *b, cursor *from, cursor *to)
         cursor *c = from_is_next ? from : to;
         sp_size *elements = from_is_next ? &from_elements : &to_elements;
         const int factor = sp_rule_factor(b, c->rest, SP_FACTOR_WHOLE);
-        if (from_is_next)
-            source = factor;
-        else
-            b->factors[factor].source = source;
+        *(from_is_next ? &sources : &made) |= sp_only(factor);
         *elements = sp_times(b, *elements, c->rest);
         take(b, c, factor);
     } while (!sp_size_same(from_elements, to_elements));
+    for (int f = 0; f < b->factor_count; f++)
+        if (made & sp_only(f))
+            b->factors[f].sources = sources;
 }
 
 /* Binds two shapes of as many elements to their common refinement. */

@@ -26,7 +26,7 @@ typedef struct sp_factor {
     sp_reduction reduction; /* of SP_FACTOR_REDUCE; min and max only where no gradient flows */
     bool even_only;         /* shards must be equal */
     bool no_empty_shard;    /* PyTorch's kernel refuses an empty slice of it */
-    int source;             /* the operand's factor that this one is cut or computed from, or -1 */
+    sp_factor_set sources;  /* the operands' factors that this one is cut or computed from */
 } sp_factor;
 
 /* A dimension is the product of its factors, major first. One with no factors is needed whole
@@ -58,6 +58,13 @@ typedef enum sp_alias {
     SP_ALIAS_STRIDED,  /* views that are not contiguous: transpose, expand, an inner slice */
     SP_ALIAS_IF_DENSE, /* a view of a contiguous operand, otherwise a copy: reshape, contiguous */
 } sp_alias;
+
+/* How an op lays out its results in memory. */
+typedef enum sp_result_order {
+    SP_ORDER_USUAL,      /* as its operand lies, if it works element by element; else row-major */
+    SP_ORDER_CONTIGUOUS, /* row-major, however its operand lies */
+    SP_ORDER_BY_GROUPS,  /* einsum: batch dimensions, then the left operand's, then the right's */
+} sp_result_order;
 
 /* An all-reduce inside the op, over the mesh axes that split any of `when_split`. */
 typedef struct sp_exchange {
@@ -120,6 +127,7 @@ typedef struct sp_rule {
     double flop_share; /* the part of them that kernels really do: 0.5 under a causal mask */
 
     sp_alias alias;
+    sp_result_order result_order;
     int exchange_count, rewrite_count, scratch_count;
     const sp_exchange *exchanges;
     const sp_rewrite *rewrites;
