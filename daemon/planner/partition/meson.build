@@ -1,1 +1,1 @@
-partition_sources = files()
+partition_sources = files('dataflow.c', 'grouping.c', 'op_list.c', 'partition.c')

@@ -1,5 +1,5 @@
 # Generated here, so that the headers are included as "shardplan/v1/NAME.pb-c.h".
-proto_names = ['admin', 'analysis', 'cluster', 'graph', 'meta', 'plan', 'planner', 'route',
+proto_names = ['admin', 'analysis', 'chunk', 'cluster', 'graph', 'meta', 'plan', 'planner', 'route',
   'solver', 'transfer']
 proto_files = []
 proto_paths = []

@@ -1,0 +1,106 @@
+/* A graph as a program for one device. */
+#include "daemon/planner/chunk/chunk.h"
+
+#include "base/checked.h"
+#include "daemon/planner/graph/symbols.h"
+
+/* Of all tensors together. It leaves room to add up their copies without overflow. */
+static const int64_t most_bytes = (int64_t)1 << 58;
+
+static sp_chunk_tensor tensor_of_value(const sp_graph *graph, int value)
+{
+    const sp_meta *meta = graph->values[value].meta;
+    sp_chunk_tensor tensor = {.origin = value, .dtype = meta->dtype, .rank = meta->shape.rank};
+    for (int d = 0; d < tensor.rank; d++) {
+        tensor.size[d] = meta->shape.dim[d].value;
+        if (meta->shape.dim[d].expr && sp_size_depends_on_data(graph->symbols, meta->shape.dim[d]))
+            tensor.ragged |= 1U << d;
+    }
+    sp_tensor_make_contiguous(&tensor);
+    return tensor;
+}
+
+/* Random draws and writes to running statistics give other results in another order, and an op
+ * without a rule may do either. */
+static bool has_side_effects(const sp_node *node)
+{
+    for (int r = 0; r < node->rule->rewrite_count; r++)
+        if (node->rule->rewrites[r].kind == SP_REWRITE_RANDOM)
+            return true;
+    for (int o = 0; o < node->operand_count; o++)
+        if (node->rule->operands[o].updated)
+            return true;
+    return !node->op;
+}
+
+static sp_chunk_step step_of_node(sp_arena *arena, const sp_program *program, const sp_node *node,
+                                  int number)
+{
+    sp_chunk_step step = {.origin = number,
+                          .signature = node->signature,
+                          .operand_count = node->operand_count,
+                          .output_count = node->output_count,
+                          .operands = node->operands,
+                          .outputs = node->outputs,
+                          .rule = node->rule,
+                          .factor_sizes = SP_NEW(arena, int64_t, node->rule->factor_count)};
+    for (int f = 0; f < node->rule->factor_count; f++)
+        step.factor_sizes[f] = node->rule->factors[f].size.value;
+    step.barrier = step.ordered = has_side_effects(node);
+    /* The size of such a result is known only once the op has seen all of its operand. */
+    for (int o = 0; o < node->output_count; o++)
+        step.barrier |= program->tensors[node->outputs[o]].ragged != 0;
+    return step;
+}
+
+bool sp_program_of_graph(sp_arena *arena, const sp_graph *graph, sp_program *program,
+                         sp_error *error)
+{
+    *program = (sp_program){graph->value_count, graph->node_count,
+                            SP_NEW(arena, sp_chunk_tensor, graph->value_count),
+                            SP_NEW(arena, sp_chunk_step, graph->node_count)};
+    int64_t total = 0;
+    for (int v = 0; v < graph->value_count; v++) {
+        program->tensors[v] = tensor_of_value(graph, v);
+        total = sp_saturating_add(total, sp_tensor_bytes(&program->tensors[v]));
+        if (total > most_bytes)
+            return sp_fail(error, SP_TOO_LARGE,
+                           "with '%s', the graph's tensors have more than 256 PiB between them; "
+                           "use smaller sizes",
+                           graph->values[v].name);
+    }
+    for (int n = 0; n < graph->node_count; n++)
+        program->steps[n] = step_of_node(arena, program, &graph->nodes[n], n);
+    for (int o = 0; o < graph->output_count; o++)
+        if (graph->outputs[o] >= 0)
+            program->tensors[graph->outputs[o]].result = true;
+    for (int w = 0; w < graph->write_count; w++)
+        program->tensors[graph->writes[w].source].result = true;
+    return true;
+}
+
+static double value_bytes(const sp_graph *graph, int value)
+{
+    const sp_chunk_tensor tensor = tensor_of_value(graph, value);
+    return (double)sp_tensor_bytes(&tensor);
+}
+
+double sp_forward_seconds(const sp_cluster *cluster, const sp_graph *graph)
+{
+    double seconds = 0;
+    for (int n = 0; n < graph->node_count; n++) {
+        const sp_node *node = &graph->nodes[n];
+        const sp_rule *rule = node->rule;
+        double bytes = 0;
+        for (int o = 0; o < node->operand_count && rule->alias == SP_ALIAS_NONE; o++)
+            if (!rule->operands[o].meta_only && !rule->operands[o].sparse_read)
+                bytes += value_bytes(graph, node->operands[o]);
+        for (int o = 0; o < node->output_count && rule->alias == SP_ALIAS_NONE; o++)
+            bytes += value_bytes(graph, node->outputs[o]);
+        seconds += rule->flops > 0
+                       ? sp_kernel_seconds(cluster, rule->flops * rule->flop_share,
+                                           graph->values[node->outputs[0]].meta->dtype, bytes)
+                       : sp_memory_seconds(cluster, bytes);
+    }
+    return seconds;
+}

@@ -1,0 +1,50 @@
+#include "daemon/planner/chunk/program.h"
+
+#include "base/checked.h"
+
+int64_t sp_tensor_elements(const sp_chunk_tensor *tensor)
+{
+    int64_t elements = 1;
+    for (int d = 0; d < tensor->rank; d++)
+        elements = sp_saturating_mul(elements, tensor->size[d]);
+    return elements;
+}
+
+int64_t sp_tensor_bytes(const sp_chunk_tensor *tensor)
+{
+    return sp_saturating_mul(sp_tensor_elements(tensor), sp_dtype_bytes(tensor->dtype));
+}
+
+void sp_tensor_make_contiguous(sp_chunk_tensor *tensor)
+{
+    int64_t stride = 1;
+    for (int d = tensor->rank - 1; d >= 0; d--) {
+        tensor->stride[d] = stride;
+        stride = sp_saturating_mul(stride, tensor->size[d]);
+    }
+}
+
+bool sp_tensor_is_contiguous(const sp_chunk_tensor *tensor)
+{
+    int64_t stride = 1;
+    for (int d = tensor->rank - 1; d >= 0; d--) {
+        if (tensor->size[d] > 1 && tensor->stride[d] != stride)
+            return false;
+        stride = sp_saturating_mul(stride, tensor->size[d]);
+    }
+    return true;
+}
+
+void sp_loop_resize(sp_loop *loop, int64_t chunk_size)
+{
+    loop->chunk_size = chunk_size;
+    for (int t = 0; t < loop->body.tensor_count; t++) {
+        const sp_dim_cut cut = loop->cuts[t];
+        if (cut.dim >= 0)
+            loop->body.tensors[t].size[cut.dim] = cut.outer * chunk_size * cut.inner;
+    }
+    for (int s = 0; s < loop->body.step_count; s++) {
+        const sp_chunk_step *step = &loop->body.steps[s];
+        step->factor_sizes[step->piece.factor] = step->piece.outer * chunk_size * step->piece.inner;
+    }
+}

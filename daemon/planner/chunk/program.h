@@ -1,0 +1,86 @@
+/* What the chunk search reads and returns: a straight-line program over tensors of known sizes.
+ * A step may be a loop, whose body is again a program, over slices. */
+#pragma once
+
+#include "daemon/planner/ops/rule.h"
+
+/* A dimension seen as outer x extent x inner, of which a loop slices the middle. */
+typedef struct sp_dim_cut {
+    int dim; /* -1: the tensor is not cut */
+    int64_t outer, inner;
+} sp_dim_cut;
+
+/* The same, of one of a rule's factors. */
+typedef struct sp_factor_piece {
+    int factor;
+    int64_t outer, inner;
+} sp_factor_piece;
+
+typedef struct sp_chunk_tensor {
+    int origin; /* the caller's number for it */
+    int copy;   /* which of the caller's copies of it, from 1; 0 for the tensor itself */
+    sp_dtype dtype;
+    int rank;
+    unsigned ragged; /* bit d: dimension d has other sizes on other devices or with other data, so
+                        it is never cut */
+    bool result;
+    int64_t size[SP_MAX_RANK];
+    /* In elements. Given for tensors that no step makes; sp_program_measure sets the others. */
+    int64_t stride[SP_MAX_RANK];
+    /* What a tensor that no step makes adds to memory until its last use. */
+    int64_t given_bytes;
+} sp_chunk_tensor;
+
+typedef struct sp_loop sp_loop;
+
+typedef struct sp_chunk_step {
+    int origin;
+    int signature; /* equal for steps that are alike */
+    int operand_count, output_count;
+    const int *operands, *outputs;
+    /* NULL for a loop, and for a step that only allocates its outputs and `scratch_bytes`. */
+    const sp_rule *rule;
+    int64_t *factor_sizes;
+    sp_factor_set shifted; /* factors of which the step already holds only a part */
+    int64_t scratch_bytes; /* besides what the rule states */
+    bool barrier;          /* never runs in a loop */
+    bool ordered;          /* a barrier that keeps its order among others so marked */
+    sp_loop *loop;
+    /* In a loop's body: what the loop slices, and the step as it is outside the loop. */
+    sp_factor_piece piece;
+    const struct sp_chunk_step *outside;
+} sp_chunk_step;
+
+typedef struct sp_program {
+    int tensor_count, step_count;
+    sp_chunk_tensor *tensors;
+    sp_chunk_step *steps;
+    /* Results are copied away as they are made, and so need not be held to the end. */
+    bool is_body;
+} sp_program;
+
+/* How a loop's operand or output meets its body. */
+typedef struct sp_loop_port {
+    int tensor; /* of the body */
+    sp_dim_cut cut;
+    /* Of an output that is not cut: how the slices' results combine. */
+    sp_reduction reduction;
+} sp_loop_port;
+
+struct sp_loop {
+    int64_t extent, chunk_size;
+    bool even_only; /* the chunk size must divide the extent */
+    sp_program body;
+    const sp_loop_port *inputs, *outputs; /* by the step's operands and outputs */
+    /* By tensor of the body: how it is cut. */
+    const sp_dim_cut *cuts;
+};
+
+int64_t sp_tensor_elements(const sp_chunk_tensor *tensor);
+int64_t sp_tensor_bytes(const sp_chunk_tensor *tensor);
+/* Sets the strides of a fresh, row-major tensor. */
+void sp_tensor_make_contiguous(sp_chunk_tensor *tensor);
+bool sp_tensor_is_contiguous(const sp_chunk_tensor *tensor);
+
+/* Gives the body the sizes of one chunk. It must hold no loop yet. */
+void sp_loop_resize(sp_loop *loop, int64_t chunk_size);

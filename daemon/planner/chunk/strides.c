@@ -1,0 +1,277 @@
+#include "daemon/planner/chunk/strides.h"
+
+#include "base/checked.h"
+#include "daemon/planner/chunk/cut.h"
+
+#include <string.h>
+
+/* Where each of a rule's factors lies in one tensor's memory. */
+typedef struct factor_strides {
+    sp_factor_set present;
+    int64_t stride[SP_MAX_FACTORS];
+} factor_strides;
+
+static void locate_factors(const sp_chunk_step *step, const sp_rule_tensor *bound,
+                           const sp_chunk_tensor *tensor, factor_strides *located)
+{
+    located->present = 0;
+    for (int d = 0; d < bound->rank; d++) {
+        int64_t stride = tensor->stride[d];
+        for (int i = bound->dim[d].count - 1; i >= 0; i--) {
+            const int factor = bound->dim[d].factor[i];
+            located->present |= (sp_factor_set)1 << factor;
+            located->stride[factor] = stride;
+            stride = sp_saturating_mul(stride, step->factor_sizes[factor]);
+        }
+    }
+}
+
+/* Factors that are joined into one dimension, from the minor one outwards. */
+typedef struct joined {
+    int count;
+    bool broken; /* they do not lie one inside the other */
+    int64_t stride, next_stride;
+} joined;
+
+static void join(joined *group, int64_t stride, int64_t size)
+{
+    if (group->count++ == 0)
+        group->stride = stride;
+    else if (stride != group->next_stride)
+        group->broken = true;
+    group->next_stride = sp_saturating_mul(stride, size);
+}
+
+static bool view_by_factors(const sp_chunk_step *step, const factor_strides *source,
+                            const sp_rule_tensor *bound, sp_chunk_tensor *view)
+{
+    sp_factor_set used = 0;
+    bool possible = true;
+    for (int d = 0; d < view->rank; d++) {
+        const sp_dim_factors *dim = &bound->dim[d];
+        joined group = {0};
+        for (int i = dim->count - 1; i >= 0 && view->size[d] > 1; i--) {
+            const int factor = dim->factor[i];
+            const sp_factor_set bit = (sp_factor_set)1 << factor;
+            if (dim->count == 1 || step->factor_sizes[factor] > 1)
+                join(&group, source->present & bit ? source->stride[factor] : 0,
+                     step->factor_sizes[factor]);
+            /* A factor in two dimensions stands for a reshape that no finer factors describe. */
+            possible &= !(used & bit);
+            used |= bit;
+        }
+        possible &= !group.broken;
+        view->stride[d] = group.stride;
+    }
+    return possible;
+}
+
+bool sp_strides_of_views(sp_program *program, const sp_chunk_step *step)
+{
+    const sp_rule *rule = step->rule;
+    if (!rule || rule->alias == SP_ALIAS_NONE || step->operand_count == 0)
+        return false;
+    const sp_chunk_tensor *operand = &program->tensors[step->operands[0]];
+    const bool contiguous = sp_tensor_is_contiguous(operand);
+    if (rule->result_order == SP_ORDER_CONTIGUOUS && !contiguous)
+        return false;
+    factor_strides source;
+    locate_factors(step, &rule->operands[0], operand, &source);
+    for (int o = 0; o < step->output_count; o++) {
+        sp_chunk_tensor *view = &program->tensors[step->outputs[o]];
+        const bool reshaped = rule->alias != SP_ALIAS_STRIDED &&
+                              sp_tensor_elements(view) == sp_tensor_elements(operand) &&
+                              (view->rank != operand->rank || rule->alias == SP_ALIAS_IF_DENSE);
+        if (reshaped && contiguous)
+            sp_tensor_make_contiguous(view);
+        else if (!view_by_factors(step, &source, &rule->outputs[o], view) &&
+                 rule->alias != SP_ALIAS_STRIDED) {
+            if (!contiguous)
+                return false;
+            sp_tensor_make_contiguous(view);
+        }
+    }
+    return true;
+}
+
+/* Dense strides, with the dimensions of higher `weight` outside. */
+static void lay_out_by(sp_chunk_tensor *tensor, const int64_t *weight)
+{
+    int order[SP_MAX_RANK];
+    for (int d = 0; d < tensor->rank; d++) {
+        int at = d;
+        for (; at > 0 && weight[order[at - 1]] < weight[d]; at--)
+            order[at] = order[at - 1];
+        order[at] = d;
+    }
+    int64_t stride = 1;
+    for (int i = tensor->rank - 1; i >= 0; i--) {
+        tensor->stride[order[i]] = stride;
+        stride = sp_saturating_mul(stride, tensor->size[order[i]]);
+    }
+}
+
+static bool has_same_shape(const sp_chunk_tensor *a, const sp_chunk_tensor *b)
+{
+    return a->rank == b->rank && !memcmp(a->size, b->size, (size_t)a->rank * sizeof *a->size);
+}
+
+/* The first operand that has the result's shape without being broadcast. */
+static const sp_chunk_tensor *leading_operand(const sp_program *program, const sp_chunk_step *step,
+                                              const sp_chunk_tensor *result)
+{
+    for (int o = 0; o < step->operand_count; o++) {
+        const sp_chunk_tensor *operand = &program->tensors[step->operands[o]];
+        bool full = has_same_shape(operand, result);
+        for (int d = 0; full && d < operand->rank; d++)
+            full = operand->size[d] == 1 || operand->stride[d] != 0;
+        if (full)
+            return operand;
+    }
+    return NULL;
+}
+
+static sp_factor_set factors_of(const sp_rule_tensor *bound)
+{
+    sp_factor_set factors = 0;
+    for (int d = 0; d < bound->rank; d++)
+        factors |= sp_factors_of_dim(&bound->dim[d]);
+    return factors;
+}
+
+/* A product of two matrices, in batches. */
+typedef struct product {
+    int left, right; /* operands */
+    sp_factor_set batch, contracted;
+} product;
+
+static bool as_product(const sp_chunk_step *step, product *found)
+{
+    const sp_rule *rule = step->rule;
+    if (!rule || rule->flops <= 0)
+        return false;
+    *found = (product){-1, -1};
+    for (int f = 0; f < rule->factor_count; f++) {
+        if (rule->factors[f].kind == SP_FACTOR_REDUCE)
+            found->contracted |= (sp_factor_set)1 << f;
+        else if (rule->factors[f].kind != SP_FACTOR_PASS)
+            return false;
+    }
+    for (int o = 0; o < step->operand_count; o++)
+        if (factors_of(&rule->operands[o]) & found->contracted)
+            *(found->left < 0 ? &found->left : &found->right) = o;
+    if (found->right < 0)
+        return false;
+    found->batch = factors_of(&rule->operands[found->left]) &
+                   factors_of(&rule->operands[found->right]) & ~found->contracted;
+    return true;
+}
+
+static void lay_out_product(const sp_chunk_step *step, const product *matmul,
+                            sp_chunk_tensor *result)
+{
+    const sp_factor_set left = factors_of(&step->rule->operands[matmul->left]);
+    int64_t weight[SP_MAX_RANK];
+    for (int d = 0; d < result->rank; d++) {
+        const sp_dim_factors *dim = &step->rule->outputs[0].dim[d];
+        const sp_factor_set bit = dim->count ? (sp_factor_set)1 << dim->factor[0] : 0;
+        weight[d] = (matmul->batch & bit) ? 2 : (left & bit) != 0;
+    }
+    lay_out_by(result, weight);
+}
+
+static bool computes_over_a_factor(const sp_rule *rule)
+{
+    for (int f = 0; f < rule->factor_count; f++)
+        if (rule->factors[f].kind != SP_FACTOR_PASS)
+            return true;
+    return false;
+}
+
+/* Pointwise kernels do, and fused attention and convolutions; a reshape that copies does not. */
+static bool keeps_operand_order(const sp_chunk_step *step)
+{
+    const sp_rule *rule = step->rule;
+    product matmul;
+    if (!rule || rule->result_order != SP_ORDER_USUAL || rule->alias != SP_ALIAS_NONE)
+        return false;
+    return rule->flops > 0 ? !as_product(step, &matmul) : !computes_over_a_factor(rule);
+}
+
+void sp_strides_of_results(sp_program *program, const sp_chunk_step *step)
+{
+    const sp_result_order order = step->rule ? step->rule->result_order : SP_ORDER_CONTIGUOUS;
+    for (int o = 0; o < step->output_count; o++) {
+        sp_chunk_tensor *result = &program->tensors[step->outputs[o]];
+        const sp_chunk_tensor *leading =
+            keeps_operand_order(step) ? leading_operand(program, step, result) : NULL;
+        product matmul;
+        if (leading && !sp_tensor_is_contiguous(leading))
+            lay_out_by(result, leading->stride);
+        else if (order == SP_ORDER_BY_GROUPS && as_product(step, &matmul))
+            lay_out_product(step, &matmul, result);
+        else
+            sp_tensor_make_contiguous(result);
+    }
+}
+
+/* BLAS reads an operand in place if its batch, kept and contracted dimensions each join into one,
+ * and one of the last two is dense. */
+static bool blas_reads_in_place(const sp_chunk_step *step, const product *matmul, int operand,
+                                const sp_chunk_tensor *tensor)
+{
+    const sp_rule_tensor *bound = &step->rule->operands[operand];
+    joined batch = {0}, kept = {0}, contracted = {0};
+    for (int d = tensor->rank - 1; d >= 0; d--) {
+        if (tensor->size[d] == 1 || bound->dim[d].count == 0)
+            continue;
+        const sp_factor_set bit = (sp_factor_set)1 << bound->dim[d].factor[0];
+        join((matmul->batch & bit)        ? &batch
+             : (matmul->contracted & bit) ? &contracted
+                                          : &kept,
+             tensor->stride[d], tensor->size[d]);
+    }
+    return !batch.broken && !kept.broken && !contracted.broken &&
+           (!kept.count || !contracted.count || kept.stride == 1 || contracted.stride == 1);
+}
+
+/* Kernels that work along rows, as softmax and the norms do, want them dense. */
+static bool works_along_rows(const sp_program *program, const sp_chunk_step *step)
+{
+    const sp_rule *rule = step->rule;
+    return rule->alias == SP_ALIAS_NONE && rule->flops <= 0 && step->operand_count > 0 &&
+           step->output_count > 0 && computes_over_a_factor(rule) &&
+           has_same_shape(&program->tensors[step->operands[0]],
+                          &program->tensors[step->outputs[0]]);
+}
+
+int64_t sp_operand_copy_bytes(const sp_program *program, const sp_chunk_step *step)
+{
+    product matmul;
+    int64_t bytes = 0;
+    if (as_product(step, &matmul)) {
+        const int operands[] = {matmul.left, matmul.right};
+        for (int i = 0; i < 2; i++) {
+            const sp_chunk_tensor *tensor = &program->tensors[step->operands[operands[i]]];
+            if (!blas_reads_in_place(step, &matmul, operands[i], tensor))
+                bytes = sp_saturating_add(bytes, sp_tensor_bytes(tensor));
+        }
+    } else if (step->rule && works_along_rows(program, step) &&
+               !sp_tensor_is_contiguous(&program->tensors[step->operands[0]])) {
+        bytes = sp_tensor_bytes(&program->tensors[step->operands[0]]);
+    }
+    return bytes;
+}
+
+bool sp_strides_of_slice(const sp_chunk_tensor *whole, sp_dim_cut cut, sp_chunk_tensor *slice)
+{
+    memcpy(slice->stride, whole->stride, sizeof slice->stride);
+    if (cut.dim < 0 || cut.outer == 1 || slice->size[cut.dim] == whole->size[cut.dim])
+        return true;
+    if (slice->size[cut.dim] == cut.outer) {
+        slice->stride[cut.dim] *= whole->size[cut.dim] / cut.outer;
+        return true;
+    }
+    sp_tensor_make_contiguous(slice);
+    return false;
+}
