@@ -33,3 +33,9 @@ typedef struct sp_argument {
         } list;
     };
 } sp_argument;
+
+static inline bool sp_argument_has_text(const sp_argument *argument)
+{
+    return argument->kind == SP_ARG_STRING || argument->kind == SP_ARG_DEVICE ||
+           argument->kind == SP_ARG_LAYOUT || argument->kind == SP_ARG_MEMORY_FORMAT;
+}

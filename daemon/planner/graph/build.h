@@ -5,9 +5,10 @@
 #include "daemon/planner/graph/symbols.h"
 
 enum {
-    SP_MAX_NODES = 1000000, /* with subgraphs inlined, and with the casts and writes we add */
-    SP_MAX_NESTING = 32,    /* of subgraphs */
-    SP_MAX_VIEW_DEPTH = 256 /* views of views, where a write passes through them */
+    SP_MAX_NODES = 1000000,       /* with subgraphs inlined, and with the casts and writes we add */
+    SP_MAX_SYMBOL_OPTIONS = 1024, /* bindings, and dynamic dimensions */
+    SP_MAX_NESTING = 32,          /* of subgraphs */
+    SP_MAX_VIEW_DEPTH = 256       /* views of views, where a write passes through them */
 };
 
 typedef struct sp_binding {

@@ -87,3 +87,10 @@ int sp_graph_find_value(const sp_graph *graph, const char *name);
 int sp_graph_find_node(const sp_graph *graph, const char *name);
 /* "node 'linear_3' (model.layers.0.mlp.up_proj)" */
 const char *sp_node_label(sp_arena *arena, const sp_node *node);
+
+/* "float32[s0,16]" */
+const char *sp_meta_text(sp_arena *arena, sp_symbols *symbols, const sp_meta *meta);
+/* The same shape and dtype, for all values of the symbols. */
+bool sp_meta_same_type(const sp_meta *a, const sp_meta *b);
+void sp_meta_hash(const sp_meta *meta, sp_hasher *hasher);
+void sp_arguments_hash(const sp_argument *arguments, int count, sp_hasher *hasher);

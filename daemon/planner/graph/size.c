@@ -255,6 +255,23 @@ sp_size sp_size_mod(sp_symbols *symbols, sp_size a, sp_size b)
     return sp_constant(floor_remainder(a.value, b.value));
 }
 
+sp_size sp_size_power(sp_symbols *symbols, sp_size base, sp_size exponent)
+{
+    enum { MAX_EXPONENT = 63 };
+    const int64_t count = sp_size_fix(symbols, exponent);
+    symbols->overflowed |= count < 0 || count > MAX_EXPONENT;
+    sp_size product = sp_constant(1);
+    for (int i = 0; i < sp_min(count, MAX_EXPONENT); i++)
+        product = sp_size_mul(symbols, product, base);
+    return product;
+}
+
+sp_size sp_size_ceildiv(sp_symbols *symbols, sp_size a, sp_size b)
+{
+    const sp_size zero = sp_constant(0);
+    return sp_size_sub(symbols, zero, sp_size_floordiv(symbols, sp_size_sub(symbols, zero, a), b));
+}
+
 /* a - b, for reasoning only: it is no error if that cannot be formed. */
 static bool try_difference(sp_symbols *symbols, sp_size a, sp_size b, sp_size *difference)
 {

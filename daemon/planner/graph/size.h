@@ -38,6 +38,8 @@ sp_size sp_size_add(sp_symbols *symbols, sp_size a, sp_size b);
 sp_size sp_size_sub(sp_symbols *symbols, sp_size a, sp_size b);
 sp_size sp_size_mul(sp_symbols *symbols, sp_size a, sp_size b);
 sp_size sp_size_floordiv(sp_symbols *symbols, sp_size a, sp_size b);
+sp_size sp_size_ceildiv(sp_symbols *symbols, sp_size a, sp_size b);
+sp_size sp_size_power(sp_symbols *symbols, sp_size base, sp_size exponent);
 sp_size sp_size_mod(sp_symbols *symbols, sp_size a, sp_size b);
 sp_size sp_size_min(sp_symbols *symbols, sp_size a, sp_size b);
 sp_size sp_size_max(sp_symbols *symbols, sp_size a, sp_size b);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_DEPTH = 200, MAX_LENGTH = 1 << 16, MAX_EXPONENT = 63 };
+enum { MAX_DEPTH = 200, MAX_LENGTH = 1 << 16 };
 
 typedef struct parser {
     sp_symbols *symbols;
@@ -88,22 +88,6 @@ static sp_size parse_sympy_symbol(parser *in)
     return closed(in, symbol_named(in, name));
 }
 
-static sp_size power(sp_symbols *symbols, sp_size base, sp_size exponent)
-{
-    const int64_t count = sp_size_fix(symbols, exponent);
-    symbols->overflowed |= count < 0 || count > MAX_EXPONENT;
-    sp_size product = sp_constant(1);
-    for (int i = 0; i < sp_min(count, MAX_EXPONENT); i++)
-        product = sp_size_mul(symbols, product, base);
-    return product;
-}
-
-static sp_size ceil_quotient(sp_symbols *symbols, sp_size a, sp_size b)
-{
-    const sp_size zero = sp_constant(0);
-    return sp_size_sub(symbols, zero, sp_size_floordiv(symbols, sp_size_sub(symbols, zero, a), b));
-}
-
 /* Folds the arguments of a call, whose "(" has been read. Without `fold` there is just one. */
 static sp_size parse_arguments(parser *in, binary fold)
 {
@@ -124,11 +108,11 @@ static sp_size parse_call(parser *in, const char *name)
         {"Identity"},
         {"Add", sp_size_add},
         {"Mul", sp_size_mul},
-        {"Pow", power},
-        {"PowByNatural", power},
+        {"Pow", sp_size_power},
+        {"PowByNatural", sp_size_power},
         {"FloorDiv", sp_size_floordiv},
         {"CleanDiv", sp_size_floordiv},
-        {"CeilDiv", ceil_quotient},
+        {"CeilDiv", sp_size_ceildiv},
         {"Mod", sp_size_mod},
         {"PythonMod", sp_size_mod},
         {"Min", sp_size_min},
@@ -137,7 +121,7 @@ static sp_size parse_call(parser *in, const char *name)
         {"max", sp_size_max},
         {"FloorToInt", sp_size_floordiv, "IntTrueDiv("},
         {"TruncToInt", sp_size_floordiv, "IntTrueDiv("},
-        {"CeilToInt", ceil_quotient, "IntTrueDiv("},
+        {"CeilToInt", sp_size_ceildiv, "IntTrueDiv("},
     };
     if (strcmp(name, "Symbol") == 0)
         return parse_sympy_symbol(in);
@@ -179,7 +163,7 @@ static sp_size parse_signed(parser *in)
     } else {
         size = parse_primary(in);
         if (take(in, "**"))
-            size = power(in->symbols, size, parse_signed(in));
+            size = sp_size_power(in->symbols, size, parse_signed(in));
     }
     in->depth--;
     return size;

@@ -12,8 +12,7 @@ static const char *stem_of(const char *op, size_t *length)
     return stem;
 }
 
-/* `stems` has a space before and after each. */
-static bool is_among(const char *op, const char *stems)
+bool sp_op_is_among(const char *op, const char *stems)
 {
     size_t length;
     const char *stem = stem_of(op, &length);
@@ -30,9 +29,10 @@ static bool is_aten(const char *op)
 
 bool sp_op_is_assertion(const char *op)
 {
-    return is_aten(op) && is_among(op, " _assert_tensor_metadata _assert_scalar _assert_async "
-                                       "sym_constrain_range sym_constrain_range_for_size "
-                                       "_linalg_check_errors _print ");
+    return is_aten(op) &&
+           sp_op_is_among(op, " _assert_tensor_metadata _assert_scalar _assert_async "
+                              "sym_constrain_range sym_constrain_range_for_size "
+                              "_linalg_check_errors _print ");
 }
 
 bool sp_op_is_in_place(const char *op)
@@ -42,13 +42,13 @@ bool sp_op_is_in_place(const char *op)
     if (length < 2 || stem[length - 1] != '_' || strncmp(op, "_operator.", 10) == 0)
         return false;
     return stem[length - 2] != '_' ||
-           is_among(op, " __iand__ __ior__ __ixor__ __ilshift__ __irshift__ ");
+           sp_op_is_among(op, " __iand__ __ior__ __ixor__ __ilshift__ __irshift__ ");
 }
 
 bool sp_op_is_view(const char *op)
 {
     return is_aten(op) &&
-           is_among(op, " view view_as _unsafe_view _reshape_alias unflatten squeeze unsqueeze "
+           sp_op_is_among(op, " view view_as _unsafe_view _reshape_alias unflatten squeeze unsqueeze "
                         "expand expand_as broadcast_to transpose t permute movedim moveaxis "
                         "swapaxes swapdims mT mH numpy_T adjoint slice select narrow split "
                         "split_with_sizes unsafe_split unsafe_split_with_sizes chunk unsafe_chunk "
@@ -89,8 +89,9 @@ bool sp_source_writes(const sp_source_node *node, int argument)
     if (returns_nothing(node))
         return !sp_op_is_assertion(node->op) && !strstr(node->op, "higher_order.");
     if (strcmp(name, "running_mean") == 0 || strcmp(name, "running_var") == 0)
-        return is_among(node->op, " batch_norm native_batch_norm _native_batch_norm_legit "
-                                  "_batch_norm_with_update cudnn_batch_norm instance_norm ") &&
+        return sp_op_is_among(node->op,
+                              " batch_norm native_batch_norm _native_batch_norm_legit "
+                              "_batch_norm_with_update cudnn_batch_norm instance_norm ") &&
                !is_off(node, "training") && !is_off(node, "use_input_stats");
     return is_aten(node->op) && strcmp(name, "out") == 0;
 }
@@ -101,9 +102,9 @@ bool sp_source_aliases(const sp_source_node *node)
         return true;
     if (!is_aten(node->op))
         return false;
-    if (is_among(node->op, " dropout feature_dropout alpha_dropout feature_alpha_dropout "))
+    if (sp_op_is_among(node->op, " dropout feature_dropout alpha_dropout feature_alpha_dropout "))
         return is_off(node, "train") || is_off(node, "p");
     return sp_op_is_view(node->op) ||
-           is_among(node->op, " reshape reshape_as flatten ravel lift_fresh contiguous to type_as "
+           sp_op_is_among(node->op, " reshape reshape_as flatten ravel lift_fresh contiguous to type_as "
                               "resolve_conj resolve_neg ");
 }

@@ -103,6 +103,8 @@ typedef struct sp_source {
 /* What a node does besides computing, judged by its op's name so that it needs no rule. None of
  * these looks into a subgraph. */
 
+/* Whether its name, less namespace and overload, is in a list such as " view reshape ". */
+bool sp_op_is_among(const char *op, const char *stems);
 /* An assertion or a marker: it has no result and changes no tensor. */
 bool sp_op_is_assertion(const char *op);
 /* "aten.add_.Tensor", "aten.__iand__.Tensor" */

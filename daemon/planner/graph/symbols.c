@@ -35,6 +35,7 @@ sp_size sp_symbol_use(sp_symbols *symbols, sp_symbol *symbol)
     const sp_range range = symbol->range;
     if (symbol->size.expr)
         return symbol->size;
+    symbol->used = true;
     if (!symbol->has_hint && !symbol->bound)
         symbol->hint = range.high != INT64_MAX ? range.high : sp_max(range.low, UNBOUNDED_HINT);
     if (symbol->fixed || range.low == range.high)
@@ -56,12 +57,14 @@ static sp_symbol *next_unknown(sp_symbols *symbols)
     const char *name = symbols->expected_unknown;
     symbols->expected_unknown = NULL;
     sp_symbol *expected = name ? sp_symbol_declare(symbols, name) : NULL;
-    if (expected && !expected->size.expr && !expected->has_hint)
+    if (expected && !expected->used && !expected->has_hint)
         return expected;
-    do
+    for (;;) {
         name = sp_format(symbols->arena, "u%d", symbols->unknown_count++);
-    while (sp_symbol_find(symbols, name));
-    return sp_symbol_declare(symbols, name);
+        const sp_symbol *found = sp_symbol_find(symbols, name);
+        if (!found || (found->bound && !found->used && !found->has_hint))
+            return sp_symbol_declare(symbols, name);
+    }
 }
 
 sp_size sp_size_unknown(sp_symbols *symbols, int64_t low, int64_t high)
@@ -72,6 +75,16 @@ sp_size sp_size_unknown(sp_symbols *symbols, int64_t low, int64_t high)
     if (symbol->bound) /* the caller checks the binding against the range afterwards */
         symbol->hint = sp_min(sp_max(symbol->hint, symbol->range.low), symbol->range.high);
     return sp_symbol_use(symbols, symbol);
+}
+
+int sp_declared_symbol_count(const sp_symbols *symbols)
+{
+    return symbols->declared.keys.count;
+}
+
+const sp_symbol *sp_declared_symbol_at(const sp_symbols *symbols, int index)
+{
+    return symbols->declared.keys.items[index].value;
 }
 
 int sp_symbol_count(const sp_symbols *symbols)

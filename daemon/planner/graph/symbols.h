@@ -16,7 +16,8 @@ typedef struct sp_symbol {
     bool has_hint; /* without one, only the data decides it */
     bool bound;    /* the hint is the user's choice */
     bool fixed;    /* it is its hint, a constant */
-    sp_size size;  /* once it is used */
+    bool used;
+    sp_size size; /* once it is used, unless it is a constant */
 } sp_symbol;
 
 typedef enum sp_spelling {
@@ -32,6 +33,8 @@ sp_size sp_symbol_use(sp_symbols *symbols, sp_symbol *symbol);
 /* The next sp_size_unknown is this declared symbol, if that is still unused. NULL: a new one. */
 void sp_symbols_expect_unknown(sp_symbols *symbols, const char *name);
 
+int sp_declared_symbol_count(const sp_symbols *symbols);
+const sp_symbol *sp_declared_symbol_at(const sp_symbols *symbols, int index);
 /* Those in use, in canonical order. */
 int sp_symbol_count(const sp_symbols *symbols);
 const sp_symbol *sp_symbol_at(const sp_symbols *symbols, int index);

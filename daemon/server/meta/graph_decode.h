@@ -7,8 +7,6 @@
 /* A missing graph is an error. */
 bool sp_source_decode(sp_arena *arena, const Shardplan__V1__Graph *message, sp_source *source,
                       sp_error *error);
-bool sp_source_meta_decode(sp_arena *arena, const Shardplan__V1__TensorMeta *message,
-                           sp_source_meta *meta, sp_error *error);
 /* `message` may be NULL. What it has no field for is left zeroed. */
 sp_graph_options sp_graph_options_decode(sp_arena *arena,
                                          const Shardplan__V1__GraphOptions *message);

@@ -1,1 +1,2 @@
-server_sources += files('service.c')
+graph_decode_source = files('graph_decode.c')
+server_sources += [graph_decode_source, files('service.c')]

@@ -1,0 +1,378 @@
+/* Walks the export's nodes in order, and inlines its wrappers. */
+#include "daemon/planner/graph/builder.h"
+
+#include <string.h>
+
+static bool build_body(sp_builder *builder, sp_scope *scope, const sp_source_body *body);
+
+static bool define_results(sp_builder *builder, sp_scope *scope, const sp_draft_call *call,
+                           const sp_node *node)
+{
+    const sp_source_node *source = call->source;
+    sp_object *first = NULL;
+    for (int i = 0; !first && i < call->operand_count; i++)
+        if (call->operands[i] == node->operands[0] && call->objects[i]->value == node->operands[0])
+            first = call->objects[i];
+
+    int output = 0;
+    for (int i = 0; i < source->result_count; i++) {
+        const sp_source_result *result = &source->results[i];
+        if (result->is_scalar) {
+            if (!sp_builder_define_number(builder, scope, result->name,
+                                          sp_builder_unknown_number(builder, result)))
+                return false;
+            continue;
+        }
+        if (!*result->name) {
+            output += node->op || result->meta;
+            continue;
+        }
+        if (output >= node->output_count)
+            return sp_fail(builder->error, SP_INVALID, "%s gives %d tensors, so '%s' is none",
+                           source->op, node->output_count, result->name);
+        sp_builder_name_value(builder, node->outputs[output], result->name);
+        if (!sp_builder_define(builder, scope, result->name,
+                               sp_builder_result(builder, node, output++, first, result->meta)))
+            return false;
+    }
+    return true;
+}
+
+static bool define_returned_number(sp_builder *builder, sp_scope *scope, const sp_source_node *node,
+                                   const sp_argument *returned)
+{
+    sp_number number = {SP_NUMBER_REAL, .real = returned->real};
+    if (returned->kind == SP_ARG_INT)
+        number = (sp_number){SP_NUMBER_INT, returned->integer};
+    else if (returned->kind == SP_ARG_BOOL)
+        number = (sp_number){SP_NUMBER_BOOL, sp_constant(returned->flag)};
+    return !node->result_count ||
+           sp_builder_define_number(builder, scope, node->results[0].name, number);
+}
+
+static bool build_call(sp_builder *builder, sp_scope *scope, const sp_source_node *source,
+                       const sp_op_entry *op)
+{
+    sp_draft_call call = {op};
+    if (!sp_builder_read_call(builder, scope, source, &call) ||
+        !sp_builder_autocast(builder, &call))
+        return false;
+    const sp_argument *number = NULL;
+    const sp_node *node = sp_builder_emit(builder, &call, &number);
+    if (number)
+        return define_returned_number(builder, scope, source, number);
+    return node && define_results(builder, scope, &call, node);
+}
+
+static const sp_op_entry *twin_of(sp_builder *builder, const sp_op_entry *op)
+{
+    const sp_op *twin = op->op ? sp_op_functional_twin(op->op) : NULL;
+    if (twin)
+        return sp_builder_op(builder, sp_op_name(twin));
+    const char *mark = strstr(op->name, "_.");
+    if (!mark)
+        return NULL;
+    const sp_op_entry *guess = sp_builder_op(
+        builder, sp_format(builder->scratch, "%.*s%s", (int)(mark - op->name), op->name, mark + 1));
+    return guess->op && guess->role == SP_ROLE_CALL ? guess : NULL;
+}
+
+/* The twin's result as the in-place op leaves it: in self's shape and dtype. -1 on failure. */
+static int fit_to_self(sp_builder *builder, int result, int self)
+{
+    const sp_meta *have = sp_builder_meta_of(builder, result);
+    const sp_meta *want = sp_builder_meta_of(builder, self);
+    bool same_shape = have->shape.rank == want->shape.rank;
+    for (int i = 0; same_shape && i < want->shape.rank; i++)
+        same_shape = sp_size_eq(builder->symbols, have->shape.dim[i], want->shape.dim[i]);
+    if (same_shape && sp_dtype_class_of(have->dtype) <= sp_dtype_class_of(want->dtype))
+        return sp_builder_cast(builder, result, want->dtype);
+    sp_error_set(builder->error, SP_INVALID, "its result %s cannot be written into %s",
+                 sp_meta_text(builder->arena, builder->symbols, have),
+                 sp_meta_text(builder->arena, builder->symbols, want));
+    return -1;
+}
+
+static int self_operand(const sp_draft_call *call)
+{
+    const sp_argument *self = call->argument_count ? call->arguments : NULL;
+    for (int i = 1; i < call->argument_count; i++)
+        if (call->arguments[i].name && strcmp(call->arguments[i].name, "self") == 0)
+            self = &call->arguments[i];
+    return self && self->kind == SP_ARG_TENSOR ? self->operand : -1;
+}
+
+/* An op with no twin runs as it is, on a copy. */
+static bool make_functional(sp_builder *builder, sp_draft_call *call, int self)
+{
+    const sp_op_entry *twin = twin_of(builder, call->op);
+    if (twin) {
+        call->op = twin;
+        return true;
+    }
+    const sp_argument argument = sp_tensor_argument(0);
+    call->operands[self] =
+        sp_builder_add(builder, "aten.clone.default", "copy", &argument, 1, &call->operands[self]);
+    return call->operands[self] >= 0;
+}
+
+static bool build_in_place(sp_builder *builder, sp_scope *scope, const sp_source_node *source,
+                           const sp_op_entry *op)
+{
+    sp_draft_call call = {op};
+    if (!sp_builder_read_call(builder, scope, source, &call))
+        return false;
+    const int self = self_operand(&call);
+    if (self < 0)
+        return sp_fail(builder->error, SP_UNSUPPORTED,
+                       "%s writes something other than one tensor; use its functional form",
+                       op->name);
+    sp_object *tensor = call.objects[self];
+    const sp_node *node =
+        make_functional(builder, &call, self) ? sp_builder_emit(builder, &call, NULL) : NULL;
+    if (!node)
+        return false;
+
+    int value = node->outputs[0];
+    if (node->op && node->rule->alias != SP_ALIAS_NONE) {
+        const sp_source_meta *recorded = source->result_count ? source->results[0].meta : NULL;
+        tensor = tensor->became = sp_builder_result(builder, node, 0, tensor, recorded);
+    } else if ((value = fit_to_self(builder, value, tensor->value)) < 0 ||
+               !sp_builder_write(builder, tensor, value)) {
+        return false;
+    }
+    if (!source->result_count || !*source->results[0].name)
+        return true;
+    sp_builder_name_value(builder, value, source->results[0].name);
+    return sp_builder_define(builder, scope, source->results[0].name, tensor);
+}
+
+/* Gives what `item` means in one scope a name in another. */
+static bool pass_item(sp_builder *builder, const sp_scope *from, const sp_item *item, sp_scope *to,
+                      const char *name)
+{
+    if (!*name || item->kind == SP_ITEM_NONE)
+        return true;
+    if (item->kind != SP_ITEM_TENSOR) {
+        sp_number number;
+        return sp_builder_read_number(builder, from, item, &number) &&
+               sp_builder_define_number(builder, to, name, number);
+    }
+    sp_object *tensor = sp_builder_lookup_tensor(builder, from, item->text);
+    const int value = tensor ? sp_builder_read(builder, tensor) : -1;
+    if (value < 0)
+        return false;
+    sp_builder_add_name(builder, value, name, NULL);
+    return sp_builder_define(builder, to, name, tensor);
+}
+
+static bool inline_body(sp_builder *builder, sp_scope *scope, const sp_source_node *node,
+                        int body_at, sp_mode mode)
+{
+    const sp_source_body *body = &builder->source->bodies[node->arguments[body_at].items->integer];
+    const sp_source_argument *operands = &node->arguments[body_at + 1];
+    if (node->argument_count - body_at - 1 != body->input_count ||
+        node->result_count > body->output_count)
+        return sp_fail(builder->error, SP_INVALID,
+                       "its subgraph takes %d inputs and gives %d results, not %d and %d",
+                       body->input_count, body->output_count, node->argument_count - body_at - 1,
+                       node->result_count);
+    if (++mode.depth > SP_MAX_NESTING)
+        return sp_fail(builder->error, SP_TOO_LARGE, "subgraphs nest more than %d deep",
+                       SP_MAX_NESTING);
+
+    const sp_mode outer = builder->mode;
+    sp_scope inner = {builder->arena};
+    builder->mode = mode;
+    for (int i = 0; i < body->input_count; i++) {
+        if (operands[i].is_list)
+            return sp_fail(builder->error, SP_INVALID, "operand %d is a list", i);
+        if (!pass_item(builder, scope, operands[i].items, &inner, body->inputs[i].name))
+            return false;
+    }
+    if (!build_body(builder, &inner, body))
+        return false;
+    builder->mode = outer;
+    for (int i = 0; i < node->result_count; i++)
+        if (!pass_item(builder, &inner, &body->outputs[i], scope, node->results[i].name))
+            return false;
+    return true;
+}
+
+static const sp_item *item_at(const sp_source_node *node, int index, sp_item_kind kind)
+{
+    const bool found = index < node->argument_count && !node->arguments[index].is_list &&
+                       node->arguments[index].items->kind == kind;
+    return found ? node->arguments[index].items : NULL;
+}
+
+static bool build_grad_wrapper(sp_builder *builder, sp_scope *scope, const sp_source_node *node)
+{
+    const sp_item *enabled = item_at(node, 0, SP_ITEM_FLAG);
+    if (!enabled || !item_at(node, 1, SP_ITEM_BODY))
+        return sp_fail(builder->error, SP_INVALID, "%s takes (flag, subgraph, operands...)",
+                       node->op);
+    sp_mode mode = builder->mode;
+    mode.grad_enabled = enabled->flag && !builder->options.inference;
+    return inline_body(builder, scope, node, 1, mode);
+}
+
+static bool build_autocast_wrapper(sp_builder *builder, sp_scope *scope, const sp_source_node *node)
+{
+    const sp_item *device = item_at(node, 0, SP_ITEM_TEXT),
+                  *dtype = item_at(node, 1, SP_ITEM_DTYPE);
+    const sp_item *enabled = item_at(node, 2, SP_ITEM_FLAG);
+    if (!device || !enabled || !item_at(node, 4, SP_ITEM_BODY))
+        return sp_fail(builder->error, SP_INVALID,
+                       "%s takes (device, dtype, enabled, cache, subgraph, operands...)", node->op);
+    sp_mode mode = builder->mode;
+    if (!enabled->flag)
+        mode.autocast = SP_NO_DTYPE;
+    else if (dtype)
+        mode.autocast = dtype->dtype;
+    else if (!mode.autocast)
+        mode.autocast = strcmp(device->text, "cpu") == 0 ? SP_BFLOAT16 : SP_FLOAT16;
+    return inline_body(builder, scope, node, 4, mode);
+}
+
+static bool build_node(sp_builder *builder, sp_scope *scope, const sp_source_node *node)
+{
+    const sp_op_entry *op = sp_builder_op(builder, node->op);
+    switch (op->role) {
+    case SP_ROLE_IN_PLACE:
+        return build_in_place(builder, scope, node, op);
+    case SP_ROLE_ASSERTION:
+        return sp_builder_assert(builder, scope, node);
+    case SP_ROLE_ARITHMETIC:
+        return sp_builder_evaluate(builder, scope, node);
+    case SP_ROLE_GRAD_WRAPPER:
+        return build_grad_wrapper(builder, scope, node);
+    case SP_ROLE_AUTOCAST_WRAPPER:
+        return build_autocast_wrapper(builder, scope, node);
+    case SP_ROLE_HIGHER_ORDER:
+        if (!builder->options.meta_only)
+            return sp_fail(builder->error, SP_UNSUPPORTED,
+                           "%s cannot be planned, since a plan is one fixed list of ops; export "
+                           "the model without it (torch.where can stand in for torch.cond)",
+                           node->op);
+        break;
+    case SP_ROLE_CALL:
+        break;
+    }
+    return build_call(builder, scope, node, op);
+}
+
+static bool build_body(sp_builder *builder, sp_scope *scope, const sp_source_body *body)
+{
+    const char *outer_module = builder->mode.module;
+    for (const sp_source_node *node = body->nodes; node < body->nodes + body->node_count; node++) {
+        /* Operands count too, since a wrapper can be repeated by the wrappers around it. */
+        builder->visited += 1 + node->argument_count / 16;
+        if (builder->visited > SP_MAX_NODES || builder->nodes.count > SP_MAX_NODES)
+            return sp_fail(builder->error, SP_TOO_LARGE, "the graph has more than %d nodes",
+                           SP_MAX_NODES);
+        const sp_node labelled = {node->name, *node->module ? node->module : outer_module};
+        builder->mode.module = labelled.module;
+        if (!build_node(builder, scope, node))
+            return sp_fail_in(builder->error, "%s", sp_node_label(builder->arena, &labelled));
+        sp_arena_reset(builder->scratch);
+    }
+    builder->mode.module = outer_module;
+    return true;
+}
+
+static int read_named(sp_builder *builder, const char *name)
+{
+    sp_object *tensor = sp_builder_lookup_tensor(builder, &builder->main_scope, name);
+    return tensor ? sp_builder_read(builder, tensor) : -1;
+}
+
+static bool collect_outputs(sp_builder *builder)
+{
+    const sp_source_body *main = builder->source->bodies;
+    for (int i = 0; i < main->output_count; i++) {
+        int value = -1;
+        if (main->outputs[i].kind == SP_ITEM_TENSOR &&
+            (value = read_named(builder, main->outputs[i].text)) < 0)
+            return sp_fail_in(builder->error, "output %d", i);
+        *SP_PUSH(builder->arena, &builder->outputs) = value;
+    }
+    return true;
+}
+
+static bool apply_mutation(sp_builder *builder, const sp_source_mutation *mutation)
+{
+    sp_object *target = sp_builder_lookup_tensor(builder, &builder->main_scope, mutation->input);
+    const int value = target ? read_named(builder, mutation->value) : -1;
+    if (value < 0)
+        return false;
+    if (target->value >= builder->placeholders.count)
+        return sp_fail(builder->error, SP_INVALID, "it is no input, or is written twice");
+    const sp_write write = {target->value, fit_to_self(builder, value, target->value)};
+    *SP_PUSH(builder->arena, &builder->writes) = write;
+    return write.source >= 0;
+}
+
+static bool collect_writes(sp_builder *builder)
+{
+    for (int i = 0; i < builder->source->mutation_count; i++)
+        if (!apply_mutation(builder, &builder->source->mutations[i]))
+            return sp_fail_in(builder->error, "the mutation of '%s'",
+                              builder->source->mutations[i].input);
+    for (int i = 0; i < builder->placeholders.count; i++)
+        if (builder->placeholders.items[i]->value != i)
+            *SP_PUSH(builder->arena, &builder->writes) =
+                (sp_write){i, builder->placeholders.items[i]->value};
+    return true;
+}
+
+static bool add_user_rules(sp_builder *builder)
+{
+    for (int i = 0; i < builder->options.rule_count; i++) {
+        const sp_user_rule *rule = &builder->options.rules[i];
+        const char *name = rule->op;
+        if (strchr(name, '.') == strrchr(name, '.'))
+            name = sp_format(builder->arena, "%s.default", name);
+        const sp_op *op = sp_op_from_text(builder->arena, name, rule->rule, builder->error);
+        if (!op)
+            return false;
+        const sp_op_entry entry = {name, rule->rule, op};
+        *sp_intern_value(&builder->ops, name, strlen(name)) =
+            sp_copy(builder->arena, &entry, 1, sizeof entry);
+    }
+    return true;
+}
+
+/* Saves the lists from growing, which would copy them and touch twice the memory. */
+static void reserve(sp_builder *builder)
+{
+    int nodes = 64, inputs = builder->source->bodies[0].input_count;
+    for (int i = 0; i < builder->source->body_count && nodes < SP_MAX_NODES; i++)
+        nodes += builder->source->bodies[i].node_count;
+    builder->nodes.capacity = builder->origins.capacity = nodes;
+    builder->values.capacity = nodes + inputs;
+    builder->nodes.items = SP_NEW(builder->arena, sp_node, nodes);
+    builder->origins.items = SP_NEW(builder->arena, sp_node_origin, nodes);
+    builder->values.items = SP_NEW(builder->arena, sp_draft_value, nodes + inputs);
+}
+
+bool sp_graph_build(sp_arena *arena, const sp_source *source, const sp_graph_options *options,
+                    const sp_graph **graph, sp_error *error)
+{
+    sp_builder builder = {arena, sp_arena_child(arena), error, source, .key = {arena}};
+    builder.options = options ? *options : (sp_graph_options){0};
+    builder.symbols = sp_symbols_create(arena);
+    builder.mode = (sp_mode){!builder.options.inference, builder.options.compute_dtype, 0, ""};
+    builder.main_scope = builder.ops = builder.metas = builder.calls = builder.signatures =
+        builder.casts = (sp_intern_table){arena};
+    reserve(&builder);
+
+    const bool built = add_user_rules(&builder) && sp_builder_declare_inputs(&builder) &&
+                       build_body(&builder, &builder.main_scope, source->bodies) &&
+                       collect_outputs(&builder) && collect_writes(&builder) &&
+                       sp_builder_check_bindings(&builder);
+    if (built)
+        *graph = sp_builder_finish(&builder);
+    sp_arena_destroy(builder.scratch);
+    return built;
+}

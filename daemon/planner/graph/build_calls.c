@@ -1,0 +1,410 @@
+/* Turns calls into nodes. Calls that are alike are bound and inferred once. */
+#include "base/suggest.h"
+#include "daemon/planner/graph/builder.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* What calls that are written alike share. */
+typedef struct inference {
+    sp_node node; /* but for its names and values */
+    int *given;   /* by operand: its place among the call's operands as they were given */
+    const sp_meta **operands, **outputs;
+    const sp_argument *number;
+} inference;
+
+static sp_op_role role_of(const char *name, const sp_op *op)
+{
+    if (strcmp(name, "higher_order.wrap_with_set_grad_enabled") == 0)
+        return SP_ROLE_GRAD_WRAPPER;
+    if (strcmp(name, "higher_order.wrap_with_autocast") == 0)
+        return SP_ROLE_AUTOCAST_WRAPPER;
+    if (strncmp(name, "higher_order.", strlen("higher_order.")) == 0)
+        return SP_ROLE_HIGHER_ORDER;
+    if (sp_op_is_assertion(name))
+        return SP_ROLE_ASSERTION;
+    if (sp_op_is_arithmetic(name))
+        return SP_ROLE_ARITHMETIC;
+    return (op && sp_op_functional_twin(op)) || sp_op_is_in_place(name) ? SP_ROLE_IN_PLACE
+                                                                        : SP_ROLE_CALL;
+}
+
+const sp_op_entry *sp_builder_op(sp_builder *builder, const char *name)
+{
+    const int number = sp_intern(&builder->ops, name, strlen(name), NULL);
+    sp_interned *interned = &builder->ops.keys.items[number];
+    if (!interned->value) {
+        const sp_op *op = sp_op_find(name);
+        const sp_op_entry entry = {interned->bytes, NULL, op, role_of(name, op)};
+        interned->value = sp_copy(builder->arena, &entry, 1, sizeof entry);
+    }
+    return interned->value;
+}
+
+static void key_add_text(sp_text *key, const char *text)
+{
+    sp_text_append(key, text ? text : "", text ? strlen(text) + 1 : 1);
+}
+
+static void key_add_arguments(sp_text *key, const sp_argument *arguments, int count, bool named)
+{
+    sp_text_append(key, &count, sizeof count);
+    for (const sp_argument *argument = arguments; argument < arguments + count; argument++) {
+        struct {
+            int64_t kind;
+            sp_size payload;
+        } head = {argument->kind};
+        if (argument->kind == SP_ARG_INT)
+            head.payload = argument->integer;
+        else if (argument->kind == SP_ARG_FLOAT)
+            memcpy(&head.payload.value, &argument->real, sizeof argument->real);
+        else if (argument->kind == SP_ARG_BOOL)
+            head.payload.value = argument->flag;
+        else if (argument->kind == SP_ARG_DTYPE)
+            head.payload.value = argument->dtype;
+        else if (argument->kind == SP_ARG_TENSOR)
+            head.payload.value = argument->operand;
+        sp_text_append(key, &head, sizeof head);
+        if (named)
+            key_add_text(key, argument->name);
+        if (argument->kind == SP_ARG_LIST)
+            key_add_arguments(key, argument->list.items, argument->list.count, false);
+        else if (sp_argument_has_text(argument))
+            key_add_text(key, argument->text);
+    }
+}
+
+static void start_key(sp_builder *builder, const sp_op_entry *op, const sp_argument *arguments,
+                      int count)
+{
+    const uintptr_t head = (uintptr_t)op | builder->mode.grad_enabled;
+    builder->key.length = 0;
+    sp_text_append(&builder->key, &head, sizeof head);
+    key_add_arguments(&builder->key, arguments, count, true);
+}
+
+static sp_argument *copy_arguments(sp_arena *arena, const sp_argument *arguments, int count)
+{
+    sp_argument *copies = sp_copy(arena, arguments, (size_t)count, sizeof *copies);
+    for (int i = 0; i < count; i++)
+        if (copies[i].kind == SP_ARG_LIST)
+            copies[i].list.items =
+                copy_arguments(arena, copies[i].list.items, copies[i].list.count);
+    return copies;
+}
+
+/* Numbers the operands in the order of the arguments, however the caller ordered those. */
+static void number_operands(sp_argument *arguments, int count, const sp_call *bound,
+                            const sp_meta *given, inference *made)
+{
+    for (sp_argument *argument = arguments; argument < arguments + count; argument++) {
+        if (argument->kind == SP_ARG_LIST)
+            number_operands((sp_argument *)argument->list.items, argument->list.count, bound, given,
+                            made);
+        if (argument->kind != SP_ARG_TENSOR)
+            continue;
+        made->given[made->node.operand_count] = (int)(bound->operands[argument->operand] - given);
+        argument->operand = made->node.operand_count++;
+    }
+}
+
+static bool bind(sp_builder *builder, const sp_draft_call *draft, const sp_op *op, inference *made,
+                 sp_call *call)
+{
+    const int count = draft->operand_count;
+    sp_meta *given = SP_NEW(builder->scratch, sp_meta, count);
+    const sp_meta **pointers = SP_NEW(builder->scratch, const sp_meta *, count);
+    for (int i = 0; i < count; i++) {
+        given[i] = *sp_builder_meta_of(builder, draft->operands[i]);
+        pointers[i] = &given[i];
+    }
+    *call = (sp_call){op, draft->argument_count, count, draft->arguments, pointers};
+    call->grad_enabled = builder->mode.grad_enabled;
+    if (op && !sp_op_bind(builder->arena, call, builder->error))
+        return false;
+
+    sp_argument *arguments = copy_arguments(builder->arena, call->arguments, call->argument_count);
+    *made = (inference){{.op_name = draft->op->name, .op = op, .arguments = arguments}};
+    made->node.user_rule = draft->op->user_rule;
+    made->node.argument_count = call->argument_count;
+    made->node.grad_enabled = call->grad_enabled;
+    made->given = SP_NEW(builder->arena, int, count);
+    made->operands = SP_NEW(builder->arena, const sp_meta *, count);
+    number_operands(arguments, call->argument_count, call, given, made);
+    for (int i = 0; i < made->node.operand_count; i++)
+        made->operands[i] = sp_builder_meta_of(builder, draft->operands[made->given[i]]);
+    call->arguments = arguments;
+    call->operands = made->operands;
+    return true;
+}
+
+/* Calls that bind to the same arguments get one signature, and the first one's rule. */
+static bool settle(sp_builder *builder, const sp_draft_call *draft, const sp_inferred *inferred,
+                   inference *made)
+{
+    sp_node *node = &made->node;
+    node->output_count = inferred->output_count;
+    node->rule = inferred->rule;
+    made->number = inferred->scalar;
+    made->outputs = SP_NEW(builder->arena, const sp_meta *, node->output_count);
+    for (int i = 0; i < node->output_count; i++)
+        if (!(made->outputs[i] = sp_builder_intern_meta(builder, &inferred->outputs[i])))
+            return false;
+
+    start_key(builder, draft->op, node->arguments, node->argument_count);
+    sp_text_append(&builder->key, made->operands, (size_t)node->operand_count * sizeof(void *));
+    sp_text_append(&builder->key, made->outputs, (size_t)node->output_count * sizeof(void *));
+    node->signature =
+        sp_intern(&builder->signatures, builder->key.bytes, builder->key.length, NULL);
+    void **first = &builder->signatures.keys.items[node->signature].value;
+    if (*first)
+        *node = ((const inference *)*first)->node;
+    else
+        *first = made;
+    return true;
+}
+
+static bool expect_unknown(sp_builder *builder, const sp_source_node *source)
+{
+    for (int i = 0; builder->has_unknowns && source && i < source->result_count; i++) {
+        const sp_source_meta *meta = source->results[i].meta;
+        for (int j = 0; meta && j < meta->rank; j++)
+            if (sp_builder_expect_unknown(builder, &meta->dim[j]))
+                return true;
+    }
+    return false;
+}
+
+static const inference *infer_by_rule(sp_builder *builder, const sp_draft_call *draft)
+{
+    start_key(builder, draft->op, draft->arguments, draft->argument_count);
+    for (int i = 0; i < draft->operand_count; i++)
+        sp_text_append(&builder->key, &builder->values.items[draft->operands[i]].value.meta,
+                       sizeof(void *));
+    const int number = sp_intern(&builder->calls, builder->key.bytes, builder->key.length, NULL);
+    if (builder->calls.keys.items[number].value)
+        return builder->calls.keys.items[number].value;
+
+    inference *made = SP_NEW(builder->arena, inference, 1);
+    const int symbol_count = sp_symbol_count(builder->symbols);
+    const bool names_unknown = expect_unknown(builder, draft->source);
+    sp_call call;
+    sp_inferred inferred = {0};
+    const bool done =
+        bind(builder, draft, draft->op->op, made, &call) &&
+        sp_op_infer(builder->arena, builder->symbols, &call, &inferred, builder->error) &&
+        settle(builder, draft, &inferred, made);
+    sp_symbols_expect_unknown(builder->symbols, NULL);
+    /* Two calls of nonzero have two sizes, however alike they are. */
+    if (done && !names_unknown && sp_symbol_count(builder->symbols) == symbol_count)
+        builder->calls.keys.items[number].value = made;
+    return done ? made : NULL;
+}
+
+static bool no_rule(sp_builder *builder, const char *op, const char *problem)
+{
+    sp_suggestion suggestion = {op};
+    for (int i = 0; i < sp_op_count(); i++)
+        sp_suggestion_offer(&suggestion, sp_op_name(sp_op_at(i)));
+    return sp_fail(builder->error, SP_UNSUPPORTED, "the op %s has no rule, and %s%s", op, problem,
+                   sp_suggestion_text(builder->arena, &suggestion));
+}
+
+/* Recorded meta holds only for the operands that it was recorded with. */
+static bool restore_operand(sp_builder *builder, const sp_draft_call *draft, int operand)
+{
+    const sp_source_meta *recorded = draft->objects[operand]->recorded;
+    const sp_shape *shape = &sp_builder_meta_of(builder, draft->operands[operand])->shape;
+    if (!recorded)
+        return true;
+    for (int i = 0; i < recorded->rank && i < shape->rank; i++)
+        if (!recorded->dim[i].expression &&
+            !sp_size_eq(builder->symbols, shape->dim[i], sp_constant(recorded->dim[i].value)))
+            return sp_fail(builder->error, SP_INVALID,
+                           "the op %s has no rule, and its recorded meta is for size %" PRId64
+                           " in dimension %d of operand %d, not %" PRId64,
+                           draft->op->name, recorded->dim[i].value, i, operand,
+                           shape->dim[i].value);
+    if (builder->options.compute_dtype)
+        draft->operands[operand] =
+            sp_builder_cast(builder, draft->operands[operand], recorded->dtype);
+    return draft->operands[operand] >= 0;
+}
+
+static bool read_recorded(sp_builder *builder, const sp_draft_call *draft, sp_inferred *inferred)
+{
+    const sp_source_node *source = draft->source;
+    bool gradient_flows = false, gives_number = false;
+    for (int i = 0; i < draft->operand_count; i++) {
+        if (!restore_operand(builder, draft, i))
+            return false;
+        gradient_flows |= sp_builder_meta_of(builder, draft->operands[i])->requires_grad;
+    }
+    inferred->outputs = SP_NEW(builder->scratch, sp_meta, source->result_count);
+    for (int i = 0; i < source->result_count; i++) {
+        const sp_source_result *result = &source->results[i];
+        gives_number |= result->is_scalar;
+        if (!result->meta && *result->name && !result->is_scalar)
+            return no_rule(builder, draft->op->name,
+                           "the graph records no meta for its result; record it, or send a rule");
+        if (!result->meta)
+            continue;
+        sp_meta *meta = &inferred->outputs[inferred->output_count++];
+        if (!sp_builder_read_meta(builder, result->meta, meta))
+            return false;
+        meta->requires_grad = gradient_flows && builder->mode.grad_enabled &&
+                              sp_dtype_class_of(meta->dtype) >= SP_FLOATING;
+    }
+    return inferred->output_count || (gives_number && draft->op->role == SP_ROLE_CALL) ||
+           no_rule(builder, draft->op->name,
+                   "it gives no tensor, so what it writes is unknown; make it return its results");
+}
+
+static const inference *infer_by_record(sp_builder *builder, const sp_draft_call *draft)
+{
+    inference *made = SP_NEW(builder->arena, inference, 1);
+    sp_inferred inferred = {0};
+    sp_call call;
+    if (!draft->source) {
+        no_rule(builder, draft->op->name, "is needed to make a write or a cast explicit");
+        return NULL;
+    }
+    if (!read_recorded(builder, draft, &inferred) || !bind(builder, draft, NULL, made, &call))
+        return NULL;
+    inferred.rule = sp_rule_opaque(builder->arena, &call, inferred.output_count, inferred.outputs);
+    return settle(builder, draft, &inferred, made) ? made : NULL;
+}
+
+static bool takes_unknown_size(const sp_builder *builder, const sp_argument *arguments, int count)
+{
+    for (const sp_argument *argument = arguments; argument < arguments + count; argument++)
+        if (argument->kind == SP_ARG_LIST
+                ? takes_unknown_size(builder, argument->list.items, argument->list.count)
+                : argument->kind == SP_ARG_INT &&
+                      sp_size_depends_on_data(builder->symbols, argument->integer))
+            return true;
+    return false;
+}
+
+/* Whether the call was refused only for what we changed or guessed, and if so, infers it anew. */
+static const inference *infer_again(sp_builder *builder, const sp_draft_call *draft)
+{
+    bool recast = false;
+    for (int i = 0; builder->options.compute_dtype && i < draft->operand_count; i++) {
+        const sp_source_meta *recorded = draft->objects[i]->recorded;
+        if (!recorded || recorded->dtype == sp_builder_meta_of(builder, draft->operands[i])->dtype)
+            continue;
+        if ((draft->operands[i] = sp_builder_cast(builder, draft->operands[i], recorded->dtype)) <
+            0)
+            return NULL;
+        recast = true;
+    }
+    if (recast)
+        return infer_by_rule(builder, draft);
+    /* The hints of unknown sizes need not fit each other, as the parts of a split must. */
+    if (takes_unknown_size(builder, draft->arguments, draft->argument_count) &&
+        draft->source->result_count && draft->source->results[0].meta)
+        return infer_by_record(builder, draft);
+    return NULL;
+}
+
+static const inference *infer(sp_builder *builder, const sp_draft_call *draft)
+{
+    if (!draft->op->op || draft->op->role == SP_ROLE_IN_PLACE)
+        return infer_by_record(builder, draft);
+    const inference *made = infer_by_rule(builder, draft);
+    return made || !draft->source ? made : infer_again(builder, draft);
+}
+
+const sp_node *sp_builder_emit(sp_builder *builder, const sp_draft_call *call,
+                               const sp_argument **number)
+{
+    const inference *made = infer(builder, call);
+    if (!made)
+        return NULL;
+    if (made->number && number) {
+        *number = made->number;
+        return NULL;
+    }
+    sp_node *node = SP_PUSH(builder->arena, &builder->nodes);
+    *node = made->node;
+    int *operands = SP_NEW(builder->arena, int, node->operand_count + node->output_count);
+    int *outputs = operands + node->operand_count;
+    node->name = call->name;
+    node->module = builder->mode.module;
+    node->operands = operands;
+    node->outputs = outputs;
+    for (int i = 0; i < node->operand_count; i++)
+        operands[i] = call->operands[made->given[i]];
+    for (int i = 0; i < node->output_count; i++) {
+        const sp_value value = {call->name,
+                                NULL,
+                                SP_VALUE_COMPUTED,
+                                made->outputs[i],
+                                made->outputs[i]->dtype,
+                                builder->nodes.count - 1,
+                                i};
+        outputs[i] = builder->values.count;
+        *SP_PUSH(builder->arena, &builder->values) = (sp_draft_value){value, true};
+    }
+    *SP_PUSH(builder->arena, &builder->origins) =
+        (sp_node_origin){.loose = !call->source || builder->mode.depth > 0, .added = !call->source};
+    return node;
+}
+
+int sp_builder_add(sp_builder *builder, const char *op, const char *name,
+                   const sp_argument *arguments, int argument_count, const int *operands)
+{
+    sp_draft_call call = {sp_builder_op(builder, op), NULL, argument_count, 0, arguments};
+    for (int i = 0; i < argument_count; i++)
+        call.operand_count += arguments[i].kind == SP_ARG_TENSOR;
+    call.operands = sp_copy(builder->scratch, operands, (size_t)call.operand_count, sizeof(int));
+    call.name =
+        sp_format(builder->arena, "%.64s_%s", builder->values.items[operands[0]].value.name, name);
+    const sp_node *node = sp_builder_emit(builder, &call, NULL);
+    return node ? node->outputs[0] : -1;
+}
+
+int sp_builder_cast(sp_builder *builder, int value, sp_dtype dtype)
+{
+    if (sp_builder_meta_of(builder, value)->dtype == dtype)
+        return value;
+    const int key[] = {value, dtype, builder->mode.grad_enabled};
+    const int number = sp_intern(&builder->casts, key, sizeof key, NULL);
+    void **earlier = &builder->casts.keys.items[number].value;
+    if (!*earlier) {
+        const sp_argument arguments[] = {sp_tensor_argument(0),
+                                         {.kind = SP_ARG_DTYPE, .dtype = dtype}};
+        const int cast =
+            sp_builder_add(builder, "aten.to.dtype", sp_dtype_name(dtype), arguments, 2, &value);
+        *earlier = sp_copy(builder->arena, &cast, 1, sizeof cast);
+    }
+    return *(const int *)*earlier;
+}
+
+static bool autocast_changes(sp_dtype dtype)
+{
+    return sp_dtype_class_of(dtype) == SP_FLOATING && dtype != SP_FLOAT64;
+}
+
+bool sp_builder_autocast(sp_builder *builder, sp_draft_call *call)
+{
+    if (!builder->mode.autocast || !call->op->op)
+        return true;
+    const sp_autocast policy = sp_op_autocast(call->op->op);
+    sp_dtype dtype = policy == SP_AUTOCAST_FLOAT32 ? SP_FLOAT32 : builder->mode.autocast;
+    for (int i = 0; policy == SP_AUTOCAST_WIDEST && i < call->operand_count; i++)
+        if (sp_builder_meta_of(builder, call->operands[i])->dtype == SP_FLOAT32)
+            dtype = SP_FLOAT32;
+    for (int i = 0; policy != SP_AUTOCAST_NONE && i < call->operand_count; i++) {
+        const int value = call->operands[i];
+        if (!autocast_changes(sp_builder_meta_of(builder, value)->dtype))
+            continue;
+        const int cast = call->operands[i] = sp_builder_cast(builder, value, dtype);
+        if (cast < 0)
+            return false;
+        if (cast != value && policy == SP_AUTOCAST_LOWER)
+            builder->origins.items[builder->values.items[cast].value.producer].lowers = true;
+    }
+    return true;
+}
