@@ -62,8 +62,10 @@ static int64_t integer(notation *in)
 
 static const sp_source_meta *read_meta(notation *in)
 {
-    static const char *const short_names[][2] = {{"f32", "float32"}, {"f64", "float64"},
-                                                 {"f16", "float16"}, {"i64", "int64"},
+    static const char *const short_names[][2] = {{"f32", "float32"},
+                                                 {"f64", "float64"},
+                                                 {"f16", "float16"},
+                                                 {"i64", "int64"},
                                                  {"i32", "int32"}};
     const char *dtype = word(in);
     for (int i = 0; i < SP_COUNT_OF(short_names); i++)

@@ -19,8 +19,8 @@ static bool split_value(sp_cli *cli, const sp_option *option, const char *value,
     const size_t length = strcspn(value, separators);
     *left = sp_trimmed(arena, sp_strndup(arena, value, length));
     *right = sp_trimmed(arena, value + length + (value[length] != 0));
-    return (**left && **right) ||
-           sp_cli_misused(cli, error, "--%s takes %s, not '%s'", option->name, option->value, value);
+    return (**left && **right) || sp_cli_misused(cli, error, "--%s takes %s, not '%s'",
+                                                 option->name, option->value, value);
 }
 
 static bool read_bindings(sp_cli *cli, Shardplan__V1__GraphOptions *options, sp_error *error)
@@ -30,7 +30,8 @@ static bool read_bindings(sp_cli *cli, Shardplan__V1__GraphOptions *options, sp_
     options->bindings = sp_messages_new(
         sp_cli_arena(cli), &shardplan__v1__graph_options__binding__descriptor, options->n_bindings);
     for (size_t i = 0; i < options->n_bindings; i++) {
-        if (!split_value(cli, option, values[i], "=", &options->bindings[i]->symbol, &number, error))
+        if (!split_value(cli, option, values[i], "=", &options->bindings[i]->symbol, &number,
+                         error))
             return false;
         if (!sp_parse_int(number, INT64_MIN, INT64_MAX, &options->bindings[i]->value, error))
             return sp_fail_in(error, "--bind %s", values[i]);

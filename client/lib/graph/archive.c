@@ -75,7 +75,7 @@ static void append_numbers(sp_text *key, const sp_tree *tree)
 {
     if (tree && tree->kind == SP_TREE_INT)
         sp_text_append(key, &tree->integer, sizeof tree->integer);
-    SP_TREE_EACH(child, tree)
+    SP_TREE_EACH (child, tree)
         append_numbers(key, child);
 }
 
@@ -99,12 +99,12 @@ static sp_text identity_of(archive *in, const char *folder, const sp_tree *entry
 static bool read_identities(archive *in, const char *folder, sp_intern_table *by_target,
                             sp_error *error)
 {
-    const char *name =
-        sp_format(in->scratch, "%sdata/%s/%s_%s_config.json", in->folder, folder, in->model, folder);
+    const char *name = sp_format(in->scratch, "%sdata/%s/%s_%s_config.json", in->folder, folder,
+                                 in->model, folder);
     const sp_tree *contents = NULL;
     if (zip_name_locate(in->zip, name, 0) >= 0 && !parse_member(in, name, &contents, error))
         return false;
-    SP_TREE_EACH(entry, sp_tree_get(contents, "config")) {
+    SP_TREE_EACH (entry, sp_tree_get(contents, "config")) {
         const sp_text key = identity_of(in, folder, entry);
         if (key.length)
             *sp_intern_value(by_target, entry->key, strlen(entry->key)) =
@@ -151,9 +151,9 @@ static zip_t *open_archive(const char *path, sp_bytes contents, sp_error *error)
 {
     zip_error_t problem;
     zip_error_init(&problem);
-    zip_source_t *source = contents.data
-                               ? zip_source_buffer_create(contents.data, contents.length, 0, &problem)
-                               : zip_source_file_create(path, 0, -1, &problem);
+    zip_source_t *source =
+        contents.data ? zip_source_buffer_create(contents.data, contents.length, 0, &problem)
+                      : zip_source_file_create(path, 0, -1, &problem);
     zip_t *zip = source ? zip_open_from_source(source, ZIP_RDONLY, &problem) : NULL;
     if (!zip) {
         sp_error_set(error, SP_INVALID,

@@ -49,7 +49,7 @@ static bool describe_input(const sp_export_scope *scope, const sp_tree *spec,
 static bool check_specs(sp_export_reader *reader, const sp_tree *specs, size_t count)
 {
     size_t found = 0;
-    SP_TREE_EACH(spec, specs)
+    SP_TREE_EACH (spec, specs)
         found += spec->count == 1;
     return (found == count && sp_tree_count(specs) == count) ||
            sp_fail(reader->error, SP_INVALID,
@@ -137,7 +137,7 @@ static void add_symbols(const sp_export_scope *scope, const sp_tree *ranges,
 {
     sp_arena *arena = scope->reader->arena;
     symbol_list symbols = {0};
-    SP_TREE_EACH(range, ranges) {
+    SP_TREE_EACH (range, ranges) {
         Shardplan__V1__Symbol *symbol = add_symbol(arena, &symbols, range->key);
         sp_tree_int(range, "min_val", &symbol->min);
         if (sp_tree_int(range, "max_val", &symbol->max))
@@ -146,7 +146,7 @@ static void add_symbols(const sp_export_scope *scope, const sp_tree *ranges,
     for (size_t i = 0; i < graph->bodies[0]->n_inputs; i++) {
         const char *name = graph->bodies[0]->inputs[i]->name;
         add_hint(arena, &symbols, sp_export_recorded(&scope->integers, name));
-        SP_TREE_EACH(size, sp_tree_get(sp_export_recorded(&scope->tensors, name), "sizes"))
+        SP_TREE_EACH (size, sp_tree_get(sp_export_recorded(&scope->tensors, name), "sizes"))
             add_hint(arena, &symbols, size);
     }
     graph->symbols = symbols.items;

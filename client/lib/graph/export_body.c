@@ -6,7 +6,7 @@
 static void index_values(sp_arena *arena, const sp_tree *values, sp_intern_table *table)
 {
     *table = (sp_intern_table){arena};
-    SP_TREE_EACH(value, values)
+    SP_TREE_EACH (value, values)
         *sp_intern_value(table, value->key, strlen(value->key)) = (void *)value;
 }
 
@@ -22,7 +22,7 @@ static const sp_tree *only_member(sp_export_reader *reader, const sp_tree *argum
 static size_t count_items(const sp_tree *arguments)
 {
     size_t count = 0;
-    SP_TREE_EACH(argument, arguments) {
+    SP_TREE_EACH (argument, arguments) {
         const sp_tree *member = sp_tree_first(argument);
         count += member && sp_export_item_form(member->key) ? sp_tree_count(member) : 1;
     }
@@ -35,7 +35,7 @@ static bool read_items(sp_export_reader *reader, const sp_tree *member, Shardpla
     const char *item_form = sp_export_item_form(member->key);
     if (!item_form)
         return sp_export_read_item(reader, member->key, member, *(*next)++);
-    SP_TREE_EACH(value, member)
+    SP_TREE_EACH (value, member)
         if (!sp_export_read_item(reader, item_form, value, *(*next)++))
             return false;
     return true;
@@ -47,7 +47,7 @@ static bool read_flattened(sp_export_reader *reader, sp_arena *arena, const sp_t
     *count = count_items(arguments);
     Shardplan__V1__Item **next = *items =
         sp_messages_new(arena, &shardplan__v1__item__descriptor, *count);
-    SP_TREE_EACH(argument, arguments) {
+    SP_TREE_EACH (argument, arguments) {
         const sp_tree *member = only_member(reader, argument);
         if (!member || !read_items(reader, member, &next))
             return false;
@@ -148,7 +148,7 @@ static bool read_node(const sp_export_scope *scope, const sp_tree *tree, Shardpl
     const sp_tree *inputs = sp_tree_get(tree, "inputs");
     node->arguments =
         sp_messages_new(reader->arena, &shardplan__v1__argument__descriptor, sp_tree_count(inputs));
-    SP_TREE_EACH(input, inputs)
+    SP_TREE_EACH (input, inputs)
         if (!read_argument(reader, input, has_schema, node->arguments[node->n_arguments++]))
             return false;
     return read_results(scope, sp_tree_get(tree, "outputs"), node);
@@ -158,7 +158,7 @@ static bool read_inputs(sp_export_reader *reader, const sp_tree *inputs, Shardpl
 {
     body->inputs =
         sp_messages_new(reader->arena, &shardplan__v1__input__descriptor, sp_tree_count(inputs));
-    SP_TREE_EACH(input, inputs) {
+    SP_TREE_EACH (input, inputs) {
         const sp_tree *member = only_member(reader, input);
         if (!member)
             return false;
@@ -185,7 +185,7 @@ bool sp_export_read_body(sp_export_reader *reader, const sp_tree *graph, sp_expo
         return sp_fail_in(reader->error, "input %zu", body->n_inputs);
     body->nodes =
         sp_messages_new(reader->arena, &shardplan__v1__node__descriptor, sp_tree_count(nodes));
-    SP_TREE_EACH(tree, nodes) {
+    SP_TREE_EACH (tree, nodes) {
         Shardplan__V1__Node *node = body->nodes[body->n_nodes++];
         if (!read_node(scope, tree, node))
             return *node->name

@@ -61,7 +61,7 @@ static Shardplan__V1__TensorMeta__Strides read_strides(const sp_tree *meta, cons
     const sp_tree *next_stride = sp_tree_first(sp_tree_get(meta, "strides"));
     if (!sp_tree_int(meta, "layout", &layout) || layout != STRIDED)
         return SHARDPLAN__V1__TENSOR_META__STRIDES__UNKNOWN;
-    SP_TREE_EACH(next_size, sizes) {
+    SP_TREE_EACH (next_size, sizes) {
         if (!next_stride || !sp_export_example(next_size, &size[rank]) ||
             !sp_export_example(next_stride, &stride[rank++]))
             return SHARDPLAN__V1__TENSOR_META__STRIDES__UNKNOWN;
@@ -142,7 +142,8 @@ static bool set_text(item_message *item, const char *text)
 static bool read_none(sp_arena *arena, const sp_tree *value, item_message *item)
 {
     (void)arena, (void)value;
-    return item->none = true;
+    item->none = true;
+    return true;
 }
 
 static bool read_flag(sp_arena *arena, const sp_tree *value, item_message *item)

@@ -129,8 +129,9 @@ static int on_end(void *parser)
 
 sp_tree_parser *sp_tree_parser_create(sp_arena *tree_arena, sp_arena *string_arena)
 {
-    static const yajl_callbacks callbacks = {on_null,   on_bool, NULL,   NULL,     on_number, on_string,
-                                             on_object, on_key,  on_end, on_array, on_end};
+    static const yajl_callbacks callbacks = {on_null,   on_bool,   NULL,      NULL,
+                                             on_number, on_string, on_object, on_key,
+                                             on_end,    on_array,  on_end};
     sp_tree_parser *parser = SP_NEW(tree_arena, sp_tree_parser, 1);
     parser->arena = tree_arena;
     parser->strings.arena = string_arena;
@@ -169,7 +170,7 @@ const sp_tree *sp_tree_parser_finish(sp_tree_parser *parser, sp_error *error)
 
 const sp_tree *sp_tree_get(const sp_tree *object, const char *key)
 {
-    SP_TREE_EACH(member, object)
+    SP_TREE_EACH (member, object)
         if (*member->key == *key && strcmp(member->key, key) == 0)
             return member->kind == SP_TREE_NULL ? NULL : member;
     return NULL;

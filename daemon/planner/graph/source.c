@@ -48,14 +48,15 @@ bool sp_op_is_in_place(const char *op)
 bool sp_op_is_view(const char *op)
 {
     return is_aten(op) &&
-           sp_op_is_among(op, " view view_as _unsafe_view _reshape_alias unflatten squeeze unsqueeze "
-                        "expand expand_as broadcast_to transpose t permute movedim moveaxis "
-                        "swapaxes swapdims mT mH numpy_T adjoint slice select narrow split "
-                        "split_with_sizes unsafe_split unsafe_split_with_sizes chunk unsafe_chunk "
-                        "tensor_split hsplit vsplit dsplit unbind diagonal unfold as_strided alias "
-                        "detach view_as_real view_as_complex real imag conj _conj positive "
-                        "atleast_1d atleast_2d atleast_3d squeeze_ unsqueeze_ transpose_ t_ "
-                        "swapaxes_ swapdims_ as_strided_ detach_ ");
+           sp_op_is_among(
+               op, " view view_as _unsafe_view _reshape_alias unflatten squeeze unsqueeze "
+                   "expand expand_as broadcast_to transpose t permute movedim moveaxis "
+                   "swapaxes swapdims mT mH numpy_T adjoint slice select narrow split "
+                   "split_with_sizes unsafe_split unsafe_split_with_sizes chunk unsafe_chunk "
+                   "tensor_split hsplit vsplit dsplit unbind diagonal unfold as_strided alias "
+                   "detach view_as_real view_as_complex real imag conj _conj positive "
+                   "atleast_1d atleast_2d atleast_3d squeeze_ unsqueeze_ transpose_ t_ "
+                   "swapaxes_ swapdims_ as_strided_ detach_ ");
 }
 
 static const sp_item *item_named(const sp_source_node *node, const char *name)
@@ -105,6 +106,7 @@ bool sp_source_aliases(const sp_source_node *node)
     if (sp_op_is_among(node->op, " dropout feature_dropout alpha_dropout feature_alpha_dropout "))
         return is_off(node, "train") || is_off(node, "p");
     return sp_op_is_view(node->op) ||
-           sp_op_is_among(node->op, " reshape reshape_as flatten ravel lift_fresh contiguous to type_as "
-                              "resolve_conj resolve_neg ");
+           sp_op_is_among(node->op,
+                          " reshape reshape_as flatten ravel lift_fresh contiguous to type_as "
+                          "resolve_conj resolve_neg ");
 }

@@ -80,7 +80,7 @@ static int count_wrong_gradients(sp_arena *arena, const char *path, const sp_int
     const sp_tree *flags = sp_tree_parser_finish(parser, &error);
     assert_ok(flags, error);
     int wrong = 0;
-    SP_TREE_EACH(flag, flags)
+    SP_TREE_EACH (flag, flags)
         if (flag->kind == SP_TREE_BOOL &&
             meta_named(metas, flag->key)->requires_grad != flag->integer && wrong++ < 3)
             print_error("requires_grad of %s is wrong\n", flag->key);
@@ -125,9 +125,9 @@ static void models_build_without_fallbacks_and_as_recorded(void **state)
 int main(int argc, const char **argv)
 {
     static const char *const included[] = {
-        "attention-eager", "batchnorm",  "bert-base", "gpt2", "gpt2-core", "gpt2-dynamic",
-        "gpt2-torch210",   "llama3-70b", "llama3-8b", "mlp",  "resnet50",  "t5-small",
-        "tiny-with-weights", "vit-base"};
+        "attention-eager", "batchnorm",     "bert-base",         "gpt2",      "gpt2-core",
+        "gpt2-dynamic",    "gpt2-torch210", "llama3-70b",        "llama3-8b", "mlp",
+        "resnet50",        "t5-small",      "tiny-with-weights", "vit-base"};
     models = argc > 1 ? argv + 1 : included;
     model_count = argc > 1 ? argc - 1 : SP_COUNT_OF(included);
     const struct CMUnitTest tests[] = {ARENA_TEST(models_build_without_fallbacks_and_as_recorded)};
