@@ -6,10 +6,14 @@ The names in `__all__` are the package's interface; its submodules may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardplan.errors import DaemonUnavailableError, InputError, ShardplanError
+from shardplan.errors import DaemonUnavailableError, InputError, MismatchError, ShardplanError
 
 if TYPE_CHECKING:
-    pass
+    from shardplan.checking import check
+    from shardplan.layout import Layout
+    from shardplan.options import Options
+    from shardplan.parallel import ParallelModule, parallelize
+    from shardplan.planning import Plan, plan
 
 # Loaded on first use, because most of them import torch.
 _MODULE_OF = {
@@ -17,6 +21,7 @@ _MODULE_OF = {
     "Options": "options",
     "ParallelModule": "parallel",
     "Plan": "planning",
+    "check": "checking",
     "parallelize": "parallel",
     "plan": "planning",
     "redistribute": "ucx",
@@ -29,7 +34,15 @@ _MODULE_OF = {
 __all__ = [
     "DaemonUnavailableError",
     "InputError",
+    "Layout",
+    "MismatchError",
+    "Options",
+    "ParallelModule",
+    "Plan",
     "ShardplanError",
+    "check",
+    "parallelize",
+    "plan",
 ]
 
 

@@ -11,3 +11,7 @@ class DaemonUnavailableError(ShardplanError):
 
 class InputError(ShardplanError, ValueError):
     """An argument is malformed, or is not one that the plan holds for."""
+
+
+class MismatchError(ShardplanError):
+    """`check` found that the sharded model differs from the unsharded one."""

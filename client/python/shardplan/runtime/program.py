@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -190,7 +191,7 @@ class _Lowering:
 def _chain_prefetches(fetches: Sequence[Fetch]) -> list[Instruction]:
     """Makes each gather start the next, and returns what starts the first."""
     gathers = [fetch for fetch in fetches if fetch.edge.route.changes_values]
-    for fetch, upcoming in zip(gathers, gathers[1:], strict=False):
+    for fetch, upcoming in itertools.pairwise(gathers):
         fetch.upcoming = upcoming.edge
     return [Prefetch(edge=fetch.edge) for fetch in gathers[:1]]
 

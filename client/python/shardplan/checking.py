@@ -1,0 +1,262 @@
+"""check: trains a model sharded and unsharded, and compares the two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InputError, MismatchError
+from shardplan.export import as_arguments, copy_modules, is_on_meta
+from shardplan.options import Options, Pins
+from shardplan.parallel import ParallelModule, PlanSource, parallelize
+from shardplan.runtime.boundary import layout_of
+from shardplan.state import named_state
+from shardplan.transport import Transport
+from shardplan.transport.groups import gather_objects, local_device
+from shardplan.v1 import plan_pb2
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# By the bytes of the narrowest float that a gradient passes through.
+_TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 1e-1, 1: 5e-1}
+# A gradient that is 0 in exact arithmetic, such as a key's bias, holds only rounding noise. So no
+# tensor's scale counts as less than this share of the largest of its kind.
+_LEAST_SCALE = 1e-2
+_STEP_LENGTH = 1e-2
+_NAMED_MISMATCHES = 5
+# Where `dropout_p` stands among a function's arguments.
+_DROPOUT_POSITIONS: dict[Any, int] = {
+    functional.scaled_dot_product_attention: 4,
+    functional.multi_head_attention_forward: 10,
+}
+
+
+def check(
+    model: nn.Module,
+    args: Sequence[Any],
+    mesh: DeviceMesh,
+    kwargs: Mapping[str, Any] | None = None,
+    memory: int | str | None = None,
+    pins: Pins | None = None,
+    transport: str = "torch",
+    *,
+    plan: PlanSource | None = None,
+    dynamic_shapes: Any = None,
+    steps: int = 3,
+    tolerance: float | None = None,
+    **options: Unpack[Options],
+) -> float:
+    """Trains a sharded and an unsharded copy of `model` for `steps` steps with dropout off, and
+    compares results, gradients, buffers and weights. Returns the largest relative error, or raises
+    MismatchError. The other arguments are those of `parallelize`."""
+    if isinstance(model, nn.Module) and is_on_meta(model):
+        raise InputError("check needs the model's values, and this one is on the meta device")
+    if steps < 1:
+        raise InputError(f"steps must be at least 1, not {steps}")
+    sharded = parallelize(
+        model,
+        args,
+        mesh,
+        kwargs,
+        memory,
+        pins,
+        transport,
+        plan=plan,
+        dynamic_shapes=dynamic_shapes,
+        **options,
+    )
+    return compare_training(sharded, as_arguments(args), kwargs or {}, steps, tolerance)
+
+
+def compare_training(
+    sharded: ParallelModule,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    steps: int = 3,
+    tolerance: float | None = None,
+) -> float:
+    """`sharded` must not have run yet. It is trained, and loses its dropout."""
+    plan, transport = sharded.plan.message, sharded._transport
+    _turn_dropout_off(plan)
+    limit = default_tolerance(plan) if tolerance is None else tolerance
+    device = local_device(transport.mesh)
+    reference = _unsharded_copy(sharded._model)
+    compute_dtype = getattr(torch, plan.options.compute_dtype or "float32")
+
+    def run_reference(*args: Any, **kwargs: Any) -> Any:
+        autocast = torch.autocast(device.type, compute_dtype, bool(plan.options.compute_dtype))
+        with _WithoutDropout(), autocast, torch.set_grad_enabled(not plan.options.inference):
+            return reference(*args, **kwargs)
+
+    worst = 0.0
+    for step in range(1, steps + 1):
+        whole = pytree.tree_map_only(torch.Tensor, lambda t: _whole(t).to(device), (args, kwargs))
+        expected = _forward_and_backward(run_reference, reference, whole)
+        actual = _forward_and_backward(sharded, sharded, (args, kwargs))
+        _descend(reference, sharded)
+        expected["value"], actual["value"] = named_state(reference), named_state(sharded)
+        errors = dict(_errors(expected, actual, transport))
+        worst = max(worst, _judge(gather_objects(transport.mesh, errors), limit, step))
+    return worst
+
+
+def default_tolerance(plan: plan_pb2.Plan) -> float:
+    trained = [kind for kind in plan.types if kind.requires_grad] or plan.types
+    names = {kind.dtype for kind in trained} | {plan.options.reduce_dtype or "float64"}
+    dtypes = [getattr(torch, name) for name in names]
+    widths = [dtype.to_real().itemsize for dtype in dtypes if _is_inexact(dtype)]
+    return _TOLERANCES[min(widths)]
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _turn_dropout_off(plan: plan_pb2.Plan) -> None:
+    """In the plan and not in the model, so that what is checked is the plan that will train."""
+    for name, node in zip(plan.names.nodes, plan.nodes, strict=True):
+        strategy = plan.strategies[node.strategy]
+        if all(rewrite.kind != rewrite.RANDOM for rewrite in strategy.rewrites):
+            continue
+        wanted = "p" if "dropout" in strategy.op else "dropout_p"
+        rates = [argument for argument in strategy.arguments if argument.name == wanted]
+        if not rates:
+            raise InputError(
+                f"node '{name}' ({strategy.op}) draws random numbers, which differ between shards "
+                "and the whole; check the model in eval() mode"
+            )
+        rates[0].item.real = 0.0
+
+
+class _WithoutDropout(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if "dropout" in getattr(func, "__name__", ""):
+            return args[0] if args else kwargs["input"]
+        position = _DROPOUT_POSITIONS.get(func)
+        if position is not None and position < len(args):
+            args = (*args[:position], 0.0, *args[position + 1 :])
+        elif position is not None:
+            kwargs["dropout_p"] = 0.0
+        return func(*args, **kwargs)
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _unsharded_copy(model: nn.Module) -> nn.Module:
+    return copy_modules(model, lambda tensor: _whole(tensor.detach()).clone())
+
+
+def _forward_and_backward(
+    run: Callable[..., Any], model: nn.Module, arguments: Any
+) -> dict[str, Mapping[str, torch.Tensor | None]]:
+    """By kind and name, what one step gives."""
+    args, kwargs = arguments = pytree.tree_map_only(
+        torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), arguments
+    )
+    model.zero_grad()
+    results = {path: _whole(tensor) for path, tensor in _tensors_in(run(*args, **kwargs))}
+    trained = [result for result in results.values() if result.requires_grad]
+    if losses := [result for result in trained if result.dim() == 0]:
+        torch.autograd.backward(losses, [torch.ones_like(loss) for loss in losses])
+    elif trained:
+        torch.autograd.backward(trained, list(map(_direction, trained)))
+    inputs = {f"args{path}": tensor for path, tensor in _tensors_in(args)}
+    inputs |= {f"kwargs{path}": tensor for path, tensor in _tensors_in(kwargs)}
+    leaves = dict(model.named_parameters()) | inputs
+    return {
+        "result": results,
+        "argument": inputs,
+        "gradient": {name: leaf.grad for name, leaf in leaves.items()},
+    }
+
+
+def _tensors_in(tree: Any) -> list[tuple[str, torch.Tensor]]:
+    leaves = pytree.tree_leaves_with_path(tree)
+    return [(pytree.keystr(path), leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def _direction(result: torch.Tensor) -> torch.Tensor:
+    """A gradient without the symmetry of ones, which normalisations would cancel."""
+    values = torch.randn(result.shape, generator=torch.Generator().manual_seed(result.numel()))
+    return values.to(result.device, result.dtype)
+
+
+@torch.no_grad()
+def _descend(reference: nn.Module, sharded: nn.Module) -> None:
+    """A short step of SGD. Adam would blow the rounding noise of a zero gradient up to a step."""
+    grads = [p.grad for p in reference.parameters() if p.grad is not None]
+    rate = _STEP_LENGTH / max(1.0, math.hypot(*(float(grad.norm()) for grad in grads)))
+    for parameter in (*reference.parameters(), *sharded.parameters()):
+        if parameter.grad is not None:
+            _local(parameter).sub_(_local(parameter.grad), alpha=rate)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _errors(
+    expected: Mapping[str, Mapping[str, torch.Tensor | None]],
+    actual: Mapping[str, Mapping[str, torch.Tensor | None]],
+    transport: Transport,
+) -> Iterator[tuple[str, float]]:
+    """Of this rank's shards, so that replicas that drift apart are seen too."""
+    for kind, tensors in expected.items():
+        scales = {name: _largest(t) for name, t in tensors.items() if t is not None}
+        least = _LEAST_SCALE * max(scales.values(), default=0) if kind == "gradient" else 0
+        for name, whole in tensors.items():
+            difference = _difference(whole, actual[kind].get(name), transport)
+            scale = max(scales.get(name, 0), least) or 1.0
+            yield f"{kind} {name}".strip(), difference / scale
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    magnitudes = tensor.detach().abs() if _is_inexact(tensor.dtype) else torch.ones(1)
+    return float(magnitudes.nan_to_num(0, 0).max()) if tensor.numel() else 0.0
+
+
+@torch.no_grad()
+def _difference(
+    whole: torch.Tensor | None, actual: torch.Tensor | None, transport: Transport
+) -> float:
+    if whole is None or actual is None:
+        return 0.0 if whole is actual else math.inf
+    expected = layout_of(actual, transport.mesh).shard(whole, transport.position)
+    local = _local(actual).to(expected.device)
+    if local.shape != expected.shape or local.dtype != expected.dtype:
+        return math.inf
+    differs = (local != expected) & ~(local.isnan() & expected.isnan())
+    if not differs.any():
+        return 0.0
+    if not _is_inexact(local.dtype):
+        return math.inf
+    return float((local - expected)[differs].abs().double().nan_to_num(math.inf, math.inf).max())
+
+
+def _judge(by_rank: Sequence[Mapping[str, float]], tolerance: float, step: int) -> float:
+    errors = {name: max(theirs[name] for theirs in by_rank) for name in by_rank[0]}
+    wrong = [f"{name}: {error:.1e}" for name, error in errors.items() if error > tolerance]
+    if wrong:
+        more = len(wrong) - _NAMED_MISMATCHES
+        raise MismatchError(
+            f"in step {step} the sharded model differs from the unsharded one by more than "
+            f"{tolerance:g} of a tensor's largest element: {'; '.join(wrong[:_NAMED_MISMATCHES])}"
+            f"{f'; and {more} more' if more > 0 else ''}. Rounding shrinks with model.double(), "
+            "and a wrong rule does not"
+        )
+    return max(errors.values(), default=0.0)
