@@ -24,6 +24,7 @@ from shardplan.options import Options, Pins, plan_request
 from shardplan.planning import Plan, export_digest
 from shardplan.runtime.boundary import layout_of
 from shardplan.runtime.runner import Runner
+from shardplan.runtime.tracing import TracedRunner, run_in_graph
 from shardplan.signature import Arguments, Results
 from shardplan.state import named_state, shard_model, stored_types
 from shardplan.transport import Transport, open_transport
@@ -169,9 +170,10 @@ def _exact_pins(program: ExportedProgram, layouts: Mapping[str, Layout]) -> list
 class _Mode:
     plan: Plan
     runner: Runner
+    traced: TracedRunner
     results: Results
-    # By tensor of the plan: the table of its module that holds it, and its name there.
-    state: dict[int, tuple[dict[str, Any], str]]
+    # For each of the runner's state: the table of its module that holds it, and its name there.
+    state: list[tuple[dict[str, Any], str]]
 
 
 class ParallelModule(nn.Module):
@@ -197,7 +199,8 @@ class ParallelModule(nn.Module):
         self._transport, self._arguments, self._planner = transport, arguments, planner
         self._exported_dtypes = {name: t.dtype for name, t in named_state(model).items()}
         self._members = list(sharded.modules())
-        self._modes: dict[_ModeKey, _Mode] = {}
+        self._modes: list[_Mode] = []
+        self._mode_numbers: dict[_ModeKey, int] = {}
         self._latest_plan = plan
         self._hold_gradients = False
 
@@ -208,10 +211,13 @@ class ParallelModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         leaves = self._arguments.flatten(args, kwargs)
-        mode = self._mode_for(leaves)
+        number = self._mode_number(self._mode_key(leaves))
+        mode = self._modes[number]
         self._latest_plan = mode.plan
+        state = [table[name] for table, name in mode.state]
+        if torch.compiler.is_compiling():
+            return mode.results.unflatten(run_in_graph(mode.traced.number, state, leaves))
         mode.runner.accumulation.hold = self._hold_gradients
-        state = {tensor: table[name] for tensor, (table, name) in mode.state.items()}
         return mode.results.unflatten(mode.runner.run(state, leaves))
 
     def train(self, mode: bool = True) -> ParallelModule:
@@ -247,16 +253,17 @@ class ParallelModule(nn.Module):
             tuple([isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves]),
         )
 
-    def _mode_for(self, leaves: Sequence[Any]) -> _Mode:
-        key = self._mode_key(leaves)
-        if key not in self._modes:
+    @torch.compiler.assume_constant_result
+    def _mode_number(self, key: _ModeKey) -> int:
+        numbers = self._mode_numbers
+        if key not in numbers:
             # A plan also serves where fewer tensors need gradients than it was made for.
-            covering = (mode for other, mode in self._modes.items() if _covers(other, key))
+            covering = (number for other, number in numbers.items() if _covers(other, key))
             if (found := next(covering, None)) is not None:
-                self._modes[key] = found
+                numbers[key] = found
             else:
                 self._plan_mode(key)
-        return self._modes[key]
+        return numbers[key]
 
     def _plan_mode(self, key: _ModeKey) -> None:
         state = named_state(self._model)
@@ -274,16 +281,17 @@ class ParallelModule(nn.Module):
     def _add_mode(self, key: _ModeKey, plan: Plan, program: ExportedProgram) -> None:
         runner = Runner(plan.message, self._transport, program.constants)
         types = stored_types(plan.message, self._model)
-        state: dict[int, tuple[dict[str, Any], str]] = {}
-        for tensor, target in (runner.parameters | runner.buffers).items():
+        state = []
+        for target in runner.state.values():
             path, _, name = target.rpartition(".")
             owner = self._model.get_submodule(path)
             table: dict[str, Any] = (
                 owner._parameters if name in owner._parameters else owner._buffers
             )
             self._check_stored(target, table[name], types[id(table[name])])
-            state[tensor] = table, name
-        self._modes[key] = _Mode(plan, runner, Results(program), state)
+            state.append((table, name))
+        self._mode_numbers[key] = len(self._modes)
+        self._modes.append(_Mode(plan, runner, TracedRunner(runner), Results(program), state))
 
     def _check_stored(self, name: str, tensor: torch.Tensor, kind: plan_pb2.TensorType) -> None:
         stored = layout_of(tensor, self._transport.mesh)

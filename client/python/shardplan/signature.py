@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
@@ -84,12 +84,15 @@ class Results:
     def __init__(self, program: ExportedProgram) -> None:
         specs = program.graph_signature.output_specs
         arguments = [spec.arg for spec in specs if spec.kind == OutputKind.USER_OUTPUT]
-        self.constants = [getattr(argument, "value", None) for argument in arguments]
+        self._constants = [
+            (index, getattr(argument, "value", None))
+            for index, argument in enumerate(arguments)
+            if not isinstance(argument, TensorArgument)
+        ]
         self._spec = program.call_spec.out_spec
 
-    def unflatten(self, tensors: Sequence[torch.Tensor | None]) -> Any:
-        leaves = [
-            constant if tensor is None else tensor
-            for tensor, constant in zip(tensors, self.constants, strict=True)
-        ]
+    def unflatten(self, tensors: Sequence[torch.Tensor]) -> Any:
+        leaves: list[Any] = list(tensors)
+        for index, constant in self._constants:
+            leaves.insert(index, constant)
         return pytree.tree_unflatten(leaves, self._spec)

@@ -36,7 +36,7 @@ def layout_of(tensor: torch.Tensor, mesh: DeviceMesh) -> Layout:
 
 def take_in(tensor: torch.Tensor, layout: Layout, mesh: DeviceMesh, mover: Mover) -> torch.Tensor:
     """This rank's shard of an argument in `layout`."""
-    given, shape = layout_of(tensor, mesh), tuple(tensor.shape)
+    given, shape = layout_of(tensor, mesh), tuple(map(int, tensor.shape))
     gradient = Layout(given.dims)
     if isinstance(tensor, DTensor):
         placements = gradient.to_placements(mesh.shape) if given.partials else None
@@ -55,7 +55,9 @@ def write_back(
 ) -> None:
     """Stores what forward wrote into an argument, a buffer or a parameter."""
     with torch.no_grad():
-        moves = direct_moves(layout, layout_of(tensor, mesh), tuple(tensor.shape), mesh.shape)
+        moves = direct_moves(
+            layout, layout_of(tensor, mesh), tuple(map(int, tensor.shape)), mesh.shape
+        )
         local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
         local.copy_(mover.run(moves, value))
 
@@ -80,5 +82,5 @@ class HandOut(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         local = take_in(grad, ctx.layout, ctx.mesh, ctx.mover)
-        ctx.claimed.add(local.untyped_storage().data_ptr())
+        ctx.claimed.add(local.untyped_storage()._cdata)
         return local, None, None, None, None, None

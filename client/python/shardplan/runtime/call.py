@@ -30,7 +30,8 @@ class Rank:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     symbols: Mapping[str, int] = field(default_factory=dict)
     # For the op about to run, if it draws random numbers. The same on every rank.
-    seed: int = 0
+    # None while only shapes are traced.
+    seed: int | None = 0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,7 +32,8 @@ class Frame:
     mover: Mover
     flow: ParameterFlow
     copies: GatheredCopies
-    seed: int
+    # Runs an instruction that draws random numbers.
+    run_seeded: Callable[[Compute, list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 @dataclass(kw_only=True)
@@ -70,19 +72,20 @@ class Compute(Instruction):
     rank: Rank
     node: int
     grad_enabled: bool
+    is_random: bool
     # Inputs that backward gathers again.
     gathered_again: Sequence[int] = ()
 
     def run(self, frame: Frame) -> None:
         slots = frame.slots
         operands = [slots[slot] for slot in self.inputs]
-        self.rank.seed = frame.seed + self.node
+        op = functools.partial(frame.run_seeded, self) if self.is_random else self.op
         try:
             if self.grad_enabled:
-                results = self.op(operands)
+                results = op(operands)
             else:
                 with torch.no_grad():
-                    results = [result.detach() for result in self.op(operands)]
+                    results = [result.detach() for result in op(operands)]
         except Exception as error:
             if hasattr(error, "add_note"):
                 shapes = [tuple(operand.shape) for operand in operands]

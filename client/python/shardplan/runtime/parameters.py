@@ -126,7 +126,7 @@ class ParameterFlow:
         return grad
 
     def _own(self, grad: torch.Tensor) -> torch.Tensor:
-        storage = grad.untyped_storage().data_ptr()
+        storage = grad.untyped_storage()._cdata
         if storage in self.claimed_storages or not grad.is_contiguous():
             return grad.clone(memory_format=torch.contiguous_format)
         self.claimed_storages.add(storage)

@@ -80,10 +80,7 @@ def lower(plan: plan_pb2.Plan, rank: Rank) -> Program:
                 RecomputedBlock(body=body, buffers=lowering.buffers, device_type=rank.device.type)
             ]
         instructions += body
-    rewrites = (
-        rewrite for node in plan.nodes for rewrite in plan.strategies[node.strategy].rewrites
-    )
-    draws = any(rewrite.kind == plan_pb2.Rewrite.RANDOM for rewrite in rewrites)
+    draws = any(isinstance(step, Compute) and step.is_random for step in everything)
     return Program(instructions, _backward_order(blocks, fetches), draws)
 
 
@@ -136,6 +133,7 @@ class _Lowering:
             rank=self._rank,
             node=index,
             grad_enabled=strategy.grad_enabled,
+            is_random=any(rewrite.kind == rewrite.RANDOM for rewrite in strategy.rewrites),
             gathered_again=[] if repeats else [s for s in inputs if s in self._gathered_again],
         )
 

@@ -106,6 +106,8 @@ def random(call: Call, rewrite: plan_pb2.Rewrite) -> None:
     offsets = [call.factor_part(factor).start for factor in rewrite.factors]
 
     def seeded(arguments: Arguments) -> Any:
+        if rank.seed is None:
+            return kernel(arguments)
         generator = _default_generator(rank.device)
         state = generator.get_state()
         digest = hashlib.blake2b(repr((rank.seed, offsets)).encode(), digest_size=8).digest()

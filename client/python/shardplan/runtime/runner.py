@@ -14,7 +14,7 @@ from shardplan.errors import InputError
 from shardplan.layout import Layout, Shape
 from shardplan.runtime import boundary
 from shardplan.runtime.call import Rank
-from shardplan.runtime.instructions import Frame, run_all
+from shardplan.runtime.instructions import Compute, Frame, run_all
 from shardplan.runtime.parameters import Accumulation, ParameterFlow
 from shardplan.runtime.program import Program, lower, operand_layout, operand_slot, tensor_shape
 from shardplan.runtime.saving import GatheredCopies, unpack
@@ -32,35 +32,44 @@ class Runner:
     ) -> None:
         self.plan = plan
         self.transport = transport
+        self.constants = constants
         self.device = local_device(transport.mesh)
         self.accumulation = Accumulation({})
         self._types = [plan.types[index] for index in plan.tensors]
         kinds = plan_pb2.TensorType
-        self.parameters = self._targets(kinds.PARAMETER)
-        self.buffers = self._targets(kinds.BUFFER)
-        self._constants = {
+        self._buffers = self._targets(kinds.BUFFER)
+        # The attributes that hold the parameters and buffers, by tensor.
+        self.state = self._targets(kinds.PARAMETER) | self._buffers
+        self._local_constants = {
             tensor: self._shard_constant(tensor, target, constants.get(target))
             for tensor, target in self._targets(kinds.CONSTANT).items()
         }
         self._program = functools.lru_cache(_KEPT_PROGRAMS)(self._lower)
 
-    def run(self, state: Mapping[int, DTensor], arguments: Sequence[Any]) -> list[DTensor | None]:
-        """`state` has the parameters and buffers, by tensor. A result that is no tensor is None."""
+    def run(self, values: Sequence[DTensor], arguments: Sequence[Any]) -> list[DTensor]:
+        """The results that are tensors. `values` are those of `self.state`, in its order."""
+        state = dict(zip(self.state, values, strict=True))
         symbols = bind_symbols(self.plan, arguments)
         program = self._program(tuple(symbols.items()))
         flow = ParameterFlow(self.transport, state, self.accumulation)
         copies = GatheredCopies(flow, program.backward_gathers)
-        seed = self._common_seed() if program.draws_random_numbers else 0
+        seed = self.draw_seed() if program.draws_random_numbers else 0
+
+        def run_seeded(step: Compute, operands: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+            return self.run_seeded(step, operands, seed + step.node)
+
         with contextlib.ExitStack() as stack:
             if self.plan.options.inference:
                 stack.enter_context(torch.no_grad())
             if program.backward_gathers and torch.is_grad_enabled():
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(copies.pack, unpack))
             stack.callback(copies.end_forward)
-            frame = Frame(self._initial_slots(state, arguments), self.transport, flow, copies, seed)
+            slots = self._initial_slots(state, arguments)
+            frame = Frame(slots, self.transport, flow, copies, run_seeded)
             run_all(program.instructions, frame)
         self._write(frame, state, arguments)
-        return [self._result(frame, output, symbols) for output in self.plan.outputs]
+        outputs = [output for output in self.plan.outputs if output.tensor >= 0]
+        return [self._result(frame, output, symbols) for output in outputs]
 
     def _targets(self, kind: plan_pb2.TensorType.Kind) -> dict[int, str]:
         targets = enumerate(self.plan.names.targets)
@@ -82,7 +91,13 @@ class Runner:
         rank = Rank(transport.position, transport.all_reduce, self.device, dict(symbols))
         return lower(self.plan, rank)
 
-    def _common_seed(self) -> int:
+    def run_seeded(
+        self, step: Compute, operands: list[torch.Tensor], seed: Any
+    ) -> Sequence[torch.Tensor]:
+        step.rank.seed = seed
+        return step.op(operands)
+
+    def draw_seed(self) -> Any:
         """From torch's generator, so that torch.manual_seed repeats a run, and agreed among the
         ranks, since launchers often seed each differently."""
         drawn = torch.randint(1 << 40, (1,), device="cpu").to(self.device)
@@ -91,7 +106,9 @@ class Runner:
     def _initial_slots(
         self, state: Mapping[int, DTensor], arguments: Sequence[Any]
     ) -> dict[int, torch.Tensor]:
-        slots = self._constants | {tensor: state[tensor].to_local() for tensor in self.buffers}
+        slots = self._local_constants | {
+            tensor: state[tensor].to_local() for tensor in self._buffers
+        }
         for tensor, argument in zip(self.plan.inputs, arguments, strict=True):
             if tensor >= 0:
                 slots[tensor] = self._take_in(tensor, argument)
@@ -128,9 +145,7 @@ class Runner:
 
     def _result(
         self, frame: Frame, output: plan_pb2.Operand, symbols: Mapping[str, int]
-    ) -> DTensor | None:
-        if output.tensor < 0:
-            return None
+    ) -> DTensor:
         local = frame.slots[operand_slot(self.plan, output)]
         layout = operand_layout(self.plan, output)
         shape: Shape = tensor_shape(self._types[output.tensor], symbols)
