@@ -24,10 +24,23 @@ static size_t decode(const uint8_t *at, size_t available, uint32_t *code)
     return *code < smallest[length] || *code > 0x10ffff || surrogate ? 0 : length;
 }
 
+/* Whether each of eight bytes is from 1 to 127. */
+static bool is_plain_word(const uint8_t *at)
+{
+    uint64_t word;
+    memcpy(&word, at, sizeof word);
+    return !((word | (word - 0x0101010101010101U)) & 0x8080808080808080U);
+}
+
 bool sp_utf8_is_valid(const void *bytes, size_t length)
 {
     const uint8_t *text = bytes;
-    for (size_t at = 0; at < length;) {
+    size_t at = 0;
+    while (length - at >= sizeof(uint64_t) && is_plain_word(text + at))
+        at += sizeof(uint64_t);
+    while (at < length && text[at] && text[at] < 0x80)
+        at++;
+    while (at < length) {
         uint32_t code;
         const size_t step = decode(text + at, length - at, &code);
         if (!step || !code)

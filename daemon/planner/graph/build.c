@@ -108,6 +108,10 @@ static bool make_functional(sp_builder *builder, sp_draft_call *call, int self)
     const sp_op_entry *twin = twin_of(builder, call->op);
     if (twin) {
         call->op = twin;
+        /* A twin may call it otherwise: dropout_ has `self` where dropout has `input`. */
+        sp_argument *first = (sp_argument *)call->arguments;
+        if (first->kind == SP_ARG_TENSOR && first->operand == self)
+            first->name = NULL;
         return true;
     }
     const sp_argument argument = sp_tensor_argument(0);

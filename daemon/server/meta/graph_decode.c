@@ -1,222 +1,60 @@
 #include "daemon/server/meta/graph_decode.h"
 
-#include "proto/message.h"
+#include "base/text.h"
+#include "proto/wire.h"
 
 #include <string.h>
 
-typedef struct decoder {
-    sp_arena *arena;
-    sp_error *error;
-    size_t body_count;
-    const char *last_dtype_name; /* most tensors have the dtype of the one before */
-    sp_dtype last_dtype;
-} decoder;
-
-static bool decode_dtype(decoder *in, const char *name, sp_dtype *dtype)
+void *sp_graph_request_unpack(sp_arena *arena, const ProtobufCMessageDescriptor *type,
+                              sp_bytes request, sp_bytes *graph, sp_error *error)
 {
-    if (!in->last_dtype_name || strcmp(name, in->last_dtype_name) != 0) {
-        in->last_dtype_name = name;
-        in->last_dtype = sp_dtype_parse(name);
+    const uint32_t graph_tag =
+        SP_BYTES_TAG(protobuf_c_message_descriptor_get_field_by_name(type, "graph")->id);
+    sp_text rest = {arena}, parts = {arena};
+    sp_wire wire = sp_wire_of(request);
+    const uint8_t *start = wire.at;
+    *graph = (sp_bytes){0};
+    for (; sp_wire_next(&wire); start = wire.at) {
+        if (wire.tag != graph_tag) {
+            sp_text_append(&rest, start, (size_t)(wire.at - start));
+        } else if (!graph->length) {
+            *graph = wire.contents;
+        } else { /* the parts of a message add up */
+            if (!parts.length)
+                sp_text_append(&parts, graph->data, graph->length);
+            sp_text_append(&parts, wire.contents.data, wire.contents.length);
+            *graph = (sp_bytes){parts.bytes, parts.length};
+        }
     }
-    *dtype = in->last_dtype;
-    return *dtype || sp_fail(in->error, SP_INVALID,
-                             "'%s' is no dtype; use PyTorch's name, such as float32", name);
-}
-
-static sp_source_size decode_size(const Shardplan__V1__Size *size)
-{
-    if (size->kind_case == SHARDPLAN__V1__SIZE__KIND_EXPRESSION)
-        return (sp_source_size){.expression = size->expression};
-    return (sp_source_size){size->kind_case ? size->value : 0};
-}
-
-static const sp_source_size *decode_optional_size(decoder *in, const Shardplan__V1__Size *message)
-{
-    if (!message)
-        return NULL;
-    const sp_source_size size = decode_size(message);
-    return sp_copy(in->arena, &size, 1, sizeof size);
-}
-
-static bool decode_meta(decoder *in, const Shardplan__V1__TensorMeta *message,
-                        const sp_source_meta **decoded)
-{
-    if (!message)
-        return true;
-    if (message->n_shape > SP_MAX_RANK)
-        return sp_fail(in->error, SP_TOO_LARGE, "a tensor has %zu dimensions; the limit is %d",
-                       message->n_shape, SP_MAX_RANK);
-    sp_source_meta *meta = SP_NEW(in->arena, sp_source_meta, 1);
-    sp_source_size *dims = SP_NEW(in->arena, sp_source_size, message->n_shape);
-    for (size_t i = 0; i < message->n_shape; i++)
-        dims[i] = decode_size(message->shape[i]);
-    *meta = (sp_source_meta){(int)message->n_shape, .requires_grad = message->requires_grad,
-                             .dim = dims};
-    if (message->strides == SHARDPLAN__V1__TENSOR_META__STRIDES__CONTIGUOUS)
-        meta->strides = SP_STRIDES_CONTIGUOUS;
-    else if (message->strides == SHARDPLAN__V1__TENSOR_META__STRIDES__OTHER)
-        meta->strides = SP_STRIDES_OTHER;
-    *decoded = meta;
-    return decode_dtype(in, message->dtype, &meta->dtype);
-}
-
-static bool decode_item(decoder *in, const Shardplan__V1__Item *message, sp_item *item)
-{
-    static const sp_item_kind text_kinds[] = {
-        [SHARDPLAN__V1__ITEM__KIND_TEXT] = SP_ITEM_TEXT,
-        [SHARDPLAN__V1__ITEM__KIND_DEVICE] = SP_ITEM_DEVICE,
-        [SHARDPLAN__V1__ITEM__KIND_LAYOUT] = SP_ITEM_LAYOUT,
-        [SHARDPLAN__V1__ITEM__KIND_MEMORY_FORMAT] = SP_ITEM_MEMORY_FORMAT,
-        [SHARDPLAN__V1__ITEM__KIND_TENSOR] = SP_ITEM_TENSOR,
-        [SHARDPLAN__V1__ITEM__KIND_SCALAR] = SP_ITEM_SCALAR,
-        [SHARDPLAN__V1__ITEM__KIND_EXPRESSION] = SP_ITEM_EXPRESSION,
-    };
-    switch (message ? message->kind_case : SHARDPLAN__V1__ITEM__KIND__NOT_SET) {
-    case SHARDPLAN__V1__ITEM__KIND__NOT_SET:
-    case SHARDPLAN__V1__ITEM__KIND_NONE:
-        *item = (sp_item){SP_ITEM_NONE};
-        return true;
-    case SHARDPLAN__V1__ITEM__KIND_FLAG:
-        *item = (sp_item){SP_ITEM_FLAG, .flag = message->flag};
-        return true;
-    case SHARDPLAN__V1__ITEM__KIND_INTEGER:
-        *item = (sp_item){SP_ITEM_INTEGER, .integer = message->integer};
-        return true;
-    case SHARDPLAN__V1__ITEM__KIND_REAL:
-        *item = (sp_item){SP_ITEM_REAL, .real = message->real};
-        return true;
-    case SHARDPLAN__V1__ITEM__KIND_DTYPE:
-        item->kind = SP_ITEM_DTYPE;
-        return decode_dtype(in, message->dtype, &item->dtype);
-    case SHARDPLAN__V1__ITEM__KIND_BODY:
-        *item = (sp_item){SP_ITEM_BODY, .integer = message->body};
-        return (message->body && message->body < in->body_count) ||
-               sp_fail(in->error, SP_INVALID, "there is no subgraph %u", message->body);
-    case SHARDPLAN__V1__ITEM__KIND_OPERAND:
-        return sp_fail(in->error, SP_INVALID, "Item.operand is for plans; name the tensor");
-    default: /* the strings share their place in the oneof */
-        *item = (sp_item){text_kinds[message->kind_case], .text = message->text};
-        return true;
-    }
-}
-
-static bool decode_items(decoder *in, Shardplan__V1__Item *const *messages, size_t count,
-                         const sp_item **decoded)
-{
-    sp_item *items = SP_NEW(in->arena, sp_item, count);
-    *decoded = items;
-    for (size_t i = 0; i < count; i++)
-        if (!decode_item(in, messages[i], &items[i]))
-            return false;
-    return true;
-}
-
-static bool decode_argument(decoder *in, const Shardplan__V1__Argument *message,
-                            sp_source_argument *argument)
-{
-    *argument = (sp_source_argument){message->name, .count = 1};
-    if (message->kind_case != SHARDPLAN__V1__ARGUMENT__KIND_LIST) {
-        Shardplan__V1__Item *item = message->kind_case ? message->item : NULL;
-        return decode_items(in, &item, 1, &argument->items);
-    }
-    argument->is_list = true;
-    argument->count = (int)message->list->n_items;
-    return decode_items(in, message->list->items, message->list->n_items, &argument->items);
-}
-
-static bool decode_node(decoder *in, const Shardplan__V1__Node *message, sp_source_node *node)
-{
-    static const char op_prefix[] = "torch.ops.";
-    sp_source_argument *arguments = SP_NEW(in->arena, sp_source_argument, message->n_arguments);
-    sp_source_result *results = SP_NEW(in->arena, sp_source_result, message->n_results);
-    *node = (sp_source_node){
-        message->name,           message->op, message->module, (int)message->n_arguments,
-        (int)message->n_results, arguments,   results};
-    if (strncmp(node->op, op_prefix, sizeof op_prefix - 1) == 0)
-        node->op += sizeof op_prefix - 1;
-    if (!*node->name)
-        node->name =
-            message->n_results && *message->results[0]->name ? message->results[0]->name : node->op;
-    for (size_t i = 0; i < message->n_arguments; i++)
-        if (!decode_argument(in, message->arguments[i], &arguments[i]))
-            return false;
-    for (size_t i = 0; i < message->n_results; i++) {
-        const Shardplan__V1__Result *result = message->results[i];
-        results[i] = (sp_source_result){result->name, NULL, result->is_scalar || result->scalar,
-                                        decode_optional_size(in, result->scalar)};
-        if (!results[i].is_scalar && !decode_meta(in, result->meta, &results[i].meta))
-            return false;
-    }
-    return *node->op || sp_fail(in->error, SP_INVALID, "it has no op");
-}
-
-static bool decode_input(decoder *in, const Shardplan__V1__Input *message, sp_source_input *input)
-{
-    static const sp_value_kind kinds[] = {SP_VALUE_INPUT, SP_VALUE_PARAMETER, SP_VALUE_BUFFER,
-                                          SP_VALUE_CONSTANT};
-    if ((unsigned)message->kind > SHARDPLAN__V1__INPUT__KIND__CONSTANT)
-        return sp_fail(in->error, SP_INVALID, "its kind %d is unknown", (int)message->kind);
-    if (message->meta && !*message->name)
-        return sp_fail(in->error, SP_INVALID, "a tensor needs a name");
-    *input = (sp_source_input){message->name,
-                               message->target,
-                               message->tied_to,
-                               kinds[message->kind],
-                               NULL,
-                               decode_optional_size(in, message->scalar)};
-    return decode_meta(in, message->meta, &input->meta);
-}
-
-static bool decode_body(decoder *in, const Shardplan__V1__Body *message, sp_source_body *body)
-{
-    if (message->n_nodes > SP_MAX_NODES)
-        return sp_fail(in->error, SP_TOO_LARGE, "the graph has more than %d nodes", SP_MAX_NODES);
-    sp_source_input *inputs = SP_NEW(in->arena, sp_source_input, message->n_inputs);
-    sp_source_node *nodes = SP_NEW(in->arena, sp_source_node, message->n_nodes);
-    *body = (sp_source_body){(int)message->n_inputs, (int)message->n_nodes, (int)message->n_outputs,
-                             inputs, nodes};
-    for (size_t i = 0; i < message->n_inputs; i++)
-        if (!decode_input(in, message->inputs[i], &inputs[i]))
-            return sp_fail_in(in->error, "input '%s'", message->inputs[i]->name);
-    for (size_t i = 0; i < message->n_nodes; i++)
-        if (!decode_node(in, message->nodes[i], &nodes[i]))
-            return sp_fail_in(in->error, "node '%s'", nodes[i].name);
-    return decode_items(in, message->outputs, message->n_outputs, &body->outputs);
-}
-
-static const sp_source_symbol *decode_symbols(sp_arena *arena,
-                                              Shardplan__V1__Symbol *const *messages, size_t count)
-{
-    sp_source_symbol *symbols = SP_NEW(arena, sp_source_symbol, count);
-    for (size_t i = 0; i < count; i++)
-        symbols[i] = (sp_source_symbol){messages[i]->name, messages[i]->example_case != 0,
-                                        messages[i]->hint, messages[i]->min,
-                                        messages[i]->upper_case ? messages[i]->max : INT64_MAX};
-    return symbols;
+    /* What is left is malformed, and unpacking will say so. */
+    sp_text_append(&rest, start, (size_t)(wire.end - start));
+    return sp_message_unpack(arena, type, (sp_bytes){rest.bytes, rest.length}, error);
 }
 
 bool sp_source_decode(sp_arena *arena, const Shardplan__V1__Graph *message, sp_source *source,
                       sp_error *error)
 {
-    if (!message || !message->n_bodies)
-        return sp_fail(error, SP_INVALID, "the graph is missing, or has no body");
-    decoder in = {arena, error, message->n_bodies};
-    sp_source_body *bodies = SP_NEW(arena, sp_source_body, message->n_bodies);
-    sp_source_mutation *mutations = SP_NEW(arena, sp_source_mutation, message->n_mutations);
-    for (size_t i = 0; i < message->n_bodies; i++)
-        if (!decode_body(&in, message->bodies[i], &bodies[i]))
-            return false;
-    for (size_t i = 0; i < message->n_mutations; i++)
-        mutations[i] =
-            (sp_source_mutation){message->mutations[i]->input, message->mutations[i]->value};
-    *source = (sp_source){(int)message->n_bodies,
-                          (int)message->n_symbols,
-                          (int)message->n_mutations,
-                          bodies,
-                          decode_symbols(arena, message->symbols, message->n_symbols),
-                          mutations,
-                          message->ties_known};
-    return true;
+    return sp_source_parse(arena, message ? sp_message_pack(arena, message) : (sp_bytes){0}, source,
+                           error);
+}
+
+bool sp_dtype_decode(const char *name, sp_dtype *dtype, sp_error *error)
+{
+    *dtype = sp_dtype_parse(name);
+    return *dtype || sp_fail(error, SP_INVALID,
+                             "'%s' is no dtype; use PyTorch's name, such as float32", name);
+}
+
+const char *sp_op_decode(const char *name)
+{
+    static const char prefix[] = "torch.ops.";
+    return strncmp(name, prefix, sizeof prefix - 1) == 0 ? name + sizeof prefix - 1 : name;
+}
+
+sp_source_symbol sp_symbol_decode(const Shardplan__V1__Symbol *message)
+{
+    return (sp_source_symbol){message->name, message->example_case != 0, message->hint,
+                              message->min, message->upper_case ? message->max : INT64_MAX};
 }
 
 sp_graph_options sp_graph_options_decode(sp_arena *arena,
@@ -246,6 +84,14 @@ bool sp_graph_decode(sp_arena *arena, const Shardplan__V1__Graph *message,
 {
     sp_source source;
     return sp_source_decode(arena, message, &source, error) &&
+           sp_graph_build(arena, &source, options, graph, error);
+}
+
+bool sp_graph_parse(sp_arena *arena, sp_bytes message, const sp_graph_options *options,
+                    const sp_graph **graph, sp_error *error)
+{
+    sp_source source;
+    return sp_source_parse(arena, message, &source, error) &&
            sp_graph_build(arena, &source, options, graph, error);
 }
 

@@ -2,9 +2,19 @@
 #pragma once
 
 #include "daemon/planner/graph/build.h"
+#include "proto/message.h"
 #include "shardplan/v1/graph.pb-c.h"
 
-/* A missing graph is an error. */
+/* For a packed method: unpacks a request but for its field `graph`, which stays packed. */
+void *sp_graph_request_unpack(sp_arena *arena, const ProtobufCMessageDescriptor *type,
+                              sp_bytes request, sp_bytes *graph, sp_error *error);
+/* Reads a packed Graph. An empty one is an error. */
+bool sp_source_parse(sp_arena *arena, sp_bytes message, sp_source *source, sp_error *error);
+/* sp_source_parse, then sp_graph_build. */
+bool sp_graph_parse(sp_arena *arena, sp_bytes message, const sp_graph_options *options,
+                    const sp_graph **graph, sp_error *error);
+
+/* The same from a message that is unpacked, by packing it again. */
 bool sp_source_decode(sp_arena *arena, const Shardplan__V1__Graph *message, sp_source *source,
                       sp_error *error);
 /* `message` may be NULL. What it has no field for is left zeroed. */
@@ -14,6 +24,11 @@ sp_graph_options sp_graph_options_decode(sp_arena *arena,
 /* sp_source_decode, then sp_graph_build. */
 bool sp_graph_decode(sp_arena *arena, const Shardplan__V1__Graph *message,
                      const sp_graph_options *options, const sp_graph **graph, sp_error *error);
+
+bool sp_dtype_decode(const char *name, sp_dtype *dtype, sp_error *error);
+/* Without "torch.ops." */
+const char *sp_op_decode(const char *name);
+sp_source_symbol sp_symbol_decode(const Shardplan__V1__Symbol *message);
 
 /* For plans: tensors become Item.operand, and symbolic sizes are spelt canonically. */
 Shardplan__V1__Argument *sp_argument_encode(sp_arena *arena, sp_symbols *symbols,
