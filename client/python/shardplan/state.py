@@ -32,7 +32,8 @@ def named_state(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def stored_types(plan: plan_pb2.Plan, model: nn.Module) -> dict[int, plan_pb2.TensorType]:
     """By id, the type of each parameter and buffer that the plan reads."""
-    state, types = named_state(model), {}
+    state = named_state(model)
+    types: dict[int, plan_pb2.TensorType] = {}
     for _, target, kind in named_tensors(plan)[: len(plan.tensors)]:
         if kind.kind not in (kind.PARAMETER, kind.BUFFER):
             continue

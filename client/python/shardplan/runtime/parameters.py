@@ -80,7 +80,7 @@ class ParameterFlow:
         gathered = self._gathers.pop(edge).finish()
         if upcoming is not None:
             self.prefetch(upcoming)
-        return gathered[0] if handle is None else _Attach.apply(handle, gathered)  # type: ignore[no-any-return]
+        return gathered[0] if handle is None else _Attach.apply(handle, gathered)
 
     def expect(self, bucket: Bucket) -> None:
         """Marks the point of backward by which the bucket's gradients must have arrived."""

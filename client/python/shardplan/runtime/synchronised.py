@@ -270,7 +270,7 @@ def class_loss(call: Call, rewrite: plan_pb2.Rewrite) -> None:
         total_weight = x.new_zeros(())
         if reduction == _MEAN and row_weights is None:
             loss = loss.sum() / (math.prod(shape) // shape[class_dim])
-        elif reduction == _MEAN:
+        elif reduction == _MEAN and row_weights is not None:
             total_weight = reduce_count(row_weights.sum(dtype=_accumulator(x.dtype)), "sum")
             # Where no row counts, the loss is NaN but its gradient is 0, as in PyTorch.
             loss = loss.sum(dtype=total_weight.dtype) / total_weight

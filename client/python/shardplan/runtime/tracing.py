@@ -68,11 +68,11 @@ def run_in_graph(number: int, state: list[DTensor], arguments: list[Any]) -> lis
 @contextlib.contextmanager
 def _saved_tensors_hooks_allowed() -> Iterator[None]:
     """Tracing puts hooks off until run time. Ours must be traced, for the second gathers."""
-    before = torch._C._autograd._saved_tensors_hooks_set_tracing(False)  # type: ignore[attr-defined]
+    before = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
     try:
         yield
     finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(before)  # type: ignore[attr-defined]
+        torch._C._autograd._saved_tensors_hooks_set_tracing(before)
 
 
 # Transfers

@@ -1,6 +1,6 @@
 """The transport on the launcher's own process groups (NCCL, gloo)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +19,12 @@ _REDUCE_OPS = {
     "max": dist.ReduceOp.MAX,
     "min": dist.ReduceOp.MIN,
 }
-_COMBINE = {"sum": torch.add, "mean": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "mean": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class ProcessGroupTransport(Transport):
 
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__(mesh)
-        self._groups = {(): _Group(process_group(mesh, ()), [0], 0)}
+        self._groups: dict[tuple[int, ...], _Group] = {(): _Group(process_group(mesh, ()), [0], 0)}
         for axes in axis_sets(mesh):
             handle, ranks = process_group(mesh, axes), group_ranks(mesh, axes)
             in_order = dist.get_process_group_ranks(handle) if len(ranks) > 1 else ranks
