@@ -1,1 +1,2 @@
-cli_sources += files('commands.c')
+cli_sources += files('assemble.c', 'checkpoint.c', 'commands.c', 'job.c', 'layouts.c', 'paths.c',
+  'safetensors.c', 'staging.c')

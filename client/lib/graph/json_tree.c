@@ -168,6 +168,12 @@ const sp_tree *sp_tree_parser_finish(sp_tree_parser *parser, sp_error *error)
     return NULL;
 }
 
+const sp_tree *sp_tree_parse(sp_arena *arena, sp_bytes text, sp_error *error)
+{
+    sp_tree_parser *parser = sp_tree_parser_create(arena, arena);
+    return sp_tree_parser_feed(parser, text, error) ? sp_tree_parser_finish(parser, error) : NULL;
+}
+
 const sp_tree *sp_tree_get(const sp_tree *object, const char *key)
 {
     SP_TREE_EACH (member, object)

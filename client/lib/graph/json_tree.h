@@ -35,6 +35,8 @@ sp_tree_parser *sp_tree_parser_create(sp_arena *tree_arena, sp_arena *string_are
 bool sp_tree_parser_feed(sp_tree_parser *parser, sp_bytes piece, sp_error *error);
 /* NULL on failure. */
 const sp_tree *sp_tree_parser_finish(sp_tree_parser *parser, sp_error *error);
+/* All three at once. */
+const sp_tree *sp_tree_parse(sp_arena *arena, sp_bytes text, sp_error *error);
 
 /* NULL if there is none, or if it is null. */
 const sp_tree *sp_tree_get(const sp_tree *object, const char *key);

@@ -35,4 +35,12 @@ sp_span sp_indices_run(const sp_indices *indices, int64_t position);
 /* The lowest rank that holds `index` of `dim`. The ranks for an element's dimensions add up. */
 int sp_index_holder(const sp_distribution *tensor, int dim, int64_t index);
 
+typedef struct sp_location {
+    int rank;         /* sp_index_holder's */
+    int64_t position; /* in its local tensor */
+    int64_t run;      /* how many consecutive indices it holds from there */
+} sp_location;
+
+sp_location sp_index_locate(const sp_distribution *tensor, int dim, int64_t index);
+
 sp_extents sp_rank_shape(const sp_distribution *tensor, int rank);

@@ -282,16 +282,6 @@ static bool too_many(sp_error *error)
                    SP_MAX_TRANSFERS);
 }
 
-/* Who has `index`, where, and how many more in a row. */
-static int64_t locate(const sp_distribution *tensor, int dim, int64_t index, int *rank,
-                      int64_t *position)
-{
-    *rank = sp_index_holder(tensor, dim, index);
-    const sp_indices indices = sp_indices_of(tensor, *rank, dim);
-    *position = sp_indices_below(&indices, index);
-    return sp_indices_run(&indices, *position).length;
-}
-
 static bool cut_into_segments(sp_arena *arena, const sp_lowering *lowering, segment_list *sides,
                               sp_error *error)
 {
@@ -301,12 +291,12 @@ static bool cut_into_segments(sp_arena *arena, const sp_lowering *lowering, segm
         for (int64_t index = 0; index < shape->size[dim];) {
             if (cells * sides[dim].count >= SP_MAX_TRANSFERS)
                 return too_many(error);
-            segment *next = SP_PUSH(arena, &sides[dim]);
-            const int64_t held = locate(&lowering->from, dim, index, &next->holder, &next->held_at);
-            const int64_t wanted =
-                locate(&lowering->to, dim, index, &next->wanter, &next->wanted_at);
-            next->span = (sp_span){index, sp_min(held, wanted)};
-            index += next->span.length;
+            const sp_location held = sp_index_locate(&lowering->from, dim, index);
+            const sp_location wanted = sp_index_locate(&lowering->to, dim, index);
+            const sp_span span = {index, sp_min(held.run, wanted.run)};
+            *SP_PUSH(arena, &sides[dim]) =
+                (segment){span, held.rank, wanted.rank, held.position, wanted.position};
+            index += span.length;
         }
     }
     return true;

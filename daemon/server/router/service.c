@@ -6,6 +6,8 @@ static const sp_method methods[] = {
      sp_handle_find_route},
     {"/shardplan.v1.Router/ListTransfers", &shardplan__v1__transfers_request__descriptor,
      sp_handle_list_transfers},
+    {"/shardplan.v1.Router/PlanReshard", &shardplan__v1__reshard_request__descriptor,
+     sp_handle_plan_reshard},
     {0},
 };
 

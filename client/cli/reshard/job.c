@@ -1,0 +1,110 @@
+#include "client/cli/reshard/job.h"
+
+#include "base/checked.h"
+#include "proto/message.h"
+
+typedef Shardplan__V1__ReshardResponse__Tensor moved_tensor;
+
+enum { WIDEST_ELEMENT = 8 };
+
+typedef struct output_file {
+    sp_safetensors header;
+    int64_t data_size;
+} output_file;
+
+static bool fits_request(const moved_tensor *moved, size_t dims, int ranks)
+{
+    if (!moved->list || moved->targets > moved->list->n_shards ||
+        moved->n_offsets != moved->targets * dims)
+        return false;
+    for (size_t index = 0; index < moved->targets; index++)
+        if (moved->list->shards[index]->rank >= (uint32_t)ranks ||
+            moved->list->shards[index]->n_shape != dims)
+            return false;
+    return true;
+}
+
+/* Appends each new shard to its rank's file. Its span counts from the end of the header for now. */
+static void place_tensor(sp_arena *arena, const Shardplan__V1__StoredTensor *tensor,
+                         const moved_tensor *moved, output_file *outputs)
+{
+    const sp_dtype dtype = sp_dtype_parse(tensor->dtype);
+    for (size_t index = 0; index < moved->targets; index++) {
+        Shardplan__V1__Shard *shard = moved->list->shards[index];
+        output_file *output = &outputs[shard->rank];
+        int64_t bytes = sp_dtype_bytes(dtype);
+        for (size_t dim = 0; dim < shard->n_shape; dim++)
+            bytes = sp_saturating_mul(bytes, shard->shape[dim]);
+        *SP_PUSH(arena, &output->header.boxes) = (sp_stored_box){
+            .name = tensor->name,
+            .dtype = dtype,
+            .rank = (int)shard->n_shape,
+            .shape = shard->shape,
+            .offset = shard->n_shape ? moved->offsets + index * shard->n_shape : NULL,
+            .start = output->data_size,
+            .bytes = bytes};
+        shard->span = sp_message_new(arena, &shardplan__v1__file_span__descriptor);
+        shard->span->offset = output->data_size;
+        output->data_size = sp_saturating_add(output->data_size, bytes);
+    }
+}
+
+static void describe_output(sp_arena *arena, const sp_safetensors *input, output_file *output,
+                            int rank, int ranks, Shardplan__V1__JobFile *file)
+{
+    output->header.notes = input->notes;
+    output->header.sharded = ranks > 1;
+    output->header.file_count = ranks;
+    const sp_bytes header = sp_safetensors_header(arena, &output->header);
+    file->path = ranks == 1
+                     ? "model.safetensors"
+                     : sp_format(arena, "shard-%05d-model-00001-of-00001.safetensors", rank + 1);
+    file->output = true;
+    file->rank = (uint32_t)rank;
+    file->header = (ProtobufCBinaryData){header.length, (uint8_t *)header.data};
+    file->size = sp_saturating_add((int64_t)header.length, output->data_size);
+}
+
+bool sp_reshard_job(sp_arena *arena, const sp_checkpoint *checkpoint,
+                    const Shardplan__V1__ReshardResponse *moves, int ranks, Shardplan__V1__Job *job,
+                    sp_error *error)
+{
+    Shardplan__V1__StoredTensor *const *tensors = checkpoint->tensors.items;
+    const int count = checkpoint->tensors.count, inputs = checkpoint->files.count;
+    bool sound = moves->n_tensors == (size_t)count;
+    for (int index = 0; sound && index < count; index++)
+        sound = fits_request(moves->tensors[index], tensors[index]->n_shape, ranks);
+    if (!sound)
+        return sp_fail(error, SP_INTERNAL, "the daemon's transfers are not for these tensors");
+
+    /* Wide elements go first, so that every tensor is aligned. */
+    output_file *outputs = SP_NEW(arena, output_file, ranks);
+    for (int width = WIDEST_ELEMENT; width; width /= 2)
+        for (int index = 0; index < count; index++)
+            if (sp_dtype_bytes(sp_dtype_parse(tensors[index]->dtype)) == width)
+                place_tensor(arena, tensors[index], moves->tensors[index], outputs);
+
+    job->n_files = (size_t)inputs + (size_t)ranks;
+    job->files = sp_messages_new(arena, &shardplan__v1__job_file__descriptor, job->n_files);
+    for (int index = 0; index < inputs; index++) {
+        job->files[index]->path = checkpoint->files.items[index].real_path;
+        job->files[index]->size = checkpoint->files.items[index].size;
+    }
+    for (int rank = 0; rank < ranks; rank++)
+        describe_output(arena, &checkpoint->files.items[0].header, &outputs[rank], rank, ranks,
+                        job->files[inputs + rank]);
+
+    job->batch = sp_message_new(arena, &shardplan__v1__transfer_batch__descriptor);
+    job->batch->n_tensors = (size_t)count;
+    job->batch->tensors = SP_NEW(arena, Shardplan__V1__TensorTransfers *, count);
+    for (int index = 0; index < count; index++) {
+        const moved_tensor *moved = moves->tensors[index];
+        job->batch->tensors[index] = moved->list;
+        for (size_t at = 0; at < moved->targets; at++) {
+            Shardplan__V1__Shard *shard = moved->list->shards[at];
+            shard->span->file = (uint32_t)inputs + shard->rank;
+            shard->span->offset += (int64_t)job->files[shard->span->file]->header.len;
+        }
+    }
+    return true;
+}
