@@ -34,7 +34,8 @@ typedef struct sp_chunk_tensor {
 typedef struct sp_loop sp_loop;
 
 typedef struct sp_chunk_step {
-    int origin;
+    int origin;    /* the caller's node */
+    int copy;      /* not 0: it is no node, but makes this copy of a tensor for node `origin` */
     int signature; /* equal for steps that are alike */
     int operand_count, output_count;
     const int *operands, *outputs;
