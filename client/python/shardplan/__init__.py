@@ -10,9 +10,11 @@ from shardplan.errors import DaemonUnavailableError, InputError, MismatchError, 
 
 if TYPE_CHECKING:
     from shardplan.checking import check
+    from shardplan.chunking import chunk
     from shardplan.layout import Layout
     from shardplan.options import Options
     from shardplan.parallel import ParallelModule, parallelize
+    from shardplan.partitioning import partition
     from shardplan.planning import Plan, plan
 
 # Loaded on first use, because most of them import torch.
@@ -27,8 +29,8 @@ _MODULE_OF = {
     "redistribute": "ucx",
     "send_state_dict": "ucx",
     "receive_state_dict": "ucx",
-    "chunk": "_chunking",
-    "partition": "_partitioning",
+    "chunk": "chunking",
+    "partition": "partitioning",
 }
 
 __all__ = [
@@ -41,7 +43,9 @@ __all__ = [
     "Plan",
     "ShardplanError",
     "check",
+    "chunk",
     "parallelize",
+    "partition",
     "plan",
 ]
 

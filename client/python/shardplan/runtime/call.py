@@ -111,6 +111,8 @@ def factor_axes(rewrite: plan_pb2.Rewrite) -> tuple[int, ...]:
 def _kernel(name: str, arguments: Arguments) -> Kernel:
     if name in _VIEWS_THAT_NEED_STRIDES:
         return lambda given: given["self"].reshape(given["size"])
+    if name == "aten.view_as.default":
+        return lambda given: given["self"].reshape_as(given["other"])
     try:
         namespace, packet, overload = name.split(".")
         op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)

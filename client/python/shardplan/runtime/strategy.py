@@ -37,9 +37,10 @@ def bind_strategy(
     input_shapes: Sequence[Shape],
     output_shapes: Sequence[Shape],
     rank: Rank,
+    adapt: Callable[[Call], None] | None = None,
 ) -> LocalOp:
     """The differentiable function from a rank's operands to its outputs. The shapes are those of
-    the whole tensors."""
+    the whole tensors. `adapt` changes the call further, after the rewrites."""
     if any(rewrite.kind not in _REWRITES for rewrite in strategy.rewrites):
         raise ShardplanError(f"{strategy.op}: the plan needs a newer shardplan package")
     call = Call(strategy, rank, input_shapes, output_shapes)
@@ -47,6 +48,8 @@ def bind_strategy(
         for rewrite in strategy.rewrites:
             if rewrite.kind == kind:
                 apply(call, rewrite)
+    if adapt is not None:
+        adapt(call)
     return _with_operands(call)
 
 
