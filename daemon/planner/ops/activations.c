@@ -16,6 +16,12 @@ static void hardtanh_rule(sp_builder *b)
                "the limits of a uint8 tensor cannot be negative");
 }
 
+static void shrink_rule(sp_builder *b)
+{
+    sp_require(b, sp_arg_real(b, "lambd") >= 0, "lambd must not be negative");
+    sp_pointwise(b);
+}
+
 /* The kernel keeps a buffer as large as its input. */
 static void log_sigmoid_rule(sp_builder *b)
 {
@@ -56,7 +62,7 @@ static void glu_rule(sp_builder *b)
     sp_rule_save(x);
 }
 
-enum { WHOLE_CHANNELS = 1 };
+enum { WHOLE_CHANNELS = 1, SHIFTS = 2 };
 
 static void dropout_rule(sp_builder *b)
 {
@@ -71,7 +77,7 @@ static void dropout_rule(sp_builder *b)
     if (p < 1)
         sp_require_floating(b, x);
     sp_factor_set drawn = sp_rule_factors_of(x);
-    int mask_bytes = 1;
+    int mask_bytes = b->variant & SHIFTS ? sp_dtype_bytes(x->dtype) : 1;
     if (b->variant & WHOLE_CHANNELS) {
         sp_require_rank(b, x, 2, SP_MAX_RANK);
         drawn = sp_rule_factors_of_dim(x, 0) | sp_rule_factors_of_dim(x, 1);
@@ -122,7 +128,7 @@ static const sp_op_row rows[] = {
     {"softplus(Tensor self, Scalar beta=1, Scalar threshold=20)", sp_pointwise_rule, SMOOTH,
      .autocast = SP_AUTOCAST_FLOAT32},
     {"hardshrink(Tensor self, Scalar lambd=0.5)", sp_pointwise_rule, SMOOTH},
-    {"softshrink(Tensor self, Scalar lambd=0.5)", sp_pointwise_rule, SMOOTH},
+    {"softshrink(Tensor self, Scalar lambd=0.5)", shrink_rule, SMOOTH},
     {"log_sigmoid(Tensor self)", log_sigmoid_rule, SMOOTH},
     {"prelu(Tensor self, Tensor weight)", prelu_rule, .autocast = SP_AUTOCAST_LOWER},
     {"glu(Tensor self, int dim=-1)", glu_rule},
@@ -130,5 +136,8 @@ static const sp_op_row rows[] = {
     {"feature_dropout(Tensor input, float p, bool train)", dropout_rule, WHOLE_CHANNELS,
      .in_place = "feature_dropout_"},
     {"native_dropout(Tensor input, float p, bool? train)", native_dropout_rule},
+    {"alpha_dropout(Tensor input, float p, bool train)", dropout_rule, SHIFTS},
+    {"feature_alpha_dropout(Tensor input, float p, bool train)", dropout_rule,
+     WHOLE_CHANNELS | SHIFTS},
 };
 SP_FAMILY(activations, "Activations and dropout", rows);

@@ -4,6 +4,7 @@
 #include "base/text.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 const sp_argument *sp_arg(const sp_builder *b, const char *name)
@@ -188,6 +189,21 @@ void sp_require_index(sp_builder *b, const sp_tensor *t)
 {
     sp_require(b, !t || t->dtype == SP_INT64 || t->dtype == SP_INT32,
                "%s must be int64 or int32, not %s", t->name, sp_dtype_name(t->dtype));
+}
+
+void sp_require_no_gradient(sp_builder *b, const sp_tensor *t)
+{
+    sp_require(b, !t || !t->requires_grad, "%s must not require a gradient: detach it", t->name);
+}
+
+void sp_require_fits(sp_builder *b, const char *name, sp_dtype dtype)
+{
+    if (sp_dtype_class_of(dtype) != SP_INTEGRAL)
+        return;
+    const double value = sp_arg_real(b, name);
+    /* Loose by a factor of two, since PyTorch wraps small negative numbers into unsigned types. */
+    sp_require(b, fabs(value) < ldexp(1, 8 * sp_dtype_bytes(dtype)), "%s is %g, which no %s holds",
+               name, value, sp_dtype_name(dtype));
 }
 
 void sp_require_size(sp_builder *b, const sp_tensor *t, int dim, sp_size size)

@@ -71,10 +71,18 @@ static void account_memory(sp_builder *b, attention *a, sp_factor_set rows)
     if (b->outputs.count == 1)
         sp_rule_scratch(b, rows, sp_dtype_bytes(accumulator), SP_SCRATCH_SAVED);
     if (converts_mask)
-        sp_rule_scratch(b, sp_rule_factors_of(a->mask), sp_dtype_bytes(a->q->dtype),
-                        sp_rule_has_backward(b) ? SP_SCRATCH_SAVED : SP_SCRATCH_FORWARD);
+        sp_rule_intermediate(b, sp_rule_factors_of(a->mask), sp_dtype_bytes(a->q->dtype));
     else
         sp_rule_save(a->mask);
+}
+
+/* With an empty operand, PyTorch checks no sizes and returns zeros. */
+static bool is_degenerate(const attention *a)
+{
+    const bool empty =
+        sp_tensor_is_empty(a->q) || sp_tensor_is_empty(a->k) || sp_tensor_is_empty(a->v);
+    return empty && a->q->rank >= 2 && a->k->rank >= 2 && a->v->rank >= 2 &&
+           a->k->dtype == a->q->dtype && a->v->dtype == a->q->dtype;
 }
 
 enum { RETURNS_STATISTICS = 1 };
@@ -90,6 +98,11 @@ static void attention_rule(sp_builder *b)
                    a.mask->dtype == a.q->dtype,
                "attn_mask must be bool, float32 or of query's dtype");
     a.y = sp_rule_output(b, a.q->dtype);
+    if (!is_kernel && is_degenerate(&a)) {
+        for (int d = 0; d < a.q->rank; d++)
+            sp_rule_extend(b, a.y, d < a.q->rank - 1 ? a.q->size[d] : a.v->size[a.v->rank - 1]);
+        return;
+    }
     bind_batch(b, &a, is_kernel || sp_arg_flag(b, "enable_gqa"));
     const int length = sp_rule_carry(b, a.q, a.q->rank - 2, a.y,
                                      causal && is_kernel ? SP_FACTOR_WHOLE : SP_FACTOR_PASS);

@@ -267,12 +267,28 @@ void sp_rule_save_like(sp_builder *b, const sp_tensor *t, sp_dtype dtype)
     sp_rule_scratch(b, sp_rule_factors_of(t), sp_dtype_bytes(dtype), SP_SCRATCH_SAVED);
 }
 
+void sp_rule_intermediate(sp_builder *b, sp_factor_set factors, int element_bytes)
+{
+    sp_rule_scratch(b, factors, element_bytes,
+                    sp_rule_has_backward(b) ? SP_SCRATCH_SAVED : SP_SCRATCH_FORWARD);
+}
+
 bool sp_rule_has_backward(const sp_builder *b)
 {
     for (int i = 0; i < b->call->operand_count; i++)
         if (b->operands[i].requires_grad && !b->operands[i].rule.no_gradient)
             return true;
     return false;
+}
+
+sp_size sp_slice_bound(sp_builder *b, sp_size bound, sp_size size)
+{
+    if (sp_always(bound, INT64_MAX))
+        return size;
+    if (sp_at_least(b, bound, 0))
+        return sp_at_most(b, bound, size) ? bound : size;
+    const sp_size from_end = sp_plus(b, bound, size);
+    return sp_at_least(b, from_end, 0) ? from_end : sp_constant(0);
 }
 
 sp_size sp_tensor_elements(sp_builder *b, const sp_tensor *t, int first, int end)

@@ -87,6 +87,10 @@ void sp_require_rank(sp_builder *b, const sp_tensor *t, int least, int most);
 void sp_require_floating(sp_builder *b, const sp_tensor *t); /* or complex */
 void sp_require_same_dtype(sp_builder *b, const sp_tensor *t, const sp_tensor *other);
 void sp_require_index(sp_builder *b, const sp_tensor *t);
+/* For an operand that PyTorch cannot differentiate by. */
+void sp_require_no_gradient(sp_builder *b, const sp_tensor *t);
+/* That the number `name` can be written into a tensor of `dtype`. */
+void sp_require_fits(sp_builder *b, const char *name, sp_dtype dtype);
 void sp_require_size(sp_builder *b, const sp_tensor *t, int dim, sp_size size);
 /* "[2, s0]" */
 const char *sp_tensor_shape_text(sp_builder *b, const sp_tensor *t);
@@ -193,6 +197,8 @@ void sp_rule_save(sp_tensor *t);
 void sp_rule_save_for(sp_tensor *t, const sp_tensor *user);
 /* Backward needs a hidden tensor like `t`, in `dtype`. */
 void sp_rule_save_like(sp_builder *b, const sp_tensor *t, sp_dtype dtype);
+/* A hidden tensor that forward makes and backward, if there is one, needs. */
+void sp_rule_intermediate(sp_builder *b, sp_factor_set factors, int element_bytes);
 bool sp_rule_has_backward(const sp_builder *b);
 
 /* Sizes. Comparisons record guards, as in size.h. */
@@ -254,6 +260,8 @@ static inline const char *sp_show(sp_builder *b, sp_size x)
     return sp_size_text(b->symbols, x);
 }
 
+/* Where a slice's bound lies in a dimension of `size`, as Python reads it. */
+sp_size sp_slice_bound(sp_builder *b, sp_size bound, sp_size size);
 /* The product of t's sizes from dimension `first` to before `end`. */
 sp_size sp_tensor_elements(sp_builder *b, const sp_tensor *t, int first, int end);
 bool sp_tensor_is_empty(const sp_tensor *t);

@@ -45,6 +45,7 @@ static void fill_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0);
     sp_require_rank(b, sp_arg_tensor(b, "value"), 0, 0);
+    sp_require_fits(b, "value", x->dtype);
     sp_rule_elementwise(b, x, x->dtype);
 }
 
@@ -78,5 +79,8 @@ static const sp_op_row rows[] = {
     {"fill.Scalar(Tensor self, Scalar value)", fill_rule, .in_place = "fill_.Scalar"},
     {"fill.Tensor(Tensor self, Tensor value)", fill_rule, .in_place = "fill_.Tensor"},
     {"zero(Tensor self)", fill_rule, .in_place = "zero_"},
+    {"positive(Tensor self)", cast_rule},
+    {"conj(Tensor self)", cast_rule},
+    {"_conj(Tensor self)", cast_rule},
 };
 SP_FAMILY(casts, "Copies and casts", rows);

@@ -35,6 +35,11 @@ static int bind_channels(sp_builder *b, const convolution *c)
     sp_rule_bind(c->w, 1, c->transposed ? outputs : inputs);
     sp_rule_append_pair(b, c->y, group, outputs);
     sp_rule_align(b, c->bias, 0, c->y, c->channel);
+    if (channels.value == 0) { /* PyTorch then gives no channels, whatever the weight has */
+        c->y->size[c->channel] = channels;
+        c->y->rule.dim[c->channel].count = 0;
+        sp_rule_keep_whole(b, SP_ALL_FACTORS);
+    }
     sp_rule_no_empty_shard(b, sp_only(group) | sp_only(inputs) | sp_only(outputs));
     sp_rule_rewrite(b, SP_REWRITE_SCALE_ARGUMENT, sp_only(group), "groups");
     return inputs;
@@ -79,7 +84,9 @@ static void convolution_rule(sp_builder *b)
     sp_require_rank(b, c.x, stated ? stated + 1 : c.w->rank, c.w->rank);
     sp_require_rank(b, c.bias, 1, 1);
     sp_require_same_dtype(b, c.w, c.x);
-    sp_require_same_dtype(b, c.bias, c.x);
+    /* Of the other forms, some kernels convert the bias. */
+    if (stated && !(b->variant & TRANSPOSED) && sp_arg(b, "padding")->kind != SP_ARG_STRING)
+        sp_require_same_dtype(b, c.bias, c.x);
     c.spatial = c.w->rank - 2;
     c.channel = c.x->rank - c.spatial - 1;
     c.transposed = b->variant & TRANSPOSED || sp_arg_flag(b, "transposed");
@@ -138,5 +145,9 @@ static const sp_op_row rows[] = {
      "1, 1], SymInt[3] padding=[0, 0, 0], SymInt[3] output_padding=[0, 0, 0], SymInt groups=1, "
      "SymInt[3] dilation=[1, 1, 1])",
      convolution_rule, 3 | TRANSPOSED, .autocast = SP_AUTOCAST_LOWER},
+    {"_convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
+     "SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool benchmark, "
+     "bool deterministic, bool cudnn_enabled, bool allow_tf32)",
+     convolution_rule, .autocast = SP_AUTOCAST_LOWER},
 };
 SP_FAMILY(convolutions, "Convolutions", rows);

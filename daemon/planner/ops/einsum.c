@@ -117,7 +117,7 @@ static sp_factor_set count_steps(sp_builder *b, sp_tensor *const *operands, int 
         if (contracted)
             sp_rule_count_flops(b, left | contracted);
         if (i < count - 1)
-            sp_rule_scratch(b, left, sp_dtype_bytes(y->dtype), SP_SCRATCH_SAVED);
+            sp_rule_intermediate(b, left, sp_dtype_bytes(y->dtype));
         all_contracted |= contracted;
     }
     return all_contracted;

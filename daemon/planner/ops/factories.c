@@ -9,6 +9,10 @@ static void draw_if_random(sp_builder *b, const sp_tensor *y)
 {
     if (b->variant & ONLY_FLOATS)
         sp_require_floating(b, y);
+    sp_require_fits(b, "fill_value", y->dtype);
+    sp_require(b, sp_arg_real(b, "std") >= 0, "std must not be negative");
+    sp_require(b, !sp_arg_given(b, "lambd") || sp_arg_real(b, "lambd") > 0,
+               "lambd must be positive");
     if (b->variant & RANDOM)
         sp_rule_rewrite(b, SP_REWRITE_RANDOM, SP_ALL_FACTORS);
 }
@@ -20,6 +24,10 @@ static void make_sized(sp_builder *b, sp_dtype default_dtype)
     for (int d = 0; d < sizes.count; d++)
         sp_rule_append(b, y, sp_rule_factor(b, sizes.at[d], SP_FACTOR_PASS));
     sp_check_memory_format(b, y);
+    sp_require(b,
+               !sp_arg_given(b, "physical_layout") ||
+                   sp_arg_dims(b, "physical_layout", y->rank) == (1U << y->rank) - 1,
+               "physical_layout must list every dimension");
     if (sizes.count)
         sp_rule_rewrite(b, SP_REWRITE_LOCAL_SHAPE, SP_ALL_FACTORS, "size");
     draw_if_random(b, y);
@@ -102,6 +110,7 @@ static void arange_rule(sp_builder *b)
                       sp_arg(b, "end")->kind == SP_ARG_FLOAT ||
                       sp_arg(b, "step")->kind == SP_ARG_FLOAT;
     sp_tensor *y = sp_rule_output(b, sp_arg_dtype(b, "dtype", real ? SP_FLOAT32 : SP_INT64));
+    sp_require(b, y->dtype != SP_BOOL, "a range cannot be bool");
     append_positions(b, y, real ? real_range_length(b, y->dtype) : integer_range_length(b));
 }
 
@@ -114,7 +123,7 @@ static void linspace_rule(sp_builder *b)
 static void window_rule(sp_builder *b)
 {
     append_positions(b, sp_rule_output(b, sp_arg_dtype(b, "dtype", SP_FLOAT32)),
-                     sp_arg_size(b, "window_length"));
+                     sp_arg_size(b, b->call->arguments[0].name));
 }
 
 static void eye_rule(sp_builder *b)
@@ -128,6 +137,49 @@ static void permutation_rule(sp_builder *b)
 {
     sp_rule_extend(b, sp_rule_output(b, sp_arg_dtype(b, "dtype", SP_INT64)), sp_arg_size(b, "n"));
     sp_rule_rewrite(b, SP_REWRITE_RANDOM);
+}
+
+/* The strides are those of the whole tensor, so a shard is cut from it. */
+static void strided_rule(sp_builder *b)
+{
+    sp_tensor *model = sp_arg_tensor(b, "self");
+    if (model)
+        model->rule.meta_only = model->rule.no_gradient = true;
+    sp_tensor *y = sp_rule_output(b, sp_arg_dtype(b, "dtype", model ? model->dtype : SP_FLOAT32));
+    const sp_sizes sizes = sp_arg_sizes(b, "size");
+    sp_require(b, sp_arg_sizes(b, "stride").count == sizes.count,
+               "size and stride must have as many entries");
+    for (int d = 0; d < sizes.count; d++)
+        append_positions(b, y, sizes.at[d]);
+}
+
+/* One normal number for each element of the mean and the deviation. */
+static void normal_rule(sp_builder *b)
+{
+    sp_tensor *both[] = {sp_arg_at(b, 0), sp_arg_at(b, 1)};
+    sp_tensor *y = sp_rule_output(b, both[0]->dtype);
+    sp_rule_broadcast(b, both, 2, 0, y);
+    draw_if_random(b, y);
+}
+
+enum { UPPER = 8 };
+
+/* The row and the column of each element of a triangle. */
+static void triangle_indices_rule(sp_builder *b)
+{
+    const int64_t height = sp_arg_int(b, "row"), width = sp_arg_int(b, "col");
+    sp_require(b, height >= 0 && width >= 0 && sp_max(height, width) < INT32_MAX,
+               "row and col must be from 0 to %d", INT32_MAX - 1);
+    const int64_t offset = sp_min(sp_max(sp_arg_int(b, "offset"), -height - 1), width + 1);
+    /* Row r of the lower triangle has r + reach elements, but at least none and at most all. */
+    const int64_t reach = b->variant & UPPER ? offset : offset + 1;
+    const int64_t first = sp_min(sp_max(-reach, 0), height);
+    const int64_t full = sp_min(sp_max(width - reach, first), height);
+    const int64_t lower =
+        (full - first) * (first + full - 1 + 2 * reach) / 2 + (height - full) * width;
+    sp_tensor *y = sp_rule_output(b, sp_arg_dtype(b, "dtype", SP_INT64));
+    append_positions(b, y, sp_constant(2));
+    append_positions(b, y, sp_constant(b->variant & UPPER ? height * width - lower : lower));
 }
 
 static const sp_op_row rows[] = {
@@ -185,5 +237,44 @@ static const sp_op_row rows[] = {
     {"randperm(SymInt n, *, ScalarType? dtype=long, Layout? layout=None, Device? device=None, "
      "bool? pin_memory=None)",
      permutation_rule},
+    {"hamming_window(int window_length, *, " SP_TENSOR_OPTIONS ")", window_rule},
+    {"hamming_window.periodic(int window_length, bool periodic, *, " SP_TENSOR_OPTIONS ")",
+     window_rule},
+    {"blackman_window(int window_length, *, " SP_TENSOR_OPTIONS ")", window_rule},
+    {"blackman_window.periodic(int window_length, bool periodic, *, " SP_TENSOR_OPTIONS ")",
+     window_rule},
+    {"bartlett_window(int window_length, *, " SP_TENSOR_OPTIONS ")", window_rule},
+    {"bartlett_window.periodic(int window_length, bool periodic, *, " SP_TENSOR_OPTIONS ")",
+     window_rule},
+    {"fft_fftfreq(int n, float d=1.0, *, " SP_TENSOR_OPTIONS ")", window_rule},
+    {"logspace(Scalar start, Scalar end, int steps, float base=10.0, *, " SP_TENSOR_OPTIONS ")",
+     linspace_rule},
+    {"empty_strided(SymInt[] size, SymInt[] stride, *, " SP_TENSOR_OPTIONS ")", strided_rule},
+    {"new_empty_strided(Tensor self, SymInt[] size, SymInt[] stride, *, " SP_TENSOR_OPTIONS ")",
+     strided_rule},
+    {"empty_permuted(SymInt[] size, int[] physical_layout, *, " SP_TENSOR_OPTIONS ")", sized_rule},
+    {"randn.generator(SymInt[] size, *, Generator? generator, " SP_TENSOR_OPTIONS ")", sized_rule,
+     RANDOM | ONLY_FLOATS},
+    {"rand.generator(SymInt[] size, *, Generator? generator, " SP_TENSOR_OPTIONS ")", sized_rule,
+     RANDOM | ONLY_FLOATS},
+    {"randint_like(Tensor self, SymInt high, *, " SP_TENSOR_OPTIONS
+     ", MemoryFormat? memory_format=None)",
+     like_rule, RANDOM},
+    {"randint_like.low_dtype(Tensor self, SymInt low, SymInt high, *, " SP_TENSOR_OPTIONS
+     ", MemoryFormat? memory_format=None)",
+     like_rule, RANDOM},
+    {"normal.float_float(float mean, float std, SymInt[] size, *, Generator? "
+     "generator=None, " SP_TENSOR_OPTIONS ")",
+     sized_rule, RANDOM | ONLY_FLOATS},
+    {"normal.Tensor_float(Tensor mean, float std=1.0, *, Generator? generator=None)", normal_rule,
+     RANDOM | ONLY_FLOATS},
+    {"normal.Tensor_Tensor(Tensor mean, Tensor std, *, Generator? generator=None)", normal_rule,
+     RANDOM | ONLY_FLOATS},
+    {"tril_indices(int row, int col, int offset=0, *, ScalarType? dtype=long, Layout? layout=None, "
+     "Device? device=None, bool? pin_memory=None)",
+     triangle_indices_rule},
+    {"triu_indices(int row, int col, int offset=0, *, ScalarType? dtype=long, Layout? layout=None, "
+     "Device? device=None, bool? pin_memory=None)",
+     triangle_indices_rule, UPPER},
 };
 SP_FAMILY(factories, "New and random tensors", rows);

@@ -137,6 +137,8 @@ static bool run_rule(sp_builder *b, sp_inferred *inferred)
     b->call->op->row->rule(b);
     if (b->call->op->twin)
         write_in_place(b);
+    if (b->call->op->copies)
+        b->rule->alias = SP_ALIAS_NONE;
     *inferred = finish(b);
     return true;
 }

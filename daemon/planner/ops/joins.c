@@ -64,10 +64,9 @@ static sp_dtype common_dtype(sp_builder *b, sp_tensor *const *tensors, int count
     return dtype;
 }
 
-static void cat_rule(sp_builder *b)
+static void concatenate(sp_builder *b, sp_tensor **parts, int given, int64_t along)
 {
-    int given, count = 0;
-    sp_tensor **parts = sp_arg_tensors(b, "tensors", &given);
+    int count = 0;
     sp_tensor *y = sp_rule_output(b, common_dtype(b, parts, given));
     for (int i = 0; i < given; i++) {
         sp_require_rank(b, parts[i], 1, SP_MAX_RANK);
@@ -80,7 +79,7 @@ static void cat_rule(sp_builder *b)
         return;
     }
     sp_tensor *first = parts[0];
-    const int dim = sp_arg_dim(b, "dim", first->rank);
+    const int dim = sp_wrap_dim(b, along, first->rank);
     sp_rule_pass(b, first, 0, dim, y);
     sp_rule_extend(b, y, first->size[dim]);
     sp_rule_pass(b, first, dim + 1, first->rank, y);
@@ -94,6 +93,13 @@ static void cat_rule(sp_builder *b)
     if (!bind_parts(b, y, dim, parts, count))
         trace_parts(b, y, dim, parts, count);
     sp_rule_linear_in(b, parts, count);
+}
+
+static void cat_rule(sp_builder *b)
+{
+    int count;
+    sp_tensor **parts = sp_arg_tensors(b, "tensors", &count);
+    concatenate(b, parts, count, sp_arg_int(b, "dim"));
 }
 
 static void stack_rule(sp_builder *b)
@@ -111,6 +117,38 @@ static void stack_rule(sp_builder *b)
             sp_rule_align(b, parts[i], d, first, d);
     }
     sp_rule_linear_in(b, parts, count);
+}
+
+typedef enum stacking { HORIZONTAL, VERTICAL, DEPTHWISE, COLUMNS } stacking;
+
+/* t with dimensions of size 1 added, as NumPy's stacking functions do; its own start at `lead`. */
+static sp_tensor widened(const sp_tensor *t, stacking how, int *lead)
+{
+    static const int least_rank[] = {1, 2, 3, 2};
+    sp_tensor wide = *t;
+    *lead = t->rank < 2 && (how == VERTICAL || how == DEPTHWISE);
+    wide.rank = (int)sp_max(t->rank, least_rank[how]);
+    for (int d = 0; d < wide.rank; d++)
+        wide.size[d] = d >= *lead && d < *lead + t->rank ? t->size[d - *lead] : sp_constant(1);
+    return wide;
+}
+
+static void numpy_stack_rule(sp_builder *b)
+{
+    const stacking how = (stacking)b->variant;
+    int count;
+    sp_tensor **given = sp_arg_tensors(b, "tensors", &count);
+    sp_tensor *wide = SP_NEW(b->arena, sp_tensor, count);
+    sp_tensor **parts = SP_NEW(b->arena, sp_tensor *, count);
+    int *lead = SP_NEW(b->arena, int, count);
+    for (int i = 0; i < count; i++) {
+        wide[i] = widened(given[i], how, &lead[i]);
+        parts[i] = &wide[i];
+    }
+    concatenate(b, parts, count, how == DEPTHWISE ? 2 : how != VERTICAL && wide[0].rank > 1);
+    for (int i = 0; i < count; i++)
+        for (int d = 0; d < given[i]->rank; d++)
+            given[i]->rule.dim[d] = wide[i].rule.dim[lead[i] + d];
 }
 
 /* Passes all of x's dimensions but the one to split, which it returns. */
@@ -194,6 +232,34 @@ static void split_with_sizes_rule(sp_builder *b)
     end_split(b, x, dim, total.value > 0, name);
 }
 
+/* The first parts are one element longer, where the sections do not divide the size. */
+static void sections_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    const int dim = begin_split(b, x);
+    const sp_size count = sp_constant(sp_arg_int(b, "sections")), size = x->size[dim];
+    sp_require(b, count.value > 0, "sections must be positive");
+    const int64_t longer = sp_size_fix(b->symbols, sp_size_mod(b->symbols, size, count));
+    for (int64_t i = 0; i < count.value; i++)
+        add_part(b, x, dim, sp_plus(b, sp_over(b, size, count), sp_constant(i < longer)));
+    end_split(b, x, dim, longer == 0, NULL);
+}
+
+static void split_at_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    const int dim = begin_split(b, x);
+    const sp_sizes cuts = sp_arg_sizes(b, "indices");
+    const sp_size size = x->size[dim];
+    sp_size start = sp_constant(0);
+    for (int i = 0; i <= cuts.count; i++) {
+        const sp_size end = i < cuts.count ? sp_slice_bound(b, cuts.at[i], size) : size;
+        add_part(b, x, dim, sp_at_most(b, start, end) ? sp_minus(b, end, start) : sp_constant(0));
+        start = end;
+    }
+    end_split(b, x, dim, false, NULL);
+}
+
 static void unbind_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0), part = {0};
@@ -255,15 +321,25 @@ static const sp_op_row rows[] = {
     {"concat(Tensor[] tensors, int dim=0)", cat_rule},
     {"concatenate(Tensor[] tensors, int dim=0)", cat_rule},
     {"stack(Tensor[] tensors, int dim=0)", stack_rule},
-    {"split.Tensor(Tensor self, SymInt split_size, int dim=0)", split_rule},
+    {"split.Tensor(Tensor self, SymInt split_size, int dim=0)", split_rule,
+     .copying = "split_copy.Tensor"},
     {"chunk(Tensor self, int chunks, int dim=0)", chunk_rule},
-    {"split_with_sizes(Tensor self, SymInt[] split_sizes, int dim=0)", split_with_sizes_rule},
+    {"split_with_sizes(Tensor self, SymInt[] split_sizes, int dim=0)", split_with_sizes_rule,
+     .copying = "split_with_sizes_copy"},
     {"split.sizes(Tensor self, SymInt[] split_size, int dim=0)", split_with_sizes_rule},
-    {"unbind.int(Tensor self, int dim=0)", unbind_rule},
+    {"unbind.int(Tensor self, int dim=0)", unbind_rule, .copying = "unbind_copy.int"},
     {"repeat(Tensor self, SymInt[] repeats)", repeat_rule},
     {"tile(Tensor self, SymInt[] dims)", repeat_rule, PADS_REPEATS},
     {"repeat_interleave.self_int(Tensor self, SymInt repeats, int? dim=None, *, SymInt? "
      "output_size=None)",
      repeat_interleave_rule},
+    {"hstack(Tensor[] tensors)", numpy_stack_rule, HORIZONTAL},
+    {"vstack(Tensor[] tensors)", numpy_stack_rule, VERTICAL},
+    {"dstack(Tensor[] tensors)", numpy_stack_rule, DEPTHWISE},
+    {"column_stack(Tensor[] tensors)", numpy_stack_rule, COLUMNS},
+    {"unsafe_split.Tensor(Tensor self, SymInt split_size, int dim=0)", split_rule},
+    {"unsafe_chunk(Tensor self, int chunks, int dim=0)", chunk_rule},
+    {"tensor_split.sections(Tensor self, SymInt sections, int dim=0)", sections_rule},
+    {"tensor_split.indices(Tensor self, SymInt[] indices, int dim=0)", split_at_rule},
 };
 SP_FAMILY(joins, "Joins, splits and repeats", rows);

@@ -83,6 +83,11 @@ static void gather_rule(sp_builder *b)
     for (int d = 0; d < index->rank; d++)
         if (d != dim)
             sp_rule_align_index(b, x, index, d);
+    if (x->rank && index->rank && x->dtype != SP_BOOL) {
+        const sp_factor_set table = sp_only(sp_rule_dim(b, x, dim, SP_FACTOR_REDUCE));
+        sp_rule_rewrite(b, SP_REWRITE_MASKED_LOOKUP, table, "index");
+        sp_rule_no_empty_shard(b, table);
+    }
     x->rule.sparse_read = true;
     sp_rule_linear(b, x);
 }
@@ -176,35 +181,46 @@ static void one_hot_rule(sp_builder *b)
     sp_rule_extend(b, sp_rule_elementwise(b, x, SP_INT64), classes);
 }
 
-static sp_size count_of_selected(sp_builder *b, const sp_tensor *t)
+/* Indices into the flattened tensor. */
+static void take_rule(sp_builder *b)
 {
-    return sp_size_unknown(b->symbols, 0, sp_tensor_elements(b, t, 0, t->rank).value);
+    sp_tensor *x = sp_arg_at(b, 0), *index = sp_arg_at(b, 1);
+    sp_require(b, index->dtype == SP_INT64, "index must be int64");
+    sp_rule_elementwise(b, index, x->dtype);
+    x->rule.sparse_read = x->rule.saved = index->rule.saved = true;
+    sp_rule_linear(b, x);
 }
 
-static void nonzero_rule(sp_builder *b)
+/* Offsets count from the start of all indices, so only the table's columns can be split. The three
+ * results for backward are as on an accelerator; the CPU's kernels leave out or pad some. */
+static void embedding_bag_rule(sp_builder *b)
 {
-    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, SP_INT64);
-    sp_rule_extend(b, y, count_of_selected(b, x));
-    sp_rule_extend(b, y, sp_constant(x->rank));
-}
-
-/* One vector of positions for each dimension. */
-static void nonzero_columns_rule(sp_builder *b)
-{
-    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, SP_INT64);
-    sp_rule_append(b, y, sp_rule_factor(b, count_of_selected(b, x), SP_FACTOR_WHOLE));
-    for (int d = 1; d < x->rank; d++)
-        sp_rule_output_like(b, y, SP_INT64);
-}
-
-static void masked_select_rule(sp_builder *b)
-{
-    sp_tensor *both[] = {sp_arg_at(b, 0), sp_arg_at(b, 1)}, shape = {0};
-    sp_require(b, both[1]->dtype == SP_BOOL, "mask must be bool");
-    sp_rule_broadcast(b, both, 2, 0, &shape);
-    sp_rule_keep_whole(b, SP_ALL_FACTORS);
-    sp_rule_extend(b, sp_rule_output(b, both[0]->dtype), count_of_selected(b, &shape));
-    both[0]->rule.saved = both[1]->rule.saved = true;
+    enum { MODE_MAX = 2 };
+    sp_tensor *table = sp_arg_at(b, 0), *indices = sp_arg_at(b, 1), *offsets = sp_arg_at(b, 2);
+    sp_tensor *weights = sp_arg_tensor(b, "per_sample_weights");
+    sp_require_rank(b, table, 2, 2);
+    sp_require_floating(b, table);
+    sp_require_same_dtype(b, weights, table);
+    for (int i = 1; i < 3; i++) {
+        sp_require_rank(b, sp_arg_at(b, i), 1, 1);
+        sp_require_index(b, sp_arg_at(b, i));
+    }
+    const sp_size last = sp_constant(sp_arg_flag(b, "include_last_offset"));
+    const sp_dtype index = sp_promote(b, indices->dtype, offsets->dtype);
+    sp_tensor *y = sp_rule_output(b, table->dtype);
+    sp_rule_resize(b, offsets, 0, y, sp_minus(b, offsets->size[0], last));
+    sp_rule_no_empty_shard(b, sp_rule_pass(b, table, 1, 2, y));
+    sp_rule_along(b, indices, index, SP_ALL_DIMS, SP_FACTOR_WHOLE);
+    sp_rule_output_like(b, offsets, index);
+    if (sp_arg_int(b, "mode") == MODE_MAX)
+        sp_rule_output_like(b, y, index);
+    else
+        sp_rule_extend(b, sp_rule_output(b, index), sp_constant(0));
+    for (int i = 1; i < b->outputs.count; i++)
+        sp_rule_save(b->outputs.items[i]);
+    table->rule.sparse_read = indices->rule.saved = offsets->rule.saved = true;
+    sp_rule_save(weights);
+    sp_rule_save_for(table, weights);
 }
 
 static const sp_op_row rows[] = {
@@ -217,9 +233,14 @@ static const sp_op_row rows[] = {
     {"index.Tensor(Tensor self, Tensor?[] indices)", index_rule},
     {"_unsafe_index.Tensor(Tensor self, Tensor?[] indices)", index_rule},
     {"one_hot(Tensor self, int num_classes=-1)", one_hot_rule},
-    {"nonzero(Tensor self)", nonzero_rule},
-    {"nonzero_numpy(Tensor self)", nonzero_columns_rule},
-    {"where(Tensor condition)", nonzero_columns_rule},
-    {"masked_select(Tensor self, Tensor mask)", masked_select_rule},
+    {"take(Tensor self, Tensor index)", take_rule},
+    {"embedding_bag.padding_idx(Tensor weight, Tensor indices, Tensor offsets, bool "
+     "scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, bool "
+     "include_last_offset, int? padding_idx)",
+     embedding_bag_rule},
+    {"_embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, "
+     "int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool "
+     "include_last_offset=False, int padding_idx=-1)",
+     embedding_bag_rule},
 };
 SP_FAMILY(lookups, "Lookups", rows);

@@ -45,9 +45,14 @@ static void elementwise_loss_rule(sp_builder *b)
         for (int d = 0; d < both[0]->rank; d++)
             sp_require_size(b, both[1], d, both[0]->size[d]);
     }
+    sp_require(b, !sp_arg_given(b, "delta") || sp_arg_real(b, "delta") > 0,
+               "delta must be positive");
     sp_rule_broadcast(b, both, 2, 0, &losses);
     for (int i = 0; i < 2; i++) {
+        if (b->variant & FROM_LOGITS)
+            sp_require_floating(b, both[i]);
         sp_tensor *weight = sp_arg_tensor(b, i ? "pos_weight" : "weight");
+        sp_require_no_gradient(b, weight);
         sp_rule_align_broadcast(b, weight, &losses);
         sp_rule_save(weight);
         both[i]->rule.saved = !(b->variant & SAVES_DIFFERENCE);
@@ -76,7 +81,9 @@ static void index_target_loss(sp_builder *b, sp_tensor *x, sp_tensor *target, co
 {
     sp_require(b, target->dtype == SP_INT64 || target->dtype == SP_UINT8,
                "target must be int64, not %s", sp_dtype_name(target->dtype));
+    sp_require(b, target->dtype == SP_INT64 || x->rank <= 2, "target must be int64");
     sp_require_same_dtype(b, sp_arg_tensor(b, "weight"), x);
+    sp_require_no_gradient(b, sp_arg_tensor(b, "weight"));
     sp_require_rank(b, target, rows->rank, rows->rank ? rows->rank : 1);
     for (int d = 0; d < rows->rank; d++)
         sp_rule_align(b, target, d, rows, d);
@@ -85,10 +92,8 @@ static void index_target_loss(sp_builder *b, sp_tensor *x, sp_tensor *target, co
     const sp_factor_set summed = reduce_losses(b, rows, x->dtype);
     const bool is_mean = read_reduction(b) == LOSS_MEAN, logits = b->variant & FROM_LOGITS;
     const sp_factor_set counted = is_mean ? summed : 0;
-    if (sp_arg_real(b, "label_smoothing") > 0 || x->rank == 1) {
-        sp_rule_keep_whole(b, counted);
+    if (x->rank == 1)
         return;
-    }
     const sp_dtype accumulator = sp_accumulator_dtype(x->dtype);
     b->factors[classes].kind = SP_FACTOR_REDUCE;
     sp_rule_no_empty_shard(b, sp_only(classes));
@@ -96,8 +101,10 @@ static void index_target_loss(sp_builder *b, sp_tensor *x, sp_tensor *target, co
                     logits ? "logits" : "log_probabilities");
     for (int i = 0; logits && i < 2; i++) /* each row's maximum, and its sum of exponentials */
         sp_rule_exchange(b, sp_only(classes), sp_rule_factors_of(rows), 1, accumulator);
-    if (counted)
-        sp_rule_exchange(b, counted, 0, 1, accumulator);
+    /* The rows' total weight; each rank knows the weights of its own classes only. */
+    if (is_mean)
+        sp_rule_exchange(b, counted | (sp_arg_given(b, "weight") ? sp_only(classes) : 0), 0, 1,
+                         accumulator);
 }
 
 /* x[n, c, ...] scores each class c; the loss is over the other dimensions, its rows. */
@@ -113,8 +120,7 @@ static void class_loss_rule(sp_builder *b)
     const int classes = sp_rule_dim(b, x, class_dim, SP_FACTOR_WHOLE);
     sp_rule_pass(b, x, class_dim + 1, x->rank, &rows);
     sp_require_rank(b, weight, 1, 1);
-    if (weight)
-        sp_require_size(b, weight, 0, x->size[class_dim]);
+    sp_rule_align(b, weight, 0, x, class_dim);
 
     bool same_shape = target->rank == x->rank;
     for (int d = 0; same_shape && d < x->rank; d++)
@@ -132,9 +138,66 @@ static void class_loss_rule(sp_builder *b)
     }
     /* The log-probabilities, and in backward their gradient. */
     const int bytes = sp_dtype_bytes(x->dtype);
-    sp_rule_scratch(b, sp_rule_factors_of(x), bytes,
-                    sp_rule_has_backward(b) ? SP_SCRATCH_SAVED : SP_SCRATCH_FORWARD);
+    sp_rule_intermediate(b, sp_rule_factors_of(x), bytes);
     sp_rule_scratch(b, sp_rule_factors_of(x), bytes, SP_SCRATCH_BACKWARD);
+}
+
+static void ranking_loss_rule(sp_builder *b)
+{
+    sp_tensor *all[] = {sp_arg_at(b, 0), sp_arg_at(b, 1), sp_arg_at(b, 2)}, losses = {0};
+    const sp_dtype dtype = sp_floating_dtype(sp_result_type(b, all, 3));
+    for (int i = 1; i < 3; i++)
+        sp_require_rank(b, all[i], all[0]->rank, all[0]->rank);
+    sp_rule_broadcast(b, all, 3, 0, &losses);
+    sp_rule_save_like(b, &losses, dtype);
+    reduce_plain_losses(b, &losses, dtype);
+}
+
+enum { TRIPLET = 8 };
+
+/* A loss for each pair, or triplet, of vectors. */
+static void embedding_loss_rule(sp_builder *b)
+{
+    sp_tensor *all[] = {sp_arg_at(b, 0), sp_arg_at(b, 1), sp_arg_at(b, 2)}, rows = {0};
+    const int vectors = b->variant & TRIPLET ? 3 : 2;
+    sp_require_rank(b, all[0], 1, b->variant & TRIPLET ? SP_MAX_RANK : 2);
+    for (int i = 1; i < 3; i++)
+        sp_require_rank(b, all[i], all[0]->rank - (i == vectors), all[0]->rank - (i == vectors));
+    sp_rule_broadcast(b, all, vectors, 0, &rows);
+    sp_rule_keep_whole(b, sp_rule_factors_of_dim(&rows, --rows.rank));
+    if (vectors == 2)
+        sp_rule_align_broadcast(b, all[2], &rows);
+    for (int i = 0; i < vectors; i++)
+        sp_rule_save(all[i]);
+    reduce_plain_losses(b, &rows, sp_floating_dtype(sp_result_type(b, all, vectors)));
+}
+
+/* log_probs[time, batch, classes]. The batch can be split if the targets have a row each and the
+ * lengths are tensors. */
+static void ctc_loss_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *targets = sp_arg_at(b, 1), rows = {.name = "the batch"};
+    sp_require_floating(b, x);
+    sp_require_rank(b, x, 2, 3);
+    sp_require_rank(b, targets, 1, 2);
+    const sp_factor_set batch = sp_rule_pass(b, x, 1, x->rank - 1, &rows);
+    reduce_plain_losses(b, &rows, x->dtype);
+    for (int i = 1; i < 4 && batch; i++) {
+        sp_tensor *t = b->call->arguments[i].kind == SP_ARG_TENSOR ? sp_arg_at(b, i) : NULL;
+        if (t && t->rank == (i == 1 ? 2 : 1))
+            sp_rule_align(b, t, 0, &rows, 0);
+        else
+            sp_rule_keep_whole(b, batch);
+    }
+    sp_rule_no_empty_shard(b, batch);
+    sp_rule_save(x);
+    sp_rule_save(targets);
+    /* The forward variables: for each time, twice the longest target. */
+    if (targets->rank == 2)
+        sp_rule_scratch(b,
+                        batch | sp_only(sp_rule_dim(b, x, 0, SP_FACTOR_WHOLE)) |
+                            sp_only(sp_rule_dim(b, targets, 1, SP_FACTOR_WHOLE)),
+                        2 * sp_dtype_bytes(x->dtype), SP_SCRATCH_SAVED);
 }
 
 static const sp_op_row rows[] = {
@@ -160,5 +223,29 @@ static const sp_op_row rows[] = {
     {"binary_cross_entropy_with_logits(Tensor self, Tensor target, Tensor? weight=None, Tensor? "
      "pos_weight=None, int reduction=1)",
      elementwise_loss_rule, FROM_LOGITS | BROADCASTS, .autocast = SP_AUTOCAST_FLOAT32},
+    {"kl_div(Tensor self, Tensor target, int reduction=1, *, bool log_target=False)",
+     elementwise_loss_rule, BROADCASTS, .autocast = SP_AUTOCAST_FLOAT32},
+    {"soft_margin_loss(Tensor self, Tensor target, int reduction=1)", elementwise_loss_rule,
+     BROADCASTS, .autocast = SP_AUTOCAST_FLOAT32},
+    {"hinge_embedding_loss(Tensor self, Tensor target, float margin=1.0, int reduction=1)",
+     elementwise_loss_rule, BROADCASTS, .autocast = SP_AUTOCAST_FLOAT32},
+    {"poisson_nll_loss(Tensor input, Tensor target, bool log_input, bool full, float eps, int "
+     "reduction)",
+     elementwise_loss_rule, BROADCASTS, .autocast = SP_AUTOCAST_FLOAT32},
+    {"margin_ranking_loss(Tensor input1, Tensor input2, Tensor target, float margin=0.0, int "
+     "reduction=1)",
+     ranking_loss_rule, .autocast = SP_AUTOCAST_FLOAT32},
+    {"cosine_embedding_loss(Tensor input1, Tensor input2, Tensor target, float margin=0.0, int "
+     "reduction=1)",
+     embedding_loss_rule, .autocast = SP_AUTOCAST_FLOAT32},
+    {"triplet_margin_loss(Tensor anchor, Tensor positive, Tensor negative, float margin=1.0, float "
+     "p=2.0, float eps=1e-06, bool swap=False, int reduction=1)",
+     embedding_loss_rule, TRIPLET, .autocast = SP_AUTOCAST_FLOAT32},
+    {"ctc_loss.Tensor(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor "
+     "target_lengths, int blank=0, int reduction=1, bool zero_infinity=False)",
+     ctc_loss_rule},
+    {"ctc_loss.IntList(Tensor log_probs, Tensor targets, int[] input_lengths, int[] "
+     "target_lengths, int blank=0, int reduction=1, bool zero_infinity=False)",
+     ctc_loss_rule},
 };
 SP_FAMILY(losses, "Losses", rows);

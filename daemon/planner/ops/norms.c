@@ -5,6 +5,7 @@ enum {
     RETURNS_STATISTICS = 1, /* the mean and the inverse deviation are outputs */
     ROOT_MEAN_SQUARE = 2,
     RETURNS_RUNNING = 4, /* the new running statistics are outputs, and the operands unchanged */
+    DIFFERENTIABLE_STATISTICS = 8,
 };
 
 /* Kernels take a low-precision input with float32 parameters. */
@@ -23,7 +24,8 @@ static void keep_statistics(sp_builder *b, const sp_tensor *shape, sp_dtype dtyp
             continue;
         }
         sp_tensor *statistic = sp_rule_output_like(b, shape, dtype);
-        statistic->detached = statistic->rule.saved = true;
+        statistic->detached = !(b->variant & DIFFERENTIABLE_STATISTICS);
+        statistic->rule.saved = true;
     }
 }
 
@@ -66,6 +68,14 @@ static void layer_norm_rule(sp_builder *b)
         sp_rule_save_like(b, x, sp_accumulator_dtype(x->dtype));
 }
 
+static void check_running_statistic(sp_builder *b, const sp_tensor *t)
+{
+    sp_require_rank(b, t, 1, 1);
+    if (!sp_arg_given(b, "use_input_stats")) /* instance_norm converts them */
+        sp_require_floating(b, t);
+    sp_require_no_gradient(b, t);
+}
+
 /* Binds the parameters and running statistics to x's channels. Returns the first that is there. */
 static const sp_tensor *bind_per_channel(sp_builder *b, const sp_tensor *x)
 {
@@ -78,11 +88,13 @@ static const sp_tensor *bind_per_channel(sp_builder *b, const sp_tensor *x)
         first = first ? first : t;
         if (t->rank == 1)
             sp_rule_align(b, t, 0, x, 1);
+        else
+            sp_rule_keep_whole(b, sp_rule_factors_of_dim(x, 1));
         sp_require(b, sp_equal(b, sp_tensor_elements(b, t, 0, t->rank), x->size[1]),
                    "%s %s must have one element for each of the %s channels", t->name,
                    sp_tensor_shape_text(b, t), sp_show(b, x->size[1]));
-        if (t->rank != 1)
-            sp_rule_keep_whole(b, sp_rule_factors_of_dim(x, 1));
+        if (i >= 2 && !sp_tensor_is_empty(x))
+            check_running_statistic(b, t);
         t->rule.saved = i != 1;
         t->rule.no_gradient = i >= 2;
     }
@@ -107,6 +119,10 @@ static void batch_norm_rule(sp_builder *b)
     sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype), channels = {0};
     const bool training = sp_arg_flag(b, "training");
     sp_require_floating(b, x);
+    if (x->rank == 1 && sp_tensor_is_empty(x) && !(b->variant & RETURNS_STATISTICS)) {
+        sp_rule_pass(b, x, 0, 1, y);
+        return;
+    }
     sp_require_rank(b, x, 2, SP_MAX_RANK);
     const bool synchronised = training && !(b->variant & RETURNS_RUNNING);
     const sp_factor_kind spatial = training ? SP_FACTOR_WHOLE : SP_FACTOR_PASS;
@@ -162,7 +178,9 @@ static void restate_sizes(sp_builder *b, const sp_tensor *x, int batch, int grou
 {
     sp_require_size(b, x, 0, sp_arg_size(b, "N"));
     sp_require_size(b, x, 1, sp_arg_size(b, "C"));
-    sp_require(b, sp_equal(b, sp_tensor_elements(b, x, 2, x->rank), sp_arg_size(b, "HxW")),
+    sp_require(b,
+               sp_tensor_is_empty(x) ||
+                   sp_equal(b, sp_tensor_elements(b, x, 2, x->rank), sp_arg_size(b, "HxW")),
                "HxW does not match input %s", sp_tensor_shape_text(b, x));
     sp_rule_rewrite(b, SP_REWRITE_SCALE_ARGUMENT, sp_only(batch), "N");
     sp_rule_rewrite(b, SP_REWRITE_SCALE_ARGUMENT, sp_only(group), "C");
@@ -244,7 +262,7 @@ static const sp_op_row rows[] = {
      group_norm_rule, .autocast = SP_AUTOCAST_FLOAT32},
     {"native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt "
      "HxW, int group, float eps)",
-     group_norm_rule, RETURNS_STATISTICS},
+     group_norm_rule, RETURNS_STATISTICS | DIFFERENTIABLE_STATISTICS},
     {"_weight_norm(Tensor v, Tensor g, int dim=0)", weight_norm_rule},
 };
 SP_FAMILY(norms, "Normalisation", rows);

@@ -1,4 +1,4 @@
-/* Arithmetic, comparison and selection, element by element. */
+/* Arithmetic, element by element. */
 #include "daemon/planner/ops/pointwise.h"
 
 #include <string.h>
@@ -140,46 +140,9 @@ static void complex_rule(sp_builder *b)
     y->dtype = sp_complex_dtype(y->dtype);
 }
 
-/* A number that is 0 adds nothing to a partial sum, so it is left out of the linear set. */
-static sp_tensor *unless_zero(sp_builder *b, sp_tensor *t)
-{
-    const bool is_zero =
-        t->is_number && sp_arg_real(b, t->name) == 0 && !sp_arg_size(b, t->name).expr;
-    return is_zero ? NULL : t;
-}
-
-static void where_rule(sp_builder *b)
-{
-    sp_tensor *all[] = {sp_arg_at(b, 0), sp_arg_at(b, 1), sp_arg_at(b, 2)}, *condition = all[0];
-    sp_require(b, condition->dtype == SP_BOOL || condition->dtype == SP_UINT8,
-               "condition must be bool, not %s", sp_dtype_name(condition->dtype));
-    sp_rule_broadcast(b, all, 3, 0, sp_rule_output(b, sp_result_type(b, all + 1, 2)));
-    sp_rule_save(condition);
-    sp_rule_linear(b, unless_zero(b, all[1]), unless_zero(b, all[2]));
-}
-
-static void masked_fill_rule(sp_builder *b)
-{
-    sp_tensor *x = sp_arg_at(b, 0), *mask = sp_arg_at(b, 1), *value = sp_arg_at(b, 2);
-    sp_require(b, mask->dtype == SP_BOOL, "mask must be bool, not %s", sp_dtype_name(mask->dtype));
-    sp_require_rank(b, value, 0, 0);
-    sp_rule_broadcast(b, (sp_tensor *[]){x, mask}, 2, 0, sp_rule_output(b, x->dtype));
-    sp_rule_save(mask);
-    sp_rule_linear(b, x, unless_zero(b, value));
-}
-
-/* Each element is looked up in the second operand, which is needed whole. */
-static void search_rule(sp_builder *b)
-{
-    const sp_dtype index = sp_arg_flag(b, "out_int32") ? SP_INT32 : SP_INT64;
-    sp_require_rank(b, sp_arg_tensor(b, "boundaries"), 1, 1);
-    sp_rule_elementwise(b, sp_arg_at(b, 0), b->variant & TO_BOOL ? SP_BOOL : index);
-}
-
 enum {
     MATH = TO_FLOAT | SAVES_OPERANDS,
     MATH_FROM_RESULT = TO_FLOAT | SAVES_RESULT,
-    ORDERING = TO_BOOL | NO_COMPLEX,
     EXTREME = NO_COMPLEX | SAVES_OPERANDS,
     ROUNDING = NO_BOOL | NO_COMPLEX,
 };
@@ -207,7 +170,8 @@ static const sp_op_row rows[] = {
      .in_place = "div_.Scalar_mode"},
     {"true_divide.Tensor(Tensor self, Tensor other)", divide_rule,
      .in_place = "true_divide_.Tensor"},
-    {"floor_divide(Tensor self, Tensor other)", sp_pointwise_rule, ROUNDING},
+    {"floor_divide(Tensor self, Tensor other)", sp_pointwise_rule, ROUNDING,
+     .in_place = "floor_divide_.Tensor"},
     {"floor_divide.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, ROUNDING,
      .in_place = "floor_divide_.Scalar"},
     {"remainder.Tensor(Tensor self, Tensor other)", remainder_rule, ROUNDING,
@@ -315,76 +279,56 @@ static const sp_op_row rows[] = {
     {"clamp_max(Tensor self, Scalar max)", clamp_rule, EXTREME, .in_place = "clamp_max_"},
     {"clamp_max.Tensor(Tensor self, Tensor max)", clamp_rule, EXTREME,
      .in_place = "clamp_max_.Tensor"},
-    {"eq.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, TO_BOOL, .in_place = "eq_.Tensor"},
-    {"eq.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, TO_BOOL, .in_place = "eq_.Scalar"},
-    {"ne.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, TO_BOOL, .in_place = "ne_.Tensor"},
-    {"ne.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, TO_BOOL, .in_place = "ne_.Scalar"},
-    {"lt.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, ORDERING, .in_place = "lt_.Tensor"},
-    {"lt.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, ORDERING, .in_place = "lt_.Scalar"},
-    {"le.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, ORDERING, .in_place = "le_.Tensor"},
-    {"le.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, ORDERING, .in_place = "le_.Scalar"},
-    {"gt.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, ORDERING, .in_place = "gt_.Tensor"},
-    {"gt.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, ORDERING, .in_place = "gt_.Scalar"},
-    {"ge.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, ORDERING, .in_place = "ge_.Tensor"},
-    {"ge.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, ORDERING, .in_place = "ge_.Scalar"},
-    {"greater.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, ORDERING,
-     .in_place = "greater_.Tensor"},
-    {"greater.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, ORDERING,
-     .in_place = "greater_.Scalar"},
-    {"isnan(Tensor self)", sp_pointwise_rule, TO_BOOL},
-    {"isinf(Tensor self)", sp_pointwise_rule, TO_BOOL},
-    {"isfinite(Tensor self)", sp_pointwise_rule, TO_BOOL},
-    {"logical_not(Tensor self)", sp_pointwise_rule, TO_BOOL, .in_place = "logical_not_"},
-    {"logical_and(Tensor self, Tensor other)", sp_pointwise_rule, TO_BOOL,
-     .in_place = "logical_and_"},
-    {"logical_or(Tensor self, Tensor other)", sp_pointwise_rule, TO_BOOL,
-     .in_place = "logical_or_"},
-    {"logical_xor(Tensor self, Tensor other)", sp_pointwise_rule, TO_BOOL,
-     .in_place = "logical_xor_"},
-    {"isneginf(Tensor self)", sp_pointwise_rule, ORDERING},
-    {"isposinf(Tensor self)", sp_pointwise_rule, ORDERING},
-    {"signbit(Tensor self)", sp_pointwise_rule, ORDERING},
-    {"bitwise_not(Tensor self)", sp_pointwise_rule, BITS, .in_place = "bitwise_not_"},
-    {"bitwise_and.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, BITS,
-     .in_place = "bitwise_and_.Tensor"},
-    {"bitwise_and.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, BITS,
-     .in_place = "bitwise_and_.Scalar"},
-    {"bitwise_or.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, BITS,
-     .in_place = "bitwise_or_.Tensor"},
-    {"bitwise_or.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, BITS,
-     .in_place = "bitwise_or_.Scalar"},
-    {"bitwise_xor.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, BITS,
-     .in_place = "bitwise_xor_.Tensor"},
-    {"bitwise_xor.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, BITS,
-     .in_place = "bitwise_xor_.Scalar"},
-    {"__and__.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, BITS,
-     .in_place = "__iand__.Tensor"},
-    {"__and__.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, BITS,
-     .in_place = "__iand__.Scalar"},
-    {"__or__.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, BITS,
-     .in_place = "__ior__.Tensor"},
-    {"__or__.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, BITS,
-     .in_place = "__ior__.Scalar"},
-    {"__xor__.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, BITS,
-     .in_place = "__ixor__.Tensor"},
-    {"__xor__.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, BITS,
-     .in_place = "__ixor__.Scalar"},
-    {"__lshift__.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, BITS | NO_BOOL},
-    {"__lshift__.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, BITS | NO_BOOL},
-    {"__rshift__.Scalar(Tensor self, Scalar other)", sp_pointwise_rule, BITS | NO_BOOL},
-    {"__rshift__.Tensor(Tensor self, Tensor other)", sp_pointwise_rule, BITS | NO_BOOL},
-    {"where.self(Tensor condition, Tensor self, Tensor other)", where_rule},
-    {"where.ScalarSelf(Tensor condition, Scalar self, Tensor other)", where_rule},
-    {"where.ScalarOther(Tensor condition, Tensor self, Scalar other)", where_rule},
-    {"where.Scalar(Tensor condition, Scalar self, Scalar other)", where_rule},
-    {"masked_fill.Scalar(Tensor self, Tensor mask, Scalar value)", masked_fill_rule,
-     .in_place = "masked_fill_.Scalar"},
-    {"masked_fill.Tensor(Tensor self, Tensor mask, Tensor value)", masked_fill_rule,
-     .in_place = "masked_fill_.Tensor"},
-    {"bucketize.Tensor(Tensor self, Tensor boundaries, *, bool out_int32=False, bool right=False)",
-     search_rule},
-    {"isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, bool "
-     "invert=False)",
-     search_rule, TO_BOOL},
+    {"arcsin(Tensor self)", sp_pointwise_rule, MATH},
+    {"arccos(Tensor self)", sp_pointwise_rule, MATH},
+    {"arctan(Tensor self)", sp_pointwise_rule, MATH},
+    {"arcsinh(Tensor self)", sp_pointwise_rule, MATH},
+    {"arccosh(Tensor self)", sp_pointwise_rule, MATH},
+    {"arctanh(Tensor self)", sp_pointwise_rule, MATH},
+    {"i0(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_i0(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_i0e(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_i1(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_i1e(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_erf(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_erfc(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_erfcx(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_erfinv(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_entr(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_ndtr(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_log_ndtr(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_gammaln(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_digamma(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_log1p(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_sinc(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_expit(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT},
+    {"special_expm1(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT},
+    {"special_exp2(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT},
+    {"special_ndtri(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT},
+    {"deg2rad(Tensor self)", sp_pointwise_rule, TO_FLOAT | NO_COMPLEX | ADDITIVE},
+    {"rad2deg(Tensor self)", sp_pointwise_rule, TO_FLOAT | NO_COMPLEX | ADDITIVE},
+    {"sgn(Tensor self)", sp_pointwise_rule, SAVES_OPERANDS | SAVES_RESULT},
+    {"negative(Tensor self)", sp_pointwise_rule, ADDITIVE | NO_BOOL},
+    {"absolute(Tensor self)", sp_pointwise_rule, TO_REAL | NO_BOOL | SAVES_OPERANDS},
+    {"subtract.Tensor(Tensor self, Tensor other, *, Scalar alpha=1)", subtract_rule, ADDITIVE},
+    {"multiply.Scalar(Tensor self, Scalar other)", multiply_rule},
+    {"divide.Tensor(Tensor self, Tensor other)", divide_rule},
+    {"divide.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode)", divide_rule},
+    {"true_divide.Scalar(Tensor self, Scalar other)", divide_rule},
+    {"remainder.Scalar_Tensor(Scalar self, Tensor other)", remainder_rule, ROUNDING},
+    {"clip.Tensor(Tensor self, Tensor? min=None, Tensor? max=None)", clamp_rule, EXTREME},
+    {"arctan2(Tensor self, Tensor other)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"xlogy.Scalar_Other(Tensor self, Scalar other)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"special_xlog1py(Tensor self, Tensor other)", sp_pointwise_rule, MATH | NO_COMPLEX},
+    {"logaddexp2(Tensor self, Tensor other)", sp_pointwise_rule, FLOATS | SAVES_OPERANDS},
+    {"hypot(Tensor self, Tensor other)", sp_pointwise_rule,
+     FLOATS | NO_COMPLEX | SAVES_OPERANDS | SAVES_RESULT},
+    {"copysign.Tensor(Tensor self, Tensor other)", sp_pointwise_rule,
+     MATH | NO_COMPLEX | SAVES_RESULT},
+    {"copysign.Scalar(Tensor self, Scalar other)", sp_pointwise_rule,
+     MATH | NO_COMPLEX | SAVES_RESULT},
+    {"conj_physical(Tensor self)", sp_pointwise_rule, ADDITIVE},
+    {"gcd(Tensor self, Tensor other)", sp_pointwise_rule, BITS | NO_BOOL},
+    {"lcm(Tensor self, Tensor other)", sp_pointwise_rule, BITS | NO_BOOL},
 };
-SP_FAMILY(pointwise, "Arithmetic and comparison", rows);
+SP_FAMILY(pointwise, "Arithmetic", rows);

@@ -13,14 +13,14 @@ static int spatial_rank(const sp_builder *b)
     return (int)(b->variant & SPATIAL_MASK);
 }
 
-/* x with its spatial dimensions resized. Only a batch dimension may be empty. */
-static sp_tensor *resample(sp_builder *b, sp_tensor *x, const sp_size *sizes)
+/* x with its spatial dimensions resized. None from `filled_from` on may be empty. */
+static sp_tensor *resample(sp_builder *b, sp_tensor *x, const sp_size *sizes, int filled_from)
 {
     sp_tensor *y = sp_rule_output(b, x->dtype);
     const int first = x->rank - spatial_rank(b);
-    for (int d = first >= 2 ? 1 : 0; d < x->rank; d++)
-        sp_require(b, x->size[d].value > 0 || (b->variant & MAY_BE_MEAN && d < first),
-                   "only the batch of %s %s may be empty", x->name, sp_tensor_shape_text(b, x));
+    for (int d = filled_from; d < x->rank; d++)
+        sp_require(b, x->size[d].value > 0, "dimension %d of %s %s must not be empty", d, x->name,
+                   sp_tensor_shape_text(b, x));
     sp_rule_pass(b, x, 0, first, y);
     for (int d = first; d < x->rank; d++)
         sp_rule_resize(b, x, d, y, sizes[d - first]);
@@ -34,8 +34,7 @@ static void finish_pool(sp_builder *b, sp_tensor *x, const sp_tensor *y)
     if (b->variant & INDICES)
         sp_rule_save(sp_rule_output_like(b, y, SP_INT64));
     else if (b->variant & MAXIMUM)
-        sp_rule_scratch(b, sp_rule_factors_of(y), sizeof(int64_t),
-                        x->requires_grad ? SP_SCRATCH_SAVED : SP_SCRATCH_FORWARD);
+        sp_rule_intermediate(b, sp_rule_factors_of(y), sizeof(int64_t));
     else
         sp_rule_linear(b, x);
 }
@@ -77,7 +76,9 @@ static void pool_rule(sp_builder *b)
             sp_require(b, sp_at_most(b, sp_arg_spatial(b, "kernel_size", 3, 1, NULL)[i], size),
                        "the kernel is larger than self %s", sp_tensor_shape_text(b, x));
     }
-    finish_pool(b, x, resample(b, x, sizes));
+    sp_require(b, b->variant & MAXIMUM || sp_is_floating(x->dtype) || x->dtype == SP_INT64,
+               "self must be floating point or int64, not %s", sp_dtype_name(x->dtype));
+    finish_pool(b, x, resample(b, x, sizes, x->rank - spatial - 1));
 }
 
 static const sp_size *output_size(sp_builder *b)
@@ -97,11 +98,12 @@ static void adaptive_pool_rule(sp_builder *b)
     bool is_mean = b->variant & MAY_BE_MEAN;
     for (int i = 0; i < spatial; i++)
         is_mean = is_mean && sp_always(sizes[i], 1);
-    sp_require_rank(b, x, is_mean && spatial == 2 ? 2 : spatial + 1,
-                    is_mean && spatial == 2 ? SP_MAX_RANK : spatial + 2);
+    const bool any_batch = is_mean && spatial > 1;
+    sp_require_rank(b, x, spatial + !any_batch, any_batch ? SP_MAX_RANK : spatial + 2);
     if (is_mean)
         sp_require_floating(b, x);
-    finish_pool(b, x, resample(b, x, sizes));
+    const int filled_from = is_mean ? x->rank : b->variant & MAXIMUM ? 1 : x->rank - spatial;
+    finish_pool(b, x, resample(b, x, sizes, filled_from));
     x->rule.saved = !is_mean;
 }
 
@@ -137,7 +139,20 @@ static void upsample_rule(sp_builder *b)
             by_scale ? scaled_size(b, x->size[2 + i], &scales->list.items[i]) : output_size(b)[i];
         sp_require(b, sizes[i].value > 0, "the result's spatial sizes must be positive");
     }
-    resample(b, x, sizes);
+    resample(b, x, sizes, 1);
+    sp_rule_linear(b, x);
+}
+
+static void unpool_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *indices = sp_arg_at(b, 1);
+    sp_require_rank(b, x, 3, 4);
+    sp_require_rank(b, indices, x->rank, x->rank);
+    sp_require(b, indices->dtype == SP_INT64, "indices must be int64");
+    resample(b, x, output_size(b), 1);
+    for (int d = 0; d < x->rank; d++)
+        sp_rule_align(b, indices, d, x, d);
+    sp_rule_save(indices);
     sp_rule_linear(b, x);
 }
 
@@ -300,5 +315,11 @@ static const sp_op_row rows[] = {
     {"grid_sampler_2d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool "
      "align_corners)",
      grid_sample_rule},
+    {"grid_sampler_3d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool "
+     "align_corners)",
+     grid_sample_rule},
+    {"_upsample_nearest_exact3d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors)",
+     upsample_rule, 3, .autocast = SP_AUTOCAST_FLOAT32},
+    {"max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size)", unpool_rule, 2},
 };
 SP_FAMILY(pooling, "Pooling and resampling", rows);

@@ -18,6 +18,14 @@ static void finish_product(sp_builder *b, sp_tensor *x, sp_tensor *w, sp_tensor 
     sp_rule_save_for(w, x);
 }
 
+/* Sums over one dimension of each. */
+static sp_factor_set contract(sp_builder *b, sp_tensor *x, int x_dim, sp_tensor *w, int w_dim)
+{
+    const int factor = sp_rule_dim(b, x, x_dim, SP_FACTOR_REDUCE);
+    sp_rule_align(b, w, w_dim, x, x_dim);
+    return sp_only(factor);
+}
+
 /* y[..., n] = x[..., k] · w[n, k] + bias[n] */
 static void linear_rule(sp_builder *b)
 {
@@ -32,9 +40,7 @@ static void linear_rule(sp_builder *b)
     sp_tensor *y = sp_rule_output(b, x->dtype);
     sp_rule_pass(b, x, 0, last, y);
     sp_rule_pass(b, w, 0, w->rank - 1, y);
-    const int k = sp_rule_dim(b, x, last, SP_FACTOR_REDUCE);
-    sp_rule_bind(w, w->rank - 1, k);
-    finish_product(b, x, w, bias, sp_only(k));
+    finish_product(b, x, w, bias, contract(b, x, last, w, w->rank - 1));
     b->rule->named_weight = 1;
 }
 
@@ -48,9 +54,7 @@ static void multiply(sp_builder *b, sp_tensor *x, sp_tensor *w, sp_tensor *bias)
         sp_rule_carry(b, x, x->rank - 2, y, SP_FACTOR_PASS);
     if (w->rank > 1)
         sp_rule_carry(b, w, w->rank - 1, y, SP_FACTOR_PASS);
-    const int k = sp_rule_dim(b, x, x->rank - 1, SP_FACTOR_REDUCE);
-    sp_rule_align(b, w, w->rank > 1 ? w->rank - 2 : 0, x, x->rank - 1);
-    finish_product(b, x, w, bias, sp_only(k));
+    finish_product(b, x, w, bias, contract(b, x, x->rank - 1, w, w->rank > 1 ? w->rank - 2 : 0));
 }
 
 static void matmul_rule(sp_builder *b)
@@ -80,13 +84,111 @@ static void fixed_rank_rule(sp_builder *b)
 
 static void outer_rule(sp_builder *b)
 {
-    sp_tensor *x = sp_arg_at(b, 0), *w = sp_arg_at(b, 1);
+    const int first = b->variant & ADDS ? 1 : 0;
+    sp_tensor *x = sp_arg_at(b, first), *w = sp_arg_at(b, first + 1);
+    sp_tensor *bias = first ? sp_arg_at(b, 0) : NULL;
     sp_require_rank(b, x, 1, 1);
     sp_require_rank(b, w, 1, 1);
-    sp_tensor *y = sp_rule_output(b, sp_promote(b, x->dtype, w->dtype));
+    sp_tensor *y = sp_rule_output(b, sp_result_type(b, (sp_tensor *[]){x, w, bias}, 3));
     sp_rule_pass(b, x, 0, 1, y);
     sp_rule_pass(b, w, 0, 1, y);
-    finish_product(b, x, w, NULL, 0);
+    finish_product(b, x, w, bias, 0);
+}
+
+/* The sum of a batch of products. */
+static void summed_batch_rule(sp_builder *b)
+{
+    sp_tensor *bias = sp_arg_at(b, 0), *x = sp_arg_at(b, 1), *w = sp_arg_at(b, 2);
+    sp_require_rank(b, x, 3, 3);
+    sp_require_rank(b, w, 3, 3);
+    sp_require_same_dtype(b, w, x);
+    sp_require_same_dtype(b, bias, x);
+    sp_tensor *y = sp_rule_output(b, x->dtype);
+    sp_rule_pass(b, x, 1, 2, y);
+    sp_rule_pass(b, w, 2, 3, y);
+    finish_product(b, x, w, bias, contract(b, x, 0, w, 0) | contract(b, x, 2, w, 1));
+}
+
+/* Passes the dimensions that no contraction has bound. */
+static void pass_the_rest(sp_builder *b, sp_tensor *t, sp_dim_set contracted, sp_tensor *y)
+{
+    for (int d = 0; d < t->rank; d++)
+        if (!(contracted >> d & 1))
+            sp_rule_pass(b, t, d, d + 1, y);
+}
+
+static void tensordot_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *w = sp_arg_at(b, 1), *y = sp_rule_output(b, x->dtype);
+    const sp_sizes left = sp_arg_sizes(b, "dims_self"), right = sp_arg_sizes(b, "dims_other");
+    sp_require_same_dtype(b, w, x);
+    sp_require(b, left.count == right.count && left.count <= sp_min(x->rank, w->rank),
+               "dims_self and dims_other must pair up dimensions of the two tensors");
+    pass_the_rest(b, x, sp_arg_dims(b, "dims_self", x->rank), y);
+    pass_the_rest(b, w, sp_arg_dims(b, "dims_other", w->rank), y);
+    sp_factor_set contracted = 0;
+    for (int i = 0; i < left.count; i++) {
+        const int x_dim = sp_wrap_dim(b, left.at[i].value, x->rank);
+        const int w_dim = sp_wrap_dim(b, right.at[i].value, w->rank);
+        if (!sp_always(x->size[x_dim], 1) && !sp_always(w->size[w_dim], 1))
+            contracted |= contract(b, x, x_dim, w, w_dim);
+    }
+    finish_product(b, x, w, NULL, contracted);
+}
+
+static void inner_rule(sp_builder *b)
+{
+    sp_tensor *both[] = {sp_arg_at(b, 0), sp_arg_at(b, 1)}, *x = both[0], *w = both[1];
+    sp_tensor *y = sp_rule_output(b, sp_result_type(b, both, 2));
+    const int contracts = x->rank > 0 && w->rank > 0;
+    if (contracts)
+        sp_require_same_dtype(b, w, x);
+    sp_rule_pass(b, x, 0, x->rank - contracts, y);
+    sp_rule_pass(b, w, 0, w->rank - contracts, y);
+    finish_product(b, x, w, NULL, contracts ? contract(b, x, x->rank - 1, w, w->rank - 1) : 0);
+}
+
+/* y[..., n] = x1[..., i] · w[n, i, j] · x2[..., j] + bias[n] */
+static void bilinear_rule(sp_builder *b)
+{
+    sp_tensor *sides[] = {sp_arg_at(b, 0), sp_arg_at(b, 1), sp_arg_at(b, 2)}, *w = sides[2];
+    sp_tensor *bias = sp_arg_tensor(b, "bias"), *y = sp_rule_output(b, w->dtype);
+    const int last = sides[0]->rank - 1;
+    sp_require_rank(b, sides[0], 1, SP_MAX_RANK);
+    sp_require_rank(b, sides[1], last + 1, last + 1);
+    sp_require_rank(b, w, 3, 3);
+    sp_rule_pass(b, sides[0], 0, last, y);
+    for (int d = 0; d < last; d++)
+        sp_rule_align(b, sides[1], d, y, d);
+    sp_rule_pass(b, w, 0, 1, y);
+    const sp_factor_set contracted =
+        contract(b, sides[0], last, w, 1) | contract(b, sides[1], last, w, 2);
+    sp_rule_count_flops(b, SP_ALL_FACTORS);
+    sp_require_rank(b, bias, 1, 1);
+    sp_rule_align(b, bias, 0, y, last);
+    sp_rule_add_once(b, bias, contracted);
+    for (int i = 0; i < 3; i++) {
+        sp_require_same_dtype(b, sides[i], w);
+        sp_rule_linear(b, sides[i], bias);
+        sp_rule_save(sides[i]);
+    }
+    sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
+}
+
+/* Each dimension of the result is x's times w's. */
+static void kronecker_rule(sp_builder *b)
+{
+    sp_tensor *both[] = {sp_arg_at(b, 0), sp_arg_at(b, 1)};
+    sp_tensor *y = sp_rule_output(b, sp_promote(b, both[0]->dtype, both[1]->dtype));
+    for (int back = (int)sp_max(both[0]->rank, both[1]->rank); back > 0; back--) {
+        int factors[2];
+        for (int i = 0; i < 2; i++)
+            factors[i] = back <= both[i]->rank
+                             ? sp_rule_dim(b, both[i], both[i]->rank - back, SP_FACTOR_PASS)
+                             : sp_rule_factor(b, sp_constant(1), SP_FACTOR_PASS);
+        sp_rule_append_pair(b, y, factors[0], factors[1]);
+    }
+    finish_product(b, both[0], both[1], NULL, 0);
 }
 
 /* Lets a factor that two tensors share be split only into whole blocks. */
@@ -113,8 +215,16 @@ static void grouped_rule(sp_builder *b)
     sp_require_rank(b, x, 2, 3);
     sp_require_rank(b, w, 2, 3);
     sp_require_rank(b, ends, 1, 1);
-    sp_require_floating(b, x);
+    sp_require(b, x->dtype == SP_BFLOAT16 || x->dtype == SP_FLOAT16 || x->dtype == SP_FLOAT32,
+               "self must be bfloat16, float16 or float32");
     sp_require_same_dtype(b, w, x);
+    const int block = 16 / sp_dtype_bytes(x->dtype);
+    for (int i = 0; i < 2; i++) {
+        const sp_tensor *t = i ? w : x;
+        const int64_t rows = t->size[t->rank - 2].value, columns = t->size[t->rank - 1].value;
+        sp_require(b, sp_max(columns, 1) % block == 0 || sp_max(rows, 1) % block == 0,
+                   "the rows or the columns of %s must take a multiple of 16 bytes", t->name);
+    }
     sp_require(b, (ends != NULL) == (x->rank == 2 || w->rank == 2),
                "offs must be given if, and only if, an operand has 2 dimensions");
     sp_require(b, !ends || ends->dtype == SP_INT32, "offs must be int32");
@@ -134,14 +244,15 @@ static void grouped_rule(sp_builder *b)
         sp_rule_carry(b, w, w->rank - 1, y, w->rank < x->rank ? SP_FACTOR_WHOLE : SP_FACTOR_PASS);
     const bool k_is_cut = x->rank == 2 && w->rank == 2;
     const int k = sp_rule_dim(b, x, x->rank - 1, k_is_cut ? SP_FACTOR_WHOLE : SP_FACTOR_REDUCE);
-    sp_rule_align(b, w, w->rank - 2, x, x->rank - 1);
+    if (!k_is_cut) /* where it is, only `offs` says how much of each is read */
+        sp_rule_align(b, w, w->rank - 2, x, x->rank - 1);
     finish_product(b, x, w, NULL, sp_only(k));
     if (k_is_cut && y->size[0].value > 0)
         b->rule->flops /= (double)y->size[0].value;
     sp_rule_save(ends);
     /* The kernel wants every stride to be a multiple of 16 bytes. */
-    split_in_blocks(b, n, 16 / sp_dtype_bytes(x->dtype), (sp_tensor *[]){w, y});
-    split_in_blocks(b, k, 16 / sp_dtype_bytes(x->dtype), (sp_tensor *[]){x, w});
+    split_in_blocks(b, n, block, (sp_tensor *[]){w, y});
+    split_in_blocks(b, k, block, (sp_tensor *[]){x, w});
     sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
 }
 
@@ -164,5 +275,18 @@ static const sp_op_row rows[] = {
     {"_grouped_mm(Tensor self, Tensor mat2, Tensor? offs=None, Tensor? bias=None, ScalarType? "
      "out_dtype=None)",
      grouped_rule},
+    {"linalg_matmul(Tensor self, Tensor other)", matmul_rule, .autocast = SP_AUTOCAST_LOWER},
+    {"vdot(Tensor self, Tensor other)", fixed_rank_rule, RANKS(1, 1),
+     .autocast = SP_AUTOCAST_WIDEST},
+    {"addr(Tensor self, Tensor vec1, Tensor vec2, *, Scalar beta=1, Scalar alpha=1)", outer_rule,
+     ADDS, .autocast = SP_AUTOCAST_LOWER},
+    {"addbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1)",
+     summed_batch_rule, .autocast = SP_AUTOCAST_LOWER},
+    {"tensordot(Tensor self, Tensor other, int[] dims_self, int[] dims_other)", tensordot_rule,
+     .autocast = SP_AUTOCAST_WIDEST},
+    {"inner(Tensor self, Tensor other)", inner_rule},
+    {"bilinear(Tensor input1, Tensor input2, Tensor weight, Tensor? bias=None)", bilinear_rule,
+     .autocast = SP_AUTOCAST_WIDEST},
+    {"kron(Tensor self, Tensor other)", kronecker_rule},
 };
 SP_FAMILY(products, "Matrix products", rows);

@@ -3,7 +3,15 @@
 
 #include <math.h>
 
-enum { MINIMUM = 1, VALUES = 2, INDICES = 4, WITH_MEAN = 8, ROOT = 16 };
+enum {
+    MINIMUM = 1,
+    VALUES = 2,
+    INDICES = 4,
+    WITH_MEAN = 8,
+    ROOT = 16,
+    SKIPS_NAN = 32,
+    MAY_BE_MATRIX = 64
+};
 
 /* No list of dimensions, or an empty one, means all. */
 static sp_dim_set reduced_dims(sp_builder *b, const sp_tensor *x)
@@ -54,7 +62,10 @@ static void sum_rule(sp_builder *b)
     sp_tensor *x = sp_arg_at(b, 0);
     const sp_dtype dtype = summed_dtype(b, x);
     reduce(b, x, reduced_dims(b, x), dtype, dtype == SP_BOOL ? SP_FACTOR_WHOLE : SP_FACTOR_REDUCE);
-    sp_rule_linear(b, x);
+    if (b->variant & SKIPS_NAN)
+        sp_rule_save(x);
+    else
+        sp_rule_linear(b, x);
 }
 
 static void count_rule(sp_builder *b)
@@ -72,6 +83,16 @@ static void mean_rule(sp_builder *b)
     const sp_factor_set reduced = reduce(b, x, reduced_dims(b, x), dtype, SP_FACTOR_REDUCE);
     sp_rule_rewrite(b, SP_REWRITE_MEAN, reduced);
     sp_rule_linear(b, x);
+}
+
+/* Each rank would divide by its own count of numbers. */
+static void nanmean_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    sp_require_floating(b, x);
+    reduce(b, x, reduced_dims(b, x), summed_dtype(b, x), SP_FACTOR_WHOLE);
+    sp_rule_save(x);
+    sp_rule_save_like(b, b->outputs.items[0], SP_INT64);
 }
 
 static void product_rule(sp_builder *b)
@@ -131,6 +152,38 @@ static void extreme_rule(sp_builder *b)
         synchronise_extreme(b, dims, reduced);
 }
 
+static void range_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    const sp_dim_set dims = reduced_dims(b, x);
+    require_elements(b, x, dims);
+    reduce(b, x, dims, x->dtype, SP_FACTOR_WHOLE);
+    sp_rule_save(sp_rule_output_like(b, b->outputs.items[0], x->dtype));
+    x->rule.saved = b->outputs.items[0]->rule.saved = true;
+}
+
+/* An element picked by its place in the sorted order: the median, the mode, the kth. */
+static void order_statistic_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    const sp_dim_set dims = reduced_dims(b, x);
+    if (sp_arg_given(b, "k")) {
+        const sp_size k = sp_arg_size(b, "k");
+        const sp_size size = dims ? x->size[__builtin_ctz(dims)] : sp_constant(1);
+        sp_require(b, k.value > 0 && sp_at_most(b, k, size), "k must be from 1 to %s",
+                   sp_show(b, size));
+    }
+    reduce(b, x, dims, x->dtype, SP_FACTOR_WHOLE);
+    sp_tensor *y = b->outputs.items[0];
+    if (b->variant & INDICES) {
+        require_elements(b, x, dims);
+        sp_rule_save(sp_rule_output_like(b, y, SP_INT64));
+    } else {
+        x->rule.saved = y->rule.saved = true;
+    }
+    sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
+}
+
 static void variance_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0);
@@ -155,9 +208,11 @@ static void norm_rule(sp_builder *b)
     const char *name = b->call->arguments[1].name;
     const double order = sp_arg_given(b, name) ? sp_arg_real(b, name) : 2;
     const sp_dim_set dims = reduced_dims(b, x);
-    if (order < 0 || isinf(order))
+    const bool is_matrix = b->variant & MAY_BE_MATRIX && dims & (dims - 1);
+    if ((order < 0 || isinf(order)) && !is_matrix)
         require_elements(b, x, dims);
-    reduce(b, x, dims, sp_real_dtype(dtype), order == 1 ? SP_FACTOR_REDUCE : SP_FACTOR_WHOLE);
+    const bool is_sum = order == 1 && !is_matrix;
+    reduce(b, x, dims, sp_real_dtype(dtype), is_sum ? SP_FACTOR_REDUCE : SP_FACTOR_WHOLE);
     sp_rule_save(x);
     sp_rule_save(b->outputs.items[0]);
 }
@@ -184,6 +239,7 @@ static void histogram_rule(sp_builder *b)
     sp_require(b, sp_arg_size(b, "bins").value > 0, "bins must be positive");
     sp_require(b, low <= high, "min must not be above max");
     sp_rule_extend(b, y, sp_arg_size(b, "bins"));
+    y->detached = true;
     /* Equal limits stand for the data's own range. */
     for (int d = 0; d < x->rank && low < high; d++)
         sp_rule_dim(b, x, d, SP_FACTOR_REDUCE);
@@ -247,5 +303,27 @@ static const sp_op_row rows[] = {
     {"logsumexp(Tensor self, int[1] dim, bool keepdim=False)", logsumexp_rule,
      .autocast = SP_AUTOCAST_FLOAT32},
     {"histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0)", histogram_rule},
+    {"nansum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None)",
+     sum_rule, SKIPS_NAN},
+    {"nanmean(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None)",
+     nanmean_rule},
+    {"aminmax(Tensor self, *, int? dim=None, bool keepdim=False)", range_rule},
+    {"median(Tensor self)", order_statistic_rule},
+    {"median.dim(Tensor self, int dim, bool keepdim=False)", order_statistic_rule, INDICES},
+    {"mode(Tensor self, int dim=-1, bool keepdim=False)", order_statistic_rule, INDICES},
+    {"kthvalue(Tensor self, SymInt k, int dim=-1, bool keepdim=False)", order_statistic_rule,
+     INDICES},
+    {"quantile.scalar(Tensor self, float q, int? dim=None, bool keepdim=False, *, str "
+     "interpolation='linear')",
+     order_statistic_rule},
+    {"norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType "
+     "dtype)",
+     norm_rule},
+    {"linalg_norm(Tensor self, Scalar? ord=None, int[1]? dim=None, bool keepdim=False, *, "
+     "ScalarType? dtype=None)",
+     norm_rule, MAY_BE_MATRIX},
+    {"linalg_matrix_norm.str_ord(Tensor self, str ord='fro', int[] dim=[-2, -1], bool "
+     "keepdim=False, *, ScalarType? dtype=None)",
+     norm_rule, MAY_BE_MATRIX},
 };
 SP_FAMILY(reductions, "Reductions", rows);

@@ -232,6 +232,22 @@ static void pixel_shuffle_rule(sp_builder *b)
     sp_rule_linear(b, x);
 }
 
+/* Channels [groups, n] become [n, groups]. */
+static void channel_shuffle_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype);
+    const sp_size groups = sp_arg_size(b, "groups");
+    sp_require_rank(b, x, 3, SP_MAX_RANK);
+    sp_require(b, groups.value > 0, "groups must be positive");
+    sp_rule_pass(b, x, 0, 1, y);
+    const int group = sp_rule_factor(b, groups, SP_FACTOR_WHOLE);
+    sp_rule_bind(x, 1, group);
+    sp_rule_append_pair(b, y, divide_dim(b, x, 1, groups), group);
+    sp_rule_pass(b, x, 2, x->rank, y);
+    sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
+    sp_rule_linear(b, x);
+}
+
 static const sp_op_row rows[] = {
     {"view(Tensor self, SymInt[] size)", reshape_rule, SP_ALIAS_VIEW},
     {"reshape(Tensor self, SymInt[] shape)", reshape_rule, SP_ALIAS_IF_DENSE},
@@ -246,5 +262,6 @@ static const sp_op_row rows[] = {
     {"view.dtype(Tensor self, ScalarType dtype)", reinterpret_rule},
     {"pixel_shuffle(Tensor self, int upscale_factor)", pixel_shuffle_rule},
     {"pixel_unshuffle(Tensor self, int downscale_factor)", pixel_shuffle_rule, UNSHUFFLE},
+    {"channel_shuffle(Tensor self, SymInt groups)", channel_shuffle_rule},
 };
 SP_FAMILY(reshapes, "Reshapes", rows);

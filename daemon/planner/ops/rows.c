@@ -25,6 +25,8 @@ static void softmax_rule(sp_builder *b)
         sp_arg_flag(b, "half_to_float") ? SP_FLOAT32 : sp_arg_dtype(b, "dtype", x->dtype);
     sp_require(b, sp_dtype_class_of(dtype) == SP_FLOATING || sp_tensor_is_empty(x),
                "softmax needs a floating-point dtype, not %s", sp_dtype_name(dtype));
+    sp_require(b, !sp_arg_flag(b, "half_to_float") || x->dtype == SP_FLOAT16,
+               "half_to_float needs a float16 tensor");
     const bool synchronised = x->rank > 0 && !(b->variant & WHOLE_ROWS);
     sp_rule_save(
         sp_rule_along(b, x, dtype, 1U << dim, synchronised ? SP_FACTOR_SYNC : SP_FACTOR_WHOLE));
@@ -81,6 +83,21 @@ static void topk_rule(sp_builder *b)
     sp_rule_save(sp_rule_output_like(b, y, SP_INT64));
 }
 
+static void multinomial_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, SP_INT64);
+    const sp_size samples = sp_arg_size(b, "num_samples");
+    sp_require_floating(b, x);
+    sp_require_rank(b, x, 1, 2);
+    sp_require(b, samples.value > 0, "num_samples must be positive");
+    sp_require(b, sp_arg_flag(b, "replacement") || sp_at_most(b, samples, x->size[x->rank - 1]),
+               "without replacement, num_samples must be at most the number of categories");
+    const sp_factor_set batch = sp_rule_pass(b, x, 0, x->rank - 1, y);
+    sp_rule_resize(b, x, x->rank - 1, y, samples);
+    sp_rule_no_empty_shard(b, batch);
+    sp_rule_rewrite(b, SP_REWRITE_RANDOM, batch);
+}
+
 static const sp_op_row rows[] = {
     {"softmax.int(Tensor self, int dim, ScalarType? dtype=None)", softmax_rule,
      .autocast = SP_AUTOCAST_FLOAT32},
@@ -102,5 +119,11 @@ static const sp_op_row rows[] = {
     {"argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False)",
      argsort_rule},
     {"topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True)", topk_rule},
+    {"special_softmax(Tensor self, int dim, ScalarType? dtype=None)", softmax_rule},
+    {"special_log_softmax(Tensor self, int dim, *, ScalarType? dtype=None)", softmax_rule,
+     LOGARITHM},
+    {"multinomial(Tensor self, SymInt num_samples, bool replacement=False, *, Generator? "
+     "generator=None)",
+     multinomial_rule},
 };
 SP_FAMILY(rows, "Softmax, scans and sorts", rows);

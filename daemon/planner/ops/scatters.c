@@ -81,15 +81,32 @@ static void index_slices_rule(sp_builder *b)
         combine_updates(b, x, sp_rule_factors_of(index), b->variant & ADDS);
     } else if (x->rank) {
         sp_require_size(b, source, dim, sp_constant(1));
+    } else if (index->rank) {
+        sp_require_size(b, index, 0, sp_constant(1));
     }
     sp_rule_save_for(source, source);
-    sp_rule_linear(b, x, source);
+    if (sp_arg_given(b, "reduce"))
+        x->rule.saved = source->rule.saved = b->outputs.items[0]->rule.saved = true;
+    else
+        sp_rule_linear(b, x, source);
+}
+
+static bool has_one_mask(sp_builder *b)
+{
+    int count, masks = 0, given = 0;
+    sp_tensor **indices = sp_arg_tensors(b, "indices", &count);
+    for (int i = 0; i < count; i++) {
+        given += indices[i] != NULL;
+        masks += indices[i] && indices[i]->dtype == SP_BOOL;
+    }
+    return given == 1 && masks == 1;
 }
 
 static void index_put_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0), *values = sp_arg_at(b, 2), selected = {0};
-    if (!values->is_number)
+    /* One value under one mask runs as masked_fill, which converts it. */
+    if (!values->is_number && (values->rank > 0 || !has_one_mask(b)))
         sp_require_same_dtype(b, values, x);
     const sp_factor_set updates = sp_rule_index(b, x, &selected);
     /* Leading dimensions of size 1 in the values are dropped. */
@@ -158,5 +175,10 @@ static const sp_op_row rows[] = {
      index_put_rule},
     {"masked_scatter(Tensor self, Tensor mask, Tensor source)", masked_scatter_rule,
      .in_place = "masked_scatter_"},
+    {"index_fill.int_Tensor(Tensor self, int dim, Tensor index, Tensor value)", index_slices_rule,
+     .in_place = "index_fill_.int_Tensor"},
+    {"index_reduce(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool "
+     "include_self=True)",
+     index_slices_rule, .in_place = "index_reduce_"},
 };
 SP_FAMILY(scatters, "Scatters", rows);

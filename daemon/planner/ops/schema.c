@@ -21,7 +21,7 @@ static const sp_parameter_type types[] = {
     {"Scalar", "a number", SP_ARG_NONE, NUMBERS},
     {"int", "an integer", SP_ARG_INT, KIND(INT)},
     {"SymInt", "an integer", SP_ARG_INT, KIND(INT)},
-    {"float", "a number", SP_ARG_FLOAT, KIND(INT) | KIND(FLOAT)},
+    {"float", "a number", SP_ARG_FLOAT, NUMBERS},
     {"bool", "true or false", SP_ARG_BOOL, KIND(BOOL) | KIND(INT)},
     {"str", "a string", SP_ARG_STRING, KIND(STRING)},
     {"ScalarType", "a dtype", SP_ARG_DTYPE, KIND(DTYPE)},
@@ -130,6 +130,8 @@ static bool convert(const sp_parameter_type *type, const sp_call *call, sp_argum
     const bool is_constant = value->kind == SP_ARG_INT && !value->integer.expr;
     if (type->kind == SP_ARG_FLOAT && is_constant)
         *value = (sp_argument){.kind = SP_ARG_FLOAT, .real = (double)value->integer.value};
+    else if (type->kind == SP_ARG_FLOAT && value->kind == SP_ARG_BOOL)
+        *value = (sp_argument){.kind = SP_ARG_FLOAT, .real = value->flag};
     else if (type->kind == SP_ARG_BOOL && value->kind == SP_ARG_INT)
         *value = (sp_argument){.kind = SP_ARG_BOOL, .flag = value->integer.value != 0};
     else if (type->kind == SP_ARG_DEVICE)

@@ -26,26 +26,13 @@ static int cut_dim(sp_builder *b, const sp_tensor *x)
     return sp_arg_dim(b, "dim", x->rank);
 }
 
-/* As Python reads the bound of a slice. */
-static sp_size slice_bound(sp_builder *b, const char *name, sp_size size, sp_size otherwise)
-{
-    const sp_size bound = sp_arg_size(b, name), zero = sp_constant(0);
-    if (!sp_arg_given(b, name))
-        return otherwise;
-    if (sp_always(bound, INT64_MAX))
-        return size;
-    if (sp_at_least(b, bound, 0))
-        return sp_at_most(b, bound, size) ? bound : size;
-    const sp_size from_end = sp_plus(b, bound, size);
-    return sp_at_least(b, from_end, 0) ? from_end : zero;
-}
-
 static sp_size slice_length(sp_builder *b, sp_size size)
 {
     const sp_size step = sp_arg_size(b, "step"), zero = sp_constant(0), one = sp_constant(1);
     sp_require(b, step.value > 0, "step must be positive");
-    const sp_size start = slice_bound(b, "start", size, zero),
-                  end = slice_bound(b, "end", size, size);
+    const sp_size start = sp_slice_bound(b, sp_arg_size(b, "start"), size);
+    const sp_size end =
+        sp_arg_given(b, "end") ? sp_slice_bound(b, sp_arg_size(b, "end"), size) : size;
     if (!sp_at_most(b, start, end))
         return zero;
     const sp_size span = sp_minus(b, end, start);
@@ -74,9 +61,18 @@ static void slice_rule(sp_builder *b)
     sp_rule_view(b, x, sp_arg_size(b, "step").value > 1 ? SP_ALIAS_STRIDED : part_alias(x, dim));
 }
 
+/* The tensor that is written into a part of x. */
+static sp_tensor *written_part(sp_builder *b, const sp_tensor *x)
+{
+    sp_tensor *part = sp_arg_at(b, 1);
+    if (!sp_is_floating(x->dtype))
+        sp_require_no_gradient(b, part);
+    return part;
+}
+
 static void slice_scatter_rule(sp_builder *b)
 {
-    sp_tensor *x = sp_arg_at(b, 0), *part = sp_arg_at(b, 1);
+    sp_tensor *x = sp_arg_at(b, 0), *part = written_part(b, x);
     const int dim = cut_dim(b, x);
     const sp_size length = slice_length(b, x->size[dim]);
     const bool all = takes_all(b, x->size[dim], length);
@@ -127,7 +123,7 @@ static void select_rule(sp_builder *b)
 
 static void select_scatter_rule(sp_builder *b)
 {
-    sp_tensor *x = sp_arg_at(b, 0), *part = sp_arg_at(b, 1);
+    sp_tensor *x = sp_arg_at(b, 0), *part = written_part(b, x);
     const int dim = selected_dim(b, x);
     sp_rule_along(b, x, x->dtype, 1U << dim, SP_FACTOR_WHOLE);
     sp_require_rank(b, part, x->rank - 1, x->rank - 1);
@@ -149,22 +145,6 @@ static void unfold_rule(sp_builder *b)
     const sp_size count = sp_plus(b, sp_over(b, sp_minus(b, size, window), step), one);
     sp_rule_extend(b, x->rank ? resized(b, x, dim, count, x->dtype) : sp_rule_output(b, x->dtype),
                    window);
-    sp_rule_view(b, x, SP_ALIAS_STRIDED);
-}
-
-static void diagonal_rule(sp_builder *b)
-{
-    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype);
-    const int row = sp_arg_dim(b, "dim1", x->rank), column = sp_arg_dim(b, "dim2", x->rank);
-    sp_require(b, row != column, "dim1 and dim2 must differ");
-    const sp_size offset = sp_arg_size(b, "offset"), zero = sp_constant(0);
-    const sp_size rows = sp_plus(b, x->size[row], sp_size_min(b->symbols, offset, zero));
-    const sp_size columns = sp_minus(b, x->size[column], sp_size_max(b->symbols, offset, zero));
-    for (int d = 0; d < x->rank; d++)
-        if (d != row && d != column)
-            sp_rule_pass(b, x, d, d + 1, y);
-    sp_rule_resize(b, x, row, y,
-                   sp_size_max(b->symbols, sp_size_min(b->symbols, rows, columns), zero));
     sp_rule_view(b, x, SP_ALIAS_STRIDED);
 }
 
@@ -216,6 +196,8 @@ static void pad_rule(sp_builder *b)
         sp_require(b, padded >= 1 && padded <= 3, "this mode pads 1 to 3 dimensions");
         sp_require_rank(b, x, padded + 1, padded + 2);
         sp_require(b, sp_arg_real(b, "value") == 0, "this mode takes no value");
+        for (int d = first - 1; d < x->rank && mode != PAD_CIRCULAR; d++)
+            sp_require(b, x->size[d].value > 0, "only the batch of self may be empty");
     }
     sp_rule_pass(b, x, 0, first, y);
     for (int d = first; d < x->rank; d++) {
@@ -236,6 +218,30 @@ static void flip_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0);
     sp_rule_along(b, x, x->dtype, sp_arg_dims(b, "dims", x->rank), SP_FACTOR_WHOLE);
+    sp_rule_linear(b, x);
+}
+
+/* The variant is the dimension. */
+static void flip_one_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0);
+    sp_require_rank(b, x, (int)b->variant + 1, SP_MAX_RANK);
+    sp_rule_along(b, x, x->dtype, 1U << b->variant, SP_FACTOR_WHOLE);
+    sp_rule_linear(b, x);
+}
+
+static void rotate_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype);
+    sp_require(b, sp_arg_sizes(b, "dims").count == 2, "dims must have 2 entries");
+    const sp_dim_set plane = sp_arg_dims(b, "dims", x->rank);
+    const bool swaps = sp_arg_int(b, "k") % 2 != 0;
+    for (int d = 0; d < x->rank; d++) {
+        if (plane >> d & 1)
+            sp_rule_carry(b, x, swaps ? __builtin_ctz(plane ^ 1U << d) : d, y, SP_FACTOR_WHOLE);
+        else
+            sp_rule_pass(b, x, d, d + 1, y);
+    }
     sp_rule_linear(b, x);
 }
 
@@ -269,8 +275,9 @@ static void diff_rule(sp_builder *b)
 {
     sp_tensor *parts[] = {sp_arg_at(b, 0), sp_arg_tensor(b, "prepend"), sp_arg_tensor(b, "append")};
     sp_tensor *x = parts[0];
-    const int dim = cut_dim(b, x);
     const sp_size order = sp_arg_size(b, "n");
+    const bool is_copy = order.value == 0 && x->rank > 0 && !parts[1] && !parts[2];
+    const int dim = is_copy ? 0 : cut_dim(b, x);
     sp_require(b, order.value >= 0, "n must not be negative");
     sp_size length = x->size[dim];
     for (int i = 1; i < 3; i++) {
@@ -292,15 +299,16 @@ static void diff_rule(sp_builder *b)
 
 static const sp_op_row rows[] = {
     {"slice.Tensor(Tensor self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1)",
-     slice_rule},
+     slice_rule, .copying = "slice_copy.Tensor"},
     {"slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, "
      "SymInt step=1)",
      slice_scatter_rule},
-    {"narrow(Tensor self, int dim, SymInt start, SymInt length)", narrow_rule},
-    {"select.int(Tensor self, int dim, SymInt index)", select_rule},
+    {"narrow(Tensor self, int dim, SymInt start, SymInt length)", narrow_rule,
+     .copying = "narrow_copy"},
+    {"select.int(Tensor self, int dim, SymInt index)", select_rule, .copying = "select_copy.int"},
     {"select_scatter(Tensor self, Tensor src, int dim, SymInt index)", select_scatter_rule},
-    {"unfold(Tensor self, int dimension, int size, int step)", unfold_rule},
-    {"diagonal(Tensor self, int offset=0, int dim1=0, int dim2=1)", diagonal_rule},
+    {"unfold(Tensor self, int dimension, int size, int step)", unfold_rule,
+     .copying = "unfold_copy"},
     {"pad(Tensor self, SymInt[] pad, str mode='constant', float? value=None)", pad_rule,
      PAD_BY_ARGUMENT},
     {"constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0)", pad_rule, PAD_CONSTANT},
@@ -316,5 +324,8 @@ static const sp_op_row rows[] = {
     {"triu(Tensor self, SymInt diagonal=0)", triangle_rule, .in_place = "triu_"},
     {"diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None)",
      diff_rule},
+    {"flipud(Tensor self)", flip_one_rule, 0},
+    {"fliplr(Tensor self)", flip_one_rule, 1},
+    {"rot90(Tensor self, int k=1, int[] dims=[0, 1])", rotate_rule},
 };
 SP_FAMILY(slices, "Slices and padding", rows);

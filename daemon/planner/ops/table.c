@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_OPS = 1024, MAX_NAME = 72, PARAMETER_POOL = 4096 };
+enum { MAX_OPS = 1536, MAX_NAME = 72, PARAMETER_POOL = 5120 };
 
 #define FAMILY_ADDRESS(name) &sp_##name##_family,
 static const sp_family *const families[] = {SP_FAMILIES(FAMILY_ADDRESS)};
@@ -57,6 +57,8 @@ static void fill_table(void)
             const sp_op *op = add_op(families[f], row, row->schema, false);
             if (row->in_place)
                 add_op(families[f], row, row->in_place, true)->twin = op;
+            if (row->copying)
+                add_op(families[f], row, row->copying, false)->copies = true;
         }
     }
     qsort(table.by_name, (size_t)table.op_count, sizeof *table.by_name, compare_names);

@@ -13,6 +13,7 @@ typedef struct sp_op_row {
     void (*rule)(sp_builder *b);
     unsigned variant;     /* the family's own flags, for a rule that serves several ops */
     const char *in_place; /* the op that writes this one's result to its first argument */
+    const char *copying;  /* the op that returns a copy of this one's view */
     sp_autocast autocast;
 } sp_op_row;
 
@@ -28,9 +29,12 @@ typedef struct sp_family {
 
 #define SP_FAMILIES(X)                                                                             \
     X(pointwise)                                                                                   \
-    X(activations) X(casts) X(factories) X(views) X(reshapes) X(slices) X(joins) X(reductions)     \
-        X(rows) X(products) X(einsum) X(attention) X(convolutions) X(pooling) X(norms) X(lookups)  \
-            X(scatters) X(losses) X(queries)
+    X(comparisons)                                                                                 \
+    X(activations)                                                                                 \
+    X(casts)                                                                                       \
+    X(factories) X(views) X(reshapes) X(slices) X(joins) X(reductions) X(rows) X(products)         \
+        X(einsum) X(attention) X(convolutions) X(pooling) X(norms) X(lookups) X(selections)        \
+            X(scatters) X(losses) X(recurrent) X(distances) X(matrices) X(spectra) X(queries)
 
 #define SP_DECLARE_FAMILY(name) extern const sp_family sp_##name##_family;
 SP_FAMILIES(SP_DECLARE_FAMILY)
@@ -45,5 +49,6 @@ struct sp_op {
     const sp_family *family;
     sp_schema schema;
     const sp_op *twin;
+    bool copies;
     const struct sp_equation *equation; /* of a user's op, which has no schema */
 };

@@ -197,22 +197,49 @@ static void complex_part_rule(sp_builder *b)
     sp_rule_view(b, x, SP_ALIAS_STRIDED);
 }
 
+/* The variant is the least number of dimensions. */
+static void at_least_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype);
+    const int least = (int)b->variant;
+    if (least > 1 && x->rank < 2)
+        sp_rule_extend(b, y, sp_constant(1));
+    sp_rule_pass(b, x, 0, x->rank, y);
+    while (y->rank < least)
+        sp_rule_extend(b, y, sp_constant(1));
+    sp_rule_view(b, x, SP_ALIAS_VIEW);
+}
+
+/* It addresses the whole tensor's memory, which no shard has. */
+static void strided_view_rule(sp_builder *b)
+{
+    sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype);
+    const sp_sizes sizes = sp_arg_sizes(b, "size");
+    sp_require(b, sp_arg_sizes(b, "stride").count == sizes.count,
+               "size and stride must have as many entries");
+    for (int d = 0; d < sizes.count; d++)
+        sp_rule_extend(b, y, sizes.at[d]);
+    b->rule->alias = x->is_number ? SP_ALIAS_NONE : SP_ALIAS_STRIDED;
+}
+
 static const sp_op_row rows[] = {
-    {"transpose.int(Tensor self, int dim0, int dim1)", transpose_rule},
+    {"transpose.int(Tensor self, int dim0, int dim1)", transpose_rule,
+     .copying = "transpose_copy.int"},
     {"swapaxes(Tensor self, int axis0, int axis1)", transpose_rule},
     {"swapdims(Tensor self, int dim0, int dim1)", transpose_rule},
-    {"t(Tensor self)", t_rule},
+    {"t(Tensor self)", t_rule, .copying = "t_copy"},
     {"numpy_T(Tensor self)", reverse_rule},
     {"mT(Tensor self)", matrix_transpose_rule},
-    {"permute(Tensor self, int[] dims)", permute_rule},
+    {"permute(Tensor self, int[] dims)", permute_rule, .copying = "permute_copy"},
     {"movedim.int(Tensor self, int source, int destination)", movedim_rule},
     {"movedim.intlist(Tensor self, int[] source, int[] destination)", movedim_rule},
     {"moveaxis.int(Tensor self, int source, int destination)", movedim_rule},
-    {"unsqueeze(Tensor self, int dim)", unsqueeze_rule},
-    {"squeeze(Tensor self)", squeeze_rule},
-    {"squeeze.dim(Tensor self, int dim)", squeeze_rule},
-    {"squeeze.dims(Tensor self, int[] dim)", squeeze_rule},
-    {"expand(Tensor self, SymInt[] size, *, bool implicit=False)", expand_rule},
+    {"unsqueeze(Tensor self, int dim)", unsqueeze_rule, .copying = "unsqueeze_copy"},
+    {"squeeze(Tensor self)", squeeze_rule, .copying = "squeeze_copy"},
+    {"squeeze.dim(Tensor self, int dim)", squeeze_rule, .copying = "squeeze_copy.dim"},
+    {"squeeze.dims(Tensor self, int[] dim)", squeeze_rule, .copying = "squeeze_copy.dims"},
+    {"expand(Tensor self, SymInt[] size, *, bool implicit=False)", expand_rule,
+     .copying = "expand_copy"},
     {"broadcast_to(Tensor self, SymInt[] size)", expand_rule},
     {"expand_as(Tensor self, Tensor other)", expand_as_rule},
     {"broadcast_tensors(Tensor[] tensors)", broadcast_tensors_rule},
@@ -222,5 +249,13 @@ static const sp_op_row rows[] = {
     {"view_as_complex(Tensor self)", view_as_complex_rule},
     {"real(Tensor self)", complex_part_rule},
     {"imag(Tensor self)", complex_part_rule},
+    {"mH(Tensor self)", matrix_transpose_rule},
+    {"adjoint(Tensor self)", matrix_transpose_rule},
+    {"moveaxis.intlist(Tensor self, int[] source, int[] destination)", movedim_rule},
+    {"atleast_1d(Tensor self)", at_least_rule, 1},
+    {"atleast_2d(Tensor self)", at_least_rule, 2},
+    {"atleast_3d(Tensor self)", at_least_rule, 3},
+    {"as_strided(Tensor self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None)",
+     strided_view_rule},
 };
 SP_FAMILY(views, "Transposes and broadcasts", rows);

@@ -1,0 +1,1 @@
+executable('op-probe', 'probe.c', dependencies: planner_dep)
