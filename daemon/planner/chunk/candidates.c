@@ -28,14 +28,7 @@ static bool fits_at(const sp_chunk_search *search, sp_arena *arena, const sp_pro
 /* The chunk size, at most `size`, that deals the extent out most evenly. */
 static int64_t even_out(const sp_loop *loop, int64_t size)
 {
-    int64_t chunks = sp_ceil_div(loop->extent, size);
-    if (!loop->even_only)
-        return sp_ceil_div(loop->extent, chunks);
-    enum { MOST_TRIES = 1 << 16 };
-    for (int tries = 0; tries < MOST_TRIES; tries++, chunks++)
-        if (loop->extent % chunks == 0)
-            return loop->extent / chunks;
-    return 1;
+    return sp_ceil_div(loop->extent, sp_ceil_div(loop->extent, size));
 }
 
 /* The peak is nearly linear in the chunk size, so interpolation finds the largest in a few tries.

@@ -116,9 +116,6 @@ bool sp_chunk_as_pinned(sp_arena *arena, const sp_cluster *cluster, const sp_gra
     sp_region region = sp_region_create(arena, &original, &usage);
     sp_region_follow(&region, seed, pin->first_node, pin->last_node);
     const sp_chunk_step loop = sp_region_make_loop(&region, arena);
-    if (loop.loop->even_only && pin->chunk_size < seed.extent && seed.extent % pin->chunk_size)
-        return sp_fail(error, SP_INFEASIBLE, "here the chunk size must divide the extent, %lld",
-                       (long long)seed.extent);
     sp_loop_resize(loop.loop, sp_min(pin->chunk_size, seed.extent));
 
     sp_program chunked = original;

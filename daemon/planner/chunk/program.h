@@ -70,7 +70,6 @@ typedef struct sp_loop_port {
 
 struct sp_loop {
     int64_t extent, chunk_size;
-    bool even_only; /* the chunk size must divide the extent */
     sp_program body;
     const sp_loop_port *inputs, *outputs; /* by the step's operands and outputs */
     /* By tensor of the body: how it is cut. */

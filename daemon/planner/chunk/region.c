@@ -294,7 +294,6 @@ static void add_step(loop_builder *builder, int s)
     added->shifted |= (sp_factor_set)1 << piece.factor;
     added->piece = piece;
     added->outside = step;
-    builder->loop->even_only |= step->rule->factors[piece.factor].even_only;
 }
 
 sp_chunk_step sp_region_make_loop(const sp_region *region, sp_arena *arena)
