@@ -15,6 +15,9 @@ subdir('store')
 subdir('gpu')
 subdir('daemon')
 subdir('client')
+
+executable('shardplan-worker', 'gpu/worker/main.c', dependencies: worker_dep, install: true)
+
 if get_option('tests')
   subdir('tests')
 endif

@@ -116,6 +116,14 @@ bool sp_file_write(const char *path, sp_bytes contents, sp_error *error)
     return done;
 }
 
+bool sp_path_is_within(const char *path, const char *folder)
+{
+    size_t length = strlen(folder);
+    if (length && folder[length - 1] == '/')
+        length--;
+    return *folder && strncmp(path, folder, length) == 0 && (!path[length] || path[length] == '/');
+}
+
 bool sp_make_folders(const char *path, unsigned mode, sp_error *error)
 {
     char prefix[PATH_MAX];

@@ -12,5 +12,8 @@ bool sp_file_read(sp_arena *arena, const char *path, size_t limit, sp_bytes *con
 /* Replaces the file in one step, so that a failure leaves the old one. "-" is standard output. */
 bool sp_file_write(const char *path, sp_bytes contents, sp_error *error);
 
+/* Whether `path` is `folder` or lies under it, going by the text alone. */
+bool sp_path_is_within(const char *path, const char *folder);
+
 /* Like mkdir -p. */
 bool sp_make_folders(const char *path, unsigned mode, sp_error *error);

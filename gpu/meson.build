@@ -34,3 +34,8 @@ engine_lib = shared_library('shardplan-engine', link_whole: engine_static_lib,
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
   link_depends: 'exports.map')
 install_headers('shardplan-engine.h')
+
+worker_lib = static_library('sp_worker',
+  files('worker/duty.c', 'worker/folders.c', 'worker/share.c', 'worker/worker.c'),
+  dependencies: [engine_dep, rpc_dep])
+worker_dep = declare_dependency(link_with: worker_lib, dependencies: [engine_dep, rpc_dep])

@@ -1,5 +1,6 @@
 /* The engine's interface, and its queue of runs. Whichever thread waits for a run drives the
- * queue; the engine's own thread does so only for runs that nobody waits for yet. */
+ * queue. The engine's own thread does so only for runs that nobody waits for yet, and tends the
+ * fabric between runs. */
 #include "gpu/engine/engine.h"
 
 #include "gpu/engine/executor.h"
@@ -15,6 +16,8 @@
 #include <unistd.h>
 
 enum { DEFAULT_STAGING_BYTES = 16 << 20 };
+/* After a run, the pauses between rounds of tending double from the first to the longest. */
+enum { FIRST_PAUSE_MS = 2, LONGEST_PAUSE_MS = 128 };
 static const size_t MOST_BATCH_BYTES = (size_t)2 << 30;
 
 struct sp_batch {
@@ -48,6 +51,7 @@ struct sp_engine {
     pthread_cond_t run_ended, run_unattended;
     STAILQ_HEAD(, sp_run) queue;
     bool driven, has_thread, closing;
+    int pause_ms;
     pthread_t thread;
 };
 
@@ -96,8 +100,27 @@ static void drive_first_run(sp_engine *engine)
     run->done = done;
     run->ended = true;
     pthread_cond_broadcast(&engine->run_ended);
-    if (!STAILQ_EMPTY(&engine->queue))
+    if (!STAILQ_EMPTY(&engine->queue) || engine->pause_ms > 4 * FIRST_PAUSE_MS)
         pthread_cond_signal(&engine->run_unattended);
+    engine->pause_ms = FIRST_PAUSE_MS;
+}
+
+/* With the lock held. A run can end while UCX still holds the tail of a message or a receipt that
+ * a peer is waiting for. Flushing would need that peer, and sleeping on UCX's events would take
+ * them from the next run, so this looks in now and then. */
+static void tend(sp_engine *engine)
+{
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    const int64_t nanoseconds = until.tv_nsec + engine->pause_ms * 1000000L;
+    until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+    if (pthread_cond_clockwait(&engine->run_unattended, &engine->lock, CLOCK_MONOTONIC, &until) ==
+        0)
+        return;
+    if (!engine->driven && !engine->breakage.code && sp_fabric_progress(engine->fabric))
+        engine->pause_ms = FIRST_PAUSE_MS;
+    else if (engine->pause_ms < LONGEST_PAUSE_MS)
+        engine->pause_ms *= 2;
 }
 
 static void *drive_in_background(void *context)
@@ -106,7 +129,7 @@ static void *drive_in_background(void *context)
     pthread_mutex_lock(&engine->lock);
     while (!engine->closing) {
         if (engine->driven || STAILQ_EMPTY(&engine->queue))
-            pthread_cond_wait(&engine->run_unattended, &engine->lock);
+            tend(engine);
         else
             drive_first_run(engine);
     }
@@ -128,11 +151,9 @@ static bool await_run(sp_engine *engine, const sp_run *run)
     return run->done;
 }
 
-/* With the lock held. Signals are left to the program's own threads. */
+/* Signals are left to the program's own threads. */
 static bool start_thread(sp_engine *engine)
 {
-    if (engine->has_thread)
-        return true;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -176,18 +197,17 @@ int sp_batch_start(sp_batch *batch, void *const *shards, const sp_run_options *o
     sp_run *run = malloc(sizeof *run + shard_bytes);
     if (!run)
         return status_of(out_of_memory(&last_error));
-    pthread_mutex_lock(&engine->lock);
-    const bool queued = start_thread(engine) && describe_run(batch, shards, options, run);
-    if (queued) {
-        run->shards = shards ? memcpy(run->kept_shards, shards, shard_bytes) : NULL;
-        STAILQ_INSERT_TAIL(&engine->queue, run, link);
-        pthread_cond_signal(&engine->run_unattended);
-        *started = run;
-    }
-    pthread_mutex_unlock(&engine->lock);
-    if (!queued)
+    if (!describe_run(batch, shards, options, run)) {
         free(run);
-    return status_of(queued);
+        return status_of(false);
+    }
+    run->shards = shards ? memcpy(run->kept_shards, shards, shard_bytes) : NULL;
+    pthread_mutex_lock(&engine->lock);
+    STAILQ_INSERT_TAIL(&engine->queue, run, link);
+    pthread_mutex_unlock(&engine->lock);
+    pthread_cond_signal(&engine->run_unattended);
+    *started = run;
+    return SP_OK;
 }
 
 int sp_run_wait(sp_run *run)
@@ -273,6 +293,7 @@ sp_engine *sp_engine_open(sp_device_maker *make_device, int number, size_t stagi
     if (!engine)
         return out_of_memory(error);
     *engine = (sp_engine){.wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+                          .pause_ms = FIRST_PAUSE_MS,
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .run_ended = PTHREAD_COND_INITIALIZER,
                           .run_unattended = PTHREAD_COND_INITIALIZER};
@@ -334,7 +355,8 @@ int sp_engine_connect(sp_engine *engine, int rank, int size, const void *const *
                       const size_t *lengths)
 {
     const bool done =
-        sp_fabric_connect(engine->fabric, rank, size, addresses, lengths, &last_error);
+        sp_fabric_connect(engine->fabric, rank, size, addresses, lengths, &last_error) &&
+        start_thread(engine);
     if (done)
         engine->seat = (sp_seat){.rank = rank, .size = size};
     return status_of(done);

@@ -360,7 +360,7 @@ bool sp_fabric_connect(sp_fabric *fabric, int rank, int size, const void *const 
 {
     if (fabric->peers)
         return sp_fail(error, SP_INVALID, "the engine is connected already");
-    if (size > SP_MAX_RANKS || rank < 0 || rank >= size)
+    if (size < 1 || size > SP_MAX_RANKS || rank < 0 || rank >= size)
         return sp_fail(error, SP_INVALID, "there is no rank %d of %d; at most %d are possible",
                        rank, size, SP_MAX_RANKS);
     for (int i = 0; i < size; i++)
@@ -452,10 +452,22 @@ static void free_postings(posting *first)
     }
 }
 
+/* A peer may still lack the end of what this rank sent. */
+static void flush_endpoints(sp_fabric *fabric)
+{
+    const ucp_request_param_t options = {0};
+    for (peer *each = fabric->peers; each < fabric->peers + fabric->size; each++)
+        if (each->endpoint && each->loss == UCS_OK)
+            each->closing = if_pending(sp_ucx.ucp_ep_flush_nbx(each->endpoint, &options));
+    finish_requests(fabric);
+}
+
 void sp_fabric_close(sp_fabric *fabric)
 {
-    if (fabric->worker)
+    if (fabric->worker) {
+        flush_endpoints(fabric);
         destroy_worker(fabric);
+    }
     if (fabric->context)
         sp_ucx.ucp_cleanup(fabric->context);
     free_postings(LIST_FIRST(&fabric->posted));

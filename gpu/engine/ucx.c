@@ -20,6 +20,8 @@ static const char *const settings[][2] = {
     {"UCX_WARN_UNUSED_ENV_VARS", "n"},
     /* UCX logs to stdout by default, where it would spoil a program's output. */
     {"UCX_LOG_FILE", "stderr"},
+    /* After a failed run it would warn of every message that was on its way. */
+    {"UCX_LOG_LEVEL", "error"},
 };
 
 static sp_error load_failure;

@@ -13,6 +13,7 @@
     X(ucp_context_query)                                                                           \
     X(ucp_ep_close_nbx)                                                                            \
     X(ucp_ep_create)                                                                               \
+    X(ucp_ep_flush_nbx)                                                                            \
     X(ucp_init_version)                                                                            \
     X(ucp_request_cancel)                                                                          \
     X(ucp_request_check_status)                                                                    \
