@@ -14,6 +14,10 @@ TEST_PACKAGES=("${PYTHON_PACKAGES[@]}" clang g++ iproute2 libclang-rt-14-dev ope
     python3-dev sqlite3)
 LINT_PACKAGES=("${PYTHON_PACKAGES[@]}" clang-format clang-tidy git shellcheck)
 
+# For the builds with sanitizers.
+CHECKED=(-Dbuildtype=debug -Doptimization=1 -Dwerror=true -Dcuda=disabled -Db_lundef=false)
+export UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
+
 say() {
     echo "dev: $*" >&2
 }

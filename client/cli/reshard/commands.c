@@ -176,7 +176,7 @@ static void print_summary(const reshard *self, double seconds)
     const size_t tensors = self->request.n_tensors;
     size_t split = 0;
     for (size_t index = 0; index < tensors && self->ranks > 1; index++)
-        split += strpbrk(self->request.tensors[index]->layout, "Ss") != NULL;
+        split += strchr(self->request.tensors[index]->layout, 'S') != NULL;
     sp_cli_print(self->cli, "Wrote %s: %zu tensor%s (%zu split) in %d file%s, %s, in %s\n",
                  self->staging.shown, tensors, tensors == 1 ? "" : "s", split, self->ranks,
                  self->ranks == 1 ? "" : "s", sp_bytes_text(self->arena, self->output_bytes),

@@ -43,6 +43,15 @@ static size_t layout_dimensions(const char *layout)
     return count;
 }
 
+/* As the daemon spells it. */
+static char *tidy_layout(sp_arena *arena, const char *typed)
+{
+    char *layout = sp_strdup(arena, sp_printable(arena, sp_trimmed(arena, typed)));
+    for (char *at = layout; *at && *at != '+'; at++)
+        *at = *at == 'r' ? 'R' : *at == 's' ? 'S' : *at;
+    return layout;
+}
+
 static bool matches(const char *glob, const stored_tensor *tensor)
 {
     return strcmp(glob, tensor->name) == 0 || fnmatch(glob, tensor->name, 0) == 0;
@@ -54,7 +63,7 @@ static bool apply_glob(sp_arena *arena, const char *option, reshard_request *req
 {
     const char *equals = strrchr(option, '=');
     const char *glob = sp_trimmed(arena, sp_strndup(arena, option, (size_t)(equals - option)));
-    char *layout = (char *)sp_printable(arena, sp_trimmed(arena, equals + 1));
+    char *layout = tidy_layout(arena, equals + 1);
     const stored_tensor *unsuited = NULL;
     bool applied = false;
     for (size_t index = 0; index < request->n_tensors; index++) {
