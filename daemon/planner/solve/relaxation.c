@@ -1,0 +1,210 @@
+#include "daemon/planner/solve/relaxation.h"
+
+#include "base/checked.h"
+#include "daemon/planner/solve/prices.h"
+
+#include <math.h>
+#include <string.h>
+
+double sp_rough_exp2(double x)
+{
+    const double clamped = x < -500 ? -500 : x > 500 ? 500 : x;
+    const int64_t biased = (int64_t)(clamped + 1023);
+    const double rest = clamped + 1023 - (double)biased;
+    const int64_t bits = biased << 52;
+    double power;
+    memcpy(&power, &bits, sizeof power);
+    return power * (1 + rest * (0.6951 + rest * (0.2268 + rest * 0.0781)));
+}
+
+double sp_rough_log2(double x)
+{
+    int exponent;
+    const double rest = 2 * frexp(x, &exponent) - 1;
+    return exponent - 1 + rest * (1.4209 + rest * (-0.5773 + rest * 0.1564));
+}
+
+static void free_all(sp_relaxation *relaxation)
+{
+    const sp_model *model = relaxation->model;
+    for (int64_t i = 0; i < model->node_count; i++) {
+        relaxation->fixed[i] = -1;
+        relaxation->free_arcs[2 * i] = model->nodes[i].later_arc - model->nodes[i].first_arc;
+        relaxation->free_arcs[2 * i + 1] = model->nodes[i].end_arc - model->nodes[i].later_arc;
+    }
+}
+
+sp_relaxation *sp_relaxation_create(sp_arena *arena, const sp_model *model, sp_effort *effort)
+{
+    sp_relaxation *relaxation = SP_NEW(arena, sp_relaxation, 1);
+    *relaxation = (sp_relaxation){
+        .model = model,
+        .effort = effort,
+        .alive = sp_model_allowed(arena, model),
+        .costs = SP_NEW(arena, float, model->option_slots),
+        .beliefs = SP_NEW(arena, float, model->option_slots),
+        .messages = SP_NEW(arena, float, model->message_slots),
+        .prices = SP_NEW(arena, double, model->point_count),
+        .prices_before = SP_NEW(arena, double, model->point_count + 1),
+        .scale = (double)sp_model_cost_ceiling(model),
+        .damping = TUNE("DAMP0", 0.3),
+        .fixed = SP_NEW(arena, int, model->node_count),
+        .free_arcs = SP_NEW(arena, int, 2 * model->node_count),
+        .scratch = SP_NEW(arena, float, 4 * model->widest),
+        .pricer = sp_pricer_create(arena, model),
+    };
+    free_all(relaxation);
+    sp_relaxation_refresh(relaxation);
+    return relaxation;
+}
+
+void sp_relaxation_copy(sp_relaxation *to, const sp_relaxation *from)
+{
+    const sp_model *model = to->model;
+    memcpy(to->alive, from->alive, (size_t)model->option_slots);
+    memcpy(to->beliefs, from->beliefs, (size_t)model->option_slots * sizeof(float));
+    memcpy(to->messages, from->messages, (size_t)model->message_slots * sizeof(float));
+    memcpy(to->prices, from->prices, (size_t)model->point_count * sizeof(double));
+    to->temperature = from->temperature;
+    to->overshoot = from->overshoot;
+    to->scale = from->scale;
+    to->damping = from->damping;
+    to->effort->meter.work += model->message_slots;
+    free_all(to);
+    sp_relaxation_refresh(to);
+}
+
+void sp_sum_prices(const double *prices, int count, double *prices_before)
+{
+    for (int t = 0; t < count; t++)
+        prices_before[t + 1] = prices_before[t] + prices[t];
+}
+
+void sp_relaxation_refresh(sp_relaxation *relaxation)
+{
+    const sp_model *model = relaxation->model;
+    for (const sp_vertex *node = model->nodes; node < model->nodes + model->node_count; node++)
+        for (int64_t at = node->at; at < node->at + node->width; at++)
+            relaxation->costs[at] =
+                relaxation->alive[at] ? (float)model->cost[at] : SP_FLOAT_ABSENT;
+    sp_sum_prices(relaxation->prices, model->point_count, relaxation->prices_before);
+    relaxation->effort->meter.work += model->option_slots * SP_SCALAR_WORK;
+}
+
+void sp_add_priced_usage(const sp_kernels *kernels, const sp_model *model, const sp_vertex *node,
+                         const double *prices_before, float *costs)
+{
+    for (int s = node->first_span; s < node->end_span; s++) {
+        const sp_occupancy *span = &model->spans[s];
+        const double price = prices_before[span->end] - prices_before[span->first];
+        if (price > 0)
+            kernels->add_scaled(costs, span->padded, (float)price, node->width);
+    }
+}
+
+const float *sp_relaxation_belief(sp_relaxation *relaxation, int i)
+{
+    const sp_model *model = relaxation->model;
+    const sp_vertex *node = &model->nodes[i];
+    const sp_kernels *kernels = relaxation->effort->kernels;
+    float *belief = relaxation->beliefs + node->at;
+    const float *costs = relaxation->costs + node->at;
+    if (node->end_span > node->first_span) {
+        costs = memcpy(belief, costs, (size_t)node->width * sizeof *belief);
+        sp_add_priced_usage(kernels, model, node, relaxation->prices_before, belief);
+    }
+    const int arcs = node->end_arc - node->first_arc;
+    kernels->gather(belief, costs,
+                    relaxation->messages + (arcs ? model->arcs[node->first_arc].inbox : 0), arcs,
+                    node->width);
+    relaxation->effort->meter.work +=
+        SP_VISIT_WORK + (int64_t)node->width * (arcs + 2 * (node->end_span - node->first_span));
+    return belief;
+}
+
+/* How many of the chains that cover the graph pass through the node. */
+static int chains_through(const sp_relaxation *relaxation, int64_t node)
+{
+    return (int)sp_max(
+        1, sp_max(relaxation->free_arcs[2 * node], relaxation->free_arcs[2 * node + 1]));
+}
+
+double sp_relaxation_heat(const sp_relaxation *relaxation, int node)
+{
+    return relaxation->temperature * chains_through(relaxation, node);
+}
+
+/* Far above what any good choice pays, yet small enough to leave floats their precision. */
+static float message_ceiling(const sp_relaxation *relaxation)
+{
+    return (float)(TUNE("CEIL", 16) * relaxation->scale);
+}
+
+void sp_relaxation_visit(sp_relaxation *relaxation, int i, bool forward)
+{
+    const sp_model *model = relaxation->model;
+    const sp_vertex *node = &model->nodes[i];
+    const sp_passing passing = {
+        .belief = sp_relaxation_belief(relaxation, i),
+        .options = node->options,
+        .width = node->width,
+        .share = 1.0F / (float)chains_through(relaxation, i),
+        .temperature = (float)relaxation->temperature,
+        .overshoot = (float)relaxation->overshoot,
+        .ceiling = message_ceiling(relaxation),
+        .scratch = relaxation->scratch,
+    };
+    const sp_arc *arc = model->arcs + (forward ? node->later_arc : node->first_arc);
+    const sp_arc *end = model->arcs + (forward ? node->end_arc : node->later_arc);
+    sp_effort *effort = relaxation->effort;
+    for (; arc < end && !sp_meter_interrupted(&effort->meter); arc++) {
+        if (relaxation->fixed[arc->to] >= 0)
+            continue;
+        const int width = model->nodes[arc->to].width;
+        effort->kernels->pass(&passing, relaxation->messages + arc->inbox, arc->rows,
+                              relaxation->messages + arc->outbox, width);
+        effort->meter.work += (int64_t)node->options * width + SP_VISIT_WORK;
+    }
+}
+
+void sp_relaxation_fix(sp_relaxation *relaxation, int i, int option)
+{
+    const sp_model *model = relaxation->model;
+    const sp_vertex *node = &model->nodes[i];
+    const float ceiling = 16 * message_ceiling(relaxation);
+    relaxation->fixed[i] = option;
+    for (int e = node->first_arc; e < node->end_arc; e++) {
+        const sp_arc *arc = &model->arcs[e];
+        const int64_t width = model->nodes[arc->to].width;
+        const float *row = arc->rows + option * width;
+        float *message = relaxation->messages + arc->outbox;
+        for (int b = 0; b < width; b++)
+            message[b] = row[b] < ceiling ? row[b] : ceiling;
+        relaxation->free_arcs[2 * arc->to + (arc->to < i)]--;
+        relaxation->effort->meter.work += width + SP_VISIT_WORK;
+    }
+}
+
+void sp_relaxation_iterate(sp_relaxation *relaxation)
+{
+    const int count = relaxation->model->node_count;
+    sp_meter *meter = &relaxation->effort->meter;
+    for (int i = 0; i < count && !meter->interrupted; i++)
+        if (relaxation->fixed[i] < 0)
+            sp_relaxation_visit(relaxation, i, true);
+    for (int i = count - 1; i >= 0 && !meter->interrupted; i--)
+        if (relaxation->fixed[i] < 0)
+            sp_relaxation_visit(relaxation, i, false);
+    if (relaxation->temperature > 0 && relaxation->model->point_count && !meter->interrupted)
+        sp_prices_step(relaxation);
+}
+
+void sp_relaxation_anneal(sp_relaxation *relaxation, double hot, double cold, int iterations)
+{
+    const double unit = relaxation->scale / (double)sp_max(relaxation->model->node_count, 1);
+    const double halvings = sp_rough_log2(hot / cold);
+    for (int i = 1; i <= iterations && !sp_meter_spent(&relaxation->effort->meter); i++) {
+        relaxation->temperature = unit * hot * sp_rough_exp2(-halvings * i / iterations);
+        sp_relaxation_iterate(relaxation);
+    }
+}

@@ -1,0 +1,42 @@
+/* A choice that is improved piece by piece. */
+#pragma once
+
+#include "daemon/planner/solve/effort.h"
+#include "daemon/planner/solve/model.h"
+
+/* The walk lowers its cost plus a penalty at each point: `fines[t]` for each unit of overflow, less
+ * `rewards[t]` for each unit of headroom. Rewards let it free memory where that is cheap, to spend
+ * it later where it saves more. */
+typedef struct sp_walk {
+    const sp_model *model;
+    sp_effort *effort;
+    int *choice;
+    sp_wide cost;
+    int64_t *headroom;
+    double *fines, *rewards;
+    double *rewards_before; /* running sums */
+    double excess;          /* the sum of (fine - reward) * overflow */
+    /* Working memory. */
+    int *proposal, *members, *order, *parent_arc;
+    int64_t *steps;
+    uint8_t *marks;
+    float *values;
+    double *prices_before;
+} sp_walk;
+
+sp_walk *sp_walk_create(sp_arena *arena, const sp_model *model, sp_effort *effort);
+void sp_walk_start(sp_walk *walk, const int *choice);
+bool sp_walk_fits(const sp_walk *walk);
+bool sp_walk_feasible(const sp_walk *walk);
+
+/* Rewards become `reward` times the prices, and fines `fine` times the prices plus `base_fine`. */
+void sp_walk_set_penalty(sp_walk *walk, const double *prices, double reward, double fine,
+                         double base_fine);
+/* To be called after changing fines or rewards directly. */
+void sp_walk_refresh(sp_walk *walk);
+
+/* Adopts each connected piece of the difference to `other` that pays. Returns how many. */
+int sp_walk_fuse(sp_walk *walk, const int *other);
+/* Finds the best options for a random induced forest, with memory at `prices` times `factor` and
+ * the other nodes as they are, and fuses them. */
+int sp_walk_forest(sp_walk *walk, const double *prices, double factor);
