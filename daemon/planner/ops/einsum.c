@@ -149,11 +149,14 @@ static void einsum_rule(sp_builder *b)
 
     const sp_factor_set contracted = count_steps(b, operands, count, y);
     const sp_factor_set summed = ~sp_rule_factors_of(y) & ~contracted;
+    bool sums = false;
     for (int f = 0; f < b->factor_count; f++)
-        if (summed & sp_only(f) && !sp_is_floating(y->dtype) &&
-            (count == 1 || b->factors[f].size.value != 1))
-            y->dtype = SP_INT64;
+        sums = sums || (summed & sp_only(f) && (count == 1 || b->factors[f].size.value != 1));
+    if (sums && !sp_is_floating(y->dtype))
+        y->dtype = SP_INT64;
     sp_rule_keep_whole(b, diagonals | (y->dtype == SP_BOOL ? contracted : 0));
+    if (count == 1 && !sums && operands[0]->operand == 0)
+        b->rule->alias = SP_ALIAS_STRIDED;
     int gradients = 0;
     for (int i = 0; i < count; i++)
         gradients += operands[i]->requires_grad;

@@ -61,7 +61,7 @@ static void sample_rule(sp_builder *b)
     sp_tensor *x = sp_arg_at(b, 0);
     const double p = sp_arg_real(b, "p");
     sp_require(b, p >= 0 && p <= 1, "p must be from 0 to 1, not %g", p);
-    draw_if_random(b, sp_rule_elementwise(b, x, x->dtype));
+    draw_if_random(b, sp_rule_elementwise(b, x, sp_arg_dtype(b, "dtype", x->dtype)));
 }
 
 /* A dimension whose values depend on the position, so a shard is cut from the whole result. */
@@ -259,10 +259,10 @@ static const sp_op_row rows[] = {
      RANDOM | ONLY_FLOATS},
     {"randint_like(Tensor self, SymInt high, *, " SP_TENSOR_OPTIONS
      ", MemoryFormat? memory_format=None)",
-     like_rule, RANDOM},
+     sample_rule, RANDOM},
     {"randint_like.low_dtype(Tensor self, SymInt low, SymInt high, *, " SP_TENSOR_OPTIONS
      ", MemoryFormat? memory_format=None)",
-     like_rule, RANDOM},
+     sample_rule, RANDOM},
     {"normal.float_float(float mean, float std, SymInt[] size, *, Generator? "
      "generator=None, " SP_TENSOR_OPTIONS ")",
      sized_rule, RANDOM | ONLY_FLOATS},

@@ -110,6 +110,7 @@ static void decomposition_rule(sp_builder *b)
     const bool full = sp_arg_flag(b, "full_matrices"), complete = sp_arg_is(b, "mode", "complete");
     sp_require(b, !sp_arg_is(b, "mode", "r"), "mode must be 'reduced' or 'complete'");
     sp_rule_no_empty_shard(b, sp_rule_pass(b, x, 0, x->rank - 2, &batch));
+    x->rule.saved = b->variant == NUMBER || b->variant == VALUES;
     for (unsigned parts = b->variant; parts; parts >>= 3) {
         const part kind = (part)(parts & 7);
         const sp_dtype dtype = kind == VALUES ? sp_real_dtype(x->dtype) : x->dtype;

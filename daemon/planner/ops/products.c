@@ -44,17 +44,34 @@ static void linear_rule(sp_builder *b)
     b->rule->named_weight = 1;
 }
 
+/* The kernel takes one batch dimension. An operand that has only some of the batch's cannot be
+ * viewed so, and it is its expanded copy that is kept: the keys of multi-query attention. */
+static void copy_if_partly_broadcast(sp_builder *b, sp_tensor *t, sp_factor_set batch)
+{
+    const sp_factor_set own = sp_rule_factors_of(t);
+    if (!(own & batch) || !(batch & ~own))
+        return;
+    sp_rule_scratch(b, own | batch, sp_dtype_bytes(t->dtype),
+                    t->rule.saved ? SP_SCRATCH_SAVED : SP_SCRATCH_FORWARD);
+    t->rule.saved = false;
+}
+
 /* y[..., m, n] = x[..., m, k] · w[..., k, n] + bias, where a vector has no m or n */
 static void multiply(sp_builder *b, sp_tensor *x, sp_tensor *w, sp_tensor *bias)
 {
     sp_require_same_dtype(b, w, x);
     sp_tensor *y = sp_rule_output(b, sp_arg_dtype(b, "out_dtype", x->dtype));
     sp_rule_broadcast(b, (sp_tensor *[]){x, w}, 2, 2, y);
+    sp_factor_set batch = 0;
+    for (int d = 0; d < y->rank; d++)
+        batch |= sp_always(y->size[d], 1) ? 0 : sp_rule_factors_of_dim(y, d);
     if (x->rank > 1)
         sp_rule_carry(b, x, x->rank - 2, y, SP_FACTOR_PASS);
     if (w->rank > 1)
         sp_rule_carry(b, w, w->rank - 1, y, SP_FACTOR_PASS);
     finish_product(b, x, w, bias, contract(b, x, x->rank - 1, w, w->rank > 1 ? w->rank - 2 : 0));
+    copy_if_partly_broadcast(b, x, batch);
+    copy_if_partly_broadcast(b, w, batch);
 }
 
 static void matmul_rule(sp_builder *b)

@@ -97,6 +97,7 @@ static void short_time_rule(sp_builder *b)
     sp_rule_resize(b, x, x->rank - 1, y, sp_plus(b, sp_over(b, span, hop), sp_constant(1)));
     if (as_pairs)
         sp_rule_extend(b, y, sp_constant(2));
+    sp_rule_save_like(b, y, y->dtype); /* the windowed frames, which are about as large */
     sp_rule_linear(b, x);
 }
 
