@@ -70,11 +70,16 @@ static bool read_rules(sp_cli *cli, Shardplan__V1__GraphOptions *options, sp_err
     return true;
 }
 
-bool sp_cli_graph(sp_cli *cli, Shardplan__V1__Graph **graph, Shardplan__V1__GraphOptions **options,
-                  sp_error *error)
+bool sp_cli_graph_options(sp_cli *cli, Shardplan__V1__GraphOptions **options, sp_error *error)
 {
     *options = sp_message_new(sp_cli_arena(cli), &shardplan__v1__graph_options__descriptor);
     return read_bindings(cli, *options, error) && read_dynamic(cli, *options, error) &&
-           read_rules(cli, *options, error) &&
+           read_rules(cli, *options, error);
+}
+
+bool sp_cli_graph(sp_cli *cli, Shardplan__V1__Graph **graph, Shardplan__V1__GraphOptions **options,
+                  sp_error *error)
+{
+    return sp_cli_graph_options(cli, options, error) &&
            (*graph = sp_graph_file_load(sp_cli_arena(cli), sp_cli_argument(cli, 0), error));
 }

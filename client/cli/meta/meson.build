@@ -1,1 +1,2 @@
-cli_sources += files('commands.c', 'graph_argument.c')
+cli_sources += files('call_line.c', 'calls.c', 'commands.c', 'graph_argument.c', 'show.c')
+cli_deps += dependency('zlib')

@@ -7,9 +7,9 @@
 
 /* What calls that are written alike share. */
 typedef struct inference {
-    sp_node node; /* but for its names and values */
-    int *given;   /* by operand: its place among the call's operands as they were given */
-    const sp_meta **operands, **outputs;
+    sp_node node;     /* but for its names and values */
+    const int *given; /* by operand: its place among the call's operands as they were given */
+    const sp_meta *const *operands, **outputs;
     const sp_argument *number;
 } inference;
 
@@ -83,58 +83,24 @@ static void start_key(sp_builder *builder, const sp_op_entry *op, const sp_argum
     key_add_arguments(&builder->key, arguments, count, true);
 }
 
-static sp_argument *copy_arguments(sp_arena *arena, const sp_argument *arguments, int count)
-{
-    sp_argument *copies = sp_copy(arena, arguments, (size_t)count, sizeof *copies);
-    for (int i = 0; i < count; i++)
-        if (copies[i].kind == SP_ARG_LIST)
-            copies[i].list.items =
-                copy_arguments(arena, copies[i].list.items, copies[i].list.count);
-    return copies;
-}
-
-/* Numbers the operands in the order of the arguments, however the caller ordered those. */
-static void number_operands(sp_argument *arguments, int count, const sp_call *bound,
-                            const sp_meta *given, inference *made)
-{
-    for (sp_argument *argument = arguments; argument < arguments + count; argument++) {
-        if (argument->kind == SP_ARG_LIST)
-            number_operands((sp_argument *)argument->list.items, argument->list.count, bound, given,
-                            made);
-        if (argument->kind != SP_ARG_TENSOR)
-            continue;
-        made->given[made->node.operand_count] = (int)(bound->operands[argument->operand] - given);
-        argument->operand = made->node.operand_count++;
-    }
-}
-
 static bool bind(sp_builder *builder, const sp_draft_call *draft, const sp_op *op, inference *made,
                  sp_call *call)
 {
-    const int count = draft->operand_count;
-    sp_meta *given = SP_NEW(builder->scratch, sp_meta, count);
-    const sp_meta **pointers = SP_NEW(builder->scratch, const sp_meta *, count);
-    for (int i = 0; i < count; i++) {
-        given[i] = *sp_builder_meta_of(builder, draft->operands[i]);
-        pointers[i] = &given[i];
-    }
-    *call = (sp_call){op, draft->argument_count, count, draft->arguments, pointers};
+    const sp_meta **metas = SP_NEW(builder->scratch, const sp_meta *, draft->operand_count);
+    for (int i = 0; i < draft->operand_count; i++)
+        metas[i] = sp_builder_meta_of(builder, draft->operands[i]);
+    *call = (sp_call){op, draft->argument_count, draft->operand_count, draft->arguments, metas};
     call->grad_enabled = builder->mode.grad_enabled;
-    if (op && !sp_op_bind(builder->arena, call, builder->error))
+    if (!sp_call_bind(builder->arena, call, &made->given, builder->error))
         return false;
-
-    sp_argument *arguments = copy_arguments(builder->arena, call->arguments, call->argument_count);
-    *made = (inference){{.op_name = draft->op->name, .op = op, .arguments = arguments}};
-    made->node.user_rule = draft->op->user_rule;
-    made->node.argument_count = call->argument_count;
-    made->node.grad_enabled = call->grad_enabled;
-    made->given = SP_NEW(builder->arena, int, count);
-    made->operands = SP_NEW(builder->arena, const sp_meta *, count);
-    number_operands(arguments, call->argument_count, call, given, made);
-    for (int i = 0; i < made->node.operand_count; i++)
-        made->operands[i] = sp_builder_meta_of(builder, draft->operands[made->given[i]]);
-    call->arguments = arguments;
-    call->operands = made->operands;
+    made->operands = call->operands;
+    made->node = (sp_node){.op_name = draft->op->name,
+                           .op = op,
+                           .user_rule = draft->op->user_rule,
+                           .argument_count = call->argument_count,
+                           .operand_count = call->operand_count,
+                           .arguments = call->arguments,
+                           .grad_enabled = call->grad_enabled};
     return true;
 }
 
@@ -337,13 +303,12 @@ const sp_node *sp_builder_emit(sp_builder *builder, const sp_draft_call *call,
     for (int i = 0; i < node->operand_count; i++)
         operands[i] = call->operands[made->given[i]];
     for (int i = 0; i < node->output_count; i++) {
-        const sp_value value = {call->name,
-                                NULL,
-                                SP_VALUE_COMPUTED,
-                                made->outputs[i],
-                                made->outputs[i]->dtype,
-                                builder->nodes.count - 1,
-                                i};
+        const sp_value value = {.name = call->name,
+                                .meta = made->outputs[i],
+                                .stored_dtype = made->outputs[i]->dtype,
+                                .producer = builder->nodes.count - 1,
+                                .output = i,
+                                .made_up = true};
         outputs[i] = builder->values.count;
         *SP_PUSH(builder->arena, &builder->values) = (sp_draft_value){value, true};
     }

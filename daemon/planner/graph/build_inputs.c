@@ -3,7 +3,6 @@
 #include "base/suggest.h"
 #include "daemon/planner/graph/builder.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 bool sp_builder_read_size(sp_builder *builder, sp_source_size source, sp_size *size)
@@ -22,89 +21,15 @@ bool sp_builder_read_meta(sp_builder *builder, const sp_source_meta *source, sp_
     return true;
 }
 
-static const char *why_impossible(const sp_meta *meta)
-{
-    int64_t bytes = sp_dtype_bytes(meta->dtype);
-    for (int i = 0; i < meta->shape.rank; i++) {
-        if (meta->shape.dim[i].value < 0)
-            return "has a negative size";
-        if (!sp_checked_mul(bytes, sp_max(meta->shape.dim[i].value, 1), &bytes))
-            return "is too large: its size in bytes overflows 64 bits";
-    }
-    if (meta->requires_grad && sp_dtype_class_of(meta->dtype) < SP_FLOATING)
-        return "cannot require a gradient";
-    return NULL;
-}
-
 const sp_meta *sp_builder_intern_meta(sp_builder *builder, const sp_meta *meta)
 {
     sp_size key[1 + SP_MAX_RANK] = {{2 * (int64_t)meta->dtype + meta->requires_grad}};
     memcpy(key + 1, meta->shape.dim, (size_t)meta->shape.rank * sizeof *key);
     void **entry =
         sp_intern_value(&builder->metas, key, (size_t)(1 + meta->shape.rank) * sizeof *key);
-    if (*entry)
-        return *entry;
-    const char *problem = why_impossible(meta);
-    if (!problem)
-        return *entry = sp_copy(builder->arena, meta, 1, sizeof *meta);
-    sp_error_set(builder->error, SP_INVALID, "%s %s",
-                 sp_meta_text(builder->arena, builder->symbols, meta), problem);
-    return NULL;
-}
-
-/* The least and the greatest x for which scale * x + offset stays within a bound. */
-static int64_t solve_bound(int64_t bound, int64_t scale, int64_t offset, bool lower)
-{
-    int64_t rest;
-    if (bound == INT64_MIN || bound == INT64_MAX || __builtin_sub_overflow(bound, offset, &rest))
-        return lower ? INT64_MIN : INT64_MAX;
-    const int64_t remainder = rest % scale;
-    return rest / scale + (lower ? remainder > 0 : -(remainder < 0));
-}
-
-static void declare_symbol(sp_builder *builder, const sp_source_symbol *entry)
-{
-    const char *name;
-    int64_t scale, offset;
-    /* What is said of other expressions follows from what is said of their symbols. */
-    if (!sp_size_parse_linear(builder->symbols, entry->name, &name, &scale, &offset))
-        return;
-    sp_symbol *symbol = sp_symbol_declare(builder->symbols, name);
-    symbol->range.low = sp_max(symbol->range.low, solve_bound(entry->low, scale, offset, true));
-    symbol->range.high = sp_min(symbol->range.high, solve_bound(entry->high, scale, offset, false));
-    if (entry->has_hint) {
-        symbol->has_hint = true;
-        symbol->hint = solve_bound(entry->hint, scale, offset, false);
-    }
-}
-
-static const char *range_text(sp_arena *arena, sp_range range)
-{
-    if (range.high == INT64_MAX)
-        return sp_format(arena, "at least %" PRId64, range.low);
-    if (range.low == INT64_MIN)
-        return sp_format(arena, "at most %" PRId64, range.high);
-    return sp_format(arena, "from %" PRId64 " to %" PRId64, range.low, range.high);
-}
-
-static bool out_of_range(sp_builder *builder, const sp_symbol *symbol, int64_t value)
-{
-    return sp_fail(builder->error, SP_INVALID, "%s is %" PRId64 ", but its range is %s",
-                   symbol->name, value, range_text(builder->arena, symbol->range));
-}
-
-static bool check_ranges(sp_builder *builder)
-{
-    for (int i = 0; i < sp_declared_symbol_count(builder->symbols); i++) {
-        const sp_symbol *symbol = sp_declared_symbol_at(builder->symbols, i);
-        builder->has_unknowns |= !symbol->has_hint;
-        if (symbol->range.low > symbol->range.high)
-            return sp_fail(builder->error, SP_INVALID, "the range of %s is empty", symbol->name);
-        if ((symbol->has_hint || symbol->bound) &&
-            (symbol->hint < symbol->range.low || symbol->hint > symbol->range.high))
-            return out_of_range(builder, symbol, symbol->hint);
-    }
-    return true;
+    if (!*entry && sp_meta_check(builder->arena, builder->symbols, meta, builder->error))
+        *entry = sp_copy(builder->arena, meta, 1, sizeof *meta);
+    return *entry;
 }
 
 static bool no_such_symbol(sp_builder *builder, const char *name)
@@ -128,8 +53,8 @@ bool sp_builder_check_bindings(sp_builder *builder)
         const sp_symbol *symbol = sp_symbol_find(builder->symbols, binding->symbol);
         if (!symbol->used && !symbol->has_hint)
             return no_such_symbol(builder, binding->symbol);
-        if (binding->value < symbol->range.low || binding->value > symbol->range.high)
-            return out_of_range(builder, symbol, binding->value);
+        if (!sp_symbol_admits(builder->symbols, symbol, binding->value, builder->error))
+            return false;
     }
     return true;
 }
@@ -188,8 +113,11 @@ static bool declare_symbols(sp_builder *builder, const sp_source_meta **metas)
         options->binding_count > SP_MAX_SYMBOL_OPTIONS)
         return sp_fail(builder->error, SP_TOO_LARGE,
                        "at most %d symbols can be bound or made dynamic", SP_MAX_SYMBOL_OPTIONS);
-    for (int i = 0; i < builder->source->symbol_count; i++)
-        declare_symbol(builder, &builder->source->symbols[i]);
+    for (const sp_source_symbol *entry = builder->source->symbols,
+                                *end = entry + builder->source->symbol_count;
+         entry < end; entry++)
+        sp_symbols_constrain(builder->symbols, entry->name, (sp_range){entry->low, entry->high},
+                             entry->has_hint ? &entry->hint : NULL);
     for (int i = 0, number = 0; i < options->dynamic_count; i++)
         if (!make_dynamic(builder, &options->dynamic[i], metas, &number))
             return sp_fail_in(builder->error, "cannot make dimension %d of '%s' dynamic",
@@ -200,7 +128,9 @@ static bool declare_symbols(sp_builder *builder, const sp_source_meta **metas)
         symbol->bound = true;
         symbol->fixed = options->meta_only;
     }
-    return check_ranges(builder);
+    for (int i = 0; i < sp_declared_symbol_count(builder->symbols); i++)
+        builder->has_unknowns |= !sp_declared_symbol_at(builder->symbols, i)->has_hint;
+    return sp_symbols_check(builder->symbols, builder->error);
 }
 
 static bool declare_tensor(sp_builder *builder, const sp_source_input *input,

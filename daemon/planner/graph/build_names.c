@@ -38,6 +38,7 @@ void sp_builder_name_value(sp_builder *builder, int value, const char *name)
 {
     sp_draft_value *draft = &builder->values.items[value];
     draft->value.name = name;
+    draft->value.made_up = false;
     draft->loose = builder->mode.depth > 0;
     builder->origins.items[draft->value.producer].added = false;
 }
@@ -48,7 +49,7 @@ void sp_builder_add_name(sp_builder *builder, int value, const char *name, const
     sp_draft_name other = {{name, target, value}, builder->mode.depth > 0};
     if (draft->loose && !other.loose) {
         other = (sp_draft_name){{draft->value.name, NULL, value}, true};
-        const bool made_up = builder->origins.items[draft->value.producer].added;
+        const bool made_up = draft->value.made_up;
         sp_builder_name_value(builder, value, name);
         if (made_up)
             return;

@@ -1,6 +1,7 @@
 /* Hashing a graph, and finding and naming its parts. */
 #include "daemon/planner/graph/graph.h"
 
+#include "base/checked.h"
 #include "base/text.h"
 #include "daemon/planner/graph/symbols.h"
 
@@ -122,6 +123,27 @@ bool sp_meta_same_type(const sp_meta *a, const sp_meta *b)
     for (int i = 0; same && i < a->shape.rank; i++)
         same = sp_size_same(a->shape.dim[i], b->shape.dim[i]);
     return same;
+}
+
+static const char *why_impossible(const sp_meta *meta)
+{
+    int64_t bytes = sp_dtype_bytes(meta->dtype);
+    for (int i = 0; i < meta->shape.rank; i++) {
+        if (meta->shape.dim[i].value < 0)
+            return "has a negative size";
+        if (!sp_checked_mul(bytes, sp_max(meta->shape.dim[i].value, 1), &bytes))
+            return "is too large: its size in bytes overflows 64 bits";
+    }
+    if (meta->requires_grad && sp_dtype_class_of(meta->dtype) < SP_FLOATING)
+        return "cannot require a gradient";
+    return NULL;
+}
+
+bool sp_meta_check(sp_arena *arena, sp_symbols *symbols, const sp_meta *meta, sp_error *error)
+{
+    const char *problem = why_impossible(meta);
+    return !problem ||
+           sp_fail(error, SP_INVALID, "%s %s", sp_meta_text(arena, symbols, meta), problem);
 }
 
 const char *sp_meta_text(sp_arena *arena, sp_symbols *symbols, const sp_meta *meta)

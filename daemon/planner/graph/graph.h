@@ -27,6 +27,7 @@ typedef struct sp_value {
     int producer, output;  /* node and its result number; producer is -1 unless computed */
     int use_count;
     const sp_use *uses; /* in node order */
+    bool made_up;       /* the export has no name for it: a cast, a step of a write */
 } sp_value;
 
 typedef struct sp_node {
@@ -88,6 +89,12 @@ int sp_graph_find_node(const sp_graph *graph, const char *name);
 /* "node 'linear_3' (model.layers.0.mlp.up_proj)" */
 const char *sp_node_label(sp_arena *arena, const sp_node *node);
 
+/* sp_op_bind if it has an op. Then numbers the operands in the order of the arguments, as rules
+ * expect; `given` says where each was before. */
+bool sp_call_bind(sp_arena *arena, sp_call *call, const int **given, sp_error *error);
+
+/* Whether such a tensor can exist. */
+bool sp_meta_check(sp_arena *arena, sp_symbols *symbols, const sp_meta *meta, sp_error *error);
 /* "float32[s0,16]" */
 const char *sp_meta_text(sp_arena *arena, sp_symbols *symbols, const sp_meta *meta);
 /* The same shape and dtype, for all values of the symbols. */

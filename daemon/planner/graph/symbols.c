@@ -2,6 +2,7 @@
 #include "base/checked.h"
 #include "daemon/planner/graph/expr.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 /* The hint of a size that the data decides and nothing bounds. 0 and 1 would take special paths. */
@@ -28,6 +29,76 @@ sp_symbol *sp_symbol_find(const sp_symbols *symbols, const char *name)
 {
     const int number = sp_intern_find(&symbols->declared, name, strlen(name));
     return number < 0 ? NULL : symbols->declared.keys.items[number].value;
+}
+
+/* The least and the greatest x for which scale * x + offset stays within a bound. */
+static int64_t solve_bound(int64_t bound, int64_t scale, int64_t offset, bool lower)
+{
+    int64_t rest;
+    if (bound == INT64_MIN || bound == INT64_MAX || __builtin_sub_overflow(bound, offset, &rest))
+        return lower ? INT64_MIN : INT64_MAX;
+    const int64_t remainder = rest % scale;
+    return rest / scale + (lower ? remainder > 0 : -(remainder < 0));
+}
+
+void sp_symbols_constrain(sp_symbols *symbols, const char *expression, sp_range range,
+                          const int64_t *hint)
+{
+    const char *name;
+    int64_t scale, offset;
+    /* What is said of other expressions follows from what is said of their symbols. */
+    if (!sp_size_parse_linear(symbols, expression, &name, &scale, &offset))
+        return;
+    sp_symbol *symbol = sp_symbol_declare(symbols, name);
+    symbol->range.low = sp_max(symbol->range.low, solve_bound(range.low, scale, offset, true));
+    symbol->range.high = sp_min(symbol->range.high, solve_bound(range.high, scale, offset, false));
+    if (hint) {
+        symbol->has_hint = true;
+        symbol->hint = solve_bound(*hint, scale, offset, false);
+    }
+}
+
+static const char *range_text(sp_arena *arena, sp_range range)
+{
+    if (range.high == INT64_MAX)
+        return sp_format(arena, "at least %" PRId64, range.low);
+    if (range.low == INT64_MIN)
+        return sp_format(arena, "at most %" PRId64, range.high);
+    return sp_format(arena, "from %" PRId64 " to %" PRId64, range.low, range.high);
+}
+
+bool sp_symbol_admits(const sp_symbols *symbols, const sp_symbol *symbol, int64_t value,
+                      sp_error *error)
+{
+    return (value >= symbol->range.low && value <= symbol->range.high) ||
+           sp_fail(error, SP_INVALID, "%s is %" PRId64 ", but its range is %s", symbol->name, value,
+                   range_text(symbols->arena, symbol->range));
+}
+
+bool sp_symbols_check(const sp_symbols *symbols, sp_error *error)
+{
+    for (int i = 0; i < sp_declared_symbol_count(symbols); i++) {
+        const sp_symbol *symbol = sp_declared_symbol_at(symbols, i);
+        if (symbol->range.low > symbol->range.high)
+            return sp_fail(error, SP_INVALID, "the range of %s is empty", symbol->name);
+        if ((symbol->has_hint || symbol->bound) &&
+            !sp_symbol_admits(symbols, symbol, symbol->hint, error))
+            return false;
+    }
+    return true;
+}
+
+void sp_size_fix_symbols(sp_symbols *symbols, sp_size size)
+{
+    for (int t = 0; size.expr && t < size.expr->term_count; t++) {
+        const sp_term *term = &size.expr->terms[t];
+        for (int i = 0; i < term->degree; i++) {
+            if (term->atom[i]->kind == SP_ATOM_SYMBOL)
+                sp_size_fix(symbols, symbols->used.items[term->atom[i]->symbol]->size);
+            sp_size_fix_symbols(symbols, term->atom[i]->left);
+            sp_size_fix_symbols(symbols, term->atom[i]->right);
+        }
+    }
 }
 
 sp_size sp_symbol_use(sp_symbols *symbols, sp_symbol *symbol)

@@ -29,6 +29,15 @@ typedef enum sp_spelling {
 sp_symbol *sp_symbol_declare(sp_symbols *symbols, const char *name);
 /* NULL if it is not declared. */
 sp_symbol *sp_symbol_find(const sp_symbols *symbols, const char *name);
+/* Declares the symbol of a linear expression, and narrows it so that the expression stays in
+ * `range` and has the value `*hint`, if there is one. Other expressions are ignored. */
+void sp_symbols_constrain(sp_symbols *symbols, const char *expression, sp_range range,
+                          const int64_t *hint);
+/* Whether `value` is in its range. */
+bool sp_symbol_admits(const sp_symbols *symbols, const sp_symbol *symbol, int64_t value,
+                      sp_error *error);
+/* Whether every declared symbol has a range, and its hint in it. */
+bool sp_symbols_check(const sp_symbols *symbols, sp_error *error);
 sp_size sp_symbol_use(sp_symbols *symbols, sp_symbol *symbol);
 /* The next sp_size_unknown is this declared symbol, if that is still unused. NULL: a new one. */
 void sp_symbols_expect_unknown(sp_symbols *symbols, const char *name);
@@ -42,6 +51,8 @@ const sp_symbol *sp_symbol_at(const sp_symbols *symbols, int index);
 void sp_symbols_hash(const sp_symbols *symbols, bool with_hints, sp_hasher *hasher);
 
 sp_range sp_size_range(sp_size size);
+/* sp_size_fix for each symbol in it. */
+void sp_size_fix_symbols(sp_symbols *symbols, sp_size size);
 /* Its form, not its value at the hints. */
 void sp_size_hash(sp_size size, sp_hasher *hasher);
 /* Whether it holds a symbol that only the data decides. */

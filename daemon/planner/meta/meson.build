@@ -1,0 +1,1 @@
+meta_sources = files('part.c', 'walk.c')
