@@ -16,7 +16,12 @@ subdir('gpu')
 subdir('daemon')
 subdir('client')
 
-executable('shardplan-worker', 'gpu/worker/main.c', dependencies: worker_dep, install: true)
+shardplan = executable('shardplan', 'client/cli/main.c', dependencies: cli_dep, install: true)
+shardpland = executable('shardpland', 'daemon/server/main.c', dependencies: server_dep,
+  install: true)
+worker = executable('shardplan-worker', 'gpu/worker/main.c', dependencies: worker_dep,
+  install: true)
+alias_target('programs', shardplan, shardpland, worker)
 
 if get_option('tests')
   subdir('tests')

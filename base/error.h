@@ -42,3 +42,8 @@ static inline bool sp_failed(void)
 {
     return false;
 }
+
+static inline bool sp_fail_no_memory(sp_error *error)
+{
+    return sp_fail(error, SP_EXHAUSTED, "out of memory");
+}

@@ -68,3 +68,13 @@ const char *sp_seconds_text(sp_arena *arena, double seconds)
         return sp_format(arena, "%.2f ms", seconds * 1e3);
     return sp_format(arena, "%.2f us", seconds * 1e6);
 }
+
+const char *sp_age_text(sp_arena *arena, double seconds)
+{
+    if (seconds < 120)
+        return sp_format(arena, "%.0f s", seconds);
+    if (seconds < 2 * 3600)
+        return sp_format(arena, "%.0f min", seconds / 60);
+    return seconds < 2 * 86400 ? sp_format(arena, "%.0f h", seconds / 3600)
+                               : sp_format(arena, "%.0f days", seconds / 86400);
+}

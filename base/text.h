@@ -18,5 +18,7 @@ const char *sp_text_string(const sp_text *text);
 
 /* "21.3 GiB", "512 B" */
 const char *sp_bytes_text(sp_arena *arena, int64_t bytes);
+/* "45 s", "3 min", "5 h", "12 days" */
+const char *sp_age_text(sp_arena *arena, double seconds);
 /* "1.25 s", "3.40 ms" */
 const char *sp_seconds_text(sp_arena *arena, double seconds);

@@ -18,6 +18,8 @@
 
 enum { CONNECT_TIMEOUT_MS = 10000, KEEPALIVE_MS = 30000, MAX_PEM_BYTES = 16 << 20 };
 
+#define NEVER_CONNECTED "cannot reach the daemon"
+
 /* While the daemon is busy, pauses double from the first to the longest. */
 static const double FIRST_PAUSE = 0.05, LONGEST_PAUSE = 2, DEFAULT_RETRY_SECONDS = 120;
 
@@ -286,10 +288,18 @@ static bool exchange_with_retries(exchange *job, sp_error *error)
 
 static void word_unreachable(const sp_channel *channel, sp_error *error)
 {
-    const char *cause =
-        strstr(error->message, "last error: ") ? strrchr(error->message, ':') + 2 : error->message;
-    sp_error_set(error, SP_UNAVAILABLE, "cannot reach the daemon at %s: %s", channel->address,
-                 cause);
+    const char *last_colon = strrchr(error->message, ':');
+    if (strstr(error->message, "last error: ") && last_colon[1])
+        sp_error_set(error, SP_UNAVAILABLE, NEVER_CONNECTED " at %s:%s", channel->address,
+                     last_colon + 1);
+    else
+        sp_error_prefix(error, "the daemon at %s is unavailable", channel->address);
+}
+
+bool sp_channel_never_connected(const sp_error *error)
+{
+    return error->code == SP_UNAVAILABLE &&
+           strncmp(error->message, NEVER_CONNECTED, strlen(NEVER_CONNECTED)) == 0;
 }
 
 bool sp_channel_stream(sp_channel *channel, sp_arena *arena, const char *method,

@@ -16,6 +16,9 @@ void sp_channel_close(sp_channel *channel);
 void *sp_channel_call(sp_channel *channel, sp_arena *arena, const char *method, const void *request,
                       const ProtobufCMessageDescriptor *response_type, sp_error *error);
 
+/* Whether a call failed before the daemon could have seen it. */
+bool sp_channel_never_connected(const sp_error *error);
+
 /* Takes one message of a stream; it lives in the caller's arena. False ends the call. */
 typedef bool sp_message_sink(void *context, void *message, sp_error *error);
 

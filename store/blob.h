@@ -24,3 +24,5 @@ typedef struct sp_blob {
 
 /* "plan", "meta", ... */
 const char *sp_blob_kind_name(sp_blob_kind kind);
+/* Of the kind, the key and the contents. It is stored. */
+uint64_t sp_blob_checksum(const sp_blob *blob);

@@ -1,6 +1,6 @@
-cli_sources = files()
+cli_sources = files('arguments.c', 'cli.c', 'commands.c', 'help.c', 'table.c')
 cli_deps = [client_dep]
-foreach area : ['planner', 'meta', 'solver', 'router', 'reshard', 'analysis']
+foreach area : ['planner', 'meta', 'solver', 'router', 'reshard', 'analysis', 'calibrate', 'admin']
   subdir(area)
 endforeach
 

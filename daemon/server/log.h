@@ -12,5 +12,6 @@ typedef enum sp_log_level {
 } sp_log_level;
 
 void sp_log_set_level(sp_log_level level);
+bool sp_log_is_on(sp_log_level level);
 /* For any thread. Control characters are escaped, so users' text cannot forge a line. */
 void sp_log(sp_log_level level, const char *format, ...) SP_PRINTF(2);

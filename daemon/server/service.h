@@ -47,6 +47,8 @@ typedef struct sp_method {
      * below, and only if `handle` has run. A bidi stream needs it: there `handle` runs for each
      * message, the arena is emptied after each, and the call ends when the peer stops sending. */
     void (*closed)(sp_request *request);
+    /* `handle` gets a `const sp_bytes *`, unchecked and alive as long as the request. */
+    bool packed;
 } sp_method;
 
 /* Each area defines one. The hooks are optional, and run on the loop. */
@@ -69,6 +71,8 @@ int sp_request_threads(const sp_request *request);
 double sp_request_seconds(const sp_request *request);
 /* For logs and for telling callers apart: "uid 1000", "token ci", "certificate node7". */
 const char *sp_request_peer(const sp_request *request);
+/* "unix:PATH" of the socket called, if the caller is the daemon's own user; otherwise NULL. */
+const char *sp_request_owner_address(const sp_request *request);
 /* What the area's `start` returned. */
 void *sp_request_state(const sp_request *request);
 /* A pointer that the handler may keep with the call; it starts NULL. */

@@ -43,7 +43,9 @@ def find_address(server: str | None = None) -> str:
     program = find_program("shardplan")
     if program is None:
         raise DaemonUnavailableError(_HOW_TO_GET_A_DAEMON)
-    started = subprocess.run([program, "daemon"], capture_output=True, text=True, check=False)
+    started = subprocess.run(
+        [program, "daemon", "start"], capture_output=True, text=True, check=False
+    )
     if started.returncode != 0:
         raise DaemonUnavailableError(f"cannot start a private daemon: {started.stderr.strip()}")
     return started.stdout.strip()

@@ -1,0 +1,38 @@
+/* The store's database file: its lock, its schema, and what to do when it fails. */
+#pragma once
+
+#include "store/store.h"
+
+#include <limits.h>
+#include <sqlite3.h>
+
+enum { SP_MAX_STATEMENTS = 24 };
+
+typedef struct sp_database {
+    char path[PATH_MAX];
+    int lock;        /* a file descriptor, or -1 */
+    sqlite3 *handle; /* NULL while the file cannot be opened */
+    bool writable;
+    bool damaged; /* a statement has said so */
+    struct {
+        const char *sql;
+        sqlite3_stmt *statement;
+    } prepared[SP_MAX_STATEMENTS];
+} sp_database;
+
+/* Takes the lock that keeps a second daemon out. */
+bool sp_database_claim(sp_database *database, const char *path, sp_error *error);
+void sp_database_release(sp_database *database);
+
+/* Opens the file and brings its schema up to date. SP_UNSUPPORTED: it is not ours to touch.
+ * After another failure it may still be open for reading. */
+bool sp_database_connect(sp_database *database, sp_error *error);
+/* Closes and renames the file. */
+bool sp_database_move_aside(sp_database *database, char new_path[PATH_MAX], sp_error *error);
+bool sp_database_check(sp_database *database, sp_error *error);
+
+/* Prepared once for each string literal. Reset it after use. */
+sqlite3_stmt *sp_database_statement(sp_database *database, const char *sql, sp_error *error);
+bool sp_database_execute(sp_database *database, const char *sql, sp_error *error);
+/* Words SQLite's last error, and returns false. */
+bool sp_database_fail(sp_database *database, sp_error *error);
