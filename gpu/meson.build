@@ -12,7 +12,8 @@ if nvcc.found()
       '-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics', '-c', '@INPUT@', '-o',
       '@OUTPUT@'])
   # The runtime is linked statically and looks for the driver only when a device is asked for.
-  cuda_root = run_command('realpath', nvcc.full_path(), check: true).stdout().strip() / '../..'
+  nvcc_path = run_command('realpath', nvcc.full_path(), check: true).stdout().strip()
+  cuda_root = import('fs').parent(nvcc_path) / '..'
   cuda_libraries = [cc.find_library('cudart_static', dirs: [cuda_root / 'lib64', cuda_root / 'lib']),
     cc.find_library('rt')]
 else

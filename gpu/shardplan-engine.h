@@ -38,7 +38,8 @@ SP_ENGINE_API const void *sp_engine_address(const sp_engine *engine, size_t *len
 /* Makes the engine `rank` of `size`, given every rank's address. It talks to nobody yet. */
 SP_ENGINE_API int sp_engine_connect(sp_engine *engine, int rank, int size,
                                     const void *const *addresses, const size_t *lengths);
-/* Breaks the engine, from any thread: its runs end as cancelled. */
+/* Breaks the engine, from any thread: its runs end as cancelled. The peers are told then, or when
+ * it is destroyed. */
 SP_ENGINE_API void sp_engine_cancel(sp_engine *engine);
 /* Bytes sent to other ranks so far. */
 SP_ENGINE_API int64_t sp_engine_sent_bytes(const sp_engine *engine);

@@ -328,12 +328,13 @@ void sp_engine_destroy(sp_engine *engine)
     if (!engine)
         return;
     if (engine->has_thread) {
-        sp_engine_cancel(engine);
         pthread_mutex_lock(&engine->lock);
         engine->closing = true;
         pthread_cond_signal(&engine->run_unattended);
         pthread_mutex_unlock(&engine->lock);
         pthread_join(engine->thread, NULL);
+        if (engine->cancelled && !engine->breakage.code)
+            sp_fabric_abort(engine->fabric, &(sp_error){SP_CANCELLED, "it gave up"});
     }
     if (engine->executor)
         sp_executor_destroy(engine->executor);

@@ -435,6 +435,11 @@ void sp_fabric_abort(sp_fabric *fabric, const sp_error *cause)
     else
         snprintf(fabric->said, sizeof fabric->said, "rank %d failed: %.900s", fabric->rank,
                  cause->message);
+    /* The rank at fault also tells strangers. If every rank did, all would connect to all. */
+    for (int rank = 0;
+         cause->code != SP_ABORTED && cause->code != SP_DEADLINE && rank < fabric->size; rank++)
+        if (rank != fabric->rank)
+            reach(fabric, &fabric->peers[rank]);
     const ucp_request_param_t options = {0};
     for (peer *each = fabric->peers; each < fabric->peers + fabric->size; each++)
         if (each->endpoint && each->loss == UCS_OK)

@@ -96,8 +96,6 @@ static void cancel_on_rank_1(member *self)
 {
     const part mine = part_of(self, self->arena, self->context);
     const prepared ready = prepare_parts(self, self->arena, &mine, 1);
-    EXPECT(self, !sp_batch_run(ready.batch, ready.shards, NULL));
-    meet(self);
     if (self->rank == 1)
         sp_engine_cancel(self->engine);
     const int status = sp_batch_run(ready.batch, ready.shards, NULL);

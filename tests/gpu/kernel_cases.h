@@ -41,8 +41,10 @@ static inline void copy_plainly(const sp_box_copy *box, int dims, const char *so
             target[i] = source[i];
 }
 
-/* Bytes under this mask are valid values, and finite ones: NaNs may differ in their bits. */
+/* Floats whose bytes are all under this mask are finite: NaNs may differ in their bits. */
+enum { FINITE_MASK = 0xbf };
+
 static inline int value_mask(sp_dtype dtype)
 {
-    return dtype == SP_BOOL ? 1 : sp_dtype_class_of(dtype) == SP_INTEGRAL ? 0xff : 0xbf;
+    return dtype == SP_BOOL ? 1 : sp_dtype_class_of(dtype) == SP_INTEGRAL ? 0xff : FINITE_MASK;
 }
