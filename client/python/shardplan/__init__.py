@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from shardplan.parallel import ParallelModule, parallelize
     from shardplan.partitioning import partition
     from shardplan.planning import Plan, plan
+    from shardplan.transport.ucx.redistribution import redistribute
+    from shardplan.transport.ucx.state_dicts import receive_state_dict, send_state_dict
 
 # Loaded on first use, because most of them import torch.
 _MODULE_OF = {
@@ -26,9 +28,9 @@ _MODULE_OF = {
     "check": "checking",
     "parallelize": "parallel",
     "plan": "planning",
-    "redistribute": "ucx",
-    "send_state_dict": "ucx",
-    "receive_state_dict": "ucx",
+    "redistribute": "transport.ucx.redistribution",
+    "send_state_dict": "transport.ucx.state_dicts",
+    "receive_state_dict": "transport.ucx.state_dicts",
     "chunk": "chunking",
     "partition": "partitioning",
 }
@@ -47,10 +49,14 @@ __all__ = [
     "parallelize",
     "partition",
     "plan",
+    "receive_state_dict",
+    "redistribute",
+    "send_state_dict",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'shardplan' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"shardplan.{_MODULE_OF[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"shardplan.{_MODULE_OF[name]}"), name)
+    return globals()[name]

@@ -97,7 +97,7 @@ def open_transport(name: str, mesh: DeviceMesh, server: str | None = None) -> Tr
 
         return ProcessGroupTransport(mesh)
     if name == "ucx":
-        from shardplan.ucx import UcxTransport
+        from shardplan.transport.ucx import UcxTransport
 
         return UcxTransport(mesh, server)
     raise InputError(f'unknown transport {name!r}; use "torch" or "ucx"')
