@@ -41,6 +41,10 @@ static void trace_forward(sp_arena *arena, sp_flow *flow, int n)
     const bool reads_dense = !node->operand_count || flow->values[node->operands[0]].is_dense;
     site->is_view =
         rule->alias != SP_ALIAS_NONE && (rule->alias != SP_ALIAS_IF_DENSE || reads_dense);
+    site->is_whole_view =
+        site->is_view && node->output_count == 1 &&
+        sp_shape_elements(flow->graph->symbols, &site->operands[0]->shape).value ==
+            sp_shape_elements(flow->graph->symbols, &site->outputs[0]->shape).value;
     site->passes_partial_gradient = !from_inputs;
     for (int i = 0; i < node->output_count; i++) {
         sp_value_flow *output = &flow->values[node->outputs[i]];

@@ -120,13 +120,9 @@ void sp_cost_strategy(const sp_network *network, const sp_op_site *site, sp_stra
 
     if (!site->is_view)
         strategy->forward_seconds = sp_kernel_seconds(cluster, flops, dtype, moved.forward);
-    /* A view that keeps every element has a view for its backward. */
-    const bool backward_is_view =
-        site->is_view && rule->output_count == 1 &&
-        strategy->operands[0].layout->elements == strategy->outputs[0].layout->elements;
     /* A product's gradient is one such product for each of its two sides. */
     const double backward_flops = flops * (double)sp_min(moved.gradient_count, 2);
-    if (has_backward && !backward_is_view)
+    if (has_backward && !site->is_whole_view)
         strategy->backward_seconds =
             sp_kernel_seconds(cluster, backward_flops, dtype, moved.backward);
 

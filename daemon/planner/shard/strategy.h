@@ -3,14 +3,8 @@
 #pragma once
 
 #include "daemon/planner/shard/grain.h"
+#include "daemon/planner/shard/plan.h"
 #include "daemon/planner/shard/port.h"
-
-/* The axes that cut one factor, or one piece of a factor that has grain. */
-typedef struct sp_split {
-    int factor;
-    sp_size size; /* of what is cut */
-    int axis_count, axes[SP_MAX_AXES];
-} sp_split;
 
 typedef struct sp_strategy {
     const sp_port *operands, *outputs;
@@ -39,6 +33,7 @@ typedef struct sp_op_site {
     const bool *operand_gradient, *output_gradient;
     uint64_t may_be_partial; /* bit i: operand i */
     bool is_view;
+    bool is_whole_view; /* of every element, once: its backward is a view too */
     /* It reads parameters and constants only, so a partial gradient may pass through it and be
      * reduced at the parameter, beside compute. */
     bool passes_partial_gradient;

@@ -1,0 +1,24 @@
+/* The memory of a step, as bytes that a variable's choice holds over a span of time. */
+#pragma once
+
+#include "daemon/planner/shard/space.h"
+
+typedef enum sp_hold_case { SP_EITHER_WAY, SP_IF_KEPT, SP_IF_RECOMPUTED } sp_hold_case;
+
+typedef struct sp_hold {
+    int variable;
+    sp_span span;
+    sp_memory_kind kind;
+    sp_hold_case when;    /* by whether the variable's block is recomputed */
+    const int64_t *bytes; /* by option; equal arrays are mostly one array */
+} sp_hold;
+
+typedef SP_LIST(sp_hold) sp_hold_list;
+
+sp_hold_list sp_list_holds(const sp_space *space);
+
+int64_t sp_memory_total(const sp_memory *memory);
+/* What is held at each time of the step. `recomputed` is by block. */
+const sp_memory *sp_memory_over_time(sp_arena *arena, const sp_space *space,
+                                     const sp_hold_list *holds, const int *choice,
+                                     const bool *recomputed);

@@ -1,0 +1,342 @@
+#include "daemon/planner/shard/shard.h"
+
+#include "base/checked.h"
+#include "base/random.h"
+#include "base/text.h"
+#include "daemon/planner/shard/extract.h"
+#include "daemon/planner/shard/restrict.h"
+#include "daemon/planner/shard/verify.h"
+
+#include <math.h>
+
+/* Up to this many variables the search is exact; above, it ends within GOOD_GAP of the bound. */
+enum { EXACT_VARIABLES = 64 };
+static const double GOOD_GAP = 0.01;
+/* Recomputation is not tried for a plan that is this near to the best without a memory limit. */
+static const double NEGLIGIBLE_GAP = 0.002;
+static const int64_t SEARCH_WORK = 1500000000, BASELINE_WORK = 50000000;
+
+typedef struct outcome {
+    bool exists, fits;
+    sp_decisions decisions;
+    int64_t ticks, bound;
+} outcome;
+
+typedef struct search {
+    sp_arena *arena;
+    const sp_shard_request *request;
+    const sp_plan_settings *settings;
+    const sp_model *model;
+    const sp_policy *recompute; /* by block, as the user allows; NULL if none may be */
+    SP_LIST(sp_decisions) starts;
+    SP_LIST(sp_baseline) baselines;
+    int64_t reported_bound;
+    bool cut_short;
+} search;
+
+const char *sp_family_name(sp_family family)
+{
+    static const char *const names[SP_FAMILY_END] = {"", "ddp", "fsdp", "hsdp", "tp"};
+    return names[family];
+}
+
+static double seconds_of(const search *s, int64_t ticks)
+{
+    return (double)ticks * s->model->tick_seconds;
+}
+
+static void report(const search *s, int64_t ticks, int64_t bound)
+{
+    if (s->request->progress)
+        s->request->progress(s->request->progress_context, seconds_of(s, sp_max(ticks, 0)),
+                             seconds_of(s, bound));
+}
+
+/* A bound for a part of the space is no bound for a plan, so only the known one is shown. */
+static void report_cost(void *context, int64_t ticks, int64_t bound)
+{
+    (void)bound;
+    report(context, ticks, ((const search *)context)->reported_bound);
+}
+
+static void report_cost_and_bound(void *context, int64_t ticks, int64_t bound)
+{
+    report(context, ticks, sp_max(bound, ((const search *)context)->reported_bound));
+}
+
+static bool is_exact(const search *s)
+{
+    return s->model->space->variables.count <= EXACT_VARIABLES;
+}
+
+static bool solve_problem(search *s, const sp_problem *problem, sp_solve_options options,
+                          outcome *found, sp_error *error)
+{
+    options.gap = is_exact(s) ? 0 : GOOD_GAP;
+    options.stop = s->request->stop;
+    options.threads = s->request->threads;
+    options.progress_context = s;
+    const int **starts = SP_NEW(s->arena, const int *, s->starts.count);
+    for (int i = 0; i < s->starts.count && problem->usage_limit != SP_NO_LIMIT; i++)
+        starts[options.start_count++] = sp_write_choice(s->model, s->starts.items[i]);
+    options.starts = starts;
+
+    sp_arena *scratch = sp_arena_child(s->arena);
+    sp_solution solution;
+    if (!sp_solve(scratch, problem, &options, &solution, error))
+        return false;
+    s->cut_short |= solution.cut_short;
+    *found = (outcome){solution.choice != NULL, solution.feasible, .ticks = solution.cost,
+                       .bound = solution.lower_bound};
+    if (solution.choice)
+        found->decisions = sp_read_choice(s->model, solution.choice);
+    sp_arena_destroy(scratch);
+    return true;
+}
+
+static bool solve(search *s, sp_restriction restriction, sp_solve_options options, outcome *found,
+                  sp_error *error)
+{
+    return solve_problem(s, sp_pose_problem(s->model, &restriction), options, found, error);
+}
+
+static sp_plan measure(const search *s, sp_decisions decisions)
+{
+    sp_plan measured = {0};
+    sp_measure_memory(s->model, decisions, &measured);
+    return measured;
+}
+
+static const sp_policy *forced_recompute(const search *s)
+{
+    return s->settings->recompute == SP_ALWAYS ? s->recompute : NULL;
+}
+
+/* Each baseline is the fastest plan of its family, whatever the pins and the memory limit. */
+static bool price_baselines(search *s, sp_error *error)
+{
+    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
+        if (!sp_family_applies(s->model->space, family))
+            continue;
+        const sp_restriction restriction = {sp_allow_family(s->model, family, false),
+                                            forced_recompute(s), SP_NO_LIMIT};
+        outcome found;
+        if (!solve(s, restriction, (sp_solve_options){.work_budget = BASELINE_WORK}, &found, error))
+            return false;
+        if (!found.fits)
+            continue;
+        *SP_PUSH(s->arena, &s->baselines) = (sp_baseline){family, seconds_of(s, found.ticks),
+                                                          measure(s, found.decisions).peak_bytes};
+        *SP_PUSH(s->arena, &s->starts) = found.decisions;
+    }
+    return true;
+}
+
+/* Each stage opens more of the space, and runs only if the one before could be bettered. */
+static bool find_best(search *s, const bool *const *allowed, outcome *best, sp_error *error)
+{
+    const int64_t limit = s->settings->memory_bytes;
+    sp_solve_options options = {.work_budget = SEARCH_WORK};
+    outcome unlimited;
+    if (!solve(s, (sp_restriction){allowed, forced_recompute(s), SP_NO_LIMIT}, options, &unlimited,
+               error))
+        return false;
+    *best = unlimited;
+    if (!unlimited.fits)
+        return true;
+    best->fits = measure(s, unlimited.decisions).peak_bytes <= limit;
+    if (best->fits && unlimited.ticks == unlimited.bound)
+        return true;
+    s->reported_bound = unlimited.bound;
+    *SP_PUSH(s->arena, &s->starts) = unlimited.decisions;
+
+    const bool has_last_stage = s->recompute && !forced_recompute(s);
+    options.progress = has_last_stage ? report_cost : report_cost_and_bound;
+    if (!solve(s, (sp_restriction){allowed, forced_recompute(s), limit}, options, best, error))
+        return false;
+    best->bound = has_last_stage ? unlimited.bound : sp_max(best->bound, unlimited.bound);
+    const double gap = is_exact(s) ? 0 : NEGLIGIBLE_GAP;
+    if (!has_last_stage ||
+        (best->fits && (double)(best->ticks - best->bound) <= gap * (double)best->ticks))
+        return true;
+    if (best->exists)
+        *SP_PUSH(s->arena, &s->starts) = best->decisions;
+
+    options.progress = report_cost_and_bound;
+    if (!solve(s, (sp_restriction){allowed, s->recompute, limit}, options, best, error))
+        return false;
+    best->bound = sp_max(best->bound, unlimited.bound);
+    return true;
+}
+
+/* What the ops cost at the least, with nothing between them. */
+static int64_t compute_floor(const search *s)
+{
+    const sp_space *space = s->model->space;
+    int64_t floor_ticks = 0;
+    for (int v = 0; v < space->variables.count; v++) {
+        const int64_t *ticks = sp_variable_ticks(s->model, v);
+        int64_t least = ticks[0];
+        for (int o = 1; o < space->variables.items[v].options->count; o++)
+            least = sp_min(least, ticks[o]);
+        floor_ticks += least;
+    }
+    return floor_ticks;
+}
+
+/* The cheapest plan under random costs, which outweigh the true ones. */
+static bool find_random(search *s, const bool *const *allowed, outcome *best, sp_error *error)
+{
+    sp_problem problem =
+        *sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, SP_NO_LIMIT});
+    sp_problem_node *nodes =
+        sp_copy(s->arena, problem.nodes, (size_t)problem.node_count, sizeof *nodes);
+    sp_random random = {s->settings->random_seed};
+    const double largest = (double)SP_FORBIDDEN / 100 / (problem.node_count + 1);
+    for (int v = 0; v < problem.node_count; v++) {
+        int64_t *cost = SP_NEW(s->arena, int64_t, nodes[v].option_count);
+        for (int o = 0; o < nodes[v].option_count; o++)
+            cost[o] = sp_max(nodes[v].cost[o], (int64_t)(sp_random_unit(&random) * largest));
+        nodes[v].cost = cost;
+    }
+    problem.nodes = nodes;
+    if (!solve_problem(s, &problem, (sp_solve_options){.work_budget = BASELINE_WORK}, best, error))
+        return false;
+    best->bound = compute_floor(s);
+    return true;
+}
+
+static bool find_like(search *s, outcome *best, sp_error *error)
+{
+    const sp_plan *earlier = s->request->like;
+    sp_policy *recompute = SP_NEW(s->arena, sp_policy, earlier->graph->block_count);
+    bool recomputes = false;
+    for (int b = 0; b < earlier->graph->block_count; b++) {
+        recompute[b] = earlier->recomputed[b] ? SP_ALWAYS : SP_NEVER;
+        recomputes |= earlier->recomputed[b];
+    }
+    const sp_restriction restriction = {sp_allow_like(s->model, earlier),
+                                        recomputes ? recompute : NULL, s->settings->memory_bytes};
+    if (!restriction.allowed)
+        return sp_fail(error, SP_INFEASIBLE, "the earlier plan does not suit these sizes");
+    if (!solve(s, restriction, (sp_solve_options){.work_budget = BASELINE_WORK}, best, error))
+        return false;
+    best->bound = compute_floor(s);
+    return true;
+}
+
+static bool explain_no_fit(const search *s, const outcome *least, sp_error *error)
+{
+    static const char *const kinds[] = {"parameters", "gradients", "optimizer", "activations",
+                                        "temporaries"};
+    if (s->cut_short)
+        return sp_fail(error, SP_DEADLINE,
+                       "no plan was found within the time limit; give a longer one, or none");
+    if (!least->exists)
+        return sp_fail(error, SP_INFEASIBLE,
+                       "no plan keeps to these pins and options together; a buffer that an op "
+                       "writes in place must be pinned as the op can use it");
+    const sp_plan measured = measure(s, least->decisions);
+    sp_text parts = {s->arena};
+    for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
+        if (measured.memory_at_peak.bytes[kind])
+            sp_text_printf(&parts, "%s%s %s", parts.length ? ", " : "", kinds[kind],
+                           sp_bytes_text(s->arena, measured.memory_at_peak.bytes[kind]));
+    return sp_fail(error, SP_INFEASIBLE,
+                   "no plan fits %s on mesh %s; the smallest peak found is %s (%s). Use more "
+                   "devices or a smaller batch%s.",
+                   sp_bytes_text(s->arena, s->settings->memory_bytes),
+                   sp_mesh_text(s->arena, &s->request->mesh),
+                   sp_bytes_text(s->arena, measured.peak_bytes), sp_text_string(&parts),
+                   s->settings->pin_count ? ", or fewer pins" : "");
+}
+
+static const sp_policy *recompute_policies(const search *s)
+{
+    const sp_space *space = s->model->space;
+    bool has_blocks = false;
+    for (int v = 0; v < space->variables.count; v++)
+        has_blocks |= space->variables.items[v].block >= 0;
+    if (!has_blocks || s->settings->recompute == SP_NEVER)
+        return NULL;
+    sp_policy *policies = SP_NEW(s->arena, sp_policy, space->graph->block_count);
+    for (int b = 0; b < space->graph->block_count; b++)
+        policies[b] = s->settings->recompute;
+    return policies;
+}
+
+static bool find(search *s, outcome *best, sp_error *error)
+{
+    const sp_family family = s->settings->family;
+    if (family != SP_ANY_PLAN && !sp_family_applies(s->model->space, family))
+        return sp_fail(error, SP_INVALID,
+                       "the %s baseline does not apply to this graph on mesh %s; hsdp needs two "
+                       "mesh axes, tp a matrix parameter, and all but ddp several devices",
+                       sp_family_name(family), sp_mesh_text(s->arena, &s->request->mesh));
+    if (!price_baselines(s, error))
+        return false;
+    if (s->request->like)
+        return find_like(s, best, error);
+    const bool *const *allowed = sp_allow_family(s->model, family, true);
+    return s->settings->random_seed ? find_random(s, allowed, best, error)
+                                    : find_best(s, allowed, best, error);
+}
+
+bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
+              sp_error *error)
+{
+    search s = {arena, request, request->settings};
+    s.model = sp_build_model(
+        sp_build_space(arena, request->graph, &request->mesh, s.settings, request->pins));
+    s.recompute = recompute_policies(&s);
+    outcome best;
+    if (!find(&s, &best, error))
+        return false;
+    if (!best.fits)
+        return explain_no_fit(&s, &best, error);
+
+    sp_plan *made = sp_extract_plan(s.model, best.decisions);
+    if (s.settings->random_seed) {
+        made->memory_bytes = sp_max(made->memory_bytes, made->peak_bytes);
+    } else {
+        /* In the solver's rounding, so that it compares exactly with the baselines and the bound.
+         */
+        if (fabs(made->step_seconds / s.model->tick_seconds - (double)best.ticks) >
+            1e-6 * (double)best.ticks + s.model->space->variables.count +
+                s.model->space->links.count)
+            return sp_fail(error, SP_INTERNAL, "the plan does not cost what the search found");
+        made->step_seconds = seconds_of(&s, best.ticks);
+    }
+    made->lower_bound_seconds = fmin(seconds_of(&s, best.bound), made->step_seconds);
+    made->baselines.items = s.baselines.items;
+    made->baselines.count = s.baselines.count;
+    made->cut_short = s.cut_short;
+    if (!sp_verify_plan(arena, made, request->pins, error)) {
+        error->code = SP_INTERNAL;
+        return sp_fail_in(error, "the planner made a wrong plan; please report this");
+    }
+    *plan = made;
+    return true;
+}
+
+void sp_shard_hash(const sp_shard_request *request, sp_hasher *hasher)
+{
+    const sp_plan_settings *settings = request->settings;
+    const int64_t numbers[] = {
+        SP_PLANNER_VERSION,        SP_RULES_VERSION,       settings->memory_bytes,
+        settings->inference,       settings->recompute,    settings->gather_again,
+        settings->microbatches,    settings->reduce_dtype, settings->optimizer_states,
+        settings->optimizer_dtype, settings->family,       (int64_t)settings->random_seed,
+        request->mesh.axis_count};
+    for (int i = 0; i < SP_COUNT_OF(numbers); i++)
+        sp_hash_int(hasher, numbers[i]);
+    for (int a = 0; a < request->mesh.axis_count; a++)
+        sp_hash_int(hasher, request->mesh.size[a]);
+    sp_cluster_hash(&settings->cluster, hasher);
+    for (int v = 0; v < request->graph->value_count; v++)
+        if (request->pins[v]) {
+            sp_hash_int(hasher, v);
+            sp_hash_bytes(hasher, request->pins[v], sizeof(sp_layout));
+        }
+    sp_hash_int(hasher, -1);
+}

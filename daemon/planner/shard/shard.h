@@ -1,0 +1,29 @@
+/* Plans the sharding of a graph. docs/planning.md describes the search space and the search. */
+#pragma once
+
+#include "base/stop.h"
+#include "daemon/planner/shard/plan.h"
+
+typedef struct sp_shard_request {
+    const sp_graph *graph;
+    sp_mesh mesh;
+    const sp_plan_settings *settings;
+    const sp_layout *const *pins; /* from sp_resolve_pins */
+    /* A plan for this graph at other sizes: keep its layouts, and only price it anew. */
+    const sp_plan *like;
+    sp_stop stop;
+    int threads;
+    /* The step time is 0 while no plan fits. */
+    void (*progress)(void *context, double step_seconds, double lower_bound_seconds);
+    void *progress_context;
+} sp_shard_request;
+
+/* The plan has passed the verifier. SP_INFEASIBLE: nothing fits. */
+bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
+              sp_error *error);
+
+/* Hashes all that decides a plan, but the graph. */
+void sp_shard_hash(const sp_shard_request *request, sp_hasher *hasher);
+
+/* "ddp"; "" for SP_ANY_PLAN. */
+const char *sp_family_name(sp_family family);

@@ -1,0 +1,123 @@
+#include "daemon/planner/shard/traffic.h"
+
+#include "base/checked.h"
+#include "daemon/planner/shard/op_cost.h"
+
+#include <math.h>
+
+/* Small gradients are reduced together, in buckets of PyTorch's default size. */
+static const double BUCKET_BYTES = 25 << 20;
+
+static double elements_of(const sp_graph *graph, int v)
+{
+    return (double)sp_shape_elements(graph->symbols, &graph->values[v].meta->shape).value;
+}
+
+sp_overlap sp_find_overlap(const sp_space *space)
+{
+    const sp_graph *graph = space->graph;
+    sp_overlap overlap = {.first_reader = graph->node_count};
+    for (int v = 0; v < graph->value_count; v++)
+        if (graph->values[v].kind == SP_VALUE_PARAMETER && space->flow->values[v].readers.count)
+            overlap.first_reader =
+                sp_min(overlap.first_reader, space->flow->values[v].readers.items[0].time);
+    double elements = 0, bytes = 0;
+    for (int v = 0; v < graph->value_count; v++) {
+        if (graph->values[v].kind != SP_VALUE_PARAMETER)
+            continue;
+        elements += elements_of(graph, v);
+        bytes += elements_of(graph, v) * sp_dtype_bytes(graph->values[v].meta->dtype);
+    }
+    overlap.bucket_bytes = fmin(bytes, BUCKET_BYTES);
+
+    /* No strategy beats the unsplit one by more than the number of devices. */
+    const double devices = sp_mesh_devices(&space->network.mesh);
+    const double launch = space->settings->cluster.launch_seconds;
+    for (int n = 0; n < graph->node_count && elements > 0; n++) {
+        const sp_strategy *unsplit =
+            space->variables.items[space->op_variables[n]].options->strategies;
+        overlap.forward_seconds_per_element +=
+            fmax(unsplit->forward_seconds / devices, fmin(unsplit->forward_seconds, launch)) /
+            elements;
+        overlap.backward_seconds_per_element +=
+            fmax(unsplit->backward_seconds / devices, fmin(unsplit->backward_seconds, launch)) /
+            elements;
+    }
+    return overlap;
+}
+
+sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap, const sp_link *link)
+{
+    const sp_value *value = &space->graph->values[link->value];
+    const sp_shape_layouts *home = link->offered[0].layout->home;
+    const int bytes = sp_dtype_bytes(value->meta->dtype);
+    sp_link_pricing pricing = {.forward = sp_prices_of(space->ports, home, bytes),
+                               .kind = link->kind};
+    pricing.backward = pricing.forward;
+    if (space->variables.items[link->to].kind != SP_PARAMETER_COPY)
+        return pricing;
+
+    const sp_dtype reduce_dtype = space->settings->reduce_dtype;
+    const int reduce_bytes = reduce_dtype ? sp_dtype_bytes(reduce_dtype) : bytes;
+    const double elements = elements_of(space->graph, link->value);
+    pricing.is_parameter = true;
+    pricing.may_copy_twice = sp_backward_reads_parameter(space, link->value);
+    if (value->stored_dtype != value->meta->dtype)
+        pricing.cast_bytes = bytes + sp_dtype_bytes(value->stored_dtype);
+    pricing.backward = sp_prices_of(space->ports, home, reduce_bytes);
+    pricing.bucket_members = fmax(1, floor(overlap->bucket_bytes / fmax(1, elements * bytes)));
+    pricing.bucketed = sp_prices_of(space->ports, home, reduce_bytes * (int)pricing.bucket_members);
+    if (link->reader->time > overlap->first_reader) {
+        pricing.forward_window = overlap->forward_seconds_per_element * elements;
+        pricing.backward_window = overlap->backward_seconds_per_element * elements;
+    }
+    return pricing;
+}
+
+static bool ports_can_meet(const sp_link_pricing *pricing, sp_port offered, sp_port wanted,
+                           sp_copy_mode mode)
+{
+    const bool stays = offered.layout == wanted.layout;
+    if (pricing->kind == SP_LINK_SAME_PORT)
+        return stays &&
+               (!offered.gradient || !wanted.gradient || offered.gradient == wanted.gradient);
+    if (mode == SP_NOT_COPIED || pricing->kind == SP_LINK_SAME_LAYOUT)
+        return stays && (mode == SP_NOT_COPIED || mode == SP_UNTRACKED);
+    if (mode == SP_COPIED_TWICE)
+        return !stays && pricing->may_copy_twice;
+    return mode == SP_UNTRACKED || !stays || pricing->cast_bytes;
+}
+
+static double exposed(const sp_cluster *cluster, double seconds, double window)
+{
+    return seconds - cluster->overlap * fmin(seconds, window);
+}
+
+sp_link_seconds sp_time_link(const sp_space *space, const sp_link_pricing *pricing, sp_port offered,
+                             sp_port wanted, sp_copy_mode mode)
+{
+    if (!ports_can_meet(pricing, offered, wanted, mode))
+        return (sp_link_seconds){INFINITY, INFINITY};
+    const double microbatches = space->settings->microbatches;
+    const bool has_gradient = offered.gradient && wanted.gradient;
+    const double forward = sp_price(pricing->forward, offered.layout, wanted.layout);
+    /* A parameter that is used as stored gathers its gradient over the microbatches first. */
+    const bool reduces_once = pricing->is_parameter && offered.layout == wanted.layout;
+    const double backward = !has_gradient ? 0
+                            : reduces_once
+                                ? sp_price(pricing->bucketed, wanted.gradient, offered.gradient) /
+                                      pricing->bucket_members
+                                : sp_price(pricing->backward, wanted.gradient, offered.gradient);
+    if (!pricing->is_parameter)
+        return (sp_link_seconds){microbatches * forward, microbatches * backward};
+
+    const sp_cluster *cluster = &space->settings->cluster;
+    const double cast_bytes = (double)pricing->cast_bytes * (double)offered.layout->elements;
+    const double cast = cast_bytes > 0 ? sp_kernel_seconds(cluster, 0, SP_FLOAT32, cast_bytes) : 0;
+    const bool twice = mode == SP_COPIED_TWICE;
+    return (sp_link_seconds){
+        microbatches * (cast + exposed(cluster, forward, pricing->forward_window)),
+        microbatches * cast * (has_gradient + twice) +
+            (reduces_once ? 1 : microbatches) *
+                exposed(cluster, backward + (twice ? forward : 0), pricing->backward_window)};
+}
