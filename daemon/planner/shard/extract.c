@@ -96,7 +96,7 @@ static int conversion_between(extractor *e, const sp_link_pricing *pricing, sp_p
 }
 
 /* Returns the redistribution that arrives through the link: a new one, or the one before it. */
-static int extract_link(extractor *e, const sp_link *link)
+static int extract_link(extractor *e, const sp_tensor_link *link)
 {
     const sp_space *space = e->space;
     const sp_variable *from = &space->variables.items[link->from];

@@ -92,13 +92,13 @@ static void hold_activation(accountant *a, int v, holder who, sp_span span, int 
         hold(a, who.variable, span, SP_ACTIVATIONS, SP_EITHER_WAY, bytes);
 }
 
-static holder end_of(const sp_link *link)
+static holder end_of(const sp_tensor_link *link)
 {
     return (holder){link->to, link->wanted};
 }
 
 /* A block that runs again keeps its inputs, whether or not it would have saved them. */
-static void hold_block_input(accountant *a, const sp_link *link)
+static void hold_block_input(accountant *a, const sp_tensor_link *link)
 {
     const int block = variable_of(a, link->to)->block, v = link->value;
     const sp_flow *flow = a->space->flow;
@@ -115,7 +115,7 @@ static void hold_block_input(accountant *a, const sp_link *link)
 
 static void hold_copy(accountant *a, int v, int copy, sp_span span)
 {
-    const sp_link *feeding = &a->space->links.items[variable_of(a, copy)->feeding_link];
+    const sp_tensor_link *feeding = &a->space->links.items[variable_of(a, copy)->feeding_link];
     hold_activation(a, v, end_of(feeding), span, a->graph->values[v].producer, 1 << SP_COPIED);
 }
 
@@ -180,7 +180,7 @@ static void hold_for_readers(accountant *a, int v)
     const sp_custody *custody = &a->space->custody[v];
     const int bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
     for (int r = 0; r < a->space->flow->values[v].readers.count; r++) {
-        const sp_link *link = &a->space->links.items[a->space->paths[v].last_links[r]];
+        const sp_tensor_link *link = &a->space->links.items[a->space->paths[v].last_links[r]];
         const sp_reader *reader = link->reader;
         hold_activation(a, v, end_of(link), custody->readers[r].always, custody->born, ANY_MODE);
         if (link->kind == SP_LINK_SAME_PORT && variable_of(a, link->from)->kind == SP_COPY)

@@ -48,7 +48,7 @@ const int64_t *sp_variable_ticks(const sp_model *model, int variable)
 }
 
 /* Fills a link's matrix, whose rows are `stride` apart. */
-static void fill_link_ticks(const sp_model *model, const sp_link *link, bool runs_twice,
+static void fill_link_ticks(const sp_model *model, const sp_tensor_link *link, bool runs_twice,
                             int64_t *cost, size_t stride)
 {
     const sp_link_pricing pricing = sp_price_link(model->space, &model->overlap, link);
@@ -63,7 +63,7 @@ static void fill_link_ticks(const sp_model *model, const sp_link *link, bool run
         }
 }
 
-static const int64_t *link_ticks(const sp_model *model, const sp_link *link)
+static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *link)
 {
     const sp_options *from = variable_of(model, link->from)->options;
     const sp_options *to = variable_of(model, link->to)->options;
@@ -103,7 +103,7 @@ const sp_model *sp_build_model(const sp_space *space)
                         sp_copy(arena, &(sp_intern_table){arena}, 1, sizeof(sp_intern_table)),
                         edges};
     for (int l = 0; l < space->links.count; l++) {
-        const sp_link *link = &space->links.items[l];
+        const sp_tensor_link *link = &space->links.items[l];
         edges[l] = (sp_problem_edge){link->from, link->to, link_ticks(model, link)};
     }
     return model;
@@ -148,7 +148,7 @@ static sp_problem_node pose_node(const poser *p, int variable)
 /* Inside a block both ends are recomputed or neither is, and the conversion runs again too. */
 static const int64_t *doubled_link_ticks(const poser *p, int l)
 {
-    const sp_link *link = &p->model->space->links.items[l];
+    const sp_tensor_link *link = &p->model->space->links.items[l];
     const sp_variable *from = variable_of(p->model, link->from);
     const sp_variable *to = variable_of(p->model, link->to);
     const int64_t *plain = p->model->edges[l].cost;
@@ -207,7 +207,7 @@ static void tie_loose_parts(poser *p)
     for (int v = 0; v < space->variables.count; v++)
         parents[v] = v;
     for (int l = 0; l < space->links.count; l++) {
-        const sp_link *link = &space->links.items[l];
+        const sp_tensor_link *link = &space->links.items[l];
         if (variable_of(p->model, link->from)->block == variable_of(p->model, link->to)->block)
             parents[root_of(parents, link->from)] = root_of(parents, link->to);
     }

@@ -92,17 +92,17 @@ static int add_variable(builder *b, sp_variable_kind kind, int subject, int bloc
     return b->space->variables.count - 1;
 }
 
-static int add_link(builder *b, sp_link link)
+static int add_link(builder *b, sp_tensor_link link)
 {
     *SP_PUSH(b->space->arena, &b->space->links) = link;
     return b->space->links.count - 1;
 }
 
 /* Puts a copy between `link` and its reader; `link` then starts at the copy. */
-static int insert_copy(builder *b, sp_link *link, sp_variable_kind kind, int block,
+static int insert_copy(builder *b, sp_tensor_link *link, sp_variable_kind kind, int block,
                        const sp_options *options)
 {
-    sp_link feeding = *link;
+    sp_tensor_link feeding = *link;
     feeding.to = add_variable(b, kind, link->value, block, options);
     feeding.wanted = options->inputs[0];
     const int number = add_link(b, feeding);
@@ -176,7 +176,7 @@ static const sp_options *shared_options(builder *b, int v, sp_copy_mode first, s
     return sp_copy_options(b->lists, columns, count, flow->has_gradient, first, last);
 }
 
-static void add_shared_copy(builder *b, sp_link link)
+static void add_shared_copy(builder *b, sp_tensor_link link)
 {
     const int v = link.value;
     const sp_value *value = &b->space->graph->values[v];
@@ -202,7 +202,7 @@ static void add_shared_copy(builder *b, sp_link link)
 }
 
 /* Adds what lies between a value and its next reader. The link still lacks its end. */
-static sp_link lead_to_next_reader(builder *b, int v)
+static sp_tensor_link lead_to_next_reader(builder *b, int v)
 {
     sp_space *space = b->space;
     const sp_value_flow *flow = &space->flow->values[v];
@@ -211,7 +211,7 @@ static sp_link lead_to_next_reader(builder *b, int v)
     const sp_port_column wanted = wanted_by(b, v, reader);
     add_stored(b, v);
     sp_value_path *path = &space->paths[v];
-    sp_link link = {path->producer, -1, path->produced, wanted.ports, SP_LINK_ROUTE, v, reader};
+    sp_tensor_link link = {path->producer, -1, path->produced, wanted.ports, SP_LINK_ROUTE, v, reader};
     if (space->custody[v].is_shared) {
         if (r == 0)
             add_shared_copy(b, link);
@@ -231,7 +231,7 @@ static sp_link lead_to_next_reader(builder *b, int v)
     return link;
 }
 
-static void end_link(builder *b, sp_link link, int to)
+static void end_link(builder *b, sp_tensor_link link, int to)
 {
     link.to = to;
     const ptrdiff_t r = link.reader - b->space->flow->values[link.value].readers.items;
@@ -242,7 +242,7 @@ static void add_node(builder *b, int n)
 {
     sp_space *space = b->space;
     const sp_node *node = &space->graph->nodes[n];
-    sp_link *links = SP_NEW(space->arena, sp_link, node->operand_count);
+    sp_tensor_link *links = SP_NEW(space->arena, sp_tensor_link, node->operand_count);
     for (int i = 0; i < node->operand_count; i++)
         if (!node->rule->operands[i].meta_only)
             links[i] = lead_to_next_reader(b, node->operands[i]);
@@ -265,12 +265,12 @@ static void add_results(builder *b)
         const int v = graph->outputs[i];
         if (v < 0)
             continue;
-        const sp_link link = lead_to_next_reader(b, v);
+        const sp_tensor_link link = lead_to_next_reader(b, v);
         end_link(b, link,
                  add_variable(b, SP_RESULT, v, -1, sp_stored_options(b->lists, v, true, NULL)));
     }
     for (int i = 0; i < graph->write_count; i++) {
-        const sp_link link = lead_to_next_reader(b, graph->writes[i].source);
+        const sp_tensor_link link = lead_to_next_reader(b, graph->writes[i].source);
         add_stored(b, graph->writes[i].target);
         end_link(b, link, b->space->paths[graph->writes[i].target].producer);
     }

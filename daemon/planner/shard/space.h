@@ -28,13 +28,13 @@ typedef enum sp_link_kind {
     SP_LINK_SAME_PORT,   /* from a copy that was made for this reader */
 } sp_link_kind;
 
-typedef struct sp_link {
+typedef struct sp_tensor_link {
     int from, to;
     const sp_port *offered, *wanted; /* by option of `from` and of `to` */
     sp_link_kind kind;
     int value;
     const sp_reader *reader; /* the first that it serves */
-} sp_link;
+} sp_tensor_link;
 
 /* The variables along one value's way. */
 typedef struct sp_value_path {
@@ -55,7 +55,7 @@ typedef struct sp_space {
     const sp_placed **pinned; /* by value */
     bool *pinned_by_copy;     /* by value: no strategy gives its pin, so its shared copy does */
     SP_LIST(sp_variable) variables;
-    SP_LIST(sp_link) links;
+    SP_LIST(sp_tensor_link) links;
     sp_value_path *paths;
     int *op_variables; /* by node */
 } sp_space;

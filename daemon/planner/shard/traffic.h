@@ -24,7 +24,7 @@ typedef struct sp_link_pricing {
 } sp_link_pricing;
 
 sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
-                              const sp_link *link);
+                              const sp_tensor_link *link);
 
 /* Of one step, with all its microbatches. INFINITY if the ports cannot meet. */
 typedef struct sp_link_seconds {
