@@ -7,6 +7,7 @@ shard_sources = files(
   'grain.c',
   'guards.c',
   'memory.c',
+  'meshes.c',
   'model.c',
   'op_cost.c',
   'options.c',

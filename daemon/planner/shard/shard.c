@@ -221,7 +221,17 @@ static bool find_like(search *s, outcome *best, sp_error *error)
         return sp_fail(error, SP_INFEASIBLE, "the earlier plan does not suit these sizes");
     if (!solve(s, restriction, (sp_solve_options){.work_budget = BASELINE_WORK}, best, error))
         return false;
-    best->bound = compute_floor(s);
+    for (int b = 0; b < s->baselines.count; b++)
+        if (s->baselines.items[b].peak_bytes <= s->settings->memory_bytes &&
+            s->baselines.items[b].step_seconds < seconds_of(s, best->ticks) &&
+            !s->settings->pin_count && !s->settings->family && !s->settings->random_seed)
+            return sp_fail(error, SP_INFEASIBLE, "a baseline beats the earlier plan at these sizes");
+    outcome unlimited;
+    const sp_restriction all = {sp_allow_family(s->model, s->settings->family, true),
+                                forced_recompute(s), SP_NO_LIMIT};
+    if (!solve(s, all, (sp_solve_options){.work_budget = BASELINE_WORK}, &unlimited, error))
+        return false;
+    best->bound = unlimited.bound;
     return true;
 }
 
@@ -269,7 +279,7 @@ static bool find(search *s, outcome *best, sp_error *error)
 {
     const sp_family family = s->settings->family;
     if (family != SP_ANY_PLAN && !sp_family_applies(s->model->space, family))
-        return sp_fail(error, SP_INVALID,
+        return sp_fail(error, SP_INFEASIBLE,
                        "the %s baseline does not apply to this graph on mesh %s; hsdp needs two "
                        "mesh axes, tp a matrix parameter, and all but ddp several devices",
                        sp_family_name(family), sp_mesh_text(s->arena, &s->request->mesh));

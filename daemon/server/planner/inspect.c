@@ -1,0 +1,74 @@
+/* The RPCs that look at a graph or a plan without searching. */
+#include "base/suggest.h"
+#include "daemon/planner/shard/describe.h"
+#include "daemon/planner/shard/verify.h"
+#include "daemon/server/meta/graph_decode.h"
+#include "daemon/server/planner/handlers.h"
+#include "daemon/server/planner/options.h"
+#include "daemon/server/planner/plan_codec.h"
+#include "daemon/server/router/codec.h"
+#include "proto/plan_check.h"
+
+static bool refuse_node_name(sp_arena *arena, const sp_graph *graph, const char *name,
+                             sp_error *error)
+{
+    if (sp_graph_find_value(graph, name) >= 0)
+        return sp_fail(error, SP_INVALID,
+                       "'%s' is an input or a parameter, and only ops have strategies; name a node "
+                       "that reads it",
+                       name);
+    sp_suggestion suggestion = {name};
+    for (int n = 0; n < graph->node_count; n++)
+        sp_suggestion_offer(&suggestion, graph->nodes[n].name);
+    return sp_fail(error, SP_INVALID, "the graph has no node '%s'%s", name,
+                   sp_suggestion_text(arena, &suggestion));
+}
+
+bool sp_handle_list_strategies(sp_request *request, const void *message, sp_error *error)
+{
+    const Shardplan__V1__StrategiesRequest *asked = message;
+    sp_arena *arena = sp_request_arena(request);
+    sp_graph_options options = sp_graph_options_decode(arena, asked->graph_options);
+    options.inference = asked->inference;
+    sp_mesh mesh;
+    sp_cluster cluster;
+    const sp_graph *graph;
+    if (!sp_mesh_make(asked->mesh, asked->n_mesh, &mesh, error) ||
+        !sp_cluster_decode(asked->cluster, &cluster, error) ||
+        !sp_graph_decode(arena, asked->graph, &options, &graph, error))
+        return false;
+    const int node = sp_graph_find_node(graph, asked->node);
+    if (node < 0)
+        return refuse_node_name(arena, graph, asked->node, error);
+
+    const sp_strategy_listing listing = sp_list_node_strategies(arena, graph, node, &mesh, &cluster);
+    Shardplan__V1__StrategiesResponse response = SHARDPLAN__V1__STRATEGIES_RESPONSE__INIT;
+    response.strategies = SP_NEW(arena, Shardplan__V1__ListedStrategy *, listing.count);
+    for (int s = 0; s < listing.count; s++)
+        response.strategies[response.n_strategies++] =
+            sp_listed_strategy_encode(arena, graph, &listing.items[s]);
+    sp_request_send(request, &response);
+    return true;
+}
+
+bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *error)
+{
+    const Shardplan__V1__VerifyRequest *asked = message;
+    sp_arena *arena = sp_request_arena(request);
+    sp_decoded_options options;
+    const sp_graph *graph;
+    sp_plan plan;
+    if (!sp_plan_check_indices(asked->plan, error) ||
+        !sp_options_decode(arena, asked->plan->options, asked->graph_options, asked->plan->cluster,
+                           &options, error) ||
+        !sp_graph_decode(arena, asked->graph, &options.graph, &graph, error) ||
+        !sp_plan_decode(arena, asked->plan, graph, &plan, error) ||
+        !sp_plan_matches_graph(arena, asked->plan, &plan, error) ||
+        !sp_verify_plan(arena, &plan, NULL, error))
+        return false;
+    Shardplan__V1__VerifyResponse response = SHARDPLAN__V1__VERIFY_RESPONSE__INIT;
+    response.nodes = (uint32_t)graph->node_count;
+    response.redistributions = (uint32_t)plan.redistributions.count;
+    sp_request_send(request, &response);
+    return true;
+}

@@ -1,0 +1,226 @@
+/* A plan request's way: decode, key, cache, search, and the answer in the caller's names. */
+#include "base/text.h"
+#include "daemon/planner/shard/meshes.h"
+#include "daemon/planner/shard/pins.h"
+#include "daemon/server/meta/graph_decode.h"
+#include "daemon/server/planner/handlers.h"
+#include "daemon/server/planner/options.h"
+#include "daemon/server/planner/plan_codec.h"
+#include "daemon/server/planner/reuse.h"
+#include "daemon/server/router/codec.h"
+
+#include <math.h>
+
+enum { RESPONSE_PLAN_FIELD = 1, EVENT_RESPONSE_FIELD = 2 };
+
+typedef struct planning {
+    const Shardplan__V1__PlanRequest *asked;
+    bool streams;
+    sp_decoded_options options;
+    sp_shard_request shard;
+    sp_digest key;
+} planning;
+
+static sp_digest key_of(sp_arena *arena, const planning *p, bool with_sizes)
+{
+    sp_hasher hasher;
+    sp_hasher_start(&hasher, with_sizes ? "plan" : "plan family");
+    sp_graph_hash(p->shard.graph, with_sizes, &hasher);
+    sp_shard_hash(&p->shard, &hasher);
+    const sp_bytes options = sp_message_pack(arena, p->options.normal);
+    sp_hash_bytes(&hasher, options.data, options.length);
+    sp_hash_int(&hasher, p->asked->devices);
+    return sp_hasher_finish(&hasher);
+}
+
+static sp_bytes pack_names(sp_arena *arena, const sp_graph *graph)
+{
+    Shardplan__V1__Plan named = SHARDPLAN__V1__PLAN__INIT;
+    named.names = sp_names_encode(arena, graph);
+    return sp_message_pack(arena, &named);
+}
+
+static ProtobufCBinaryData binary(sp_bytes bytes)
+{
+    return (ProtobufCBinaryData){bytes.length, (uint8_t *)bytes.data};
+}
+
+static sp_bytes pack_body(sp_arena *arena, const planning *p, const sp_plan *plan)
+{
+    Shardplan__V1__Plan *message = sp_plan_encode(arena, plan);
+    message->key = SP_NEW(arena, char, SP_DIGEST_HEX_SIZE);
+    sp_digest_to_hex(&p->key, message->key);
+    message->cluster = sp_cluster_encode(arena, &p->options.settings.cluster);
+    message->options = p->options.normal;
+    message->options->memory_bytes = plan->memory_bytes;
+    return sp_message_pack(arena, message);
+}
+
+static void send_progress(void *request, double step_seconds, double lower_bound_seconds)
+{
+    Shardplan__V1__PlanProgress progress = SHARDPLAN__V1__PLAN_PROGRESS__INIT;
+    progress.step_seconds = step_seconds;
+    progress.lower_bound_seconds = lower_bound_seconds;
+    Shardplan__V1__PlanEvent event = SHARDPLAN__V1__PLAN_EVENT__INIT;
+    event.kind_case = SHARDPLAN__V1__PLAN_EVENT__KIND_PROGRESS;
+    event.progress = &progress;
+    sp_request_progress(request, &event);
+}
+
+static bool search_meshes(sp_arena *arena, const planning *p, const sp_plan **plan,
+                          Shardplan__V1__StoredPlan *stored, sp_error *error)
+{
+    sp_mesh_trials trials;
+    if (!sp_search_meshes(arena, &p->shard, (int)p->asked->devices, plan, &trials, error))
+        return false;
+    stored->n_meshes = (size_t)trials.count;
+    stored->meshes =
+        sp_messages_new(arena, &shardplan__v1__mesh_candidate__descriptor, stored->n_meshes);
+    for (int i = 0; i < trials.count; i++) {
+        Shardplan__V1__MeshCandidate *candidate = stored->meshes[i];
+        sp_mesh_encode(arena, &trials.items[i].mesh, &candidate->mesh, &candidate->n_mesh);
+        candidate->fits = trials.items[i].fits;
+        candidate->step_seconds = trials.items[i].step_seconds;
+        candidate->peak_bytes = trials.items[i].peak_bytes;
+    }
+    return true;
+}
+
+static bool search_or_reuse(sp_request *request, const planning *p, const sp_plan **plan,
+                            Shardplan__V1__StoredPlan *stored, sp_error *error)
+{
+    sp_arena *arena = sp_request_arena(request);
+    if (p->asked->no_cache || !sp_symbol_count(p->shard.graph->symbols))
+        return sp_shard(arena, &p->shard, plan, error);
+    const sp_digest family = key_of(arena, p, false);
+    *plan = sp_reuse_plan(arena, sp_request_cache(request), &family, &p->shard);
+    stored->reused = *plan != NULL;
+    if (stored->reused)
+        return true;
+    if (!sp_shard(arena, &p->shard, plan, error))
+        return false;
+    sp_join_family(arena, sp_request_cache(request), &family, &p->key);
+    return true;
+}
+
+static bool compute(sp_request *request, void *context, sp_result *result, sp_error *error)
+{
+    planning *p = context;
+    sp_arena *arena = sp_request_arena(request);
+    p->shard.stop = sp_request_stop(request);
+    if (p->asked->time_limit_seconds > 0)
+        p->shard.stop.deadline = sp_now() + p->asked->time_limit_seconds;
+    p->shard.threads = sp_request_threads(request);
+    p->shard.progress = send_progress;
+    p->shard.progress_context = request;
+
+    Shardplan__V1__StoredPlan stored = SHARDPLAN__V1__STORED_PLAN__INIT;
+    const sp_plan *plan;
+    if (!(p->asked->devices ? search_meshes(arena, p, &plan, &stored, error)
+                            : search_or_reuse(request, p, &plan, &stored, error)))
+        return false;
+    sp_request_mark(request, "search");
+    stored.body = binary(pack_body(arena, p, plan));
+    stored.names = binary(pack_names(arena, plan->graph));
+    *result = (sp_result){sp_message_pack(arena, &stored),
+                          sp_format(arena, "%d nodes on %s, %s a step", plan->graph->node_count,
+                                    sp_mesh_text(arena, &plan->mesh),
+                                    sp_seconds_text(arena, plan->step_seconds)),
+                          plan->cut_short};
+    return true;
+}
+
+/* The stored bytes go out as they are. Without a graph, so do the stored names. */
+static bool send_plan(sp_request *request, sp_bytes contents, const sp_graph *graph, bool cached,
+                      bool as_event, sp_error *error)
+{
+    sp_arena *arena = sp_request_arena(request);
+    const Shardplan__V1__StoredPlan *stored =
+        sp_message_unpack(arena, &shardplan__v1__stored_plan__descriptor, contents, error);
+    if (!stored || !stored->body.len)
+        return sp_fail(error, SP_DAMAGED, "the cached plan is damaged; ask for it with its graph");
+    const sp_bytes names =
+        graph ? pack_names(arena, graph) : (sp_bytes){stored->names.data, stored->names.len};
+    Shardplan__V1__PlanResponse rest = SHARDPLAN__V1__PLAN_RESPONSE__INIT;
+    rest.cached = cached || stored->reused;
+    rest.planning_seconds = sp_request_seconds(request);
+    rest.n_meshes = stored->n_meshes;
+    rest.meshes = stored->meshes;
+    sp_bytes parts[] = {
+        {"", 0},
+        sp_message_field_header(arena, RESPONSE_PLAN_FIELD, stored->body.len + names.length),
+        {stored->body.data, stored->body.len},
+        names,
+        sp_message_pack(arena, &rest)};
+    if (as_event)
+        parts[0] = sp_message_field_header(arena, EVENT_RESPONSE_FIELD,
+                                           parts[1].length + parts[2].length + parts[3].length +
+                                               parts[4].length);
+    sp_request_send_packed(request, parts, sizeof parts / sizeof *parts);
+    return true;
+}
+
+static bool answer(sp_request *request, void *context, sp_bytes contents, bool cached,
+                   sp_error *error)
+{
+    const planning *p = context;
+    return send_plan(request, contents, p->shard.graph, cached, p->streams, error);
+}
+
+static bool decode_mesh(const Shardplan__V1__PlanRequest *asked, sp_mesh *mesh, sp_error *error)
+{
+    if (!asked->devices)
+        return sp_mesh_make(asked->mesh, asked->n_mesh, mesh, error);
+    if (asked->n_mesh)
+        return sp_fail(error, SP_INVALID, "give a mesh or a number of devices, not both");
+    if (asked->options && asked->options->n_pins)
+        return sp_fail(error, SP_INVALID,
+                       "pins name mesh axes, so they need a mesh and not a number of devices");
+    return sp_mesh_make(&(int64_t){asked->devices}, 1, mesh, error);
+}
+
+static bool make_plan(sp_request *request, const Shardplan__V1__PlanRequest *asked, bool streams,
+                      sp_error *error)
+{
+    sp_arena *arena = sp_request_arena(request);
+    planning *p = SP_NEW(arena, planning, 1);
+    *p = (planning){asked, streams, .shard.settings = &p->options.settings};
+    if (!isfinite(asked->time_limit_seconds) || asked->time_limit_seconds < 0)
+        return sp_fail(error, SP_INVALID, "time_limit_seconds must be 0, for none, or more");
+    if (!decode_mesh(asked, &p->shard.mesh, error) ||
+        !sp_options_decode(arena, asked->options, asked->graph_options, asked->cluster, &p->options,
+                           error) ||
+        !sp_graph_decode(arena, asked->graph, &p->options.graph, &p->shard.graph, error))
+        return false;
+    p->shard.pins = sp_resolve_pins(arena, p->shard.graph, &p->shard.mesh, p->shard.settings, error);
+    if (!p->shard.pins)
+        return false;
+    p->key = key_of(arena, p, true);
+    sp_request_mark(request, "signature");
+    const sp_computation computation = {
+        SP_BLOB_PLAN, p->key, asked->time_limit_seconds, asked->no_cache, compute, answer, p};
+    return sp_request_cached(request, &computation);
+}
+
+bool sp_handle_make_plan(sp_request *request, const void *message, sp_error *error)
+{
+    return make_plan(request, message, false, error);
+}
+
+bool sp_handle_watch_plan(sp_request *request, const void *message, sp_error *error)
+{
+    return make_plan(request, message, true, error);
+}
+
+bool sp_handle_get_plan(sp_request *request, const void *message, sp_error *error)
+{
+    const Shardplan__V1__GetPlanRequest *asked = message;
+    sp_digest key;
+    sp_bytes contents;
+    if (!sp_digest_from_hex(asked->key, &key))
+        return sp_fail(error, SP_INVALID, "key: a plan's key is %d hex digits", 2 * SP_DIGEST_SIZE);
+    if (!sp_cache_get(sp_request_cache(request), sp_request_arena(request), SP_BLOB_PLAN, &key,
+                      &contents))
+        return sp_fail(error, SP_NOT_FOUND, "no cached plan has this key; ask with the graph");
+    return send_plan(request, contents, NULL, true, false, error);
+}

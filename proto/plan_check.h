@@ -1,0 +1,9 @@
+/* A Plan message from a file or a peer may hold anything. */
+#pragma once
+
+#include "base/error.h"
+#include "shardplan/v1/plan.pb-c.h"
+
+/* Afterwards its parts are there and its indices are in range; so are those of its names, if it
+ * has any. NULL is an error, and so is a newer format. */
+bool sp_plan_check_indices(const Shardplan__V1__Plan *plan, sp_error *error);
