@@ -118,9 +118,10 @@ bool sp_plan_check_indices(const plan_message *plan, sp_error *error)
     if (!plan || !plan->format_version)
         return sp_fail(error, SP_INVALID, "it holds no plan; write one with `shardplan plan -o`");
     if (plan->format_version > NEWEST_FORMAT)
-        return sp_fail(error, SP_INVALID,
-                       "the plan has format version %u, and this program reads %d; upgrade shardplan",
-                       plan->format_version, NEWEST_FORMAT);
+        return sp_fail(
+            error, SP_INVALID,
+            "the plan has format version %u, and this program reads %d; upgrade shardplan",
+            plan->format_version, NEWEST_FORMAT);
     const char *part = unsound_part(plan);
     return !part || sp_fail(error, SP_INVALID, "the plan is damaged in its %s; plan again", part);
 }

@@ -225,7 +225,8 @@ static bool find_like(search *s, outcome *best, sp_error *error)
         if (s->baselines.items[b].peak_bytes <= s->settings->memory_bytes &&
             s->baselines.items[b].step_seconds < seconds_of(s, best->ticks) &&
             !s->settings->pin_count && !s->settings->family && !s->settings->random_seed)
-            return sp_fail(error, SP_INFEASIBLE, "a baseline beats the earlier plan at these sizes");
+            return sp_fail(error, SP_INFEASIBLE,
+                           "a baseline beats the earlier plan at these sizes");
     outcome unlimited;
     const sp_restriction all = {sp_allow_family(s->model, s->settings->family, true),
                                 forced_recompute(s), SP_NO_LIMIT};

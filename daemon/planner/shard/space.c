@@ -211,7 +211,8 @@ static sp_tensor_link lead_to_next_reader(builder *b, int v)
     const sp_port_column wanted = wanted_by(b, v, reader);
     add_stored(b, v);
     sp_value_path *path = &space->paths[v];
-    sp_tensor_link link = {path->producer, -1, path->produced, wanted.ports, SP_LINK_ROUTE, v, reader};
+    sp_tensor_link link = {path->producer, -1, path->produced, wanted.ports,
+                           SP_LINK_ROUTE,  v,  reader};
     if (space->custody[v].is_shared) {
         if (r == 0)
             add_shared_copy(b, link);

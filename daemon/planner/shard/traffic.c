@@ -46,7 +46,8 @@ sp_overlap sp_find_overlap(const sp_space *space)
     return overlap;
 }
 
-sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap, const sp_tensor_link *link)
+sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
+                              const sp_tensor_link *link)
 {
     const sp_value *value = &space->graph->values[link->value];
     const sp_shape_layouts *home = link->offered[0].layout->home;

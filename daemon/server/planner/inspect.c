@@ -41,7 +41,8 @@ bool sp_handle_list_strategies(sp_request *request, const void *message, sp_erro
     if (node < 0)
         return refuse_node_name(arena, graph, asked->node, error);
 
-    const sp_strategy_listing listing = sp_list_node_strategies(arena, graph, node, &mesh, &cluster);
+    const sp_strategy_listing listing =
+        sp_list_node_strategies(arena, graph, node, &mesh, &cluster);
     Shardplan__V1__StrategiesResponse response = SHARDPLAN__V1__STRATEGIES_RESPONSE__INIT;
     response.strategies = SP_NEW(arena, Shardplan__V1__ListedStrategy *, listing.count);
     for (int s = 0; s < listing.count; s++)

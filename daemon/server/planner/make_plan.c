@@ -192,7 +192,8 @@ static bool make_plan(sp_request *request, const Shardplan__V1__PlanRequest *ask
                            error) ||
         !sp_graph_decode(arena, asked->graph, &p->options.graph, &p->shard.graph, error))
         return false;
-    p->shard.pins = sp_resolve_pins(arena, p->shard.graph, &p->shard.mesh, p->shard.settings, error);
+    p->shard.pins =
+        sp_resolve_pins(arena, p->shard.graph, &p->shard.mesh, p->shard.settings, error);
     if (!p->shard.pins)
         return false;
     p->key = key_of(arena, p, true);

@@ -40,7 +40,8 @@ static bool decode_dtype(sp_arena *arena, const char *field, char **text, sp_dty
     *dtype = *typed ? sp_dtype_parse(typed) : SP_NO_DTYPE;
     if (*typed && (!*dtype || sp_dtype_class_of(*dtype) != SP_FLOATING))
         return sp_fail(error, SP_INVALID,
-                       "%s: '%s' is not a floating dtype such as float32 or bfloat16", field, typed);
+                       "%s: '%s' is not a floating dtype such as float32 or bfloat16", field,
+                       typed);
     *text = (char *)(*dtype ? sp_dtype_name(*dtype) : "");
     return true;
 }
@@ -57,7 +58,8 @@ static bool decode_choices(sp_arena *arena, Shardplan__V1__PlanOptions *options,
                                     SP_COUNT_OF(POLICIES), error);
     const int optimizer =
         choose(arena, "optimizer", &options->optimizer, OPTIMIZERS, SP_COUNT_OF(OPTIMIZERS), error);
-    const int family = choose(arena, "baseline", &options->baseline, families, SP_FAMILY_END, error);
+    const int family =
+        choose(arena, "baseline", &options->baseline, families, SP_FAMILY_END, error);
     if (recompute < 0 || gather_again < 0 || optimizer < 0 || family < 0)
         return false;
     settings->recompute = (sp_policy)recompute;
@@ -117,8 +119,10 @@ bool sp_options_decode(sp_arena *arena, const Shardplan__V1__PlanOptions *option
         !decode_choices(arena, normal, &settings, error) ||
         !decode_dtype(arena, "parameter_dtype", &normal->parameter_dtype, &graph.parameter_dtype,
                       error) ||
-        !decode_dtype(arena, "compute_dtype", &normal->compute_dtype, &graph.compute_dtype, error) ||
-        !decode_dtype(arena, "reduce_dtype", &normal->reduce_dtype, &settings.reduce_dtype, error) ||
+        !decode_dtype(arena, "compute_dtype", &normal->compute_dtype, &graph.compute_dtype,
+                      error) ||
+        !decode_dtype(arena, "reduce_dtype", &normal->reduce_dtype, &settings.reduce_dtype,
+                      error) ||
         !decode_dtype(arena, "optimizer_dtype", &normal->optimizer_dtype, &settings.optimizer_dtype,
                       error))
         return false;

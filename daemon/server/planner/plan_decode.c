@@ -161,17 +161,17 @@ bool sp_plan_decode(sp_arena *arena, const Shardplan__V1__Plan *message, const s
                        "graph has %d and %d",
                        message->n_nodes, message->n_tensors, graph->node_count, graph->value_count);
     const int strategy_count = (int)message->n_strategies;
-    *plan = (sp_plan){
-        .graph = graph,
-        .memory_bytes = message->options->memory_bytes,
-        .tensors = SP_NEW(arena, sp_plan_tensor, graph->value_count),
-        .nodes = SP_NEW(arena, sp_plan_node, graph->node_count),
-        .strategies = {SP_NEW(arena, sp_plan_strategy, strategy_count), strategy_count},
-        .outputs = SP_NEW(arena, int, graph->output_count),
-        .writes = SP_NEW(arena, int, graph->write_count),
-        .step_seconds = message->step_seconds,
-        .lower_bound_seconds = message->lower_bound_seconds,
-        .peak_bytes = message->peak_bytes};
+    *plan =
+        (sp_plan){.graph = graph,
+                  .memory_bytes = message->options->memory_bytes,
+                  .tensors = SP_NEW(arena, sp_plan_tensor, graph->value_count),
+                  .nodes = SP_NEW(arena, sp_plan_node, graph->node_count),
+                  .strategies = {SP_NEW(arena, sp_plan_strategy, strategy_count), strategy_count},
+                  .outputs = SP_NEW(arena, int, graph->output_count),
+                  .writes = SP_NEW(arena, int, graph->write_count),
+                  .step_seconds = message->step_seconds,
+                  .lower_bound_seconds = message->lower_bound_seconds,
+                  .peak_bytes = message->peak_bytes};
     const decoder d = {arena, message, graph, plan, error};
     if (!sp_mesh_make(message->mesh, message->n_mesh, &plan->mesh, error) || !decode_boundary(&d))
         return false;
@@ -198,7 +198,8 @@ static bool same_arguments(sp_arena *arena, const sp_graph *graph, const sp_node
         const sp_bytes planned = sp_message_pack(arena, strategy->arguments[i]);
         const sp_bytes given =
             sp_message_pack(arena, sp_argument_encode(arena, graph->symbols, &node->arguments[i]));
-        same = planned.length == given.length && memcmp(planned.data, given.data, given.length) == 0;
+        same =
+            planned.length == given.length && memcmp(planned.data, given.data, given.length) == 0;
     }
     return same;
 }
@@ -211,7 +212,8 @@ bool sp_plan_matches_graph(sp_arena *arena, const Shardplan__V1__Plan *message, 
         const Shardplan__V1__TensorType *type = message->types[message->tensors[v]];
         const sp_value *value = &graph->values[v];
         const sp_extents shape = sp_extents_of(&value->meta->shape);
-        const sp_extents local = sp_layout_local_shape(plan->tensors[v].layout, &shape, &plan->mesh);
+        const sp_extents local =
+            sp_layout_local_shape(plan->tensors[v].layout, &shape, &plan->mesh);
         if (!same_numbers(type->shape, type->n_shape, &shape) ||
             sp_dtype_parse(type->dtype) != value->meta->dtype ||
             (bool)type->requires_grad != value->meta->requires_grad)

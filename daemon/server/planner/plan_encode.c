@@ -14,7 +14,8 @@ static char *spell(sp_arena *arena, const sp_layout *layout, int rank)
 Shardplan__V1__TensorType *sp_type_encode(sp_arena *arena, sp_symbols *symbols, const sp_meta *meta,
                                           sp_value_kind kind)
 {
-    Shardplan__V1__TensorType *type = sp_message_new(arena, &shardplan__v1__tensor_type__descriptor);
+    Shardplan__V1__TensorType *type =
+        sp_message_new(arena, &shardplan__v1__tensor_type__descriptor);
     const sp_extents shape = sp_extents_of(&meta->shape);
     type->n_shape = type->n_local_shape = (size_t)shape.rank;
     type->shape = type->local_shape = sp_copy(arena, shape.size, type->n_shape, sizeof(int64_t));
@@ -89,7 +90,8 @@ static void encode_nodes(sp_arena *arena, const sp_plan *plan, Shardplan__V1__Pl
 {
     const sp_graph *graph = plan->graph;
     message->n_nodes = (size_t)graph->node_count;
-    message->nodes = sp_messages_new(arena, &shardplan__v1__plan_node__descriptor, message->n_nodes);
+    message->nodes =
+        sp_messages_new(arena, &shardplan__v1__plan_node__descriptor, message->n_nodes);
     for (int n = 0; n < graph->node_count; n++) {
         const sp_node *node = &graph->nodes[n];
         const sp_plan_node *planned = &plan->nodes[n];
@@ -187,7 +189,8 @@ static void encode_figures(sp_arena *arena, const sp_plan *plan, Shardplan__V1__
     message->step_seconds = plan->step_seconds;
     message->lower_bound_seconds = plan->lower_bound_seconds;
     message->compute_seconds = plan->compute_seconds;
-    if (plan->step_seconds > plan->compute_seconds && plan->redistributions.count + plan->traffic_bytes)
+    if (plan->step_seconds > plan->compute_seconds &&
+        plan->redistributions.count + plan->traffic_bytes)
         message->exposed_traffic_seconds = plan->step_seconds - plan->compute_seconds;
     message->peak_bytes = plan->peak_bytes;
     message->memory_at_peak = encode_memory(arena, &plan->memory_at_peak);

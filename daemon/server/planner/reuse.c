@@ -62,10 +62,13 @@ const sp_plan *sp_reuse_plan(sp_arena *arena, sp_cache *cache, const sp_digest *
 void sp_join_family(sp_arena *arena, sp_cache *cache, const sp_digest *family, const sp_digest *key)
 {
     const sp_digest *earlier;
-    const size_t kept = (size_t)sp_min(load_family(arena, cache, family, &earlier), FAMILY_SIZE - 1);
+    const size_t kept =
+        (size_t)sp_min(load_family(arena, cache, family, &earlier), FAMILY_SIZE - 1);
     sp_digest keys[FAMILY_SIZE] = {*key};
     if (kept)
         memcpy(keys + 1, earlier, sizeof *keys * kept);
-    sp_cache_put(cache, &(sp_blob){SP_BLOB_META, *family, {keys, sizeof *keys * (kept + 1)},
+    sp_cache_put(cache, &(sp_blob){SP_BLOB_META,
+                                   *family,
+                                   {keys, sizeof *keys * (kept + 1)},
                                    "the plans of a dynamic graph"});
 }
