@@ -1,5 +1,6 @@
 /* The part of an answer that is made anew for each caller. */
 #include "base/intern.h"
+#include "daemon/planner/graph/symbols.h"
 #include "daemon/server/planner/plan_codec.h"
 #include "proto/message.h"
 

@@ -1,3 +1,4 @@
+#include "daemon/planner/graph/symbols.h"
 #include "daemon/planner/shard/port.h"
 #include "daemon/planner/shard/shard.h"
 #include "daemon/server/planner/plan_codec.h"

@@ -1,0 +1,240 @@
+#include "daemon/planner/solve/narrow/blend.h"
+
+#include "base/checked.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { SPLIT_ATTEMPTS = 4, MISSES_BEFORE_GIVING_UP = 64 };
+
+sp_candidate sp_candidate_make(sp_arena *arena, const sp_problem *problem, int time_count,
+                               const int *choice)
+{
+    double *usage = SP_NEW(arena, double, time_count + 1);
+    for (int h = 0; h < problem->hold_count; h++) {
+        const sp_problem_hold *hold = &problem->holds[h];
+        usage[hold->start] += (double)hold->usage[choice[hold->node]];
+        usage[hold->end] -= (double)hold->usage[choice[hold->node]];
+    }
+    int peak_time = 0;
+    for (int time = 1; time < time_count; time++) {
+        usage[time] += usage[time - 1];
+        peak_time = usage[time] > usage[peak_time] ? time : peak_time;
+    }
+    return (sp_candidate){sp_copy(arena, choice, (size_t)problem->node_count, sizeof *choice),
+                          sp_problem_cost(problem, choice), usage, peak_time};
+}
+
+static double edge_cost(const sp_problem *problem, const sp_problem_edge *edge, const int *from,
+                        const int *to)
+{
+    const size_t stride = (size_t)problem->nodes[edge->to].option_count;
+    const int64_t cost = edge->cost[(size_t)from[edge->from] * stride + (size_t)to[edge->to]];
+    return cost < SP_FORBIDDEN ? (double)cost : INFINITY;
+}
+
+static double node_change(const sp_problem *problem, int n, const int *from, const int *to)
+{
+    return (double)(problem->nodes[n].cost[to[n]] - problem->nodes[n].cost[from[n]]);
+}
+
+static double hold_change(const sp_problem_hold *hold, const int *from, const int *to)
+{
+    return (double)(hold->usage[to[hold->node]] - hold->usage[from[hold->node]]);
+}
+
+static bool covers(const sp_problem_hold *hold, int time)
+{
+    return hold->start <= time && time < hold->end;
+}
+
+typedef struct part {
+    int root;
+    double cost, usage; /* what taking it adds; usage where the other choice peaks */
+    SP_LIST(const sp_problem_hold *) holds;
+} part;
+
+static int root_of(int *parents, int node)
+{
+    while (parents[node] != node)
+        node = parents[node] = parents[parents[node]];
+    return node;
+}
+
+/* Two changes are apart if together they cost what they cost one by one. */
+static int *join_dependent_changes(sp_arena *arena, const sp_problem *problem, const int *a,
+                                   const int *b)
+{
+    int *parents = SP_NEW(arena, int, problem->node_count);
+    for (int n = 0; n < problem->node_count; n++)
+        parents[n] = n;
+    for (int e = 0; e < problem->edge_count; e++) {
+        const sp_problem_edge *edge = &problem->edges[e];
+        if (edge_cost(problem, edge, a, a) + edge_cost(problem, edge, b, b) !=
+            edge_cost(problem, edge, a, b) + edge_cost(problem, edge, b, a))
+            parents[root_of(parents, edge->from)] = root_of(parents, edge->to);
+    }
+    return parents;
+}
+
+/* Those that free memory come first, then those that save the most for a byte, then the latest. */
+static int compare_parts(const void *left, const void *right)
+{
+    const part *a = left, *b = right;
+    const double worth_a = a->cost / fmax(a->usage, 1), worth_b = b->cost / fmax(b->usage, 1);
+    return worth_a != worth_b ? (worth_a < worth_b ? -1 : 1) : b->root - a->root;
+}
+
+static part *price_parts(sp_arena *arena, const sp_problem *problem, int *parents,
+                         const sp_candidate *fitting, const sp_candidate *other)
+{
+    const int *a = fitting->choice, *b = other->choice;
+    part *parts = SP_NEW(arena, part, problem->node_count);
+    for (int n = 0; n < problem->node_count; n++) {
+        parts[n].root = n;
+        parts[root_of(parents, n)].cost += node_change(problem, n, a, b);
+    }
+    for (int e = 0; e < problem->edge_count; e++) {
+        const sp_problem_edge *edge = &problem->edges[e];
+        const int from = root_of(parents, edge->from), to = root_of(parents, edge->to);
+        const double halfway = edge_cost(problem, edge, from == to ? a : b, a);
+        parts[from].cost += halfway - edge_cost(problem, edge, a, a);
+        parts[to].cost += edge_cost(problem, edge, b, b) - halfway;
+    }
+    for (int h = 0; h < problem->hold_count; h++) {
+        const sp_problem_hold *hold = &problem->holds[h];
+        part *owner = &parts[root_of(parents, hold->node)];
+        if (owner->cost < 0 && hold_change(hold, a, b) != 0) {
+            *SP_PUSH(arena, &owner->holds) = hold;
+            owner->usage += covers(hold, other->peak_time) ? hold_change(hold, a, b) : 0;
+        }
+    }
+    return parts;
+}
+
+/* `changes` is zero before and after. */
+static bool take_if_it_fits(const part *taken, const int *a, const int *b, double limit,
+                            int time_count, double **usage, double **spare, double *changes)
+{
+    for (int h = 0; h < taken->holds.count; h++) {
+        const sp_problem_hold *hold = taken->holds.items[h];
+        changes[hold->start] += hold_change(hold, a, b);
+        changes[hold->end] -= hold_change(hold, a, b);
+    }
+    double change = 0, *next = *spare;
+    bool fits = true;
+    for (int time = 0; time < time_count; time++) {
+        change += changes[time];
+        changes[time] = 0;
+        next[time] = (*usage)[time] + change;
+        fits &= next[time] <= limit;
+    }
+    changes[time_count] = 0;
+    if (fits) {
+        *spare = *usage;
+        *usage = next;
+    }
+    return fits;
+}
+
+const int *sp_blend_parts(sp_arena *arena, const sp_problem *problem, int time_count,
+                          const sp_candidate *fitting, const sp_candidate *other)
+{
+    const int *a = fitting->choice, *b = other->choice;
+    int *parents = join_dependent_changes(arena, problem, a, b);
+    part *parts = price_parts(arena, problem, parents, fitting, other);
+    size_t count = 0;
+    for (int n = 0; n < problem->node_count; n++)
+        if (parts[n].cost < 0)
+            parts[count++] = parts[n];
+    qsort(parts, count, sizeof *parts, compare_parts);
+
+    const double limit = (double)problem->usage_limit;
+    double *usage = sp_copy(arena, fitting->usage, (size_t)time_count, sizeof *usage);
+    double *spare = SP_NEW(arena, double, time_count);
+    double *changes = SP_NEW(arena, double, time_count + 1);
+    bool *is_taken = SP_NEW(arena, bool, problem->node_count), any = false;
+    for (size_t p = 0, misses = 0; p < count && misses < MISSES_BEFORE_GIVING_UP; p++) {
+        if (usage[other->peak_time] + parts[p].usage > limit)
+            continue;
+        is_taken[parts[p].root] =
+            take_if_it_fits(&parts[p], a, b, limit, time_count, &usage, &spare, changes);
+        any |= is_taken[parts[p].root];
+        misses += !is_taken[parts[p].root];
+    }
+    int *blend = any ? SP_NEW(arena, int, problem->node_count) : NULL;
+    for (int n = 0; blend && n < problem->node_count; n++)
+        blend[n] = is_taken[root_of(parents, n)] ? b[n] : a[n];
+    return blend;
+}
+
+/* By the first node of the tail: the cost, or INFINITY. */
+static double *costs_by_split(sp_arena *arena, const sp_problem *problem, const sp_candidate *head,
+                              const sp_candidate *tail)
+{
+    double *costs = SP_NEW(arena, double, problem->node_count + 1);
+    int *forbidding = SP_NEW(arena, int, problem->node_count + 1);
+    costs[0] = (double)tail->cost;
+    for (int n = 0; n < problem->node_count; n++)
+        costs[n + 1] = node_change(problem, n, tail->choice, head->choice);
+    for (int e = 0; e < problem->edge_count; e++) {
+        const sp_problem_edge *edge = &problem->edges[e];
+        const int64_t low = sp_min(edge->from, edge->to), high = sp_max(edge->from, edge->to);
+        const double across = edge->from < edge->to
+                                  ? edge_cost(problem, edge, head->choice, tail->choice)
+                                  : edge_cost(problem, edge, tail->choice, head->choice);
+        const bool forbids = across == INFINITY;
+        forbidding[low + 1] += forbids;
+        forbidding[high + 1] -= forbids;
+        costs[low + 1] +=
+            (forbids ? 0 : across) - edge_cost(problem, edge, tail->choice, tail->choice);
+        costs[high + 1] +=
+            edge_cost(problem, edge, head->choice, head->choice) - (forbids ? 0 : across);
+    }
+    double cost = 0;
+    for (int n = 0, forbidden = 0; n <= problem->node_count; n++) {
+        cost += costs[n];
+        forbidden += forbidding[n];
+        costs[n] = forbidden ? INFINITY : cost;
+    }
+    return costs;
+}
+
+static void forbid_splits_over_limit(sp_arena *arena, const sp_problem *problem,
+                                     const sp_candidate *head, const sp_candidate *tail, int time,
+                                     double *costs)
+{
+    double *changes = SP_NEW(arena, double, problem->node_count + 1), usage = tail->usage[time];
+    for (int h = 0; h < problem->hold_count; h++)
+        if (covers(&problem->holds[h], time))
+            changes[problem->holds[h].node + 1] +=
+                hold_change(&problem->holds[h], tail->choice, head->choice);
+    for (int n = 0; n <= problem->node_count; n++) {
+        usage += changes[n];
+        costs[n] = usage > (double)problem->usage_limit ? INFINITY : costs[n];
+    }
+}
+
+const int *sp_blend_halves(sp_arena *arena, const sp_problem *problem, int time_count,
+                           const sp_candidate *head, const sp_candidate *tail, int64_t cost_to_beat)
+{
+    double *costs = costs_by_split(arena, problem, head, tail);
+    int *blend = SP_NEW(arena, int, problem->node_count);
+    int time =
+        sp_candidate_peak(head) > sp_candidate_peak(tail) ? head->peak_time : tail->peak_time;
+    for (int attempt = 0; attempt < SPLIT_ATTEMPTS; attempt++) {
+        forbid_splits_over_limit(arena, problem, head, tail, time, costs);
+        int split = 0;
+        for (int n = 1; n <= problem->node_count; n++)
+            split = costs[n] < costs[split] ? n : split;
+        if (costs[split] >= (double)cost_to_beat)
+            return NULL;
+        for (int n = 0; n < problem->node_count; n++)
+            blend[n] = n < split ? head->choice[n] : tail->choice[n];
+        const sp_candidate made = sp_candidate_make(arena, problem, time_count, blend);
+        if (sp_candidate_peak(&made) <= (double)problem->usage_limit)
+            return blend;
+        time = made.peak_time;
+    }
+    return NULL;
+}
