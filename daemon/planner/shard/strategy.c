@@ -290,7 +290,7 @@ static void choose_orders(lister *l, int depth)
 {
     if (depth == l->mesh->axis_count)
         choose_roles(l, 0);
-    for (int i = depth; i < l->mesh->axis_count; i++) {
+    for (int i = depth; i < sp_min(l->mesh->axis_count, SP_MAX_AXES); i++) {
         swap_axes(l, depth, i);
         choose_orders(l, depth + 1);
         swap_axes(l, depth, i);

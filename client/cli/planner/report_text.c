@@ -1,0 +1,150 @@
+#include "base/text.h"
+#include "client/cli/planner/report.h"
+#include "client/cli/table.h"
+
+enum { SHOWN_MESHES = 5, SHOWN_NAMES = 8, SHOWN_GROUPS = 60 };
+
+static void print_meshes(sp_cli *cli, const sp_plan_response *response)
+{
+    sp_arena *arena = sp_cli_arena(cli);
+    sp_table *table = sp_table_create(cli, "mesh|>step time|>peak memory");
+    for (size_t i = 0; i < response->n_meshes && i < SHOWN_MESHES; i++) {
+        const Shardplan__V1__MeshCandidate *tried = response->meshes[i];
+        sp_table_cell(table, "%s", sp_sizes_text(arena, tried->mesh, tried->n_mesh));
+        sp_table_cell(table, "%s", tried->fits ? sp_seconds_text(arena, tried->step_seconds) : "-");
+        sp_table_cell(table, "%s",
+                      tried->fits ? sp_bytes_text(arena, tried->peak_bytes) : "no fit");
+    }
+    sp_cli_print(cli, "\nThe best of %zu meshes\n", response->n_meshes);
+    sp_table_print(table, 2);
+}
+
+static void print_parameters(sp_cli *cli, const sp_plan_message *plan)
+{
+    const sp_parameter_groups groups = sp_group_parameters(sp_cli_arena(cli), plan);
+    if (!groups.count)
+        return;
+    sp_table *table = sp_table_create(cli, "name|>count|shape|stored|used as");
+    for (int g = 0; g < groups.count && g < SHOWN_GROUPS; g++) {
+        const sp_parameter_group *group = &groups.items[g];
+        sp_table_cell(table, "%s", group->pattern);
+        sp_table_cell(table, "%d", group->count);
+        sp_table_cell(table, "%s", group->shape);
+        sp_table_cell(table, "%s", group->stored);
+        sp_table_cell(table, "%s", group->used);
+    }
+    sp_cli_print(cli, "\nParameters (per dimension: R whole, S01 split over mesh axes 0 and 1)\n");
+    sp_table_print(table, 2);
+    if (groups.count > SHOWN_GROUPS)
+        sp_cli_print(cli, "  and %d more rows; --json lists them all\n",
+                     groups.count - SHOWN_GROUPS);
+}
+
+static void print_inputs(sp_cli *cli, const sp_plan_message *plan)
+{
+    sp_text inputs = {sp_cli_arena(cli)};
+    for (size_t i = 0, shown = 0; i < plan->n_inputs && shown < SHOWN_NAMES; i++)
+        if (plan->inputs[i] >= 0)
+            sp_text_printf(&inputs, "%s%s %s", shown++ ? ", " : "",
+                           sp_tensor_label(plan, (size_t)plan->inputs[i]),
+                           sp_shown_layout(sp_type_of(plan, (size_t)plan->inputs[i])->layout));
+    if (inputs.length)
+        sp_cli_print(cli, "\nInputs: %s\n", sp_text_string(&inputs));
+}
+
+static void print_traffic(sp_cli *cli, const sp_plan_message *plan)
+{
+    sp_arena *arena = sp_cli_arena(cli);
+    sp_table *table = sp_table_create(cli, "mesh axis|>devices|>into a device|>link time");
+    for (size_t a = 0; a < plan->n_traffic; a++) {
+        sp_table_cell(table, "%zu", a);
+        sp_table_cell(table, "%lld", (long long)plan->mesh[a]);
+        sp_table_cell(table, "%s", sp_bytes_text(arena, plan->traffic[a]->bytes));
+        sp_table_cell(table, "%s", sp_seconds_text(arena, plan->traffic[a]->seconds));
+    }
+    sp_cli_print(cli, "\nTraffic in a step (%zu redistributions)\n", plan->n_redistributions);
+    sp_table_print(table, 2);
+}
+
+static void print_memory(sp_cli *cli, const sp_plan_message *plan)
+{
+    sp_arena *arena = sp_cli_arena(cli);
+    sp_text parts = {arena};
+    for (int part = 0; part < SP_MEMORY_PARTS; part++)
+        if (sp_memory_part(plan->memory_at_peak, part))
+            sp_text_printf(&parts, "%s%s %s", parts.length ? ", " : "", sp_memory_part_names[part],
+                           sp_bytes_text(arena, sp_memory_part(plan->memory_at_peak, part)));
+    sp_cli_print(cli, "\nPeak memory: %s of %s\n  %s\n", sp_bytes_text(arena, plan->peak_bytes),
+                 sp_bytes_text(arena, plan->options->memory_bytes), sp_text_string(&parts));
+    int64_t last_block = -1;
+    for (size_t n = 0; n < plan->n_nodes; n++)
+        last_block = plan->nodes[n]->block > last_block ? plan->nodes[n]->block : last_block;
+    if (plan->n_recomputed_blocks)
+        sp_cli_print(cli, "  %zu of %lld blocks are recomputed in backward\n",
+                     plan->n_recomputed_blocks, (long long)last_block + 1);
+}
+
+static void add_time_row(sp_arena *arena, sp_table *table, const char *name, double seconds,
+                         int64_t peak_bytes, const char *remark)
+{
+    sp_table_cell(table, "%s", name);
+    sp_table_cell(table, "%s", sp_seconds_text(arena, seconds));
+    sp_table_cell(table, "%s", peak_bytes < 0 ? "" : sp_bytes_text(arena, peak_bytes));
+    sp_table_cell(table, "%s", remark);
+}
+
+static void print_times(sp_cli *cli, const sp_plan_message *plan)
+{
+    sp_arena *arena = sp_cli_arena(cli);
+    sp_table *table = sp_table_create(cli, "plan|>step time|>peak memory|");
+    add_time_row(arena, table, "this one", plan->step_seconds, plan->peak_bytes,
+                 sp_format(arena, "compute %s, exposed traffic %s",
+                           sp_seconds_text(arena, plan->compute_seconds),
+                           sp_seconds_text(arena, plan->exposed_traffic_seconds)));
+    add_time_row(arena, table, "lower bound", plan->lower_bound_seconds, -1,
+                 sp_format(arena, "gap %.2f%%", sp_plan_gap(plan)));
+    for (size_t b = 0; b < plan->n_baselines; b++) {
+        const Shardplan__V1__Baseline *baseline = plan->baselines[b];
+        add_time_row(arena, table, baseline->name, baseline->step_seconds, baseline->peak_bytes,
+                     baseline->fits ? "" : "does not fit");
+    }
+    sp_cli_print(cli, "\nPredicted step time\n");
+    sp_table_print(table, 2);
+}
+
+static void print_caveats(sp_cli *cli, const sp_plan_message *plan)
+{
+    size_t fallbacks = 0;
+    for (size_t n = 0; n < plan->n_nodes; n++)
+        if (sp_strategy_of(plan, n)->fallback && fallbacks++ < SHOWN_NAMES)
+            sp_cli_print(
+                cli, "%s  %s (%s)\n",
+                fallbacks == 1 ? "\nThese run replicated, for want of a rule (see --rule):\n" : "",
+                plan->names->nodes[n], sp_strategy_of(plan, n)->op);
+    if (fallbacks > SHOWN_NAMES)
+        sp_cli_print(cli, "  and %zu more\n", fallbacks - SHOWN_NAMES);
+    for (size_t g = 0; g < plan->n_guards; g++)
+        sp_cli_print(cli, "%s  %s\n", g ? "" : "\nThe plan holds while\n",
+                     sp_guard_in_callers_names(sp_cli_arena(cli), plan, plan->guards[g]));
+    if (plan->cut_short)
+        sp_cli_print(cli, "\nThe time limit ended the search, so this plan is not cached.\n");
+}
+
+void sp_print_plan(sp_cli *cli, const sp_plan_response *response)
+{
+    const sp_plan_message *plan = response->plan;
+    sp_arena *arena = sp_cli_arena(cli);
+    sp_cli_print(cli, "Plan %.12s: %zu nodes on %s\n", plan->key, plan->n_nodes,
+                 sp_plan_setting_text(arena, plan));
+    if (response->planning_seconds > 0)
+        sp_cli_print(cli, "%s in %s\n", response->cached ? "Answered from the cache" : "Planned",
+                     sp_seconds_text(arena, response->planning_seconds));
+    if (response->n_meshes)
+        print_meshes(cli, response);
+    print_inputs(cli, plan);
+    print_parameters(cli, plan);
+    print_traffic(cli, plan);
+    print_memory(cli, plan);
+    print_times(cli, plan);
+    print_caveats(cli, plan);
+}

@@ -1,0 +1,26 @@
+/* shardplan verify */
+#include "client/cli/meta/graph_argument.h"
+#include "client/cli/planner/plan_file.h"
+#include "client/cli/planner/runners.h"
+
+bool sp_run_verify(sp_cli *cli, sp_error *error)
+{
+    Shardplan__V1__VerifyRequest request = SHARDPLAN__V1__VERIFY_REQUEST__INIT;
+    const char *path = sp_cli_argument(cli, 1);
+    sp_plan_file file;
+    if (!sp_cli_graph(cli, &request.graph, &request.graph_options, error) ||
+        !sp_plan_file_read(cli, path, &file, error))
+        return false;
+    request.plan = file.response.plan;
+    const Shardplan__V1__VerifyResponse *checked =
+        sp_cli_call(cli, "/shardplan.v1.Planner/VerifyPlan", &request,
+                    &shardplan__v1__verify_response__descriptor, error);
+    if (!checked || !sp_plan_file_agrees(sp_cli_arena(cli), &file, error))
+        return sp_fail_in(error, "%s", path);
+    if (sp_cli_json(cli))
+        sp_json_message(sp_cli_json(cli), NULL, checked, SP_WRITE_DEFAULTS);
+    else
+        sp_cli_print(cli, "The plan is valid for this graph: %u nodes, %u redistributions.\n",
+                     checked->nodes, checked->redistributions);
+    return true;
+}

@@ -1,0 +1,168 @@
+#include "client/cli/planner/view.h"
+
+#include "base/intern.h"
+#include "base/text.h"
+#include "client/cli/router/steps.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *const sp_memory_part_names[SP_MEMORY_PARTS] = {"parameters", "gradients", "optimizer",
+                                                           "activations", "temporaries"};
+
+int64_t sp_memory_part(const Shardplan__V1__Memory *memory, int part)
+{
+    const int64_t parts[SP_MEMORY_PARTS] = {memory->parameters, memory->gradients,
+                                            memory->optimizer, memory->activations,
+                                            memory->temporaries};
+    return parts[part];
+}
+
+const Shardplan__V1__TensorType *sp_type_of(const sp_plan_message *plan, size_t tensor)
+{
+    return plan->types[plan->tensors[tensor]];
+}
+
+const Shardplan__V1__Strategy *sp_strategy_of(const sp_plan_message *plan, size_t node)
+{
+    return plan->strategies[plan->nodes[node]->strategy];
+}
+
+const char *sp_module_of(const sp_plan_message *plan, size_t node)
+{
+    return plan->names->modules[plan->names->node_modules[node]];
+}
+
+const char *sp_tensor_label(const sp_plan_message *plan, size_t tensor)
+{
+    return *plan->names->targets[tensor] ? plan->names->targets[tensor]
+                                         : plan->names->tensors[tensor];
+}
+
+const char *sp_sizes_text(sp_arena *arena, const int64_t *sizes, size_t count)
+{
+    sp_text text = {arena};
+    for (size_t i = 0; i < count; i++)
+        sp_text_printf(&text, "%s%" PRId64, i ? "x" : "", sizes[i]);
+    return count ? sp_text_string(&text) : "scalar";
+}
+
+const char *sp_shown_layout(const char *layout)
+{
+    return *layout ? layout : "whole";
+}
+
+const char *sp_name_pattern(sp_arena *arena, const char *name)
+{
+    sp_text pattern = {arena};
+    for (const char *part = name;; part++) {
+        const size_t length = strcspn(part, ".");
+        const bool is_number = length && strspn(part, "0123456789") == length;
+        sp_text_append(&pattern, is_number ? "*" : part, is_number ? 1 : length);
+        part += length;
+        if (!*part)
+            return sp_text_string(&pattern);
+        sp_text_puts(&pattern, ".");
+    }
+}
+
+static void append_steps(sp_text *text, const char *lead, Shardplan__V1__Step *const *steps,
+                         size_t count)
+{
+    for (size_t s = 0; s < count; s++) {
+        sp_text_printf(text, "%s%s", s ? ", " : lead, sp_step_name(text->arena, steps[s]));
+        for (size_t i = 0; i < steps[s]->n_axes; i++)
+            sp_text_printf(text, "%s%u",
+                           i                      ? "+"
+                           : steps[s]->n_axes > 1 ? " over axes "
+                                                  : " over axis ",
+                           steps[s]->axes[i]);
+    }
+}
+
+const char *sp_redistribution_text(sp_arena *arena, const sp_plan_message *plan, int index)
+{
+    const char *later = "";
+    for (; index >= 0; index = plan->redistributions[index]->source) {
+        const Shardplan__V1__Conversion *conversion =
+            plan->conversions[plan->redistributions[index]->conversion];
+        sp_text text = {arena};
+        sp_text_puts(&text, sp_shown_layout(conversion->from));
+        if (conversion->n_steps)
+            sp_text_printf(&text, " → %s", sp_shown_layout(conversion->to));
+        append_steps(&text, " by ", conversion->steps, conversion->n_steps);
+        append_steps(&text, "; backward: ", conversion->backward_steps,
+                     conversion->n_backward_steps);
+        sp_text_printf(&text, "%s%s", *later ? "; then " : "", later);
+        later = sp_text_string(&text);
+    }
+    return later;
+}
+
+const char *sp_guard_in_callers_names(sp_arena *arena, const sp_plan_message *plan,
+                                      const char *guard)
+{
+    sp_text text = {arena};
+    while (*guard) {
+        const size_t digits = *guard == 's' ? strspn(guard + 1, "0123456789") : 0;
+        const size_t symbol = digits ? strtoul(guard + 1, NULL, 10) : SIZE_MAX;
+        if (symbol < plan->names->n_symbols)
+            sp_text_puts(&text, plan->names->symbols[symbol]->name);
+        else
+            sp_text_append(&text, guard, digits + 1);
+        guard += digits + 1;
+    }
+    return sp_text_string(&text);
+}
+
+const char *sp_plan_setting_text(sp_arena *arena, const sp_plan_message *plan)
+{
+    const Shardplan__V1__PlanOptions *options = plan->options;
+    return sp_format(arena, "mesh %s of %s, %s%s", sp_sizes_text(arena, plan->mesh, plan->n_mesh),
+                     plan->cluster->profile, options->inference ? "inference" : "training with ",
+                     options->inference ? "" : options->optimizer);
+}
+
+double sp_plan_gap(const sp_plan_message *plan)
+{
+    return plan->lower_bound_seconds > 0
+               ? 100 * (plan->step_seconds / plan->lower_bound_seconds - 1)
+               : 0;
+}
+
+static const char *use_text(sp_arena *arena, const sp_plan_message *plan,
+                            const Shardplan__V1__Redistribution *copy)
+{
+    const Shardplan__V1__Conversion *conversion = plan->conversions[copy->conversion];
+    return sp_format(arena, "%s%s", sp_shown_layout(conversion->to),
+                     copy->gather_again ? ", again in backward" : "");
+}
+
+sp_parameter_groups sp_group_parameters(sp_arena *arena, const sp_plan_message *plan)
+{
+    const char **used = SP_NEW(arena, const char *, plan->n_tensors);
+    for (size_t r = 0; r < plan->n_redistributions; r++)
+        if (!used[plan->redistributions[r]->tensor])
+            used[plan->redistributions[r]->tensor] =
+                use_text(arena, plan, plan->redistributions[r]);
+    sp_parameter_groups groups = {0};
+    sp_intern_table known = {arena};
+    for (size_t t = 0; t < plan->n_tensors; t++) {
+        const Shardplan__V1__TensorType *type = sp_type_of(plan, t);
+        if (type->kind != SHARDPLAN__V1__TENSOR_TYPE__KIND__PARAMETER)
+            continue;
+        const char *stored = sp_shown_layout(type->layout);
+        const sp_parameter_group group = {sp_name_pattern(arena, sp_tensor_label(plan, t)),
+                                          sp_sizes_text(arena, type->shape, type->n_shape), stored,
+                                          used[t] ? used[t] : stored};
+        const char *key =
+            sp_format(arena, "%s %s %s %s", group.pattern, group.shape, group.stored, group.used);
+        bool added;
+        const int number = sp_intern(&known, key, strlen(key), &added);
+        if (added)
+            *SP_PUSH(arena, &groups) = group;
+        groups.items[number].count++;
+    }
+    return groups;
+}
