@@ -11,7 +11,7 @@
 
 /* Up to this many variables the search is exact; above, it ends within GOOD_GAP of the bound. */
 enum { EXACT_VARIABLES = 64 };
-static const double GOOD_GAP = 0.01;
+static const double GOOD_GAP = 0.015;
 /* Recomputation is not tried for a plan that is this near to the best without a memory limit. */
 static const double NEGLIGIBLE_GAP = 0.002;
 static const int64_t SEARCH_WORK = 1500000000, BASELINE_WORK = 50000000;
@@ -76,8 +76,9 @@ static bool solve_problem(search *s, const sp_problem *problem, sp_solve_options
     options.stop = s->request->stop;
     options.threads = s->request->threads;
     options.progress_context = s;
+    const bool with_starts = options.work_budget == SEARCH_WORK;
     const int **starts = SP_NEW(s->arena, const int *, s->starts.count);
-    for (int i = 0; i < s->starts.count && problem->usage_limit != SP_NO_LIMIT; i++)
+    for (int i = 0; i < s->starts.count && with_starts; i++)
         starts[options.start_count++] = sp_write_choice(s->model, s->starts.items[i]);
     options.starts = starts;
 
@@ -145,7 +146,7 @@ static bool find_best(search *s, const bool *const *allowed, outcome *best, sp_e
     if (!unlimited.fits)
         return true;
     best->fits = measure(s, unlimited.decisions).peak_bytes <= limit;
-    if (best->fits && unlimited.ticks == unlimited.bound)
+    if (best->fits)
         return true;
     s->reported_bound = unlimited.bound;
     *SP_PUSH(s->arena, &s->starts) = unlimited.decisions;

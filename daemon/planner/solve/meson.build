@@ -4,3 +4,4 @@ solve_sources = files('bound.c', 'branch.c', 'crew.c', 'forest.c', 'import.c', '
 if host_machine.cpu_family() == 'x86_64'
   solve_sources += files('kernels_avx2.c', 'kernels_avx512.c')
 endif
+subdir('narrow')

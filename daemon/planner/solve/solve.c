@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/solve/leanest.h"
+#include "daemon/planner/solve/narrow/narrow.h"
 #include "daemon/planner/solve/problem.h"
 #include "daemon/planner/solve/reduce.h"
 #include "daemon/planner/solve/search.h"
@@ -69,6 +70,17 @@ static bool try_leanest(solving *s, sp_error *error)
     return true;
 }
 
+/* True if that settles it. */
+static bool try_narrow(solving *s)
+{
+    sp_solution found;
+    const bool settled = sp_solve_narrow(s->scratch, s->problem, s->options, &found);
+    consider(s, found.choice);
+    raise_bound(s, found.lower_bound);
+    s->tried_leanest = settled;
+    return settled;
+}
+
 static bool run_search(solving *s, const sp_reduced *reduced, int64_t budget, sp_error *error)
 {
     const sp_model *model = reduced->model;
@@ -122,7 +134,8 @@ bool sp_solve(sp_arena *arena, const sp_problem *problem, const sp_solve_options
         s.choice = SP_NEW(arena, int, problem->node_count);
         for (int start = 0; start < options->start_count; start++)
             consider(&s, options->starts[start]);
-        done = (is_settled(&s) || reduce_and_search(&s, error)) && try_leanest(&s, error);
+        done = (is_settled(&s) || try_narrow(&s) || reduce_and_search(&s, error)) &&
+               try_leanest(&s, error);
     }
     sp_arena_destroy(s.scratch);
     if (sp_stop_cancelled(&options->stop))
