@@ -2,6 +2,6 @@ cmocka = dependency('cmocka')
 
 foreach folder : ['support', 'base', 'planner/graph', 'planner/ops', 'planner/layout',
   'planner/solve', 'planner/shard', 'planner/chunk', 'planner/partition', 'proto', 'store', 'gpu',
-  'server', 'client', 'fuzz', 'bench']
+  'server', 'client', 'client/graph', 'fuzz', 'bench']
   subdir(folder)
 endforeach

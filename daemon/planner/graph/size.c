@@ -332,7 +332,18 @@ bool sp_symbols_take_overflow(sp_symbols *symbols)
     return overflowed;
 }
 
-/* Moves each term to the side where it is positive, so that one condition has one spelling. */
+static int64_t common_coefficient(const sp_expr *expr)
+{
+    int64_t common = 0;
+    for (int i = 0; i < expr->term_count; i++) {
+        const int64_t coefficient = expr->terms[i].coefficient;
+        common = coefficient == INT64_MIN ? 1 : sp_gcd(common, sp_max(coefficient, -coefficient));
+    }
+    return sp_max(common, 1);
+}
+
+/* Moves each term to the side where it is positive, and cancels their common factor, so that one
+ * condition has one spelling. */
 static void balance(sp_symbols *symbols, sp_size_guard *guard)
 {
     sp_size difference;
@@ -340,11 +351,13 @@ static void balance(sp_symbols *symbols, sp_size_guard *guard)
         return;
     const bool symmetric = guard->relation == SP_EQUAL || guard->relation == SP_UNEQUAL;
     const bool flip = symmetric && difference.expr->terms[0].coefficient < 0;
+    const int64_t common = common_coefficient(difference.expr);
     sp_sum side[2] = {{0}};
     for (int i = 0; i < difference.expr->term_count; i++) {
-        const sp_term *term = &difference.expr->terms[i];
-        const bool negative = term->coefficient < 0;
-        sp_sum_add_product(&side[negative != flip], term, sp_constant(negative ? -1 : 1));
+        sp_term term = difference.expr->terms[i];
+        const bool negative = term.coefficient < 0;
+        term.coefficient /= common;
+        sp_sum_add_product(&side[negative != flip], &term, sp_constant(negative ? -1 : 1));
     }
     const bool earlier = sp_symbols_take_overflow(symbols);
     sp_size left, right;

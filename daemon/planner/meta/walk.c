@@ -156,10 +156,10 @@ static void add_gradient(const sp_walk *walk, const sp_layout **gradients, int v
     sp_layout *sum = (sp_layout *)gradients[value];
     if (!sum) {
         gradients[value] = sum = sp_copy(walk->arena, walk->layouts[value], 1, sizeof *sum);
-        SP_EACH_AXIS(axis, sp_layout_axes(sum, SP_PARTIAL))
+        SP_EACH_AXIS (axis, sp_layout_axes(sum, SP_PARTIAL))
             sum->axis[axis] = whole.axis[axis];
     }
-    SP_EACH_AXIS(axis, sp_layout_axes(term, SP_PARTIAL) & ~sp_layout_axes(sum, SP_SPLIT))
+    SP_EACH_AXIS (axis, sp_layout_axes(term, SP_PARTIAL) & ~sp_layout_axes(sum, SP_SPLIT))
         sum->axis[axis] = term->axis[axis];
 }
 
