@@ -302,14 +302,19 @@ static void find_far(finder *f, int s, const ends *left, const ends *right)
     for (int i = 0; i < count; i++) {
         if (!claim_piece(f, s, seeds[i].piece, seeds[i].extent))
             continue;
-        sp_region_follow(region, seeds[i], low, high);
+        /* A short look first, since most regions end nearby. */
+        sp_region_follow(region, seeds[i], (int)sp_max(low, s - 2 * REACH),
+                         (int)sp_min(high, s + 2 * REACH));
+        const bool is_long = region->last - region->first > REACH;
+        if (is_long)
+            sp_region_follow(region, seeds[i], low, high);
         count += sp_seeds_of_parts(region->program, seeds[i], region->major, seeds + count,
                                    MAX_PIECES - count);
-        if (region->last - region->first <= REACH)
-            continue;
         for (int t = region->first; t <= region->last; t++)
             if (region->steps[t].place == SP_INSIDE && f->usage[t].peak_bytes > f->budget)
                 claim_piece(f, t, region->steps[t].piece, region->extent);
+        if (!is_long)
+            continue;
         attempt far = {seeds[i], .fewest_chunks = INT64_MAX};
         for (int l = 0; l < left->far_count; l++)
             for (int r = 0; r < right->far_count; r++)
