@@ -1,1 +1,1 @@
-cli_sources += files('commands.c')
+cli_sources += files('chunk.c', 'commands.c', 'partition.c', 'regions.c', 'trace.c')

@@ -1,1 +1,1 @@
-server_sources += files('service.c')
+server_sources += files('chunk.c', 'common.c', 'loops.c', 'partition.c', 'service.c', 'trace.c')

@@ -1,5 +1,11 @@
-#include "daemon/server/service.h"
+#include "daemon/server/analysis/handlers.h"
 
-static const sp_method methods[] = {{0}};
+static const sp_method methods[] = {
+    {"/shardplan.v1.Analysis/Trace", &shardplan__v1__trace_request__descriptor, sp_handle_trace},
+    {"/shardplan.v1.Analysis/Chunk", &shardplan__v1__chunk_request__descriptor, sp_handle_chunk},
+    {"/shardplan.v1.Analysis/Partition", &shardplan__v1__partition_request__descriptor,
+     sp_handle_partition},
+    {0},
+};
 
 const sp_service sp_analysis_service = {.methods = methods};

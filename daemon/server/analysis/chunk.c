@@ -1,0 +1,165 @@
+#include "daemon/planner/chunk/chunk.h"
+#include "base/checked.h"
+#include "base/intern.h"
+#include "base/text.h"
+#include "daemon/server/analysis/handlers.h"
+#include "daemon/server/analysis/loops.h"
+#include "daemon/server/planner/plan_codec.h"
+#include "daemon/server/router/codec.h"
+
+typedef struct chunk_job {
+    const sp_graph *graph;
+    sp_cluster cluster;
+    int64_t budget;
+    bool pinned;
+    sp_chunk_pin pin;
+} chunk_job;
+
+static bool decode_pin(sp_arena *arena, const Shardplan__V1__ChunkRequest__Pin *message,
+                       chunk_job *job, sp_error *error)
+{
+    job->pinned = true;
+    job->pin = (sp_chunk_pin){.value = sp_graph_find_value(job->graph, message->tensor),
+                              .dim = message->dim,
+                              .chunk_size = message->chunk_size};
+    if (job->pin.value < 0)
+        return sp_fail(error, SP_NOT_FOUND,
+                       "the graph has no tensor '%s'; `shardplan trace` lists them",
+                       message->tensor);
+    return sp_node_range_decode(arena, job->graph, message->range, &job->pin.first_node,
+                                &job->pin.last_node, error);
+}
+
+/* The graph as a plan for one device, so that clients run it as they run any plan. */
+static Shardplan__V1__Plan *encode_program(sp_arena *arena, const sp_graph *graph)
+{
+    int longest = (int)sp_max(graph->output_count, graph->write_count);
+    for (int n = 0; n < graph->node_count; n++)
+        longest =
+            (int)sp_max(longest, graph->nodes[n].operand_count + graph->nodes[n].output_count);
+    static const sp_layout whole;
+    const sp_layout **all_whole = SP_NEW(arena, const sp_layout *, longest);
+    int *none = SP_NEW(arena, int, longest);
+    for (int i = 0; i < longest; i++) {
+        all_whole[i] = &whole;
+        none[i] = -1;
+    }
+    sp_plan plan = {.graph = graph,
+                    .mesh = {1, {1}},
+                    .tensors = SP_NEW(arena, sp_plan_tensor, graph->value_count),
+                    .nodes = SP_NEW(arena, sp_plan_node, graph->node_count),
+                    .outputs = none,
+                    .writes = none,
+                    .recomputed = SP_NEW(arena, bool, graph->block_count)};
+    for (int v = 0; v < graph->value_count; v++)
+        plan.tensors[v].layout = &whole;
+    sp_intern_table signatures = {arena};
+    for (int n = 0; n < graph->node_count; n++) {
+        bool added;
+        const int *signature = &graph->nodes[n].signature;
+        plan.nodes[n] =
+            (sp_plan_node){sp_intern(&signatures, signature, sizeof *signature, &added), none};
+        if (added)
+            *SP_PUSH(arena, &plan.strategies) = (sp_plan_strategy){n, "", all_whole, all_whole};
+    }
+    Shardplan__V1__Plan *message = sp_plan_encode(arena, &plan);
+    /* One device draws random numbers just as the model does. */
+    for (size_t s = 0; s < message->n_strategies; s++)
+        message->strategies[s]->n_rewrites = 0;
+    return message;
+}
+
+static bool refuse(sp_arena *arena, const chunk_job *job, const sp_chunking *chunking,
+                   sp_error *error)
+{
+    return sp_fail(error, SP_INFEASIBLE,
+                   "the activations do not fit %s; the %s is %s (%lld bytes; %s without "
+                   "chunks): %s. Allow that much, or use a smaller batch.",
+                   sp_bytes_text(arena, job->budget),
+                   job->pinned ? "peak with this region" : "smallest reachable peak",
+                   sp_bytes_text(arena, chunking->peak_bytes), (long long)chunking->peak_bytes,
+                   sp_bytes_text(arena, chunking->peak_bytes_before),
+                   sp_chunk_obstacles(arena, &job->cluster, job->graph, chunking));
+}
+
+static bool compute(sp_request *request, void *context, sp_result *result, sp_error *error)
+{
+    const chunk_job *job = context;
+    sp_arena *arena = sp_request_arena(request);
+    const sp_stop stop = sp_request_stop(request);
+    sp_program program;
+    sp_chunking chunking;
+    if (!sp_program_of_graph(arena, job->graph, &program, error))
+        return false;
+    if (!job->pinned)
+        chunking = sp_chunk(arena, &job->cluster, &stop, &program, job->budget);
+    else if (!sp_chunk_as_pinned(arena, &job->cluster, job->graph, &program, &job->pin, &chunking,
+                                 error))
+        return false;
+    if (sp_stop_cancelled(&stop))
+        return sp_fail(error, SP_CANCELLED, "the request was cancelled");
+    if (chunking.peak_bytes > job->budget)
+        return refuse(arena, job, &chunking, error);
+
+    Shardplan__V1__ChunkResponse stored = SHARDPLAN__V1__CHUNK_RESPONSE__INIT;
+    stored.peak_bytes_before = chunking.peak_bytes_before;
+    stored.peak_bytes = chunking.peak_bytes;
+    stored.seconds_before = sp_forward_seconds(&job->cluster, job->graph);
+    stored.extra_seconds = chunking.extra_seconds;
+    stored.chunking = sp_chunking_encode(arena, &chunking.program);
+    stored.program = encode_program(arena, job->graph);
+    result->contents = sp_message_pack(arena, &stored);
+    result->summary = sp_format(arena, "%d nodes, %s to %s", job->graph->node_count,
+                                sp_bytes_text(arena, chunking.peak_bytes_before),
+                                sp_bytes_text(arena, chunking.peak_bytes));
+    return true;
+}
+
+static bool answer(sp_request *request, void *context, sp_bytes contents, bool cached,
+                   sp_error *error)
+{
+    (void)error;
+    const chunk_job *job = context;
+    sp_arena *arena = sp_request_arena(request);
+    Shardplan__V1__ChunkResponse own = SHARDPLAN__V1__CHUNK_RESPONSE__INIT;
+    own.program = sp_message_new(arena, &shardplan__v1__plan__descriptor);
+    own.program->names = sp_names_encode(arena, job->graph);
+    own.cached = cached;
+    own.analysis_seconds = sp_request_seconds(request);
+    const sp_bytes parts[] = {contents, sp_message_pack(arena, &own)};
+    sp_request_send_packed(request, parts, SP_COUNT_OF(parts));
+    return true;
+}
+
+static sp_digest key_of(const chunk_job *job)
+{
+    sp_hasher hasher;
+    sp_hasher_start(&hasher, "chunk");
+    const sp_chunk_pin *pin = &job->pin;
+    const int64_t numbers[] = {SP_CHUNK_VERSION, SP_RULES_VERSION, job->budget,
+                               job->pinned,      pin->first_node,  pin->last_node,
+                               pin->value,       pin->dim,         pin->chunk_size};
+    for (int i = 0; i < SP_COUNT_OF(numbers); i++)
+        sp_hash_int(&hasher, numbers[i]);
+    sp_cluster_hash(&job->cluster, &hasher);
+    sp_graph_hash(job->graph, true, &hasher);
+    return sp_hasher_finish(&hasher);
+}
+
+bool sp_handle_chunk(sp_request *request, const void *message, sp_error *error)
+{
+    const Shardplan__V1__ChunkRequest *asked = message;
+    sp_arena *arena = sp_request_arena(request);
+    if (asked->memory_bytes < 0 || (asked->memory_bytes == 0 && !asked->pin))
+        return sp_fail(error, SP_INVALID, "memory_bytes must be above 0");
+    chunk_job *job = SP_NEW(arena, chunk_job, 1);
+    job->budget = asked->memory_bytes ? asked->memory_bytes : INT64_MAX;
+    if (!sp_cluster_decode(asked->cluster, &job->cluster, error) ||
+        !sp_forward_graph_decode(arena, asked->graph, asked->graph_options, &job->graph, error) ||
+        (asked->pin && !decode_pin(arena, asked->pin, job, error)))
+        return false;
+    const sp_computation computation = {
+        SP_BLOB_CHUNK,      key_of(job),      .no_cache = asked->no_cache,
+        .compute = compute, .answer = answer, .context = job};
+    return sp_request_cached(request, &computation);
+}

@@ -1,0 +1,98 @@
+#include "daemon/planner/chunk/trace.h"
+#include "base/checked.h"
+#include "daemon/server/analysis/handlers.h"
+#include "daemon/server/analysis/loops.h"
+#include "daemon/server/planner/plan_codec.h"
+
+typedef struct trace_job {
+    const sp_graph *graph;
+    int first, last;
+} trace_job;
+
+static void encode_dim(sp_arena *arena, const sp_traced_dim *dim, Shardplan__V1__TracedDim *message)
+{
+    message->n_sources = (size_t)dim->sources.count;
+    message->sources =
+        sp_messages_new(arena, &shardplan__v1__traced_dim__source__descriptor, message->n_sources);
+    for (int i = 0; i < dim->sources.count; i++) {
+        message->sources[i]->tensor = (uint32_t)dim->sources.items[i].value;
+        message->sources[i]->dim = (uint32_t)dim->sources.items[i].dim;
+    }
+    message->n_computed_by = (size_t)dim->computed_by.count;
+    message->computed_by = (uint32_t *)dim->computed_by.items;
+}
+
+static Shardplan__V1__TracedTensor *encode_tensor(sp_arena *arena, const trace_job *job, int v,
+                                                  const sp_traced_dim *dims)
+{
+    const sp_value *value = &job->graph->values[v];
+    Shardplan__V1__TracedTensor *message =
+        sp_message_new(arena, &shardplan__v1__traced_tensor__descriptor);
+    message->tensor = (uint32_t)v;
+    message->producer = value->producer >= job->first ? value->producer : -1;
+    message->n_dims = (size_t)value->meta->shape.rank;
+    message->dims = sp_messages_new(arena, &shardplan__v1__traced_dim__descriptor, message->n_dims);
+    for (int d = 0; d < value->meta->shape.rank; d++) {
+        message->dims[d]->size = value->meta->shape.dim[d].value;
+        encode_dim(arena, &dims[d], message->dims[d]);
+    }
+    return message;
+}
+
+static bool compute(sp_request *request, void *context, sp_result *result, sp_error *error)
+{
+    const trace_job *job = context;
+    sp_arena *arena = sp_request_arena(request);
+    sp_program program;
+    if (!sp_program_of_graph(arena, job->graph, &program, error))
+        return false;
+    const sp_trace trace = sp_trace_graph(arena, job->graph, &program, job->first, job->last);
+
+    Shardplan__V1__TraceResponse stored = SHARDPLAN__V1__TRACE_RESPONSE__INIT;
+    stored.tensors = SP_NEW(arena, Shardplan__V1__TracedTensor *, job->graph->value_count);
+    for (int v = 0; v < job->graph->value_count; v++)
+        if (trace.values[v])
+            stored.tensors[stored.n_tensors++] = encode_tensor(arena, job, v, trace.values[v]);
+    stored.regions = SP_NEW(arena, Shardplan__V1__ChunkRegion *, trace.loops.count);
+    for (int i = 0; i < trace.loops.count; i++)
+        stored.regions[stored.n_regions++] = sp_region_encode(arena, &trace.loops.items[i]);
+    result->contents = sp_message_pack(arena, &stored);
+    result->summary = sp_format(arena, "%d nodes", job->last - job->first + 1);
+    return true;
+}
+
+static bool answer(sp_request *request, void *context, sp_bytes contents, bool cached,
+                   sp_error *error)
+{
+    (void)error;
+    const trace_job *job = context;
+    sp_arena *arena = sp_request_arena(request);
+    Shardplan__V1__TraceResponse own = SHARDPLAN__V1__TRACE_RESPONSE__INIT;
+    own.names = sp_names_encode(arena, job->graph);
+    own.cached = cached;
+    own.analysis_seconds = sp_request_seconds(request);
+    const sp_bytes parts[] = {contents, sp_message_pack(arena, &own)};
+    sp_request_send_packed(request, parts, SP_COUNT_OF(parts));
+    return true;
+}
+
+bool sp_handle_trace(sp_request *request, const void *message, sp_error *error)
+{
+    const Shardplan__V1__TraceRequest *asked = message;
+    sp_arena *arena = sp_request_arena(request);
+    trace_job *job = SP_NEW(arena, trace_job, 1);
+    if (!sp_forward_graph_decode(arena, asked->graph, asked->graph_options, &job->graph, error) ||
+        !sp_node_range_decode(arena, job->graph, asked->range, &job->first, &job->last, error))
+        return false;
+
+    sp_hasher hasher;
+    sp_hasher_start(&hasher, "trace");
+    const int64_t numbers[] = {SP_CHUNK_VERSION, SP_RULES_VERSION, job->first, job->last};
+    for (int i = 0; i < SP_COUNT_OF(numbers); i++)
+        sp_hash_int(&hasher, numbers[i]);
+    sp_graph_hash(job->graph, true, &hasher);
+    const sp_computation computation = {
+        SP_BLOB_TRACE,      sp_hasher_finish(&hasher), .no_cache = asked->no_cache,
+        .compute = compute, .answer = answer,          .context = job};
+    return sp_request_cached(request, &computation);
+}
