@@ -3,9 +3,9 @@
 
 #include <string.h>
 
-static bool build_body(sp_builder *builder, sp_scope *scope, const sp_source_body *body);
+static bool build_body(sp_graph_builder *builder, sp_scope *scope, const sp_source_body *body);
 
-static bool define_results(sp_builder *builder, sp_scope *scope, const sp_draft_call *call,
+static bool define_results(sp_graph_builder *builder, sp_scope *scope, const sp_draft_call *call,
                            const sp_node *node)
 {
     const sp_source_node *source = call->source;
@@ -18,8 +18,8 @@ static bool define_results(sp_builder *builder, sp_scope *scope, const sp_draft_
     for (int i = 0; i < source->result_count; i++) {
         const sp_source_result *result = &source->results[i];
         if (result->is_scalar) {
-            if (!sp_builder_define_number(builder, scope, result->name,
-                                          sp_builder_unknown_number(builder, result)))
+            if (!sp_build_define_number(builder, scope, result->name,
+                                        sp_build_unknown_number(builder, result)))
                 return false;
             continue;
         }
@@ -30,16 +30,16 @@ static bool define_results(sp_builder *builder, sp_scope *scope, const sp_draft_
         if (output >= node->output_count)
             return sp_fail(builder->error, SP_INVALID, "%s gives %d tensors, so '%s' is none",
                            source->op, node->output_count, result->name);
-        sp_builder_name_value(builder, node->outputs[output], result->name);
-        if (!sp_builder_define(builder, scope, result->name,
-                               sp_builder_result(builder, node, output++, first, result->meta)))
+        sp_build_name_value(builder, node->outputs[output], result->name);
+        if (!sp_build_define(builder, scope, result->name,
+                             sp_build_result(builder, node, output++, first, result->meta)))
             return false;
     }
     return true;
 }
 
-static bool define_returned_number(sp_builder *builder, sp_scope *scope, const sp_source_node *node,
-                                   const sp_argument *returned)
+static bool define_returned_number(sp_graph_builder *builder, sp_scope *scope,
+                                   const sp_source_node *node, const sp_argument *returned)
 {
     sp_number number = {SP_NUMBER_REAL, .real = returned->real};
     if (returned->kind == SP_ARG_INT)
@@ -47,46 +47,45 @@ static bool define_returned_number(sp_builder *builder, sp_scope *scope, const s
     else if (returned->kind == SP_ARG_BOOL)
         number = (sp_number){SP_NUMBER_BOOL, sp_constant(returned->flag)};
     return !node->result_count ||
-           sp_builder_define_number(builder, scope, node->results[0].name, number);
+           sp_build_define_number(builder, scope, node->results[0].name, number);
 }
 
-static bool build_call(sp_builder *builder, sp_scope *scope, const sp_source_node *source,
+static bool build_call(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *source,
                        const sp_op_entry *op)
 {
     sp_draft_call call = {op};
-    if (!sp_builder_read_call(builder, scope, source, &call) ||
-        !sp_builder_autocast(builder, &call))
+    if (!sp_build_read_call(builder, scope, source, &call) || !sp_build_autocast(builder, &call))
         return false;
     const sp_argument *number = NULL;
-    const sp_node *node = sp_builder_emit(builder, &call, &number);
+    const sp_node *node = sp_build_emit(builder, &call, &number);
     if (number)
         return define_returned_number(builder, scope, source, number);
     return node && define_results(builder, scope, &call, node);
 }
 
-static const sp_op_entry *twin_of(sp_builder *builder, const sp_op_entry *op)
+static const sp_op_entry *twin_of(sp_graph_builder *builder, const sp_op_entry *op)
 {
     const sp_op *twin = op->op ? sp_op_functional_twin(op->op) : NULL;
     if (twin)
-        return sp_builder_op(builder, sp_op_name(twin));
+        return sp_build_op(builder, sp_op_name(twin));
     const char *mark = strstr(op->name, "_.");
     if (!mark)
         return NULL;
-    const sp_op_entry *guess = sp_builder_op(
+    const sp_op_entry *guess = sp_build_op(
         builder, sp_format(builder->scratch, "%.*s%s", (int)(mark - op->name), op->name, mark + 1));
     return guess->op && guess->role == SP_ROLE_CALL ? guess : NULL;
 }
 
 /* The twin's result as the in-place op leaves it: in self's shape and dtype. -1 on failure. */
-static int fit_to_self(sp_builder *builder, int result, int self)
+static int fit_to_self(sp_graph_builder *builder, int result, int self)
 {
-    const sp_meta *have = sp_builder_meta_of(builder, result);
-    const sp_meta *want = sp_builder_meta_of(builder, self);
+    const sp_meta *have = sp_build_meta_of(builder, result);
+    const sp_meta *want = sp_build_meta_of(builder, self);
     bool same_shape = have->shape.rank == want->shape.rank;
     for (int i = 0; same_shape && i < want->shape.rank; i++)
         same_shape = sp_size_eq(builder->symbols, have->shape.dim[i], want->shape.dim[i]);
     if (same_shape && sp_dtype_class_of(have->dtype) <= sp_dtype_class_of(want->dtype))
-        return sp_builder_cast(builder, result, want->dtype);
+        return sp_build_cast(builder, result, want->dtype);
     sp_error_set(builder->error, SP_INVALID, "its result %s cannot be written into %s",
                  sp_meta_text(builder->arena, builder->symbols, have),
                  sp_meta_text(builder->arena, builder->symbols, want));
@@ -103,7 +102,7 @@ static int self_operand(const sp_draft_call *call)
 }
 
 /* An op with no twin runs as it is, on a copy. */
-static bool make_functional(sp_builder *builder, sp_draft_call *call, int self)
+static bool make_functional(sp_graph_builder *builder, sp_draft_call *call, int self)
 {
     const sp_op_entry *twin = twin_of(builder, call->op);
     if (twin) {
@@ -116,15 +115,15 @@ static bool make_functional(sp_builder *builder, sp_draft_call *call, int self)
     }
     const sp_argument argument = sp_tensor_argument(0);
     call->operands[self] =
-        sp_builder_add(builder, "aten.clone.default", "copy", &argument, 1, &call->operands[self]);
+        sp_build_add(builder, "aten.clone.default", "copy", &argument, 1, &call->operands[self]);
     return call->operands[self] >= 0;
 }
 
-static bool build_in_place(sp_builder *builder, sp_scope *scope, const sp_source_node *source,
+static bool build_in_place(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *source,
                            const sp_op_entry *op)
 {
     sp_draft_call call = {op};
-    if (!sp_builder_read_call(builder, scope, source, &call))
+    if (!sp_build_read_call(builder, scope, source, &call))
         return false;
     const int self = self_operand(&call);
     if (self < 0)
@@ -133,44 +132,44 @@ static bool build_in_place(sp_builder *builder, sp_scope *scope, const sp_source
                        op->name);
     sp_object *tensor = call.objects[self];
     const sp_node *node =
-        make_functional(builder, &call, self) ? sp_builder_emit(builder, &call, NULL) : NULL;
+        make_functional(builder, &call, self) ? sp_build_emit(builder, &call, NULL) : NULL;
     if (!node)
         return false;
 
     int value = node->outputs[0];
     if (node->op && node->rule->alias != SP_ALIAS_NONE) {
         const sp_source_meta *recorded = source->result_count ? source->results[0].meta : NULL;
-        tensor = tensor->became = sp_builder_result(builder, node, 0, tensor, recorded);
+        tensor = tensor->became = sp_build_result(builder, node, 0, tensor, recorded);
     } else if ((value = fit_to_self(builder, value, tensor->value)) < 0 ||
-               !sp_builder_write(builder, tensor, value)) {
+               !sp_build_write(builder, tensor, value)) {
         return false;
     }
     if (!source->result_count || !*source->results[0].name)
         return true;
-    sp_builder_name_value(builder, value, source->results[0].name);
-    return sp_builder_define(builder, scope, source->results[0].name, tensor);
+    sp_build_name_value(builder, value, source->results[0].name);
+    return sp_build_define(builder, scope, source->results[0].name, tensor);
 }
 
 /* Gives what `item` means in one scope a name in another. */
-static bool pass_item(sp_builder *builder, const sp_scope *from, const sp_item *item, sp_scope *to,
-                      const char *name)
+static bool pass_item(sp_graph_builder *builder, const sp_scope *from, const sp_item *item,
+                      sp_scope *to, const char *name)
 {
     if (!*name || item->kind == SP_ITEM_NONE)
         return true;
     if (item->kind != SP_ITEM_TENSOR) {
         sp_number number;
-        return sp_builder_read_number(builder, from, item, &number) &&
-               sp_builder_define_number(builder, to, name, number);
+        return sp_build_read_number(builder, from, item, &number) &&
+               sp_build_define_number(builder, to, name, number);
     }
-    sp_object *tensor = sp_builder_lookup_tensor(builder, from, item->text);
-    const int value = tensor ? sp_builder_read(builder, tensor) : -1;
+    sp_object *tensor = sp_build_lookup_tensor(builder, from, item->text);
+    const int value = tensor ? sp_build_read(builder, tensor) : -1;
     if (value < 0)
         return false;
-    sp_builder_add_name(builder, value, name, NULL);
-    return sp_builder_define(builder, to, name, tensor);
+    sp_build_add_name(builder, value, name, NULL);
+    return sp_build_define(builder, to, name, tensor);
 }
 
-static bool inline_body(sp_builder *builder, sp_scope *scope, const sp_source_node *node,
+static bool inline_body(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *node,
                         int body_at, sp_mode mode)
 {
     const sp_source_body *body = &builder->source->bodies[node->arguments[body_at].items->integer];
@@ -210,7 +209,8 @@ static const sp_item *item_at(const sp_source_node *node, int index, sp_item_kin
     return found ? node->arguments[index].items : NULL;
 }
 
-static bool build_grad_wrapper(sp_builder *builder, sp_scope *scope, const sp_source_node *node)
+static bool build_grad_wrapper(sp_graph_builder *builder, sp_scope *scope,
+                               const sp_source_node *node)
 {
     const sp_item *enabled = item_at(node, 0, SP_ITEM_FLAG);
     if (!enabled || !item_at(node, 1, SP_ITEM_BODY))
@@ -221,7 +221,8 @@ static bool build_grad_wrapper(sp_builder *builder, sp_scope *scope, const sp_so
     return inline_body(builder, scope, node, 1, mode);
 }
 
-static bool build_autocast_wrapper(sp_builder *builder, sp_scope *scope, const sp_source_node *node)
+static bool build_autocast_wrapper(sp_graph_builder *builder, sp_scope *scope,
+                                   const sp_source_node *node)
 {
     const sp_item *device = item_at(node, 0, SP_ITEM_TEXT),
                   *dtype = item_at(node, 1, SP_ITEM_DTYPE);
@@ -239,16 +240,16 @@ static bool build_autocast_wrapper(sp_builder *builder, sp_scope *scope, const s
     return inline_body(builder, scope, node, 4, mode);
 }
 
-static bool build_node(sp_builder *builder, sp_scope *scope, const sp_source_node *node)
+static bool build_node(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *node)
 {
-    const sp_op_entry *op = sp_builder_op(builder, node->op);
+    const sp_op_entry *op = sp_build_op(builder, node->op);
     switch (op->role) {
     case SP_ROLE_IN_PLACE:
         return build_in_place(builder, scope, node, op);
     case SP_ROLE_ASSERTION:
-        return sp_builder_assert(builder, scope, node);
+        return sp_build_assert(builder, scope, node);
     case SP_ROLE_ARITHMETIC:
-        return sp_builder_evaluate(builder, scope, node);
+        return sp_build_evaluate(builder, scope, node);
     case SP_ROLE_GRAD_WRAPPER:
         return build_grad_wrapper(builder, scope, node);
     case SP_ROLE_AUTOCAST_WRAPPER:
@@ -266,7 +267,7 @@ static bool build_node(sp_builder *builder, sp_scope *scope, const sp_source_nod
     return build_call(builder, scope, node, op);
 }
 
-static bool build_body(sp_builder *builder, sp_scope *scope, const sp_source_body *body)
+static bool build_body(sp_graph_builder *builder, sp_scope *scope, const sp_source_body *body)
 {
     const char *outer_module = builder->mode.module;
     for (const sp_source_node *node = body->nodes; node < body->nodes + body->node_count; node++) {
@@ -285,13 +286,13 @@ static bool build_body(sp_builder *builder, sp_scope *scope, const sp_source_bod
     return true;
 }
 
-static int read_named(sp_builder *builder, const char *name)
+static int read_named(sp_graph_builder *builder, const char *name)
 {
-    sp_object *tensor = sp_builder_lookup_tensor(builder, &builder->main_scope, name);
-    return tensor ? sp_builder_read(builder, tensor) : -1;
+    sp_object *tensor = sp_build_lookup_tensor(builder, &builder->main_scope, name);
+    return tensor ? sp_build_read(builder, tensor) : -1;
 }
 
-static bool collect_outputs(sp_builder *builder)
+static bool collect_outputs(sp_graph_builder *builder)
 {
     const sp_source_body *main = builder->source->bodies;
     for (int i = 0; i < main->output_count; i++) {
@@ -304,9 +305,9 @@ static bool collect_outputs(sp_builder *builder)
     return true;
 }
 
-static bool apply_mutation(sp_builder *builder, const sp_source_mutation *mutation)
+static bool apply_mutation(sp_graph_builder *builder, const sp_source_mutation *mutation)
 {
-    sp_object *target = sp_builder_lookup_tensor(builder, &builder->main_scope, mutation->input);
+    sp_object *target = sp_build_lookup_tensor(builder, &builder->main_scope, mutation->input);
     const int value = target ? read_named(builder, mutation->value) : -1;
     if (value < 0)
         return false;
@@ -317,7 +318,7 @@ static bool apply_mutation(sp_builder *builder, const sp_source_mutation *mutati
     return write.source >= 0;
 }
 
-static bool collect_writes(sp_builder *builder)
+static bool collect_writes(sp_graph_builder *builder)
 {
     for (int i = 0; i < builder->source->mutation_count; i++)
         if (!apply_mutation(builder, &builder->source->mutations[i]))
@@ -330,7 +331,7 @@ static bool collect_writes(sp_builder *builder)
     return true;
 }
 
-static bool add_user_rules(sp_builder *builder)
+static bool add_user_rules(sp_graph_builder *builder)
 {
     for (int i = 0; i < builder->options.rule_count; i++) {
         const sp_user_rule *rule = &builder->options.rules[i];
@@ -348,7 +349,7 @@ static bool add_user_rules(sp_builder *builder)
 }
 
 /* Saves the lists from growing, which would copy them and touch twice the memory. */
-static void reserve(sp_builder *builder)
+static void reserve(sp_graph_builder *builder)
 {
     int nodes = 64, inputs = builder->source->bodies[0].input_count;
     for (int i = 0; i < builder->source->body_count && nodes < SP_MAX_NODES; i++)
@@ -363,7 +364,7 @@ static void reserve(sp_builder *builder)
 bool sp_graph_build(sp_arena *arena, const sp_source *source, const sp_graph_options *options,
                     const sp_graph **graph, sp_error *error)
 {
-    sp_builder builder = {arena, sp_arena_child(arena), error, source, .key = {arena}};
+    sp_graph_builder builder = {arena, sp_arena_child(arena), error, source, .key = {arena}};
     builder.options = options ? *options : (sp_graph_options){0};
     builder.symbols = sp_symbols_create(arena);
     builder.mode = (sp_mode){!builder.options.inference, builder.options.compute_dtype, 0, ""};
@@ -371,12 +372,12 @@ bool sp_graph_build(sp_arena *arena, const sp_source *source, const sp_graph_opt
         builder.casts = (sp_intern_table){arena};
     reserve(&builder);
 
-    const bool built = add_user_rules(&builder) && sp_builder_declare_inputs(&builder) &&
+    const bool built = add_user_rules(&builder) && sp_build_declare_inputs(&builder) &&
                        build_body(&builder, &builder.main_scope, source->bodies) &&
                        collect_outputs(&builder) && collect_writes(&builder) &&
-                       sp_builder_check_bindings(&builder);
+                       sp_build_check_bindings(&builder);
     if (built)
-        *graph = sp_builder_finish(&builder);
+        *graph = sp_build_finish(&builder);
     sp_arena_destroy(builder.scratch);
     return built;
 }

@@ -29,7 +29,7 @@ static sp_op_role role_of(const char *name, const sp_op *op)
                                                                         : SP_ROLE_CALL;
 }
 
-const sp_op_entry *sp_builder_op(sp_builder *builder, const char *name)
+const sp_op_entry *sp_build_op(sp_graph_builder *builder, const char *name)
 {
     const int number = sp_intern(&builder->ops, name, strlen(name), NULL);
     sp_interned *interned = &builder->ops.keys.items[number];
@@ -74,8 +74,8 @@ static void key_add_arguments(sp_text *key, const sp_argument *arguments, int co
     }
 }
 
-static void start_key(sp_builder *builder, const sp_op_entry *op, const sp_argument *arguments,
-                      int count)
+static void start_key(sp_graph_builder *builder, const sp_op_entry *op,
+                      const sp_argument *arguments, int count)
 {
     const uintptr_t head = (uintptr_t)op | builder->mode.grad_enabled;
     builder->key.length = 0;
@@ -83,12 +83,12 @@ static void start_key(sp_builder *builder, const sp_op_entry *op, const sp_argum
     key_add_arguments(&builder->key, arguments, count, true);
 }
 
-static bool bind(sp_builder *builder, const sp_draft_call *draft, const sp_op *op, inference *made,
-                 sp_call *call)
+static bool bind(sp_graph_builder *builder, const sp_draft_call *draft, const sp_op *op,
+                 inference *made, sp_call *call)
 {
     const sp_meta **metas = SP_NEW(builder->scratch, const sp_meta *, draft->operand_count);
     for (int i = 0; i < draft->operand_count; i++)
-        metas[i] = sp_builder_meta_of(builder, draft->operands[i]);
+        metas[i] = sp_build_meta_of(builder, draft->operands[i]);
     *call = (sp_call){op, draft->argument_count, draft->operand_count, draft->arguments, metas};
     call->grad_enabled = builder->mode.grad_enabled;
     if (!sp_call_bind(builder->arena, call, &made->given, builder->error))
@@ -105,8 +105,8 @@ static bool bind(sp_builder *builder, const sp_draft_call *draft, const sp_op *o
 }
 
 /* Calls that bind to the same arguments get one signature, and the first one's rule. */
-static bool settle(sp_builder *builder, const sp_draft_call *draft, const sp_inferred *inferred,
-                   inference *made)
+static bool settle(sp_graph_builder *builder, const sp_draft_call *draft,
+                   const sp_inferred *inferred, inference *made)
 {
     sp_node *node = &made->node;
     node->output_count = inferred->output_count;
@@ -114,7 +114,7 @@ static bool settle(sp_builder *builder, const sp_draft_call *draft, const sp_inf
     made->number = inferred->scalar;
     made->outputs = SP_NEW(builder->arena, const sp_meta *, node->output_count);
     for (int i = 0; i < node->output_count; i++)
-        if (!(made->outputs[i] = sp_builder_intern_meta(builder, &inferred->outputs[i])))
+        if (!(made->outputs[i] = sp_build_intern_meta(builder, &inferred->outputs[i])))
             return false;
 
     start_key(builder, draft->op, node->arguments, node->argument_count);
@@ -130,18 +130,18 @@ static bool settle(sp_builder *builder, const sp_draft_call *draft, const sp_inf
     return true;
 }
 
-static bool expect_unknown(sp_builder *builder, const sp_source_node *source)
+static bool expect_unknown(sp_graph_builder *builder, const sp_source_node *source)
 {
     for (int i = 0; builder->has_unknowns && source && i < source->result_count; i++) {
         const sp_source_meta *meta = source->results[i].meta;
         for (int j = 0; meta && j < meta->rank; j++)
-            if (sp_builder_expect_unknown(builder, &meta->dim[j]))
+            if (sp_build_expect_unknown(builder, &meta->dim[j]))
                 return true;
     }
     return false;
 }
 
-static const inference *infer_by_rule(sp_builder *builder, const sp_draft_call *draft)
+static const inference *infer_by_rule(sp_graph_builder *builder, const sp_draft_call *draft)
 {
     start_key(builder, draft->op, draft->arguments, draft->argument_count);
     for (int i = 0; i < draft->operand_count; i++)
@@ -167,7 +167,7 @@ static const inference *infer_by_rule(sp_builder *builder, const sp_draft_call *
     return done ? made : NULL;
 }
 
-static bool no_rule(sp_builder *builder, const char *op, const char *problem)
+static bool no_rule(sp_graph_builder *builder, const char *op, const char *problem)
 {
     sp_suggestion suggestion = {op};
     for (int i = 0; i < sp_op_count(); i++)
@@ -177,10 +177,10 @@ static bool no_rule(sp_builder *builder, const char *op, const char *problem)
 }
 
 /* Recorded meta holds only for the operands that it was recorded with. */
-static bool restore_operand(sp_builder *builder, const sp_draft_call *draft, int operand)
+static bool restore_operand(sp_graph_builder *builder, const sp_draft_call *draft, int operand)
 {
     const sp_source_meta *recorded = draft->objects[operand]->recorded;
-    const sp_shape *shape = &sp_builder_meta_of(builder, draft->operands[operand])->shape;
+    const sp_shape *shape = &sp_build_meta_of(builder, draft->operands[operand])->shape;
     if (!recorded)
         return true;
     for (int i = 0; i < recorded->rank && i < shape->rank; i++)
@@ -193,18 +193,19 @@ static bool restore_operand(sp_builder *builder, const sp_draft_call *draft, int
                            shape->dim[i].value);
     if (builder->options.compute_dtype)
         draft->operands[operand] =
-            sp_builder_cast(builder, draft->operands[operand], recorded->dtype);
+            sp_build_cast(builder, draft->operands[operand], recorded->dtype);
     return draft->operands[operand] >= 0;
 }
 
-static bool read_recorded(sp_builder *builder, const sp_draft_call *draft, sp_inferred *inferred)
+static bool read_recorded(sp_graph_builder *builder, const sp_draft_call *draft,
+                          sp_inferred *inferred)
 {
     const sp_source_node *source = draft->source;
     bool gradient_flows = false, gives_number = false;
     for (int i = 0; i < draft->operand_count; i++) {
         if (!restore_operand(builder, draft, i))
             return false;
-        gradient_flows |= sp_builder_meta_of(builder, draft->operands[i])->requires_grad;
+        gradient_flows |= sp_build_meta_of(builder, draft->operands[i])->requires_grad;
     }
     inferred->outputs = SP_NEW(builder->scratch, sp_meta, source->result_count);
     for (int i = 0; i < source->result_count; i++) {
@@ -216,7 +217,7 @@ static bool read_recorded(sp_builder *builder, const sp_draft_call *draft, sp_in
         if (!result->meta)
             continue;
         sp_meta *meta = &inferred->outputs[inferred->output_count++];
-        if (!sp_builder_read_meta(builder, result->meta, meta))
+        if (!sp_build_read_meta(builder, result->meta, meta))
             return false;
         meta->requires_grad = gradient_flows && builder->mode.grad_enabled &&
                               sp_dtype_class_of(meta->dtype) >= SP_FLOATING;
@@ -226,7 +227,7 @@ static bool read_recorded(sp_builder *builder, const sp_draft_call *draft, sp_in
                    "it gives no tensor, so what it writes is unknown; make it return its results");
 }
 
-static const inference *infer_by_record(sp_builder *builder, const sp_draft_call *draft)
+static const inference *infer_by_record(sp_graph_builder *builder, const sp_draft_call *draft)
 {
     inference *made = SP_NEW(builder->arena, inference, 1);
     sp_inferred inferred = {0};
@@ -241,7 +242,8 @@ static const inference *infer_by_record(sp_builder *builder, const sp_draft_call
     return settle(builder, draft, &inferred, made) ? made : NULL;
 }
 
-static bool takes_unknown_size(const sp_builder *builder, const sp_argument *arguments, int count)
+static bool takes_unknown_size(const sp_graph_builder *builder, const sp_argument *arguments,
+                               int count)
 {
     for (const sp_argument *argument = arguments; argument < arguments + count; argument++)
         if (argument->kind == SP_ARG_LIST
@@ -253,15 +255,14 @@ static bool takes_unknown_size(const sp_builder *builder, const sp_argument *arg
 }
 
 /* Whether the call was refused only for what we changed or guessed, and if so, infers it anew. */
-static const inference *infer_again(sp_builder *builder, const sp_draft_call *draft)
+static const inference *infer_again(sp_graph_builder *builder, const sp_draft_call *draft)
 {
     bool recast = false;
     for (int i = 0; builder->options.compute_dtype && i < draft->operand_count; i++) {
         const sp_source_meta *recorded = draft->objects[i]->recorded;
-        if (!recorded || recorded->dtype == sp_builder_meta_of(builder, draft->operands[i])->dtype)
+        if (!recorded || recorded->dtype == sp_build_meta_of(builder, draft->operands[i])->dtype)
             continue;
-        if ((draft->operands[i] = sp_builder_cast(builder, draft->operands[i], recorded->dtype)) <
-            0)
+        if ((draft->operands[i] = sp_build_cast(builder, draft->operands[i], recorded->dtype)) < 0)
             return NULL;
         recast = true;
     }
@@ -274,7 +275,7 @@ static const inference *infer_again(sp_builder *builder, const sp_draft_call *dr
     return NULL;
 }
 
-static const inference *infer(sp_builder *builder, const sp_draft_call *draft)
+static const inference *infer(sp_graph_builder *builder, const sp_draft_call *draft)
 {
     if (!draft->op->op || draft->op->role == SP_ROLE_IN_PLACE)
         return infer_by_record(builder, draft);
@@ -282,8 +283,8 @@ static const inference *infer(sp_builder *builder, const sp_draft_call *draft)
     return made || !draft->source ? made : infer_again(builder, draft);
 }
 
-const sp_node *sp_builder_emit(sp_builder *builder, const sp_draft_call *call,
-                               const sp_argument **number)
+const sp_node *sp_build_emit(sp_graph_builder *builder, const sp_draft_call *call,
+                             const sp_argument **number)
 {
     const inference *made = infer(builder, call);
     if (!made)
@@ -317,22 +318,22 @@ const sp_node *sp_builder_emit(sp_builder *builder, const sp_draft_call *call,
     return node;
 }
 
-int sp_builder_add(sp_builder *builder, const char *op, const char *name,
-                   const sp_argument *arguments, int argument_count, const int *operands)
+int sp_build_add(sp_graph_builder *builder, const char *op, const char *name,
+                 const sp_argument *arguments, int argument_count, const int *operands)
 {
-    sp_draft_call call = {sp_builder_op(builder, op), NULL, argument_count, 0, arguments};
+    sp_draft_call call = {sp_build_op(builder, op), NULL, argument_count, 0, arguments};
     for (int i = 0; i < argument_count; i++)
         call.operand_count += arguments[i].kind == SP_ARG_TENSOR;
     call.operands = sp_copy(builder->scratch, operands, (size_t)call.operand_count, sizeof(int));
     call.name =
         sp_format(builder->arena, "%.64s_%s", builder->values.items[operands[0]].value.name, name);
-    const sp_node *node = sp_builder_emit(builder, &call, NULL);
+    const sp_node *node = sp_build_emit(builder, &call, NULL);
     return node ? node->outputs[0] : -1;
 }
 
-int sp_builder_cast(sp_builder *builder, int value, sp_dtype dtype)
+int sp_build_cast(sp_graph_builder *builder, int value, sp_dtype dtype)
 {
-    if (sp_builder_meta_of(builder, value)->dtype == dtype)
+    if (sp_build_meta_of(builder, value)->dtype == dtype)
         return value;
     const int key[] = {value, dtype, builder->mode.grad_enabled};
     const int number = sp_intern(&builder->casts, key, sizeof key, NULL);
@@ -341,7 +342,7 @@ int sp_builder_cast(sp_builder *builder, int value, sp_dtype dtype)
         const sp_argument arguments[] = {sp_tensor_argument(0),
                                          {.kind = SP_ARG_DTYPE, .dtype = dtype}};
         const int cast =
-            sp_builder_add(builder, "aten.to.dtype", sp_dtype_name(dtype), arguments, 2, &value);
+            sp_build_add(builder, "aten.to.dtype", sp_dtype_name(dtype), arguments, 2, &value);
         *earlier = sp_copy(builder->arena, &cast, 1, sizeof cast);
     }
     return *(const int *)*earlier;
@@ -352,20 +353,20 @@ static bool autocast_changes(sp_dtype dtype)
     return sp_dtype_class_of(dtype) == SP_FLOATING && dtype != SP_FLOAT64;
 }
 
-bool sp_builder_autocast(sp_builder *builder, sp_draft_call *call)
+bool sp_build_autocast(sp_graph_builder *builder, sp_draft_call *call)
 {
     if (!builder->mode.autocast || !call->op->op)
         return true;
     const sp_autocast policy = sp_op_autocast(call->op->op);
     sp_dtype dtype = policy == SP_AUTOCAST_FLOAT32 ? SP_FLOAT32 : builder->mode.autocast;
     for (int i = 0; policy == SP_AUTOCAST_WIDEST && i < call->operand_count; i++)
-        if (sp_builder_meta_of(builder, call->operands[i])->dtype == SP_FLOAT32)
+        if (sp_build_meta_of(builder, call->operands[i])->dtype == SP_FLOAT32)
             dtype = SP_FLOAT32;
     for (int i = 0; policy != SP_AUTOCAST_NONE && i < call->operand_count; i++) {
         const int value = call->operands[i];
-        if (!autocast_changes(sp_builder_meta_of(builder, value)->dtype))
+        if (!autocast_changes(sp_build_meta_of(builder, value)->dtype))
             continue;
-        const int cast = call->operands[i] = sp_builder_cast(builder, value, dtype);
+        const int cast = call->operands[i] = sp_build_cast(builder, value, dtype);
         if (cast < 0)
             return false;
         if (cast != value && policy == SP_AUTOCAST_LOWER)

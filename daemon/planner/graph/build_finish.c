@@ -6,7 +6,7 @@
 #include <string.h>
 
 typedef struct finisher {
-    sp_builder *builder;
+    sp_graph_builder *builder;
     sp_arena *arena;
     sp_graph *graph;
     sp_value *values;
@@ -29,7 +29,7 @@ static bool is_symbolic(const sp_meta *meta)
 /* Also drops the nodes that we added in vain. */
 static void count_reads(finisher *end)
 {
-    const sp_builder *builder = end->builder;
+    const sp_graph_builder *builder = end->builder;
     for (int i = 0; i < builder->outputs.count; i++)
         if (builder->outputs.items[i] >= 0)
             end->reads[builder->outputs.items[i]]++;
@@ -51,14 +51,14 @@ static void count_reads(finisher *end)
 /* A parameter that is only ever lowered arrives in the compute dtype, and so travels in it. */
 static void lower_parameters(finisher *end)
 {
-    sp_builder *builder = end->builder;
+    sp_graph_builder *builder = end->builder;
     for (int n = 0; builder->options.compute_dtype && n < builder->nodes.count; n++) {
         if (!builder->origins.items[n].lowers || end->dropped[n])
             continue;
         const int operand = builder->nodes.items[n].operands[0];
         const int cast = builder->nodes.items[n].outputs[0];
         sp_value *parameter = &builder->values.items[operand].value;
-        const sp_meta *lowered = sp_builder_meta_of(builder, cast);
+        const sp_meta *lowered = sp_build_meta_of(builder, cast);
         if (parameter->kind != SP_VALUE_PARAMETER || end->reads[operand] != 1 ||
             lowered->requires_grad != parameter->meta->requires_grad)
             continue;
@@ -89,11 +89,11 @@ static void number_placeholder(finisher *end, int draft)
 
 static void number_placeholders(finisher *end)
 {
-    sp_builder *builder = end->builder;
+    sp_graph_builder *builder = end->builder;
     /* An input that only lends its sizes is kept: a runtime reads the symbols from it. */
     for (int *input = builder->inputs.items, i = 0; i < builder->inputs.count; i++)
         input[i] = input[i] >= 0 && (end->reads[input[i]] ||
-                                     is_symbolic(sp_builder_meta_of(builder, input[i])))
+                                     is_symbolic(sp_build_meta_of(builder, input[i])))
                        ? number_value(end, input[i])
                        : -1;
     for (int n = 0; n < builder->nodes.count; n++)
@@ -110,7 +110,7 @@ static void number_placeholders(finisher *end)
 /* Closes the gaps in the builder's own lists. */
 static void number_nodes(finisher *end)
 {
-    sp_builder *builder = end->builder;
+    sp_graph_builder *builder = end->builder;
     sp_graph *graph = end->graph;
     int *signatures = SP_NEW(builder->scratch, int, builder->signatures.keys.count);
     for (int n = 0; n < builder->nodes.count; n++) {
@@ -210,7 +210,7 @@ static const char *claim(sp_intern_table *taken, sp_intern_table *tried, const c
 
 static void settle_names(finisher *end)
 {
-    sp_builder *builder = end->builder;
+    sp_graph_builder *builder = end->builder;
     sp_intern_table tried = {builder->scratch}, node_names = {end->arena};
     for (int v = 0; v < builder->values.count; v++) {
         sp_value *value = end->number[v] < 0 ? NULL : &end->values[end->number[v]];
@@ -232,7 +232,7 @@ static void settle_names(finisher *end)
 static int only_parameter_like(const finisher *end, sp_intern_table *by_type,
                                const sp_meta **drafted, int draft)
 {
-    const sp_builder *builder = end->builder;
+    const sp_graph_builder *builder = end->builder;
     for (int v = by_type->keys.count ? builder->placeholders.count : 0;
          v < builder->placeholders.count; v++) {
         if (builder->values.items[v].value.kind != SP_VALUE_PARAMETER || end->number[v] < 0)
@@ -246,7 +246,7 @@ static int only_parameter_like(const finisher *end, sp_intern_table *by_type,
 
 static void list_other_names(finisher *end, const sp_meta **drafted)
 {
-    sp_builder *builder = end->builder;
+    sp_graph_builder *builder = end->builder;
     SP_LIST(sp_other_name) others = {0};
     SP_LIST(sp_unused) unused = {0};
     sp_intern_table by_type = {builder->scratch};
@@ -283,7 +283,7 @@ static void list_other_names(finisher *end, const sp_meta **drafted)
     end->graph->unused_count = unused.count;
 }
 
-const sp_graph *sp_builder_finish(sp_builder *builder)
+const sp_graph *sp_build_finish(sp_graph_builder *builder)
 {
     const int count = builder->values.count;
     finisher end = {builder,
@@ -308,7 +308,7 @@ const sp_graph *sp_builder_finish(sp_builder *builder)
     const sp_meta **drafted =
         SP_NEW(builder->scratch, const sp_meta *, builder->placeholders.count);
     for (int v = 0; v < builder->placeholders.count; v++)
-        drafted[v] = sp_builder_meta_of(builder, v);
+        drafted[v] = sp_build_meta_of(builder, v);
 
     count_reads(&end);
     lower_parameters(&end);

@@ -5,23 +5,23 @@
 
 #include <string.h>
 
-bool sp_builder_read_size(sp_builder *builder, sp_source_size source, sp_size *size)
+bool sp_build_read_size(sp_graph_builder *builder, sp_source_size source, sp_size *size)
 {
     *size = sp_constant(source.value);
     return !source.expression || sp_size_parse(builder->symbols, source.expression,
                                                SP_CALLERS_NAMES, size, builder->error);
 }
 
-bool sp_builder_read_meta(sp_builder *builder, const sp_source_meta *source, sp_meta *meta)
+bool sp_build_read_meta(sp_graph_builder *builder, const sp_source_meta *source, sp_meta *meta)
 {
     *meta = (sp_meta){{source->rank}, source->dtype, source->requires_grad};
     for (int i = 0; i < source->rank; i++)
-        if (!sp_builder_read_size(builder, source->dim[i], &meta->shape.dim[i]))
+        if (!sp_build_read_size(builder, source->dim[i], &meta->shape.dim[i]))
             return false;
     return true;
 }
 
-const sp_meta *sp_builder_intern_meta(sp_builder *builder, const sp_meta *meta)
+const sp_meta *sp_build_intern_meta(sp_graph_builder *builder, const sp_meta *meta)
 {
     sp_size key[1 + SP_MAX_RANK] = {{2 * (int64_t)meta->dtype + meta->requires_grad}};
     memcpy(key + 1, meta->shape.dim, (size_t)meta->shape.rank * sizeof *key);
@@ -32,7 +32,7 @@ const sp_meta *sp_builder_intern_meta(sp_builder *builder, const sp_meta *meta)
     return *entry;
 }
 
-static bool no_such_symbol(sp_builder *builder, const char *name)
+static bool no_such_symbol(sp_graph_builder *builder, const char *name)
 {
     sp_text known = {builder->arena};
     for (int i = 0; i < sp_declared_symbol_count(builder->symbols); i++) {
@@ -46,7 +46,7 @@ static bool no_such_symbol(sp_builder *builder, const char *name)
 }
 
 /* Last, since a symbol that the data decides appears only with its node. */
-bool sp_builder_check_bindings(sp_builder *builder)
+bool sp_build_check_bindings(sp_graph_builder *builder)
 {
     for (int i = 0; i < builder->options.binding_count; i++) {
         const sp_binding *binding = &builder->options.bindings[i];
@@ -59,7 +59,7 @@ bool sp_builder_check_bindings(sp_builder *builder)
     return true;
 }
 
-static int find_dynamic_input(sp_builder *builder, const sp_dynamic_dim *dynamic)
+static int find_dynamic_input(sp_graph_builder *builder, const sp_dynamic_dim *dynamic)
 {
     const sp_source_body *main = builder->source->bodies;
     sp_suggestion suggestion = {dynamic->input};
@@ -76,7 +76,7 @@ static int find_dynamic_input(sp_builder *builder, const sp_dynamic_dim *dynamic
 }
 
 /* Replaces the input's meta with one that has a new symbol. */
-static bool make_dynamic(sp_builder *builder, const sp_dynamic_dim *dynamic,
+static bool make_dynamic(sp_graph_builder *builder, const sp_dynamic_dim *dynamic,
                          const sp_source_meta **metas, int *next_number)
 {
     const int input = find_dynamic_input(builder, dynamic);
@@ -106,7 +106,7 @@ static bool make_dynamic(sp_builder *builder, const sp_dynamic_dim *dynamic,
     return true;
 }
 
-static bool declare_symbols(sp_builder *builder, const sp_source_meta **metas)
+static bool declare_symbols(sp_graph_builder *builder, const sp_source_meta **metas)
 {
     const sp_graph_options *options = &builder->options;
     if (options->dynamic_count > SP_MAX_SYMBOL_OPTIONS ||
@@ -133,14 +133,14 @@ static bool declare_symbols(sp_builder *builder, const sp_source_meta **metas)
     return sp_symbols_check(builder->symbols, builder->error);
 }
 
-static bool declare_tensor(sp_builder *builder, const sp_source_input *input,
+static bool declare_tensor(sp_graph_builder *builder, const sp_source_input *input,
                            const sp_source_meta *source_meta)
 {
     sp_meta meta;
-    if (!sp_builder_read_meta(builder, source_meta, &meta))
+    if (!sp_build_read_meta(builder, source_meta, &meta))
         return false;
     meta.requires_grad &= !builder->options.inference;
-    sp_value value = {input->name, NULL, input->kind, sp_builder_intern_meta(builder, &meta),
+    sp_value value = {input->name, NULL, input->kind, sp_build_intern_meta(builder, &meta),
                       meta.dtype,  -1};
     if (!value.meta)
         return false;
@@ -149,13 +149,13 @@ static bool declare_tensor(sp_builder *builder, const sp_source_input *input,
     if (input->kind == SP_VALUE_PARAMETER && builder->options.parameter_dtype &&
         sp_dtype_class_of(meta.dtype) == SP_FLOATING)
         value.stored_dtype = builder->options.parameter_dtype;
-    sp_object *tensor = sp_builder_new_tensor(builder, builder->values.count, input->meta);
+    sp_object *tensor = sp_build_new_tensor(builder, builder->values.count, input->meta);
     *SP_PUSH(builder->arena, &builder->values) = (sp_draft_value){value};
     *SP_PUSH(builder->arena, &builder->placeholders) = tensor;
-    return sp_builder_define(builder, &builder->main_scope, input->name, tensor);
+    return sp_build_define(builder, &builder->main_scope, input->name, tensor);
 }
 
-static bool declare_input(sp_builder *builder, const sp_source_input *input,
+static bool declare_input(sp_graph_builder *builder, const sp_source_input *input,
                           const sp_source_meta *meta)
 {
     if (meta)
@@ -164,24 +164,24 @@ static bool declare_input(sp_builder *builder, const sp_source_input *input,
         return sp_fail(builder->error, SP_INVALID, "it has no meta");
     sp_number number = {SP_NUMBER_INT};
     return !input->scalar || !*input->name ||
-           (sp_builder_read_size(builder, *input->scalar, &number.size) &&
-            sp_builder_define_number(builder, &builder->main_scope, input->name, number));
+           (sp_build_read_size(builder, *input->scalar, &number.size) &&
+            sp_build_define_number(builder, &builder->main_scope, input->name, number));
 }
 
-static bool declare_tied(sp_builder *builder, const sp_source_input *input)
+static bool declare_tied(sp_graph_builder *builder, const sp_source_input *input)
 {
-    sp_object *tensor = sp_builder_lookup_tensor(builder, &builder->main_scope, input->tied_to);
+    sp_object *tensor = sp_build_lookup_tensor(builder, &builder->main_scope, input->tied_to);
     sp_meta meta;
-    if (!tensor || (input->meta && !sp_builder_read_meta(builder, input->meta, &meta)))
+    if (!tensor || (input->meta && !sp_build_read_meta(builder, input->meta, &meta)))
         return false;
-    if (input->meta && !sp_meta_same_type(&meta, sp_builder_meta_of(builder, tensor->value)))
+    if (input->meta && !sp_meta_same_type(&meta, sp_build_meta_of(builder, tensor->value)))
         return sp_fail(builder->error, SP_INVALID,
                        "it is tied to '%s', which has another shape or dtype", input->tied_to);
-    sp_builder_add_name(builder, tensor->value, input->name, *input->target ? input->target : NULL);
-    return sp_builder_define(builder, &builder->main_scope, input->name, tensor);
+    sp_build_add_name(builder, tensor->value, input->name, *input->target ? input->target : NULL);
+    return sp_build_define(builder, &builder->main_scope, input->name, tensor);
 }
 
-bool sp_builder_declare_inputs(sp_builder *builder)
+bool sp_build_declare_inputs(sp_graph_builder *builder)
 {
     const sp_source_input *inputs = builder->source->bodies[0].inputs;
     const int count = builder->source->bodies[0].input_count;
@@ -199,7 +199,7 @@ bool sp_builder_declare_inputs(sp_builder *builder)
         if (inputs[i].kind == SP_VALUE_INPUT)
             *SP_PUSH(builder->arena, &builder->inputs) =
                 inputs[i].meta
-                    ? sp_builder_lookup(builder, &builder->main_scope, inputs[i].name)->value
+                    ? sp_build_lookup(builder, &builder->main_scope, inputs[i].name)->value
                     : -1;
     }
     return true;

@@ -3,7 +3,8 @@
 
 #include <string.h>
 
-bool sp_builder_define(sp_builder *builder, sp_scope *scope, const char *name, sp_object *object)
+bool sp_build_define(sp_graph_builder *builder, sp_scope *scope, const char *name,
+                     sp_object *object)
 {
     void **entry = sp_intern_value(scope, name, strlen(name));
     if (*entry)
@@ -12,7 +13,7 @@ bool sp_builder_define(sp_builder *builder, sp_scope *scope, const char *name, s
     return true;
 }
 
-sp_object *sp_builder_lookup(sp_builder *builder, const sp_scope *scope, const char *name)
+sp_object *sp_build_lookup(sp_graph_builder *builder, const sp_scope *scope, const char *name)
 {
     const int number = sp_intern_find(scope, name, strlen(name));
     if (number < 0) {
@@ -25,16 +26,17 @@ sp_object *sp_builder_lookup(sp_builder *builder, const sp_scope *scope, const c
     return scope->keys.items[number].value = object;
 }
 
-sp_object *sp_builder_lookup_tensor(sp_builder *builder, const sp_scope *scope, const char *name)
+sp_object *sp_build_lookup_tensor(sp_graph_builder *builder, const sp_scope *scope,
+                                  const char *name)
 {
-    sp_object *object = sp_builder_lookup(builder, scope, name);
+    sp_object *object = sp_build_lookup(builder, scope, name);
     if (!object || !object->number)
         return object;
     sp_error_set(builder->error, SP_INVALID, "'%s' is a number, not a tensor", name);
     return NULL;
 }
 
-void sp_builder_name_value(sp_builder *builder, int value, const char *name)
+void sp_build_name_value(sp_graph_builder *builder, int value, const char *name)
 {
     sp_draft_value *draft = &builder->values.items[value];
     draft->value.name = name;
@@ -43,32 +45,32 @@ void sp_builder_name_value(sp_builder *builder, int value, const char *name)
     builder->origins.items[draft->value.producer].added = false;
 }
 
-void sp_builder_add_name(sp_builder *builder, int value, const char *name, const char *target)
+void sp_build_add_name(sp_graph_builder *builder, int value, const char *name, const char *target)
 {
     sp_draft_value *draft = &builder->values.items[value];
     sp_draft_name other = {{name, target, value}, builder->mode.depth > 0};
     if (draft->loose && !other.loose) {
         other = (sp_draft_name){{draft->value.name, NULL, value}, true};
         const bool made_up = draft->value.made_up;
-        sp_builder_name_value(builder, value, name);
+        sp_build_name_value(builder, value, name);
         if (made_up)
             return;
     }
     *SP_PUSH(builder->arena, &builder->other_names) = other;
 }
 
-static bool read_tensor(sp_builder *builder, const sp_scope *scope, const char *name,
+static bool read_tensor(sp_graph_builder *builder, const sp_scope *scope, const char *name,
                         sp_draft_call *call, sp_argument *argument)
 {
-    sp_object *tensor = sp_builder_lookup_tensor(builder, scope, name);
-    const int value = tensor ? sp_builder_read(builder, tensor) : -1;
+    sp_object *tensor = sp_build_lookup_tensor(builder, scope, name);
+    const int value = tensor ? sp_build_read(builder, tensor) : -1;
     *argument = sp_tensor_argument(call->operand_count);
     call->objects[call->operand_count] = tensor;
     call->operands[call->operand_count++] = value;
     return value >= 0;
 }
 
-static bool read_item(sp_builder *builder, const sp_scope *scope, const sp_item *item,
+static bool read_item(sp_graph_builder *builder, const sp_scope *scope, const sp_item *item,
                       sp_draft_call *call, sp_argument *argument)
 {
     sp_number number;
@@ -77,7 +79,7 @@ static bool read_item(sp_builder *builder, const sp_scope *scope, const sp_item 
         return read_tensor(builder, scope, item->text, call, argument);
     case SP_ITEM_SCALAR:
     case SP_ITEM_EXPRESSION:
-        return sp_builder_read_number(builder, scope, item, &number) &&
+        return sp_build_read_number(builder, scope, item, &number) &&
                sp_number_to_argument(builder, &number, argument);
     case SP_ITEM_INTEGER:
         *argument = sp_size_argument(sp_constant(item->integer));
@@ -111,8 +113,8 @@ static bool read_item(sp_builder *builder, const sp_scope *scope, const sp_item 
     return true;
 }
 
-bool sp_builder_read_call(sp_builder *builder, const sp_scope *scope, const sp_source_node *node,
-                          sp_draft_call *call)
+bool sp_build_read_call(sp_graph_builder *builder, const sp_scope *scope,
+                        const sp_source_node *node, sp_draft_call *call)
 {
     size_t item_count = 0;
     for (int i = 0; i < node->argument_count; i++)

@@ -292,20 +292,20 @@ bool sp_op_is_arithmetic(const char *op)
     return find_operation(op) || reads_a_tensor(op) || strcmp(op, "torch.sym_sum") == 0;
 }
 
-bool sp_builder_define_number(sp_builder *builder, sp_scope *scope, const char *name,
-                              sp_number number)
+bool sp_build_define_number(sp_graph_builder *builder, sp_scope *scope, const char *name,
+                            sp_number number)
 {
     sp_object *object = SP_NEW(builder->arena, sp_object, 1);
     object->number = sp_copy(builder->arena, &number, 1, sizeof number);
-    return !*name || sp_builder_define(builder, scope, name, object);
+    return !*name || sp_build_define(builder, scope, name, object);
 }
 
-bool sp_builder_read_number(sp_builder *builder, const sp_scope *scope, const sp_item *item,
-                            sp_number *number)
+bool sp_build_read_number(sp_graph_builder *builder, const sp_scope *scope, const sp_item *item,
+                          sp_number *number)
 {
     *number = integer(sp_constant(0));
     if (item->kind == SP_ITEM_EXPRESSION)
-        return sp_builder_read_size(builder, (sp_source_size){0, item->text}, &number->size);
+        return sp_build_read_size(builder, (sp_source_size){0, item->text}, &number->size);
     if (item->kind == SP_ITEM_INTEGER) {
         *number = integer(sp_constant(item->integer));
     } else if (item->kind == SP_ITEM_FLAG) {
@@ -313,7 +313,7 @@ bool sp_builder_read_number(sp_builder *builder, const sp_scope *scope, const sp
     } else if (item->kind == SP_ITEM_REAL) {
         *number = (sp_number){SP_NUMBER_REAL, .real = item->real};
     } else if (item->kind == SP_ITEM_SCALAR) {
-        const sp_object *object = sp_builder_lookup(builder, scope, item->text);
+        const sp_object *object = sp_build_lookup(builder, scope, item->text);
         if (!object)
             return false;
         if (!object->number)
@@ -326,7 +326,8 @@ bool sp_builder_read_number(sp_builder *builder, const sp_scope *scope, const sp
     return true;
 }
 
-bool sp_number_to_argument(sp_builder *builder, const sp_number *number, sp_argument *argument)
+bool sp_number_to_argument(sp_graph_builder *builder, const sp_number *number,
+                           sp_argument *argument)
 {
     const bool unknown = number->kind != SP_NUMBER_INT && depends_on_data(builder->symbols, number);
     if (unknown && !builder->options.meta_only)
@@ -343,7 +344,7 @@ bool sp_number_to_argument(sp_builder *builder, const sp_number *number, sp_argu
     return true;
 }
 
-bool sp_builder_expect_unknown(sp_builder *builder, const sp_source_size *recorded)
+bool sp_build_expect_unknown(sp_graph_builder *builder, const sp_source_size *recorded)
 {
     const char *name;
     int64_t factor, offset;
@@ -358,16 +359,16 @@ bool sp_builder_expect_unknown(sp_builder *builder, const sp_source_size *record
     return true;
 }
 
-sp_number sp_builder_unknown_number(sp_builder *builder, const sp_source_result *result)
+sp_number sp_build_unknown_number(sp_graph_builder *builder, const sp_source_result *result)
 {
     sp_size size;
-    if (!sp_builder_expect_unknown(builder, result->scalar) && result->scalar &&
-        sp_builder_read_size(builder, *result->scalar, &size))
+    if (!sp_build_expect_unknown(builder, result->scalar) && result->scalar &&
+        sp_build_read_size(builder, *result->scalar, &size))
         return integer(size);
     return integer(sp_size_unknown(builder->symbols, INT64_MIN, INT64_MAX));
 }
 
-static bool evaluate_on_tensor(sp_builder *builder, const sp_scope *scope,
+static bool evaluate_on_tensor(sp_graph_builder *builder, const sp_scope *scope,
                                const sp_source_node *node, sp_number *result)
 {
     const sp_source_argument *self = node->arguments;
@@ -376,10 +377,10 @@ static bool evaluate_on_tensor(sp_builder *builder, const sp_scope *scope,
         self->items->kind != SP_ITEM_TENSOR || (one_size && self[1].is_list))
         return sp_fail(builder->error, SP_INVALID, "%s takes a tensor%s", node->op,
                        one_size ? " and a dimension" : "");
-    const sp_object *tensor = sp_builder_lookup_tensor(builder, scope, self->items->text);
-    if (!tensor || (one_size && !sp_builder_read_number(builder, scope, self[1].items, result)))
+    const sp_object *tensor = sp_build_lookup_tensor(builder, scope, self->items->text);
+    if (!tensor || (one_size && !sp_build_read_number(builder, scope, self[1].items, result)))
         return false;
-    const sp_meta *meta = sp_builder_meta_of(builder, tensor->value);
+    const sp_meta *meta = sp_build_meta_of(builder, tensor->value);
     const sp_dtype_class class = sp_dtype_class_of(meta->dtype);
     if (one_size) {
         const int64_t dim = sp_size_fix(builder->symbols, result->size), rank = meta->shape.rank;
@@ -390,7 +391,7 @@ static bool evaluate_on_tensor(sp_builder *builder, const sp_scope *scope,
     } else if (sp_op_is_among(node->op, " sym_numel ")) {
         *result = integer(sp_shape_elements(builder->symbols, &meta->shape));
     } else if (class == SP_INTEGRAL && node->result_count) {
-        *result = sp_builder_unknown_number(builder, node->results);
+        *result = sp_build_unknown_number(builder, node->results);
     } else {
         *result =
             (sp_number){class == SP_BOOLEAN ? SP_NUMBER_BOOL : SP_NUMBER_REAL, .from_data = true};
@@ -398,7 +399,7 @@ static bool evaluate_on_tensor(sp_builder *builder, const sp_scope *scope,
     return true;
 }
 
-static bool evaluate_on_numbers(sp_builder *builder, const sp_scope *scope,
+static bool evaluate_on_numbers(sp_graph_builder *builder, const sp_scope *scope,
                                 const sp_source_node *node, sp_number *result)
 {
     const operation *found = find_operation(node->op); /* NULL for sym_sum */
@@ -408,7 +409,7 @@ static bool evaluate_on_numbers(sp_builder *builder, const sp_scope *scope,
     for (int i = 0; i < node->argument_count; i++) {
         for (int j = 0; j < node->arguments[i].count; j++, count++) {
             sp_number *operand = &in[count % MAX_OPERANDS];
-            if (!sp_builder_read_number(builder, scope, &node->arguments[i].items[j], operand))
+            if (!sp_build_read_number(builder, scope, &node->arguments[i].items[j], operand))
                 return false;
             if (!found)
                 result->size = sp_size_add(builder->symbols, result->size, operand->size);
@@ -422,7 +423,7 @@ static bool evaluate_on_numbers(sp_builder *builder, const sp_scope *scope,
     return true;
 }
 
-bool sp_builder_evaluate(sp_builder *builder, sp_scope *scope, const sp_source_node *node)
+bool sp_build_evaluate(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *node)
 {
     sp_number result;
     if (!(reads_a_tensor(node->op) ? evaluate_on_tensor : evaluate_on_numbers)(builder, scope, node,
@@ -431,17 +432,17 @@ bool sp_builder_evaluate(sp_builder *builder, sp_scope *scope, const sp_source_n
     if (sp_symbols_take_overflow(builder->symbols))
         return sp_fail(builder->error, SP_INVALID, "%s overflows, or divides by zero", node->op);
     return !node->result_count ||
-           sp_builder_define_number(builder, scope, node->results[0].name, result);
+           sp_build_define_number(builder, scope, node->results[0].name, result);
 }
 
-bool sp_builder_assert(sp_builder *builder, const sp_scope *scope, const sp_source_node *node)
+bool sp_build_assert(sp_graph_builder *builder, const sp_scope *scope, const sp_source_node *node)
 {
     const sp_source_argument *arguments = node->arguments;
     if (!node->argument_count || arguments->is_list || arguments->items->kind == SP_ITEM_TENSOR ||
         strcmp(node->op, "aten._assert_scalar.default") != 0)
         return true;
     sp_number condition;
-    if (!sp_builder_read_number(builder, scope, arguments->items, &condition))
+    if (!sp_build_read_number(builder, scope, arguments->items, &condition))
         return false;
     const bool worded = node->argument_count > 1 && !arguments[1].is_list &&
                         arguments[1].items->kind == SP_ITEM_TEXT;

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-sp_object *sp_builder_new_tensor(sp_builder *builder, int value, const sp_source_meta *recorded)
+sp_object *sp_build_new_tensor(sp_graph_builder *builder, int value, const sp_source_meta *recorded)
 {
     sp_object *tensor = SP_NEW(builder->arena, sp_object, 1);
     tensor->value = value;
@@ -24,10 +24,10 @@ static sp_alias alias_of(const sp_node *node)
                                                                           : SP_ALIAS_NONE;
 }
 
-sp_object *sp_builder_result(sp_builder *builder, const sp_node *node, int output, sp_object *first,
-                             const sp_source_meta *recorded)
+sp_object *sp_build_result(sp_graph_builder *builder, const sp_node *node, int output,
+                           sp_object *first, const sp_source_meta *recorded)
 {
-    sp_object *tensor = sp_builder_new_tensor(builder, node->outputs[output], recorded);
+    sp_object *tensor = sp_build_new_tensor(builder, node->outputs[output], recorded);
     const sp_alias alias = first ? alias_of(node) : SP_ALIAS_NONE;
     /* A copy comes out contiguous, and a view of what is not contiguous does not. */
     if (alias == SP_ALIAS_NONE ||
@@ -44,14 +44,14 @@ sp_object *sp_builder_result(sp_builder *builder, const sp_node *node, int outpu
     return tensor;
 }
 
-static bool check_depth(sp_builder *builder, const sp_object *tensor)
+static bool check_depth(sp_graph_builder *builder, const sp_object *tensor)
 {
     return tensor->depth <= SP_MAX_VIEW_DEPTH ||
            sp_fail(builder->error, SP_TOO_LARGE, "a write passes through more than %d views",
                    SP_MAX_VIEW_DEPTH);
 }
 
-static int cannot_follow(sp_builder *builder, const sp_node *view)
+static int cannot_follow(sp_graph_builder *builder, const sp_node *view)
 {
     sp_error_set(builder->error, SP_UNSUPPORTED,
                  "a write cannot be followed through the view '%s' (%s); clone the view first",
@@ -59,12 +59,12 @@ static int cannot_follow(sp_builder *builder, const sp_node *view)
     return -1;
 }
 
-static int take_view_again(sp_builder *builder, const sp_object *tensor, int base)
+static int take_view_again(sp_graph_builder *builder, const sp_object *tensor, int base)
 {
     const sp_node view = builder->nodes.items[tensor->view_node];
     if (!view.op)
         return cannot_follow(builder, &view);
-    sp_draft_call call = {sp_builder_op(builder, view.op_name),
+    sp_draft_call call = {sp_build_op(builder, view.op_name),
                           sp_format(builder->arena, "%s_again", view.name), view.argument_count,
                           view.operand_count, view.arguments};
     call.operands =
@@ -72,16 +72,16 @@ static int take_view_again(sp_builder *builder, const sp_object *tensor, int bas
     call.operands[0] = base;
     const bool grad_enabled = builder->mode.grad_enabled;
     builder->mode.grad_enabled = view.grad_enabled;
-    const sp_node *node = sp_builder_emit(builder, &call, NULL);
+    const sp_node *node = sp_build_emit(builder, &call, NULL);
     builder->mode.grad_enabled = grad_enabled;
     return node ? node->outputs[tensor->view_output] : -1;
 }
 
-int sp_builder_read(sp_builder *builder, sp_object *tensor)
+int sp_build_read(sp_graph_builder *builder, sp_object *tensor)
 {
     if (tensor->version == tensor->root->version)
         return tensor->value;
-    const int base = check_depth(builder, tensor) ? sp_builder_read(builder, tensor->base) : -1;
+    const int base = check_depth(builder, tensor) ? sp_build_read(builder, tensor->base) : -1;
     tensor->version = tensor->root->version;
     return tensor->value = base < 0 ? -1 : take_view_again(builder, tensor, base);
 }
@@ -100,35 +100,35 @@ static sp_size argument_size(const sp_node *node, const char *name)
     return sp_constant(0);
 }
 
-static int scatter(sp_builder *builder, const char *op, const written_view *view,
+static int scatter(sp_graph_builder *builder, const char *op, const written_view *view,
                    const sp_argument *position, int count)
 {
     sp_argument *arguments = SP_NEW(builder->scratch, sp_argument, 2 + count);
     arguments[0] = sp_tensor_argument(0);
     arguments[1] = sp_tensor_argument(1);
     memcpy(arguments + 2, position, (size_t)count * sizeof *arguments);
-    return sp_builder_add(builder, op, "written", arguments, 2 + count,
-                          (const int[]){view->base, view->value});
+    return sp_build_add(builder, op, "written", arguments, 2 + count,
+                        (const int[]){view->base, view->value});
 }
 
 /* slice and its like: the op that undoes them takes the same arguments. */
-static int undo_by_scatter(sp_builder *builder, const written_view *view, const char *op)
+static int undo_by_scatter(sp_graph_builder *builder, const written_view *view, const char *op)
 {
     return scatter(builder, op, view, view->node.arguments + 1, view->node.argument_count - 1);
 }
 
 /* narrow and split: the results lie side by side along `dim`, from `start` on. */
-static int undo_part(sp_builder *builder, const written_view *view, const char *op)
+static int undo_part(sp_graph_builder *builder, const written_view *view, const char *op)
 {
     sp_symbols *symbols = builder->symbols;
-    const sp_shape *shape = &sp_builder_meta_of(builder, view->base)->shape;
+    const sp_shape *shape = &sp_build_meta_of(builder, view->base)->shape;
     const int64_t dim = (argument_size(&view->node, "dim").value + shape->rank) % shape->rank;
     sp_size start = argument_size(&view->node, "start"), end;
     if (sp_size_lt(symbols, start, sp_constant(0)))
         start = sp_size_add(symbols, start, shape->dim[dim]);
     for (int i = 0;; i++, start = end) {
         end = sp_size_add(symbols, start,
-                          sp_builder_meta_of(builder, view->node.outputs[i])->shape.dim[dim]);
+                          sp_build_meta_of(builder, view->node.outputs[i])->shape.dim[dim]);
         if (i == view->output)
             break;
     }
@@ -137,7 +137,7 @@ static int undo_part(sp_builder *builder, const written_view *view, const char *
     return scatter(builder, op, view, position, 3);
 }
 
-static int undo_unbind(sp_builder *builder, const written_view *view, const char *op)
+static int undo_unbind(sp_graph_builder *builder, const written_view *view, const char *op)
 {
     const sp_argument position[] = {sp_size_argument(argument_size(&view->node, "dim")),
                                     sp_size_argument(sp_constant(view->output))};
@@ -145,7 +145,7 @@ static int undo_unbind(sp_builder *builder, const written_view *view, const char
 }
 
 /* Swaps undo themselves, and movedim does with its two arguments exchanged. */
-static int undo_swap(sp_builder *builder, const written_view *view, const char *op)
+static int undo_swap(sp_graph_builder *builder, const written_view *view, const char *op)
 {
     const int count = view->node.argument_count;
     sp_argument *arguments =
@@ -155,18 +155,18 @@ static int undo_swap(sp_builder *builder, const written_view *view, const char *
         arguments[i].name = view->node.arguments[i].name;
     }
     (void)op;
-    return sp_builder_add(builder, view->node.op_name, "back", arguments, count, &view->value);
+    return sp_build_add(builder, view->node.op_name, "back", arguments, count, &view->value);
 }
 
-static int add_with_list(sp_builder *builder, const char *op, int value, const sp_argument *items,
-                         int count)
+static int add_with_list(sp_graph_builder *builder, const char *op, int value,
+                         const sp_argument *items, int count)
 {
     const sp_argument arguments[] = {sp_tensor_argument(0),
                                      {.kind = SP_ARG_LIST, .list = {count, items}}};
-    return sp_builder_add(builder, op, "back", arguments, 2, &value);
+    return sp_build_add(builder, op, "back", arguments, 2, &value);
 }
 
-static int undo_permute(sp_builder *builder, const written_view *view, const char *op)
+static int undo_permute(sp_graph_builder *builder, const written_view *view, const char *op)
 {
     const sp_argument *dims = view->node.arguments[1].list.items;
     const int rank = view->node.arguments[1].list.count;
@@ -177,10 +177,10 @@ static int undo_permute(sp_builder *builder, const written_view *view, const cha
 }
 
 /* Views that keep every element, in order. */
-static int undo_reshape(sp_builder *builder, const written_view *view, const char *op)
+static int undo_reshape(sp_graph_builder *builder, const written_view *view, const char *op)
 {
-    const sp_meta *base = sp_builder_meta_of(builder, view->base);
-    const sp_meta *viewed = sp_builder_meta_of(builder, view->value);
+    const sp_meta *base = sp_build_meta_of(builder, view->base);
+    const sp_meta *viewed = sp_build_meta_of(builder, view->value);
     if (sp_meta_same_type(base, viewed))
         return view->value;
     if (base->dtype != viewed->dtype ||
@@ -194,13 +194,13 @@ static int undo_reshape(sp_builder *builder, const written_view *view, const cha
 }
 
 /* The base's new value, or -1. */
-static int undo_view(sp_builder *builder, const written_view *view)
+static int undo_view(sp_graph_builder *builder, const written_view *view)
 {
     static const char reshape[] = "aten.reshape.default", slice[] = "aten.slice_scatter.default",
                       select[] = "aten.select_scatter.default";
     static const struct {
         const char *views;
-        int (*undo)(sp_builder *, const written_view *, const char *op);
+        int (*undo)(sp_graph_builder *, const written_view *, const char *op);
         const char *op;
     } inverses[] = {
         {" slice ", undo_by_scatter, slice},
@@ -221,11 +221,11 @@ static int undo_view(sp_builder *builder, const written_view *view)
     return undo_reshape(builder, view, reshape);
 }
 
-bool sp_builder_write(sp_builder *builder, sp_object *tensor, int value)
+bool sp_build_write(sp_graph_builder *builder, sp_object *tensor, int value)
 {
     const sp_value *root = &builder->values.items[tensor->root->value].value;
     const bool autograd_sees_it =
-        builder->mode.grad_enabled && sp_builder_meta_of(builder, tensor->value)->requires_grad;
+        builder->mode.grad_enabled && sp_build_meta_of(builder, tensor->value)->requires_grad;
     if (root->meta->requires_grad && !autograd_sees_it && !builder->options.meta_only)
         return sp_fail(builder->error, SP_UNSUPPORTED,
                        "it writes '%s', which requires a gradient, where autograd does not see it; "

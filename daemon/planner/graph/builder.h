@@ -75,7 +75,7 @@ typedef struct sp_node_origin {
     bool lowers; /* a cast to autocast's dtype */
 } sp_node_origin;
 
-typedef struct sp_builder {
+typedef struct sp_graph_builder {
     sp_arena *arena, *scratch; /* the latter is emptied after each node */
     sp_error *error;
     const sp_source *source;
@@ -95,7 +95,7 @@ typedef struct sp_builder {
     SP_LIST(sp_object *) placeholders; /* by value */
     SP_LIST(int) inputs, outputs;
     SP_LIST(sp_write) writes;
-} sp_builder;
+} sp_graph_builder;
 
 /* A call on values, before binding. */
 typedef struct sp_draft_call {
@@ -109,7 +109,7 @@ typedef struct sp_draft_call {
     sp_object **objects; /* by operand */
 } sp_draft_call;
 
-static inline const sp_meta *sp_builder_meta_of(const sp_builder *builder, int value)
+static inline const sp_meta *sp_build_meta_of(const sp_graph_builder *builder, int value)
 {
     return builder->values.items[value].value.meta;
 }
@@ -125,58 +125,62 @@ static inline sp_argument sp_size_argument(sp_size size)
 }
 
 /* build_names.c */
-bool sp_builder_define(sp_builder *builder, sp_scope *scope, const char *name, sp_object *object);
-sp_object *sp_builder_lookup(sp_builder *builder, const sp_scope *scope, const char *name);
+bool sp_build_define(sp_graph_builder *builder, sp_scope *scope, const char *name,
+                     sp_object *object);
+sp_object *sp_build_lookup(sp_graph_builder *builder, const sp_scope *scope, const char *name);
 /* Also refuses a number. */
-sp_object *sp_builder_lookup_tensor(sp_builder *builder, const sp_scope *scope, const char *name);
-void sp_builder_name_value(sp_builder *builder, int value, const char *name);
-void sp_builder_add_name(sp_builder *builder, int value, const char *name, const char *target);
+sp_object *sp_build_lookup_tensor(sp_graph_builder *builder, const sp_scope *scope,
+                                  const char *name);
+void sp_build_name_value(sp_graph_builder *builder, int value, const char *name);
+void sp_build_add_name(sp_graph_builder *builder, int value, const char *name, const char *target);
 /* Reads a node's arguments, and the current values of the tensors among them. */
-bool sp_builder_read_call(sp_builder *builder, const sp_scope *scope, const sp_source_node *node,
-                          sp_draft_call *call);
+bool sp_build_read_call(sp_graph_builder *builder, const sp_scope *scope,
+                        const sp_source_node *node, sp_draft_call *call);
 
 /* build_inputs.c */
-bool sp_builder_declare_inputs(sp_builder *builder);
-bool sp_builder_check_bindings(sp_builder *builder);
-bool sp_builder_read_size(sp_builder *builder, sp_source_size source, sp_size *size);
-bool sp_builder_read_meta(sp_builder *builder, const sp_source_meta *source, sp_meta *meta);
+bool sp_build_declare_inputs(sp_graph_builder *builder);
+bool sp_build_check_bindings(sp_graph_builder *builder);
+bool sp_build_read_size(sp_graph_builder *builder, sp_source_size source, sp_size *size);
+bool sp_build_read_meta(sp_graph_builder *builder, const sp_source_meta *source, sp_meta *meta);
 /* Equal metas become one pointer. NULL if the tensor cannot exist. */
-const sp_meta *sp_builder_intern_meta(sp_builder *builder, const sp_meta *meta);
+const sp_meta *sp_build_intern_meta(sp_graph_builder *builder, const sp_meta *meta);
 
 /* build_calls.c */
-const sp_op_entry *sp_builder_op(sp_builder *builder, const char *name);
+const sp_op_entry *sp_build_op(sp_graph_builder *builder, const char *name);
 /* Adds a node with loosely named results, and returns it or NULL. An op that turns out to give a
  * number adds none: `number` is then set, if it is not NULL. */
-const sp_node *sp_builder_emit(sp_builder *builder, const sp_draft_call *call,
-                               const sp_argument **number);
+const sp_node *sp_build_emit(sp_graph_builder *builder, const sp_draft_call *call,
+                             const sp_argument **number);
 /* A node of our own with one result. Its value, or -1. */
-int sp_builder_add(sp_builder *builder, const char *op, const char *name,
-                   const sp_argument *arguments, int argument_count, const int *operands);
-int sp_builder_cast(sp_builder *builder, int value, sp_dtype dtype);
-bool sp_builder_autocast(sp_builder *builder, sp_draft_call *call);
+int sp_build_add(sp_graph_builder *builder, const char *op, const char *name,
+                 const sp_argument *arguments, int argument_count, const int *operands);
+int sp_build_cast(sp_graph_builder *builder, int value, sp_dtype dtype);
+bool sp_build_autocast(sp_graph_builder *builder, sp_draft_call *call);
 
 /* build_writes.c */
-sp_object *sp_builder_new_tensor(sp_builder *builder, int value, const sp_source_meta *recorded);
+sp_object *sp_build_new_tensor(sp_graph_builder *builder, int value,
+                               const sp_source_meta *recorded);
 /* The object for a node's result: a view of `first`, the first operand's, if the op gives one. */
-sp_object *sp_builder_result(sp_builder *builder, const sp_node *node, int output, sp_object *first,
-                             const sp_source_meta *recorded);
+sp_object *sp_build_result(sp_graph_builder *builder, const sp_node *node, int output,
+                           sp_object *first, const sp_source_meta *recorded);
 /* Its value now, which takes a view again if its base was written. -1 on failure. */
-int sp_builder_read(sp_builder *builder, sp_object *tensor);
-bool sp_builder_write(sp_builder *builder, sp_object *tensor, int value);
+int sp_build_read(sp_graph_builder *builder, sp_object *tensor);
+bool sp_build_write(sp_graph_builder *builder, sp_object *tensor, int value);
 
 /* build_numbers.c */
 bool sp_op_is_arithmetic(const char *op);
-bool sp_builder_evaluate(sp_builder *builder, sp_scope *scope, const sp_source_node *node);
-bool sp_builder_assert(sp_builder *builder, const sp_scope *scope, const sp_source_node *node);
-bool sp_builder_define_number(sp_builder *builder, sp_scope *scope, const char *name,
-                              sp_number number);
-bool sp_builder_read_number(sp_builder *builder, const sp_scope *scope, const sp_item *item,
-                            sp_number *number);
-bool sp_number_to_argument(sp_builder *builder, const sp_number *number, sp_argument *argument);
+bool sp_build_evaluate(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *node);
+bool sp_build_assert(sp_graph_builder *builder, const sp_scope *scope, const sp_source_node *node);
+bool sp_build_define_number(sp_graph_builder *builder, sp_scope *scope, const char *name,
+                            sp_number number);
+bool sp_build_read_number(sp_graph_builder *builder, const sp_scope *scope, const sp_item *item,
+                          sp_number *number);
+bool sp_number_to_argument(sp_graph_builder *builder, const sp_number *number,
+                           sp_argument *argument);
 /* What a result recorded, or a new unknown. */
-sp_number sp_builder_unknown_number(sp_builder *builder, const sp_source_result *result);
+sp_number sp_build_unknown_number(sp_graph_builder *builder, const sp_source_result *result);
 /* Has the next unknown size take the export's name for it. False if this size is none. */
-bool sp_builder_expect_unknown(sp_builder *builder, const sp_source_size *recorded);
+bool sp_build_expect_unknown(sp_graph_builder *builder, const sp_source_size *recorded);
 
 /* build_finish.c */
-const sp_graph *sp_builder_finish(sp_builder *builder);
+const sp_graph *sp_build_finish(sp_graph_builder *builder);

@@ -9,7 +9,7 @@
 #include <string.h>
 
 /* What a node gives. Nodes that are alike, on operands that are alike, share one. */
-typedef struct sp_walk_step {
+typedef struct sp_meta_walk_step {
     const sp_rule *rule;
     const sp_meta *outputs;
     sp_propagated layouts; /* zeroed where all are whole */
@@ -17,11 +17,11 @@ typedef struct sp_walk_step {
 
 static const sp_layout whole;
 
-sp_walk sp_walk_start(sp_arena *arena, const sp_part *part)
+sp_meta_walk sp_meta_walk_start(sp_arena *arena, const sp_part *part)
 {
     const sp_graph *graph = part->graph;
-    sp_walk walk = {arena, *part, NULL, SP_NEW(arena, const sp_meta *, graph->value_count),
-                    SP_NEW(arena, const sp_layout *, graph->value_count)};
+    sp_meta_walk walk = {arena, *part, NULL, SP_NEW(arena, const sp_meta *, graph->value_count),
+                         SP_NEW(arena, const sp_layout *, graph->value_count)};
     walk.steps = SP_NEW(arena, const step *, graph->node_count);
     for (int v = 0; v < graph->value_count; v++) {
         walk.metas[v] = graph->values[v].meta;
@@ -30,7 +30,7 @@ sp_walk sp_walk_start(sp_arena *arena, const sp_part *part)
     return walk;
 }
 
-static bool has_other_operands(const sp_walk *walk, const sp_node *node)
+static bool has_other_operands(const sp_meta_walk *walk, const sp_node *node)
 {
     for (int i = 0; i < node->operand_count; i++) {
         const sp_meta *now = walk->metas[node->operands[i]];
@@ -42,7 +42,7 @@ static bool has_other_operands(const sp_walk *walk, const sp_node *node)
     return false;
 }
 
-static bool is_distributed(const sp_walk *walk, const sp_node *node)
+static bool is_distributed(const sp_meta_walk *walk, const sp_node *node)
 {
     for (int i = 0; walk->mesh && i < node->operand_count; i++)
         if (!sp_layout_equal(walk->layouts[node->operands[i]], &whole))
@@ -50,8 +50,8 @@ static bool is_distributed(const sp_walk *walk, const sp_node *node)
     return false;
 }
 
-static bool infer_anew(sp_walk *walk, const sp_node *node, const sp_meta **operands, step *made,
-                       sp_error *error)
+static bool infer_anew(sp_meta_walk *walk, const sp_node *node, const sp_meta **operands,
+                       step *made, sp_error *error)
 {
     const sp_call call = {node->op, node->argument_count, node->operand_count, node->arguments,
                           operands, node->grad_enabled};
@@ -69,7 +69,7 @@ static bool infer_anew(sp_walk *walk, const sp_node *node, const sp_meta **opera
                    inferred.output_count, node->output_count);
 }
 
-static const step *make_step(sp_walk *walk, const sp_node *node, sp_error *error)
+static const step *make_step(sp_meta_walk *walk, const sp_node *node, sp_error *error)
 {
     const sp_meta **operands = SP_NEW(walk->arena, const sp_meta *, node->operand_count);
     sp_layout *given = SP_NEW(walk->arena, sp_layout, node->operand_count);
@@ -90,7 +90,7 @@ static const step *make_step(sp_walk *walk, const sp_node *node, sp_error *error
     return made;
 }
 
-static void write_key(const sp_walk *walk, const sp_node *node, sp_text *key)
+static void write_key(const sp_meta_walk *walk, const sp_node *node, sp_text *key)
 {
     key->length = 0;
     sp_text_append(key, &node->signature, sizeof node->signature);
@@ -103,7 +103,7 @@ static void write_key(const sp_walk *walk, const sp_node *node, sp_text *key)
     }
 }
 
-static void take_step(sp_walk *walk, int n, const step *taken)
+static void take_step(sp_meta_walk *walk, int n, const step *taken)
 {
     const sp_node *node = &walk->part.graph->nodes[n];
     const bool inferred_anew = taken->rule != node->rule;
@@ -118,7 +118,7 @@ static void take_step(sp_walk *walk, int n, const step *taken)
                 (sp_needed_layout){n, i, &taken->layouts.operands[i]};
 }
 
-bool sp_walk_run(sp_walk *walk, const sp_stop *stop, sp_error *error)
+bool sp_meta_walk_run(sp_meta_walk *walk, const sp_stop *stop, sp_error *error)
 {
     sp_intern_table steps = {walk->arena};
     sp_text key = {walk->arena};
@@ -144,7 +144,7 @@ bool sp_walk_run(sp_walk *walk, const sp_stop *stop, sp_error *error)
 }
 
 /* A gradient is split as its tensor is. It is partial where any of its terms is. */
-static void add_gradient(const sp_walk *walk, const sp_layout **gradients, int value,
+static void add_gradient(const sp_meta_walk *walk, const sp_layout **gradients, int value,
                          const sp_layout *term)
 {
     if (!walk->metas[value]->requires_grad)
@@ -163,7 +163,7 @@ static void add_gradient(const sp_walk *walk, const sp_layout **gradients, int v
         sum->axis[axis] = term->axis[axis];
 }
 
-const sp_layout **sp_walk_gradients(const sp_walk *walk)
+const sp_layout **sp_meta_walk_gradients(const sp_meta_walk *walk)
 {
     const sp_part *part = &walk->part;
     const sp_layout **gradients = SP_NEW(walk->arena, const sp_layout *, part->graph->value_count);
@@ -198,7 +198,8 @@ static int even_parts(const sp_mesh *mesh, const sp_layout *layout, int dim, int
     return size % parts ? 0 : parts;
 }
 
-sp_shape sp_walk_local_shape(const sp_walk *walk, const sp_meta *meta, const sp_layout *layout)
+sp_shape sp_meta_walk_local_shape(const sp_meta_walk *walk, const sp_meta *meta,
+                                  const sp_layout *layout)
 {
     sp_symbols *symbols = walk->part.graph->symbols;
     const sp_extents shape = sp_extents_of(&meta->shape);

@@ -12,7 +12,7 @@ typedef struct sp_needed_layout {
     const sp_layout *layout;
 } sp_needed_layout;
 
-typedef struct sp_walk {
+typedef struct sp_meta_walk {
     sp_arena *arena;
     sp_part part;
     const sp_mesh *mesh; /* NULL: nothing is distributed */
@@ -20,14 +20,15 @@ typedef struct sp_walk {
     const sp_meta **metas;
     const sp_layout **layouts;
     SP_LIST(sp_needed_layout) needed;
-    const struct sp_walk_step **steps; /* by node */
-} sp_walk;
+    const struct sp_meta_walk_step **steps; /* by node */
+} sp_meta_walk;
 
 /* With the graph's own metas, all whole. */
-sp_walk sp_walk_start(sp_arena *arena, const sp_part *part);
-bool sp_walk_run(sp_walk *walk, const sp_stop *stop, sp_error *error);
+sp_meta_walk sp_meta_walk_start(sp_arena *arena, const sp_part *part);
+bool sp_meta_walk_run(sp_meta_walk *walk, const sp_stop *stop, sp_error *error);
 /* After the run, by value: the layout of its gradient, or NULL if none reaches it. */
-const sp_layout **sp_walk_gradients(const sp_walk *walk);
+const sp_layout **sp_meta_walk_gradients(const sp_meta_walk *walk);
 
 /* Rank 0's, under the guards that keep the layout what it is. */
-sp_shape sp_walk_local_shape(const sp_walk *walk, const sp_meta *meta, const sp_layout *layout);
+sp_shape sp_meta_walk_local_shape(const sp_meta_walk *walk, const sp_meta *meta,
+                                  const sp_layout *layout);

@@ -10,7 +10,7 @@ static const char *shown_name(const sp_value *value)
 }
 
 /* Metas come first, since a layout is read against its tensor's shape. */
-static bool apply_given(sp_walk *walk, const Shardplan__V1__GraphMetaRequest *request,
+static bool apply_given(sp_meta_walk *walk, const Shardplan__V1__GraphMetaRequest *request,
                         sp_error *error)
 {
     const sp_graph *graph = walk->part.graph;
@@ -68,7 +68,7 @@ static void describe_tensors(sp_describer *describer, bool is_whole,
                              Shardplan__V1__GraphMeta *answer)
 {
     static const sp_layout whole;
-    const sp_walk *walk = describer->walk;
+    const sp_meta_walk *walk = describer->walk;
     const sp_part *part = &walk->part;
     const sp_graph *graph = part->graph;
     const size_t others = (size_t)graph->other_name_count + (size_t)graph->unused_count;
@@ -98,7 +98,7 @@ static void describe_tensors(sp_describer *describer, bool is_whole,
                     add_name(&list, graph->unused[i].name, graph->unused[i].target));
 }
 
-static void name_the_ends(const sp_walk *walk, Shardplan__V1__GraphMeta *answer)
+static void name_the_ends(const sp_meta_walk *walk, Shardplan__V1__GraphMeta *answer)
 {
     const sp_part *part = &walk->part;
     const sp_value *values = part->graph->values;
@@ -111,7 +111,7 @@ static void name_the_ends(const sp_walk *walk, Shardplan__V1__GraphMeta *answer)
         answer->outputs[answer->n_outputs++] = (char *)values[part->outputs.items[i]].name;
 }
 
-static void name_fallbacks(const sp_walk *walk, Shardplan__V1__GraphMeta *answer)
+static void name_fallbacks(const sp_meta_walk *walk, Shardplan__V1__GraphMeta *answer)
 {
     SP_LIST(char *) names = {0};
     for (int at = 0; at < walk->part.nodes.count; at++) {
@@ -129,8 +129,8 @@ static bool describe_gradients(sp_describer *describer,
 {
     if (!request->n_gradients)
         return true;
-    const sp_walk *walk = describer->walk;
-    const sp_layout **layouts = sp_walk_gradients(walk);
+    const sp_meta_walk *walk = describer->walk;
+    const sp_layout **layouts = sp_meta_walk_gradients(walk);
     bool *listed = SP_NEW(walk->arena, bool, walk->part.graph->value_count);
     answer->gradients = sp_messages_new(walk->arena, &shardplan__v1__described_tensor__descriptor,
                                         (size_t)walk->part.inputs.count);
@@ -174,10 +174,10 @@ bool sp_answer_graph(sp_arena *arena, const Shardplan__V1__GraphMetaRequest *req
     sp_part part;
     if (!find_part(arena, request, graph, &part, error))
         return false;
-    sp_walk walk = sp_walk_start(arena, &part);
+    sp_meta_walk walk = sp_meta_walk_start(arena, &part);
     sp_describer describer = {&walk, {arena}};
     if (!apply_given(&walk, request, error) ||
-        (request->n_given && !sp_walk_run(&walk, stop, error)) ||
+        (request->n_given && !sp_meta_walk_run(&walk, stop, error)) ||
         !describe_gradients(&describer, request, answer, error))
         return false;
     describe_tensors(&describer, !*request->layer, answer);

@@ -141,7 +141,7 @@ static bool read_arguments(call_reader *in, const Shardplan__V1__OpCall *message
     return true;
 }
 
-static bool distribute(sp_walk *walk, const Shardplan__V1__OpCall *message, sp_error *error)
+static bool distribute(sp_meta_walk *walk, const Shardplan__V1__OpCall *message, sp_error *error)
 {
     for (size_t i = 0; i < message->n_operands; i++) {
         const Shardplan__V1__DescribedTensor *operand = message->operands[i];
@@ -149,7 +149,7 @@ static bool distribute(sp_walk *walk, const Shardplan__V1__OpCall *message, sp_e
             !sp_distribution_decode(walk, (int)i, operand->distribution, error))
             return sp_fail_in(error, "operand %zu", i);
     }
-    return sp_walk_run(walk, NULL, error);
+    return sp_meta_walk_run(walk, NULL, error);
 }
 
 static bool describe_gradients(sp_describer *describer, const sp_call *call,
@@ -158,7 +158,7 @@ static bool describe_gradients(sp_describer *describer, const sp_call *call,
 {
     if (!message->n_gradients)
         return true;
-    const sp_layout **layouts = sp_walk_gradients(describer->walk);
+    const sp_layout **layouts = sp_meta_walk_gradients(describer->walk);
     answer->n_gradients = message->n_gradients;
     answer->gradients = sp_messages_new(
         describer->walk->arena, &shardplan__v1__described_tensor__descriptor, answer->n_gradients);
@@ -181,7 +181,7 @@ static bool answer_call(sp_arena *arena, const Shardplan__V1__OpCall *message,
     if (!read_op(&in, message) || !read_operands(&in, message) || !read_arguments(&in, message) ||
         !sp_part_of_call(arena, in.symbols, &in.call, &part, &scalar, error))
         return false;
-    sp_walk walk = sp_walk_start(arena, &part);
+    sp_meta_walk walk = sp_meta_walk_start(arena, &part);
     sp_describer describer = {&walk, {arena}};
     if (!distribute(&walk, message, error) ||
         !describe_gradients(&describer, &in.call, message, answer, error))

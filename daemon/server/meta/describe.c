@@ -31,8 +31,8 @@ const sp_meta *sp_meta_decode(sp_arena *arena, sp_symbols *symbols,
                : NULL;
 }
 
-bool sp_distribution_decode(sp_walk *walk, int value, const Shardplan__V1__Distribution *message,
-                            sp_error *error)
+bool sp_distribution_decode(sp_meta_walk *walk, int value,
+                            const Shardplan__V1__Distribution *message, sp_error *error)
 {
     sp_mesh *mesh = SP_NEW(walk->arena, sp_mesh, 1);
     if (!sp_mesh_make(message->mesh, message->n_mesh, mesh, error))
@@ -47,11 +47,11 @@ bool sp_distribution_decode(sp_walk *walk, int value, const Shardplan__V1__Distr
     walk->layouts[value] = layout;
     if (!sp_layout_parse(message->layout, &shape, mesh, layout, error))
         return false;
-    sp_walk_local_shape(walk, walk->metas[value], layout); /* for its guards */
+    sp_meta_walk_local_shape(walk, walk->metas[value], layout); /* for its guards */
     return true;
 }
 
-static Shardplan__V1__Size **encode_shape(const sp_walk *walk, const sp_shape *shape)
+static Shardplan__V1__Size **encode_shape(const sp_meta_walk *walk, const sp_shape *shape)
 {
     Shardplan__V1__Size **sizes = SP_NEW(walk->arena, Shardplan__V1__Size *, shape->rank);
     for (int i = 0; i < shape->rank; i++)
@@ -60,7 +60,7 @@ static Shardplan__V1__Size **encode_shape(const sp_walk *walk, const sp_shape *s
     return sizes;
 }
 
-static void encode_tensor(const sp_walk *walk, const sp_meta *meta, const sp_layout *layout,
+static void encode_tensor(const sp_meta_walk *walk, const sp_meta *meta, const sp_layout *layout,
                           Shardplan__V1__DescribedTensor *tensor)
 {
     tensor->meta = sp_message_new(walk->arena, &shardplan__v1__tensor_meta__descriptor);
@@ -70,7 +70,7 @@ static void encode_tensor(const sp_walk *walk, const sp_meta *meta, const sp_lay
     tensor->meta->requires_grad = meta->requires_grad;
     if (!walk->mesh)
         return;
-    const sp_shape local = sp_walk_local_shape(walk, meta, layout);
+    const sp_shape local = sp_meta_walk_local_shape(walk, meta, layout);
     Shardplan__V1__Distribution *distribution = tensor->distribution =
         sp_message_new(walk->arena, &shardplan__v1__distribution__descriptor);
     sp_mesh_encode(walk->arena, walk->mesh, &distribution->mesh, &distribution->n_mesh);
@@ -104,7 +104,7 @@ void sp_describe_gradient(sp_describer *describer, int value, const sp_layout *l
         encode_tensor(describer->walk, &meta, layout, tensor);
 }
 
-static void encode_redistribution(const sp_walk *walk, const sp_network *network,
+static void encode_redistribution(const sp_meta_walk *walk, const sp_network *network,
                                   const sp_needed_layout *needed,
                                   Shardplan__V1__NeededRedistribution *message)
 {
@@ -118,7 +118,7 @@ static void encode_redistribution(const sp_walk *walk, const sp_network *network
     message->operand = (uint32_t)needed->operand;
     message->from = (char *)sp_layout_text(walk->arena, walk->layouts[value], meta->shape.rank);
     message->to = (char *)sp_layout_text(walk->arena, needed->layout, meta->shape.rank);
-    sp_walk_local_shape(walk, meta, needed->layout); /* for its guards */
+    sp_meta_walk_local_shape(walk, meta, needed->layout); /* for its guards */
     sp_route route;
     if (sp_route_find(&tensor, walk->layouts[value], needed->layout, &route)) {
         message->n_steps = (size_t)route.step_count;
@@ -126,7 +126,7 @@ static void encode_redistribution(const sp_walk *walk, const sp_network *network
     }
 }
 
-Shardplan__V1__NeededRedistribution **sp_describe_redistributions(const sp_walk *walk,
+Shardplan__V1__NeededRedistribution **sp_describe_redistributions(const sp_meta_walk *walk,
                                                                   size_t *count)
 {
     sp_cluster cluster;
@@ -143,7 +143,7 @@ Shardplan__V1__NeededRedistribution **sp_describe_redistributions(const sp_walk 
     return messages;
 }
 
-Shardplan__V1__Symbol **sp_describe_symbols(const sp_walk *walk, size_t *count)
+Shardplan__V1__Symbol **sp_describe_symbols(const sp_meta_walk *walk, size_t *count)
 {
     const sp_symbols *symbols = walk->part.graph->symbols;
     *count = (size_t)sp_symbol_count(symbols);
@@ -163,7 +163,7 @@ Shardplan__V1__Symbol **sp_describe_symbols(const sp_walk *walk, size_t *count)
     return messages;
 }
 
-char **sp_describe_guards(const sp_walk *walk, size_t *count)
+char **sp_describe_guards(const sp_meta_walk *walk, size_t *count)
 {
     sp_symbols *symbols = walk->part.graph->symbols;
     *count = (size_t)sp_guard_count(symbols);

@@ -12,12 +12,12 @@ bool sp_size_decode(sp_symbols *symbols, const Shardplan__V1__Size *message, sp_
 const sp_meta *sp_meta_decode(sp_arena *arena, sp_symbols *symbols,
                               const Shardplan__V1__TensorMeta *message, sp_error *error);
 /* Gives a value, whose meta is settled, its layout, and the walk its mesh. */
-bool sp_distribution_decode(sp_walk *walk, int value, const Shardplan__V1__Distribution *message,
-                            sp_error *error);
+bool sp_distribution_decode(sp_meta_walk *walk, int value,
+                            const Shardplan__V1__Distribution *message, sp_error *error);
 
 /* Start with `sp_describer describer = {walk, {arena}}`, after the walk's run. */
 typedef struct sp_describer {
-    const sp_walk *walk;
+    const sp_meta_walk *walk;
     sp_intern_table described; /* tensors that are alike share their messages */
 } sp_describer;
 
@@ -28,7 +28,7 @@ void sp_describe(sp_describer *describer, const sp_meta *meta, const sp_layout *
 void sp_describe_gradient(sp_describer *describer, int value, const sp_layout *layout,
                           Shardplan__V1__DescribedTensor *tensor);
 /* These fill repeated fields. Guards come last, since describing adds to them. */
-Shardplan__V1__NeededRedistribution **sp_describe_redistributions(const sp_walk *walk,
+Shardplan__V1__NeededRedistribution **sp_describe_redistributions(const sp_meta_walk *walk,
                                                                   size_t *count);
-Shardplan__V1__Symbol **sp_describe_symbols(const sp_walk *walk, size_t *count);
-char **sp_describe_guards(const sp_walk *walk, size_t *count);
+Shardplan__V1__Symbol **sp_describe_symbols(const sp_meta_walk *walk, size_t *count);
+char **sp_describe_guards(const sp_meta_walk *walk, size_t *count);
