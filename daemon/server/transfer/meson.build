@@ -1,1 +1,2 @@
-server_sources += files('service.c')
+server_sources += files('assignment.c', 'dispatch.c', 'jobs.c', 'local.c', 'meeting.c',
+  'service.c', 'workers.c')

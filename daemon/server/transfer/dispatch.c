@@ -1,0 +1,123 @@
+/* Finds workers for queued jobs, and hands each its assignment. */
+#include "base/checked.h"
+#include "base/file.h"
+#include "daemon/server/transfer/job.h"
+
+#include <string.h>
+
+enum { MOST_LOCAL_JOBS = 4, USUAL_LOCAL_WORKERS = 8, MOST_LOCAL_WORKERS = 64 };
+
+static bool may_use_files(const sp_worker *worker, const Shardplan__V1__Job *message)
+{
+    const Shardplan__V1__Registration *registration = worker->registration;
+    for (size_t i = 0; i < message->n_files; i++) {
+        bool allowed = false;
+        for (size_t folder = 0; !allowed && folder < registration->n_folders; folder++)
+            allowed = sp_path_is_within(message->files[i]->path, registration->folders[folder]);
+        if (!allowed)
+            return false;
+    }
+    return true;
+}
+
+static const char *group_of(const sp_job *job)
+{
+    return *job->message->group ? job->message->group : "default";
+}
+
+/* In a group that the job names, workers judge the files themselves, and say which they refuse. */
+static bool is_eligible(const sp_job *job, const sp_worker *worker)
+{
+    if (job->local_workers || worker->started_for)
+        return worker->started_for == job->id;
+    return !worker->registration->membership &&
+           strcmp(worker->registration->group, group_of(job)) == 0 &&
+           (*job->message->group || may_use_files(worker, job->message));
+}
+
+/* Puts the idle ones into `seats`, unless that is NULL, until there are `most`. */
+static int count_idle(const sp_job *job, int most, sp_job_seat *seats, bool *any_eligible)
+{
+    int idle = 0;
+    SP_FOR_EACH (link, &job->transfers->workers) {
+        sp_worker *worker = SP_MEMBER(link, sp_worker, link);
+        if (idle == most || !is_eligible(job, worker))
+            continue;
+        *any_eligible = true;
+        if (!worker->job_id && seats)
+            seats[idle] = (sp_job_seat){worker, SHARDPLAN__V1__PEER__INIT};
+        idle += !worker->job_id;
+    }
+    return idle;
+}
+
+static void send_assignment(void *context, Shardplan__V1__Assignment *assignment)
+{
+    sp_job *job = context;
+    sp_worker *worker = job->seats[assignment->rank].worker;
+    worker->job = job;
+    worker->job_id = job->id;
+    worker->rank = (int)assignment->rank;
+    job->seat_count++;
+    sp_worker_command(worker, (Shardplan__V1__WorkerCommand){
+                                  .job = job->id,
+                                  .kind_case = SHARDPLAN__V1__WORKER_COMMAND__KIND_ASSIGNMENT,
+                                  .assignment = assignment});
+}
+
+static void assign(sp_job *job, int workers)
+{
+    sp_arena *arena = sp_request_arena(job->call);
+    job->seats = SP_NEW(arena, sp_job_seat, workers);
+    count_idle(job, workers, job->seats, &(bool){false});
+    sp_job_enter(job, SP_JOB_PREPARING);
+    sp_job_split(arena, job->message, workers, send_assignment, job);
+    sp_job_send_status(job);
+}
+
+static bool start_local_workers(sp_job *job, sp_error *error)
+{
+    const char *server = sp_request_owner_address(job->call);
+    if (*job->message->group || !server)
+        return sp_fail(error, SP_NOT_FOUND,
+                       "no worker of the group '%s' is registered%s; start some with "
+                       "`shardplan-worker --server ADDR --allow FOLDER%s`",
+                       group_of(job), *job->message->group ? "" : " that may use the job's files",
+                       *job->message->group ? " --group NAME" : "");
+    int local_jobs = 0;
+    SP_FOR_EACH (link, &job->transfers->jobs)
+        local_jobs += sp_job_at(link)->local_workers > 0;
+    if (local_jobs >= MOST_LOCAL_JOBS)
+        return true;
+    const int64_t wanted = job->message->workers
+                               ? sp_min(job->message->workers, MOST_LOCAL_WORKERS)
+                               : sp_min(uv_available_parallelism(), USUAL_LOCAL_WORKERS);
+    job->local_workers = (int)sp_min(wanted, job->extent.ranks);
+    sp_job_enter(job, SP_JOB_STARTING);
+    return sp_local_start(job->transfers, sp_request_arena(job->call), job->id, job->message,
+                          server, job->local_workers, error);
+}
+
+/* A job takes the workers that are idle, however few: any number can act for its ranks. */
+static bool try_to_start(void *context, sp_error *error)
+{
+    sp_job *job = context;
+    const int64_t asked = job->message->workers ? job->message->workers : UINT32_MAX;
+    const int most = (int)sp_min(sp_min(asked, job->extent.ranks), INT32_MAX);
+    bool any_eligible = false;
+    const int idle = count_idle(job, most, NULL, &any_eligible);
+    if (idle > 0 && idle >= job->local_workers)
+        assign(job, idle);
+    return any_eligible || job->phase == SP_JOB_STARTING || start_local_workers(job, error);
+}
+
+void sp_jobs_dispatch(sp_transfers *transfers)
+{
+    for (sp_chain *link = sp_chain_first(&transfers->jobs), *next; link; link = next) {
+        next = sp_chain_after(&transfers->jobs, link);
+        sp_error error;
+        if (sp_job_at(link)->phase <= SP_JOB_STARTING &&
+            !sp_guard(try_to_start, sp_job_at(link), &error))
+            sp_job_fail_by_id(transfers, sp_job_at(link)->id, &error);
+    }
+}

@@ -1,0 +1,53 @@
+/* A job, as jobs.c and dispatch.c see it. It lies in its call's arena. */
+#pragma once
+
+#include "daemon/server/transfer/assignment.h"
+#include "daemon/server/transfer/transfers.h"
+
+typedef enum sp_job_phase {
+    SP_JOB_QUEUED,
+    SP_JOB_STARTING, /* local workers */
+    SP_JOB_PREPARING,
+    SP_JOB_RUNNING,
+    SP_JOB_ENDING,
+    SP_JOB_ENDED
+} sp_job_phase;
+
+/* A worker's part in the job. */
+typedef struct sp_job_seat {
+    sp_worker *worker; /* NULL once it has released the job, or is gone */
+    Shardplan__V1__Peer peer;
+    bool finished;
+    int64_t done_bytes;
+    int silent_ticks;
+} sp_job_seat;
+
+struct sp_job {
+    sp_chain link;
+    sp_transfers *transfers;
+    sp_request *call;
+    const Shardplan__V1__Job *message;
+    uint64_t id;
+    sp_job_extent extent;
+    sp_job_phase phase;
+    int phase_ticks;
+    int local_workers;
+    sp_job_seat *seats;
+    int seat_count;
+    int64_t reported_bytes;
+    sp_error failure;
+    bool failure_is_hearsay; /* a worker's word about a peer, who may yet give the cause itself */
+};
+
+static inline sp_job *sp_job_at(const sp_chain *link)
+{
+    return SP_MEMBER(link, sp_job, link);
+}
+
+static inline void sp_job_enter(sp_job *job, sp_job_phase phase)
+{
+    job->phase = phase;
+    job->phase_ticks = 0;
+}
+
+void sp_job_send_status(const sp_job *job);
