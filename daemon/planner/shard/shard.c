@@ -10,11 +10,11 @@
 #include <math.h>
 
 /* Up to this many variables the search is exact; above, it ends within GOOD_GAP of the bound. */
-enum { EXACT_VARIABLES = 64 };
-static const double GOOD_GAP = 0.015;
+enum { EXACT_VARIABLES = 64, BLOCKS_TRIED_IN_VAIN = 4 };
+static const double GOOD_GAP = 0.015, BASELINE_GAP = 0.05;
 /* Recomputation is not tried for a plan that is this near to the best without a memory limit. */
 static const double NEGLIGIBLE_GAP = 0.002;
-static const int64_t SEARCH_WORK = 1500000000, BASELINE_WORK = 50000000;
+static const int64_t SEARCH_WORK = 1500000000, BASELINE_WORK = 400000000;
 
 typedef struct outcome {
     bool exists, fits;
@@ -72,11 +72,11 @@ static bool is_exact(const search *s)
 static bool solve_problem(search *s, const sp_problem *problem, sp_solve_options options,
                           outcome *found, sp_error *error)
 {
-    options.gap = is_exact(s) ? 0 : GOOD_GAP;
+    const bool with_starts = options.work_budget == SEARCH_WORK;
+    options.gap = is_exact(s) ? 0 : with_starts ? GOOD_GAP : BASELINE_GAP;
     options.stop = s->request->stop;
     options.threads = s->request->threads;
     options.progress_context = s;
-    const bool with_starts = options.work_budget == SEARCH_WORK;
     const int **starts = SP_NEW(s->arena, const int *, s->starts.count);
     for (int i = 0; i < s->starts.count && with_starts; i++)
         starts[options.start_count++] = sp_write_choice(s->model, s->starts.items[i]);
@@ -117,7 +117,8 @@ static const sp_policy *forced_recompute(const search *s)
 static bool price_baselines(search *s, sp_error *error)
 {
     for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
-        if (!sp_family_applies(s->model->space, family))
+        s->cut_short |= sp_stop_due(&s->request->stop);
+        if (s->cut_short || !sp_family_applies(s->model->space, family))
             continue;
         const sp_restriction restriction = {sp_allow_family(s->model, family, false),
                                             forced_recompute(s), SP_NO_LIMIT};
@@ -131,6 +132,22 @@ static bool price_baselines(search *s, sp_error *error)
         *SP_PUSH(s->arena, &s->starts) = found.decisions;
     }
     return true;
+}
+
+/* The search may end within its gap while memory is left for a block or two. */
+static void keep_blocks_that_fit(search *s, const sp_problem *problem, outcome *best)
+{
+    const int count = s->model->space->graph->block_count;
+    bool *recomputed = sp_copy(s->arena, best->decisions.recomputed, (size_t)count, sizeof(bool));
+    best->decisions.recomputed = recomputed;
+    for (int b = count - 1, misses = 0; b >= 0 && misses < BLOCKS_TRIED_IN_VAIN; b--) {
+        if (!recomputed[b])
+            continue;
+        recomputed[b] = false;
+        recomputed[b] = measure(s, best->decisions).peak_bytes > problem->usage_limit;
+        misses += recomputed[b];
+    }
+    best->ticks = sp_problem_cost(problem, sp_write_choice(s->model, best->decisions));
 }
 
 /* Each stage opens more of the space, and runs only if the one before could be bettered. */
@@ -164,8 +181,12 @@ static bool find_best(search *s, const bool *const *allowed, outcome *best, sp_e
         *SP_PUSH(s->arena, &s->starts) = best->decisions;
 
     options.progress = report_cost_and_bound;
-    if (!solve(s, (sp_restriction){allowed, s->recompute, limit}, options, best, error))
+    const sp_problem *problem =
+        sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, limit});
+    if (!solve_problem(s, problem, options, best, error))
         return false;
+    if (best->fits)
+        keep_blocks_that_fit(s, problem, best);
     best->bound = sp_max(best->bound, unlimited.bound);
     return true;
 }

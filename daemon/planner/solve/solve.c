@@ -70,7 +70,7 @@ static bool try_leanest(solving *s, sp_error *error)
     return true;
 }
 
-/* True if that settles it. */
+/* True if that settles it, or takes all the time there is. */
 static bool try_narrow(solving *s)
 {
     sp_solution found;
@@ -78,7 +78,8 @@ static bool try_narrow(solving *s)
     consider(s, found.choice);
     raise_bound(s, found.lower_bound);
     s->tried_leanest = settled;
-    return settled;
+    s->best.cut_short = !settled && found.feasible && sp_stop_due(&s->options->stop);
+    return settled || s->best.cut_short;
 }
 
 static bool run_search(solving *s, const sp_reduced *reduced, int64_t budget, sp_error *error)

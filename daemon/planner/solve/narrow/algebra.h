@@ -18,15 +18,30 @@ typedef struct sp_cost_vector {
     double entries[];
 } sp_cost_vector;
 
+typedef enum sp_algebra_operation {
+    SP_ADD_VECTORS,
+    SP_ADD_TABLES,
+    SP_TRANSPOSE,
+    SP_LEAF,
+    SP_BETWEEN,
+    SP_REMAINDERS,
+    SP_COLUMN,
+    SP_OBLIGING,
+    SP_ALGEBRA_OPERATIONS
+} sp_algebra_operation;
+
 typedef struct sp_algebra {
     sp_arena *arena;
     sp_intern_table known;
-    sp_min_plus_row *kernel;
+    sp_min_plus_rows *kernel;
     int64_t work; /* entries visited */
 } sp_algebra;
 
 sp_algebra sp_algebra_make(sp_arena *arena);
-/* All INFINITY. */
+/* Where an operation's result is kept; until the next operation. */
+void **sp_algebra_recall(sp_algebra *algebra, sp_algebra_operation operation, const void *a,
+                         const void *b, const void *c, int detail);
+/* All INFINITY, with rows and columns to spare for the kernel. */
 sp_cost_table *sp_cost_table_new(sp_arena *arena, int rows, int columns);
 sp_cost_vector *sp_cost_vector_new(sp_arena *arena, int count);
 
@@ -52,6 +67,3 @@ const sp_cost_vector *sp_eliminate_leaf(sp_algebra *algebra, const sp_cost_vecto
 /* result[i][j] = min over k of first[k][i] + own[k] + second[k][j] */
 const sp_cost_table *sp_eliminate_between(sp_algebra *algebra, const sp_cost_vector *own,
                                           sp_table_view first, sp_table_view second);
-/* result[i] = min over j of table[i][j] - taken[j]; with `column` >= 0, only that j. */
-const sp_cost_vector *sp_row_remainders(sp_algebra *algebra, const sp_cost_table *table,
-                                        const sp_cost_vector *taken, int column);

@@ -1,6 +1,7 @@
 #include "daemon/planner/solve/narrow/elimination.h"
 
 #include "base/checked.h"
+#include "daemon/planner/solve/narrow/cuts.h"
 #include "daemon/planner/solve/narrow/order.h"
 
 #include <float.h>
@@ -10,9 +11,11 @@
 
 enum {
     CAREFUL_CUT_ROUNDS = 24, /* later rounds cut a share of all edges at once */
-    FITTING_RUNS = 3,
-    NODES_FOR_EACH_CUT = 5 /* with fewer, the problem is not narrow */
+    FITTING_RUNS = 2,        /* freely, and as many again with obliging options only */
+    NODES_FOR_EACH_CUT = 5   /* with fewer, the problem is not narrow */
 };
+
+static const double CLOSE_FIT = 2e-4, TOLERABLE_FIT = 2e-3;
 
 struct sp_elimination {
     sp_arena *arena;
@@ -29,8 +32,9 @@ typedef struct run {
     const sp_cost_vector **vectors;
     const sp_cost_table **tables;
     const int *earlier; /* the choice that cut edges are fitted to, or NULL */
+    bool obliging_only; /* a cut edge's lower end takes only options that suit every reader */
     int steps_done, roundings;
-    double total;
+    double total, bound;
 } run;
 
 static const sp_open_options *open_options(sp_intern_table *known, sp_intern_table *lists,
@@ -124,21 +128,22 @@ static void add_to(run *r, int node, const sp_cost_vector *added)
     r->vectors[node] = sp_add_vectors(r->algebra, r->vectors[node], added);
 }
 
-static const sp_cost_vector *column_minima(const run *r, int edge)
-{
-    return sp_eliminate_leaf(r->algebra, NULL, (sp_table_view){r->tables[edge]});
-}
-
 /* Each end takes a part of the table that it pays whatever the other chooses. When fitting, the
  * lower end, which comes earlier in the program, takes the cost against the other's last choice. */
 static void cut(run *r, int edge)
 {
     const sp_order_edge *ends = &r->e->order->edges.items[edge];
-    const sp_cost_vector *minima = column_minima(r, edge);
+    const sp_cost_table *table = r->tables[edge];
+    const sp_cost_vector *rows =
+        r->obliging_only ? sp_obliging_rows(r->algebra, table)->rows : NULL;
+    const sp_cost_vector *minima = sp_eliminate_leaf(r->algebra, rows, (sp_table_view){table});
     add_to(r, ends->high, minima);
+    if (rows)
+        add_to(r, ends->low, rows);
     add_to(r, ends->low,
-           sp_row_remainders(r->algebra, r->tables[edge], minima,
-                             r->earlier ? r->earlier[ends->high] : -1));
+           r->earlier
+               ? sp_softened_column(r->algebra, table, minima, r->earlier[ends->high], r->bound)
+               : sp_row_remainders(r->algebra, table, minima));
 }
 
 static void take_step(run *r, const sp_elimination_step *step)
@@ -172,28 +177,6 @@ static void take_step(run *r, const sp_elimination_step *step)
     }
 }
 
-/* What a cut may lose: the lower end's most obliging option still costs some column this much. A
- * row may forbid half of the columns, as it does where options come in two exclusive cases. */
-static double strength(const run *r, int edge)
-{
-    const sp_table_view view = {r->tables[edge]};
-    const sp_cost_vector *minima = column_minima(r, edge);
-    double weakest = DBL_MAX;
-    for (int i = 0; i < view.table->rows; i++) {
-        double most = 0;
-        int balance = 0;
-        for (int j = 0; j < view.table->columns; j++) {
-            const double entry = sp_view_entry(view, i, j);
-            balance += entry < INFINITY ? 1 : minima->entries[j] < INFINITY ? -1 : 0;
-            if (entry < INFINITY && entry - minima->entries[j] > most)
-                most = entry - minima->entries[j];
-        }
-        if (balance >= 0 && most < weakest)
-            weakest = most;
-    }
-    return weakest;
-}
-
 static int compare_doubles(const void *a, const void *b)
 {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
@@ -206,14 +189,10 @@ static void cut_weakest(run *r)
     sp_arena *arena = r->algebra->arena;
     double *strengths = SP_NEW(arena, double, order->edges.count);
     double *sorted = SP_NEW(arena, double, order->edges.count);
-    sp_intern_table known = {arena};
     size_t count = 0;
     for (int i = 0; i < order->edges.count; i++) {
-        if (order->edges.items[i].is_gone)
-            continue;
-        void **same = sp_intern_value(&known, &r->tables[i], sizeof(sp_cost_table *));
-        strengths[i] = sorted[count++] = *same ? *(double *)*same : strength(r, i);
-        *same = &strengths[i];
+        if (!order->edges.items[i].is_gone)
+            strengths[i] = sorted[count++] = sp_obliging_rows(r->algebra, r->tables[i])->loss;
     }
     qsort(sorted, count, sizeof *sorted, compare_doubles);
     const double threshold = sorted[r->e->cut_rounds++ < CAREFUL_CUT_ROUNDS ? 0 : count / 8];
@@ -307,24 +286,26 @@ bool sp_eliminate(sp_elimination *e, sp_algebra *algebra, const sp_cost_vector *
              SP_NEW(algebra->arena, const sp_cost_table *, e->problem->edge_count + node_count)};
     const int *best = NULL;
     double least = INFINITY;
-    for (int attempt = 0; attempt <= FITTING_RUNS; attempt++) {
+    for (int attempt = 0; attempt <= 2 * FITTING_RUNS; attempt++) {
+        r.obliging_only = attempt > FITTING_RUNS;
+        if (r.obliging_only && least <= r.bound * (1 + TOLERABLE_FIT))
+            break;
         if (!eliminate_all(&r, own_costs, work_budget, stop))
             return false;
         if (!attempt)
-            result->lower_bound = r.total * (1 - (r.roundings + 1) * (double)FLT_EPSILON);
+            r.bound = r.total * (1 - (r.roundings + 1) * (double)FLT_EPSILON);
         if (r.total == INFINITY)
             break;
         r.earlier = read_back(&r);
         const double cost = cost_of(e, own_costs, r.earlier);
-        if (cost == least && cost < INFINITY)
-            break;
         if (cost < least) {
             least = cost;
             best = r.earlier;
         }
-        if (!e->cut_count || least <= result->lower_bound * (1 + 1e-4))
+        if (!e->cut_count || least <= r.bound * (1 + CLOSE_FIT))
             break;
     }
+    result->lower_bound = r.bound;
     int *choice = best ? SP_NEW(algebra->arena, int, node_count) : NULL;
     for (int n = 0; choice && n < node_count; n++)
         choice[n] = e->open[n]->options[best[n]];

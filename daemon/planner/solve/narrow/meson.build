@@ -1,2 +1,2 @@
-solve_sources += files('algebra.c', 'blend.c', 'elimination.c', 'min_plus.c', 'mixture.c',
+solve_sources += files('algebra.c', 'blend.c', 'cuts.c', 'elimination.c', 'min_plus.c', 'mixture.c',
   'narrow.c', 'order.c')

@@ -1,37 +1,41 @@
 #include "daemon/planner/solve/narrow/min_plus.h"
 
 #include <math.h>
+#include <stddef.h>
 
-void sp_min_plus_portable(float *out, int width, const float *const *rows, const float *addends,
-                          int count)
+void sp_min_plus_portable(float *out, int width, const sp_min_plus_term *terms, int count)
 {
-    for (int j = 0; j < width; j++)
-        out[j] = INFINITY;
-    for (int k = 0; k < count; k++)
-        for (int j = 0; j < width; j++) {
-            const float sum = addends[k] + rows[k][j];
-            out[j] = sum < out[j] ? sum : out[j];
-        }
+    for (int i = 0; i < SP_ROWS_AT_ONCE; i++, out += width) {
+        for (int j = 0; j < width; j++)
+            out[j] = INFINITY;
+        for (int k = 0; k < count; k++)
+            for (int j = 0; j < width; j++) {
+                const float sum = terms[k].addends[i] + terms[k].row[j];
+                out[j] = sum < out[j] ? sum : out[j];
+            }
+    }
 }
 
 #ifdef __x86_64__
 #include <immintrin.h>
 
-/* Four running minima, since each waits for its own last result. */
 #define DEFINE_KERNEL(name, instructions, vector, prefix)                                          \
     __attribute__((target(instructions))) static void name(                                        \
-        float *out, int width, const float *const *rows, const float *addends, int count)          \
+        float *out, int width, const sp_min_plus_term *terms, int count)                           \
     {                                                                                              \
-        for (int j = 0; j < width; j += (int)(sizeof(vector) / sizeof(float))) {                   \
+        for (ptrdiff_t j = 0, row = width; j < width; j += sizeof(vector) / sizeof(float)) {       \
             vector a = prefix##_set1_ps(INFINITY), b = a, c = a, d = a;                            \
-            for (int k = 0; k < count; k += SP_ROWS_AT_ONCE) {                                     \
-                a = prefix##_min_ps(a, prefix##_loadu_ps(rows[k] + j) + addends[k]);               \
-                b = prefix##_min_ps(b, prefix##_loadu_ps(rows[k + 1] + j) + addends[k + 1]);       \
-                c = prefix##_min_ps(c, prefix##_loadu_ps(rows[k + 2] + j) + addends[k + 2]);       \
-                d = prefix##_min_ps(d, prefix##_loadu_ps(rows[k + 3] + j) + addends[k + 3]);       \
+            for (const sp_min_plus_term *term = terms; term < terms + count; term++) {             \
+                const vector entries = prefix##_loadu_ps(term->row + j);                           \
+                a = prefix##_min_ps(a, entries + term->addends[0]);                                \
+                b = prefix##_min_ps(b, entries + term->addends[1]);                                \
+                c = prefix##_min_ps(c, entries + term->addends[2]);                                \
+                d = prefix##_min_ps(d, entries + term->addends[3]);                                \
             }                                                                                      \
-            prefix##_storeu_ps(out + j,                                                            \
-                               prefix##_min_ps(prefix##_min_ps(a, b), prefix##_min_ps(c, d)));     \
+            prefix##_storeu_ps(out + j, a);                                                        \
+            prefix##_storeu_ps(out + row + j, b);                                                  \
+            prefix##_storeu_ps(out + 2 * row + j, c);                                              \
+            prefix##_storeu_ps(out + 3 * row + j, d);                                              \
         }                                                                                          \
     }
 
@@ -39,7 +43,7 @@ DEFINE_KERNEL(min_plus_avx512, "avx512f", __m512, _mm512)
 DEFINE_KERNEL(min_plus_avx, "avx", __m256, _mm256)
 #endif
 
-sp_min_plus_row *sp_min_plus_kernel(void)
+sp_min_plus_rows *sp_min_plus_kernel(void)
 {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f"))

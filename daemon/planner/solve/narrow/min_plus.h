@@ -1,13 +1,18 @@
 /* The inner loop of a min-plus matrix product. Every processor gives the same bits. */
 #pragma once
 
+/* Several rows of the result are made together, so that each load serves them all. */
 enum { SP_FLOAT_LANES = 16, SP_ROWS_AT_ONCE = 4 };
 
-/* out[j] = the least of addends[k] + rows[k][j]. `width` is a multiple of SP_FLOAT_LANES, and
- * `count` a multiple of SP_ROWS_AT_ONCE. */
-typedef void sp_min_plus_row(float *out, int width, const float *const *rows, const float *addends,
-                             int count);
+typedef struct sp_min_plus_term {
+    const float *row;
+    float addends[SP_ROWS_AT_ONCE];
+} sp_min_plus_term;
+
+/* out[i * width + j] = the least of addends[i] + row[j] over the terms. `width` is a multiple of
+ * SP_FLOAT_LANES. */
+typedef void sp_min_plus_rows(float *out, int width, const sp_min_plus_term *terms, int count);
 
 /* The widest version that this processor runs. */
-sp_min_plus_row *sp_min_plus_kernel(void);
-sp_min_plus_row sp_min_plus_portable;
+sp_min_plus_rows *sp_min_plus_kernel(void);
+sp_min_plus_rows sp_min_plus_portable;

@@ -104,14 +104,22 @@ static const sp_cost_vector *const *priced_costs(const search *s, sp_arena *aren
     return costs;
 }
 
+/* Work that has a budget goes on past the deadline until something fits. */
+static sp_stop stop_of(const search *s)
+{
+    const bool waits = s->options->work_budget && !fits(s, s->best);
+    return (sp_stop){s->options->stop.cancelled, waits ? 0 : s->options->stop.deadline};
+}
+
 /* False if the search must end. */
 static bool solve_at_prices(search *s, const double *prices)
 {
     sp_arena *scratch = sp_arena_child(s->arena);
     sp_algebra algebra = sp_algebra_make(scratch);
     sp_eliminated found;
+    sp_stop stop = stop_of(s);
     const bool done = sp_eliminate(s->elimination, &algebra, priced_costs(s, scratch, prices),
-                                   s->work_left, &s->options->stop, &found);
+                                   s->work_left, &stop, &found);
     s->work_left -= algebra.work;
     if (done) {
         double paid = 0;
@@ -121,7 +129,8 @@ static bool solve_at_prices(search *s, const double *prices)
         consider(s, found.choice);
     }
     sp_arena_destroy(scratch);
-    return done && found.choice && !sp_stop_due(&s->options->stop);
+    stop = stop_of(s);
+    return done && found.choice && !sp_stop_due(&stop);
 }
 
 static double excess_of(const search *s, double usage)
@@ -265,11 +274,12 @@ bool sp_solve_narrow(sp_arena *arena, const sp_problem *problem, const sp_solve_
                 .work_left = options->work_budget ? options->work_budget : INT64_MAX};
     if (suits(s.arena, problem, &s.time_count))
         s.elimination = sp_elimination_create(s.arena, problem);
-    if (s.elimination && solve_at_prices(&s, NULL) && s.best >= 0) {
+    const bool goes_on = s.elimination && solve_at_prices(&s, NULL);
+    if (s.best >= 0) {
         s.cost_unit = fmax((double)s.candidates.items[0].cost, 1);
         for (int i = 0; i < options->start_count; i++)
             consider(&s, options->starts[i]);
-        if (!fits(&s, 0) && !is_within(&s, aimed_gap(&s)))
+        if (goes_on && !fits(&s, 0) && !is_within(&s, aimed_gap(&s)))
             price_memory(&s);
         const sp_candidate *best = &s.candidates.items[s.best];
         solution->choice = sp_copy(arena, best->choice, (size_t)problem->node_count, sizeof(int));
