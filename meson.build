@@ -22,6 +22,7 @@ shardpland = executable('shardpland', 'daemon/server/main.c', dependencies: serv
 worker = executable('shardplan-worker', 'gpu/worker/main.c', dependencies: worker_dep,
   install: true)
 alias_target('programs', shardplan, shardpland, worker)
+subdir('daemon/packaging')
 
 if get_option('tests')
   subdir('tests')

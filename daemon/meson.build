@@ -1,3 +1,2 @@
 subdir('planner')
 subdir('server')
-subdir('packaging')

@@ -18,3 +18,6 @@ rpc_external = [dependency('grpc'), dependency('libuv')]
 rpc_lib = static_library('sp_rpc', files('channel.c', 'core.c', 'pump.c', 'rpc.c', 'server.c'),
   dependencies: [messages_dep, rpc_external], gnu_symbol_visibility: 'hidden')
 rpc_dep = declare_dependency(link_with: rpc_lib, dependencies: [messages_dep, rpc_external])
+
+subdir('standard')
+install_data(proto_files, install_dir: get_option('includedir') / 'shardplan/v1')

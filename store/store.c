@@ -322,6 +322,8 @@ static bool insert(sp_store *store, const sp_entry *entry, int64_t *added, sp_er
     sqlite3_bind_blob64(contents, 1, blob->contents.data, blob->contents.length, SQLITE_STATIC);
     tally(store, blob->kind, 1, (int64_t)blob->contents.length);
     ++*added;
+    if (store->options.added)
+        store->options.added(store->options.context, blob);
     return finish(store, contents, sqlite3_step(contents), error);
 }
 

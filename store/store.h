@@ -27,7 +27,8 @@ typedef struct sp_store_status {
 typedef struct sp_store_options {
     const char *path;
     int64_t limit_bytes;
-    /* Both may be NULL. */
+    /* Each may be NULL. The first two may run for a change that is then rolled back. */
+    void (*added)(void *context, const sp_blob *blob);
     void (*removed)(void *context, const sp_digest *key);
     void (*warn)(void *context, const char *message);
     void *context;

@@ -1,0 +1,1 @@
+executable('plan', 'plan.c', dependencies: libshardplan_dep)

@@ -15,6 +15,7 @@ enum {
     BUCKETS = 1 << 14,
     MEMORY_BYTES = 64 << 20,
     MAX_UNSAVED_BYTES = 16 << 20,
+    FILTER_BITS = 1 << 23,
     LONGEST_SUMMARY = 200,
     WRITE_DELAY_NS = 250 * 1000 * 1000,
 };
@@ -40,6 +41,10 @@ struct sp_cache {
     int64_t limit_bytes, resident_bytes;
     int64_t unsaved_entries[SP_BLOB_KINDS], unsaved_bytes[SP_BLOB_KINDS];
     sp_cache_status status;
+    /* A batch asks for thousands of meta entries, and its misses must not wait for the disk. A
+     * clear bit says that no key with that bit was ever stored. */
+    uint8_t stored_meta[FILTER_BITS / 8];
+    bool filter_is_filled;
     bool closing;
     pthread_t writer;
 };
@@ -152,6 +157,37 @@ static void on_removed(void *context, const sp_digest *key)
     pthread_mutex_unlock(&cache->lock);
 }
 
+static uint32_t filter_bit(const sp_digest *key)
+{
+    return (uint32_t)(key->bytes[2] << 16 | key->bytes[3] << 8 | key->bytes[4]) % FILTER_BITS;
+}
+
+static void on_added(void *context, const sp_blob *blob)
+{
+    sp_cache *cache = context;
+    const uint32_t bit = filter_bit(&blob->key);
+    pthread_mutex_lock(&cache->lock);
+    cache->stored_meta[bit / 8] |= (blob->kind == SP_BLOB_META) << bit % 8;
+    pthread_mutex_unlock(&cache->lock);
+}
+
+static bool note_stored(void *cache, const sp_entry *entry, sp_error *error)
+{
+    (void)error;
+    on_added(cache, &entry->blob);
+    return true;
+}
+
+static bool fill_filter(sp_store *store, void *context, sp_error *error)
+{
+    sp_cache *cache = context;
+    const bool filled = sp_store_list(store, 1U << SP_BLOB_META, note_stored, cache, error);
+    pthread_mutex_lock(&cache->lock);
+    cache->filter_is_filled = filled;
+    pthread_mutex_unlock(&cache->lock);
+    return filled;
+}
+
 static void on_warning(void *context, const char *message)
 {
     (void)context;
@@ -239,6 +275,8 @@ static bool wait_for_batch(sp_cache *cache)
 
 static void *write_behind(void *cache)
 {
+    sp_error ignored; /* every miss then asks the store */
+    sp_cache_with_store(cache, fill_filter, cache, &ignored);
     while (wait_for_batch(cache))
         flush(cache);
     return NULL;
@@ -258,8 +296,8 @@ sp_cache *sp_cache_open(const char *path, int64_t limit_bytes, sp_error *error)
     pthread_mutex_init(&cache->lock, NULL);
     pthread_mutex_init(&cache->disk, NULL);
     cache->limit_bytes = limit_bytes;
-    cache->store =
-        sp_store_open(&(sp_store_options){path, limit_bytes, on_removed, on_warning, cache}, error);
+    cache->store = sp_store_open(
+        &(sp_store_options){path, limit_bytes, on_added, on_removed, on_warning, cache}, error);
     if (cache->store) {
         cache->status.store = *sp_store_status_of(cache->store);
         if (pthread_create(&cache->writer, NULL, write_behind, cache) == 0)
@@ -325,7 +363,8 @@ typedef struct search {
     double seconds;
 } search;
 
-static void search_memory(search *job, const sp_digest *key)
+/* Returns whether the store should be asked. */
+static bool search_memory(search *job, const sp_digest *key)
 {
     sp_cache *cache = job->cache;
     pthread_mutex_lock(&cache->lock);
@@ -338,7 +377,11 @@ static void search_memory(search *job, const sp_digest *key)
         job->contents = sp_packet_retain(entry->contents);
         job->seconds = entry->blob.seconds;
     }
+    const uint32_t bit = filter_bit(key);
+    const bool may_be_stored = job->kind != SP_BLOB_META || !cache->filter_is_filled ||
+                               cache->stored_meta[bit / 8] >> bit % 8 & 1;
     pthread_mutex_unlock(&cache->lock);
+    return !job->contents && may_be_stored;
 }
 
 static bool load_entry(void *context, const sp_entry *entry, sp_error *error)
@@ -356,8 +399,7 @@ static bool load_entry(void *context, const sp_entry *entry, sp_error *error)
 sp_packet *sp_cache_find(sp_cache *cache, sp_blob_kind kind, const sp_digest *key, double *seconds)
 {
     search job = {cache, kind};
-    search_memory(&job, key);
-    if (!job.contents) {
+    if (search_memory(&job, key)) {
         sp_error absent;
         pthread_mutex_lock(&cache->disk);
         sp_store_get(cache->store, key, load_entry, &job, &absent);

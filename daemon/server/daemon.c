@@ -17,8 +17,9 @@ extern const sp_service sp_planner_service, sp_meta_service, sp_solver_service, 
     sp_transfer_service, sp_analysis_service;
 
 static const sp_service *const services[] = {
-    &sp_planner_service,  &sp_meta_service,     &sp_solver_service, &sp_router_service,
-    &sp_transfer_service, &sp_analysis_service, &sp_admin_service,
+    &sp_planner_service, &sp_meta_service,     &sp_solver_service,
+    &sp_router_service,  &sp_transfer_service, &sp_analysis_service,
+    &sp_admin_service,   &sp_health_service,   &sp_reflection_service,
 };
 static const int signals[] = {SIGTERM, SIGINT, SIGHUP};
 
@@ -111,6 +112,7 @@ static void drain(daemon_state *daemon, const char *reason)
     sd_notify(false, "STOPPING=1");
     frame->draining = true;
     uv_timer_stop(&daemon->idle);
+    sp_health_announce(frame);
     sp_network_stop(&daemon->network);
     start_timer(&daemon->drain, disconnect, frame->config->drain_timeout);
     on_quieter(frame);
@@ -277,6 +279,9 @@ static void prepare_process(void)
 {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN); /* a write past the file size limit fails as on a full disk */
+    /* Arenas come and go with every request: keep their pages rather than fault them in again. */
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 64 << 20);
     struct rlimit files;
     if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
         files.rlim_cur = files.rlim_max;
@@ -323,6 +328,7 @@ static int serve(daemon_state *daemon, const sp_service *extra)
             close(ready);
     } else {
         complain(&error);
+        sp_network_stop(&daemon->network);
         end(daemon);
     }
     uv_run(&daemon->loop, UV_RUN_DEFAULT);

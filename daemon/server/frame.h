@@ -33,8 +33,9 @@ typedef struct sp_frame {
 
     sp_chain joinable[SP_REQUEST_BUCKETS]; /* requests of pure methods, by their bytes */
     sp_chain computing;                    /* requests whose computation others may wait for */
-    int searches;                          /* on the solve lane, running or queued */
-    int open_calls, working_calls;         /* the latter leaves out standing streams */
+    sp_chain health_watches;
+    int searches;                  /* on the solve lane, running or queued */
+    int open_calls, working_calls; /* the latter leaves out standing streams */
     int live_requests;
     int64_t waiting_bytes; /* held by requests */
     uint64_t calls, refused_calls, cancelled_solves;
@@ -115,6 +116,10 @@ void sp_schedule_deliver(sp_request *request, sp_packet *packet, bool is_progres
 /* request.c: on the thread of the request's lane. Runs its stage, and sets the next. */
 void sp_request_run(sp_request *request);
 
+extern const sp_service sp_admin_service, sp_health_service, sp_reflection_service;
+
+/* health.c: tells the watchers that a drain has begun. */
+void sp_health_announce(sp_frame *frame);
+
 /* admin.c */
-extern const sp_service sp_admin_service;
 struct Shardplan__V1__StatusResponse *sp_frame_status(sp_frame *frame, sp_arena *arena);
