@@ -1,0 +1,91 @@
+"""shardplan.chunk: results, measured memory, and the module's manners."""
+
+import chunk_models
+import pytest
+import torch
+import torch.nn.functional as F
+from chunk_models import measured_peak
+from torch import nn
+
+import shardplan
+
+# No chunk size divides these lengths.
+MODELS = {
+    "attention": lambda: chunk_models.attention(length=701, width=64, heads=4),
+    "vit": lambda: chunk_models.vit(batch=3, pixels=320, width=48, heads=6, layers=2),
+    "gpt2": lambda: chunk_models.gpt2(batch=1, length=601, width=48, heads=6, layers=2),
+    "evoformer": lambda: chunk_models.evoformer(sequences=13, residues=83, width=16, heads=4),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_measured_peak_keeps_to_the_budget_and_the_prediction(name):
+    torch.manual_seed(0)
+    model, args = MODELS[name]()
+    budget = int(0.15 * measured_peak(model, *args))
+    small = shardplan.chunk(model, args, memory=budget)
+    torch.testing.assert_close(small(*args), model(*args), atol=1e-4, rtol=1e-4)
+    measured = measured_peak(small, *args)
+    assert measured <= budget
+    assert small.peak_bytes == pytest.approx(measured, rel=0.1)
+
+
+class LanguageHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(8, 500)
+
+    def forward(self, hidden, *, labels):
+        return {"loss": F.cross_entropy(self.head(hidden).flatten(0, 1), labels.flatten())}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_mean_loss_counts_the_rows_of_all_chunks(dtype):
+    model, hidden = LanguageHead().to(dtype), torch.randn(3, 67, 8, dtype=dtype)
+    labels = torch.randint(500, (3, 67))
+    labels[0] = labels[1, :40] = -100
+    small = shardplan.chunk(model, (hidden,), "32KiB", {"labels": labels})
+    assert small.peak_bytes < small.peak_bytes_before / 10
+    torch.testing.assert_close(small(hidden, labels=labels), model(hidden, labels=labels))
+
+
+def wide_mlp():
+    return nn.Sequential(
+        nn.Linear(8, 512), nn.ReLU(), nn.Linear(512, 8), nn.BatchNorm1d(8), nn.Dropout(0.5)
+    )
+
+
+def test_training_mode_draws_and_updates_as_the_model_does():
+    model, twin, x = wide_mlp(), wide_mlp(), torch.randn(100, 8)
+    twin.load_state_dict(model.state_dict())
+    small = shardplan.chunk(model, (x,), "64KiB")
+    for training in (True, False):
+        torch.manual_seed(1)
+        expected = twin.train(training)(x)
+        torch.manual_seed(1)
+        torch.testing.assert_close(small.train(training)(x), expected)
+        torch.testing.assert_close(small.state_dict(), twin.state_dict())
+
+
+def test_other_shapes_and_new_weights_give_the_models_results():
+    model = wide_mlp().eval()
+    small = shardplan.chunk(model, torch.randn(100, 8), "64KiB")
+    small.load_state_dict(wide_mlp().state_dict())
+    x = torch.randn(333, 8)
+    torch.testing.assert_close(small(x), model(x))
+    assert measured_peak(small, x) <= 64 << 10
+    assert not small(x).requires_grad
+
+
+def test_an_exported_program_brings_its_own_example():
+    model, x = wide_mlp().eval(), torch.randn(100, 8)
+    small = shardplan.chunk(torch.export.export(model, (x,)), memory="64KiB")
+    torch.testing.assert_close(small(x), model(x))
+
+
+def test_a_budget_out_of_reach_says_what_blocks_it():
+    model, x = nn.Linear(8, 1024), torch.randn(256, 8)
+    with pytest.raises(shardplan.ShardplanError, match=r"peak is 1 MiB .* the graph returns"):
+        shardplan.chunk(model, (x,), "512KiB")
+    with pytest.raises(shardplan.InputError, match="needs a budget"):
+        shardplan.chunk(model, (x,))
