@@ -59,6 +59,8 @@ def open_channel(address: str) -> grpc.Channel:
         except OSError as error:
             raise ShardplanError(f"{variable}: cannot read {path}: {error.strerror}") from None
 
+    # gRPC would remark on every fork of a data loader while a worker's call is open.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     authority = read("SHARDPLAN_TLS_CA")
     if authority is None or address.startswith("unix:"):
         return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
