@@ -1,5 +1,6 @@
 """A plan under the keys of `shardplan plan --json`."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +34,18 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
             b.name: {"step_seconds": b.step_seconds, "peak_bytes": b.peak_bytes, "fits": b.fits}
             for b in plan.baselines
         },
+        "memory_at_peak": {
+            field.name: getattr(plan.memory_at_peak, field.name)
+            for field in plan.memory_at_peak.DESCRIPTOR.fields
+        },
+        "recomputed_blocks": list(plan.recomputed_blocks),
+        "guards": [_in_callers_names(plan, guard) for guard in plan.guards],
+        "cut_short": plan.cut_short,
     }
+
+
+def _in_callers_names(plan: plan_pb2.Plan, expression: str) -> str:
+    return re.sub(r"\bs(\d+)\b", lambda match: plan.names.symbols[int(match[1])].name, expression)
 
 
 def named_tensors(plan: plan_pb2.Plan) -> list[tuple[str, str, plan_pb2.TensorType]]:
