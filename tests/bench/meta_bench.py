@@ -13,10 +13,11 @@ import time
 from pathlib import Path
 
 import torch
-from shardplan.graph import graph_message
-from support.programs import ROOT, Daemon, messages
 from torch._guards import detect_fake_mode
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+
+from shardplan.graph import graph_message
+from support.programs import ROOT, Daemon, messages
 
 ROUNDS = 21
 
@@ -53,9 +54,7 @@ def compare_graph(daemon, model):
     first, best = fake_tensor_prop_seconds(program)
     print(f"{model}: FakeTensorProp {first:.3f} s at first, {best:.3f} s at best")
     for kind, seconds in ours.items():
-        print(
-            f"  {kind:9}{seconds * 1e3:6.2f} ms  {first / seconds:5.0f}x, {best / seconds:5.0f}x"
-        )
+        print(f"  {kind:9}{seconds * 1e3:6.2f} ms  {first / seconds:5.0f}x, {best / seconds:5.0f}x")
 
 
 def compare_calls(daemon):

@@ -1,7 +1,8 @@
 """Exports models of many families, without weights: export.py FOLDER [NAME...]
 
 Each has its published widths and few layers. Beside NAME.pt2 goes NAME.grad.json, which says
-whether each tensor requires a gradient. Needs transformers, and diffusers for diffusion models.
+whether each tensor requires a gradient. NAME-dynamic has symbolic sizes, and NAME-core is
+decomposed to core ATen. Needs transformers, and diffusers for diffusion models.
 """
 
 import io
@@ -32,23 +33,23 @@ def pretrained_class(kind, head, **changes):
     return getattr(transformers, "AutoModel" + head).from_config(config)
 
 
-def decoder(kind, dynamic=False, **changes):
+def decoder(kind, **changes):
     def make():
         model = pretrained_class(kind, "ForCausalLM", **changes).to(torch.bfloat16)
-        return model, {"input_ids": ids(), "labels": ids()}, dynamic
+        return model, {"input_ids": ids(), "labels": ids()}
 
     return make
 
 
-def model_of(kind, head, inputs, dynamic=False, **changes):
-    return lambda: (pretrained_class(kind, head, **changes), inputs(), dynamic)
+def model_of(kind, head, inputs, **changes):
+    return lambda: (pretrained_class(kind, head, **changes), inputs())
 
 
 def diffusion(name, inputs, **config):
     def make():
         import diffusers
 
-        return getattr(diffusers, name)(**config), inputs(), False
+        return getattr(diffusers, name)(**config), inputs()
 
     return make
 
@@ -74,7 +75,9 @@ FAMILIES = {
     "gpt-oss": decoder("gpt_oss"),
     "llama4": decoder("llama4_text"),
     "qwen3": decoder("qwen3"),
-    "qwen3-dynamic": decoder("qwen3", dynamic=True),
+    "qwen3-next": decoder("qwen3_next"),
+    "olmoe": decoder("olmoe"),
+    "jamba": decoder("jamba", attn_layer_offset=1),
     "gemma2": decoder("gemma2"),
     "gemma3": decoder("gemma3_text"),
     "mistral": decoder("mistral", sliding_window=256),
@@ -87,7 +90,8 @@ FAMILIES = {
     "mamba2": decoder("mamba2"),
     "deberta": model_of("deberta-v2", "ForMaskedLM", text, relative_attention=True),
     "modernbert": model_of("modernbert", "ForMaskedLM", text),
-    "bart-dynamic": model_of("bart", "ForSeq2SeqLM", text, dynamic=True),
+    "bart": model_of("bart", "ForSeq2SeqLM", text),
+    "t5": model_of("t5", "ForSeq2SeqLM", text, num_layers=2, num_decoder_layers=2),
     "whisper": model_of(
         "whisper",
         "ForSpeechSeq2Seq",
@@ -159,13 +163,14 @@ FAMILIES = {
 def folding_block():
     from transformers.models.esm import configuration_esm, modeling_esmfold
 
+    modeling_esmfold.is_fp16_enabled = lambda device: False  # it cannot ask the meta device
     block = modeling_esmfold.EsmFoldTriangularSelfAttentionBlock(configuration_esm.TrunkConfig())
     inputs = {
         "sequence_state": torch.zeros(8, 128, 1024),
         "pairwise_state": torch.zeros(8, 128, 128, 128),
         "mask": torch.zeros(8, 128),
     }
-    return block, inputs, False
+    return block, inputs
 
 
 FAMILIES["esmfold-block"] = folding_block
@@ -201,7 +206,7 @@ def gradient_flags(program, inputs):
 def save_graph_only(program, path):
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
-            node.meta.pop("stack_trace", None)  # it holds this machine's paths
+            node.meta.pop("stack_trace", None)  # it holds local paths
     whole = io.BytesIO()
     torch.export.save(program, whole)
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as out:
@@ -209,22 +214,30 @@ def save_graph_only(program, path):
             out.writestr(name, source.read(name), compresslevel=9)
 
 
+def symbolic_dims(tensor):
+    is_tokens = tensor.dim() == 2 and not tensor.is_floating_point()
+    return dict.fromkeys((0, 1) if is_tokens else (0,), torch.export.Dim.AUTO)
+
+
 def export(name, folder):
+    family = name.removesuffix("-core").removesuffix("-dynamic")
     with torch.device("meta"):
-        model, inputs, dynamic = FAMILIES[name]()
-    shapes = {"inputs": {name: dict.fromkeys((0, 1), torch.export.Dim.AUTO) for name in inputs}}
+        model, inputs = FAMILIES[family]()
+    shapes = {"inputs": {key: symbolic_dims(tensor) for key, tensor in inputs.items()}}
     program = torch.export.export(
-        FirstResult(model.to("meta").train(name not in EVAL_ONLY)),
+        FirstResult(model.to("meta").train(family not in EVAL_ONLY)),
         (inputs,),
-        dynamic_shapes=shapes if dynamic else None,
+        dynamic_shapes=shapes if "-dynamic" in name else None,
     )
+    if name.endswith("-core"):
+        program = program.run_decompositions()
     save_graph_only(program, folder / f"{name}.pt2")
     flags = json.dumps(gradient_flags(program, inputs), separators=(",", ":"))
     (folder / f"{name}.grad.json").write_text(flags + "\n")
 
 
 # In training these skip layers at random, which an export cannot hold.
-EVAL_ONLY = {"opt", "bart-dynamic", "whisper", "wav2vec2", "conformer"}
+EVAL_ONLY = {"opt", "bart", "whisper", "wav2vec2", "conformer"}
 
 if __name__ == "__main__":
     for family in sys.argv[2:] or FAMILIES:
