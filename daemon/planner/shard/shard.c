@@ -222,7 +222,7 @@ static bool find_random(search *s, const bool *const *allowed, outcome *best, sp
         nodes[v].cost = cost;
     }
     problem.nodes = nodes;
-    if (!solve_problem(s, &problem, (sp_solve_options){.work_budget = BASELINE_WORK}, best, error))
+    if (!solve_problem(s, &problem, (sp_solve_options){.work_budget = SEARCH_WORK}, best, error))
         return false;
     best->bound = compute_floor(s);
     return true;

@@ -150,6 +150,25 @@ static void encode_redistributions(sp_arena *arena, const sp_plan *plan,
     }
 }
 
+/* The plan's own, and the ranges that the export was traced for. As in PyTorch, a least size of 2
+ * is only the tracer's assumption, and admits 0 and 1. */
+static void encode_guards(sp_arena *arena, sp_symbols *symbols, Shardplan__V1__Plan *message)
+{
+    message->guards = SP_NEW(arena, char *, sp_guard_count(symbols) + 2 * sp_symbol_count(symbols));
+    for (int g = 0; g < sp_guard_count(symbols); g++)
+        message->guards[message->n_guards++] =
+            (char *)sp_guard_spell(symbols, g, SP_CANONICAL_NAMES);
+    for (int s = 0; s < sp_symbol_count(symbols); s++) {
+        const sp_symbol *symbol = sp_symbol_at(symbols, s);
+        if (symbol->has_hint && symbol->range.low > 2)
+            message->guards[message->n_guards++] =
+                sp_format(arena, "s%d >= %lld", s, (long long)symbol->range.low);
+        if (symbol->has_hint && symbol->range.high < INT64_MAX - 1)
+            message->guards[message->n_guards++] =
+                sp_format(arena, "s%d <= %lld", s, (long long)symbol->range.high);
+    }
+}
+
 static void encode_boundary(sp_arena *arena, const sp_plan *plan, Shardplan__V1__Plan *message)
 {
     const sp_graph *graph = plan->graph;
@@ -168,10 +187,7 @@ static void encode_boundary(sp_arena *arena, const sp_plan *plan, Shardplan__V1_
     for (int b = 0; b < graph->block_count; b++)
         if (plan->recomputed[b])
             message->recomputed_blocks[message->n_recomputed_blocks++] = (uint32_t)b;
-    message->guards = SP_NEW(arena, char *, sp_guard_count(graph->symbols));
-    for (int g = 0; g < sp_guard_count(graph->symbols); g++)
-        message->guards[message->n_guards++] =
-            (char *)sp_guard_spell(graph->symbols, g, SP_CANONICAL_NAMES);
+    encode_guards(arena, graph->symbols, message);
 }
 
 static Shardplan__V1__Memory *encode_memory(sp_arena *arena, const sp_memory *memory)

@@ -2,22 +2,9 @@
 that many shards are uneven and some are empty."""
 
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
-from transformers import (
-    BertConfig,
-    BertForMaskedLM,
-    GPT2Config,
-    GPT2LMHeadModel,
-    LlamaConfig,
-    LlamaForCausalLM,
-    ResNetConfig,
-    ResNetForImageClassification,
-    T5Config,
-    T5ForConditionalGeneration,
-    ViTConfig,
-    ViTForImageClassification,
-)
 
 VOCABULARY = 53
 
@@ -46,7 +33,7 @@ def padding_mask(batch, length):
 
 
 def gpt2(width=16, layers=2, batch=6, length=8):
-    config = GPT2Config(
+    config = transformers.GPT2Config(
         vocab_size=VOCABULARY,
         n_positions=length + 3,
         n_embd=width,
@@ -60,11 +47,11 @@ def gpt2(width=16, layers=2, batch=6, length=8):
         eos_token_id=0,
     )
     ids, labels = tokens(batch, length)
-    return NextTokenLoss(GPT2LMHeadModel(config)), {"input_ids": ids, "labels": labels}
+    return NextTokenLoss(transformers.GPT2LMHeadModel(config)), {"input_ids": ids, "labels": labels}
 
 
 def llama(width=32, layers=2, batch=4, length=8):
-    config = LlamaConfig(
+    config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=width,
         intermediate_size=width * 11 // 8 - 2,
@@ -74,11 +61,11 @@ def llama(width=32, layers=2, batch=4, length=8):
         use_cache=False,
     )
     ids, labels = tokens(batch, length)
-    return LlamaForCausalLM(config), {"input_ids": ids, "labels": labels}
+    return transformers.LlamaForCausalLM(config), {"input_ids": ids, "labels": labels}
 
 
 def bert(width=16, layers=2, batch=4, length=7):
-    config = BertConfig(
+    config = transformers.BertConfig(
         vocab_size=VOCABULARY,
         hidden_size=width,
         num_hidden_layers=layers,
@@ -90,11 +77,11 @@ def bert(width=16, layers=2, batch=4, length=7):
     )
     ids, labels = tokens(batch, length)
     batch = {"input_ids": ids, "attention_mask": padding_mask(batch, length), "labels": labels}
-    return BertForMaskedLM(config), batch
+    return transformers.BertForMaskedLM(config), batch
 
 
 def t5(width=16, layers=1, batch=4, length=8):
-    config = T5Config(
+    config = transformers.T5Config(
         vocab_size=VOCABULARY,
         d_model=width,
         d_kv=width // 4,
@@ -108,7 +95,7 @@ def t5(width=16, layers=1, batch=4, length=8):
     )
     ids, labels = tokens(batch, length)[0], tokens(batch, length - 2)[1]
     batch = {"input_ids": ids, "attention_mask": padding_mask(batch, length), "labels": labels}
-    return T5ForConditionalGeneration(config), batch
+    return transformers.T5ForConditionalGeneration(config), batch
 
 
 def images(batch, side):
@@ -116,7 +103,7 @@ def images(batch, side):
 
 
 def vit(width=16, layers=2, batch=5, length=12):
-    config = ViTConfig(
+    config = transformers.ViTConfig(
         hidden_size=width,
         num_hidden_layers=layers,
         num_attention_heads=4,
@@ -125,20 +112,22 @@ def vit(width=16, layers=2, batch=5, length=12):
         patch_size=4,
         num_labels=5,
     )
-    return ViTForImageClassification(config), images(batch, length)
+    return transformers.ViTForImageClassification(config), images(batch, length)
 
 
 def resnet(width=16, layers=1, batch=6, length=24):
-    config = ResNetConfig(
+    config = transformers.ResNetConfig(
         embedding_size=width // 2 - 2,
         hidden_sizes=[width, width + 8],
         depths=[layers, layers],
         num_labels=5,
     )
-    return ResNetForImageClassification(config), images(batch, length)
+    return transformers.ResNetForImageClassification(config), images(batch, length)
 
 
 FAMILIES = {make.__name__: make for make in (gpt2, llama, bert, t5, vit, resnet)}
+# What takes seconds to import, for Ranks to load once.
+MODULES = [f"transformers.models.{name}.modeling_{name}" for name in FAMILIES]
 # Their norms compute in float32, whatever the model's dtype.
 CAST_DOWN = {"llama", "t5"}
 

@@ -5,10 +5,12 @@ import datetime
 import functools
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
-from multiprocessing import connection
+from multiprocessing import connection, forkserver
+from unittest import mock
 
 # Imported once, in the process that the ranks are forked from.
 PRELOADED = ["torch", "torch.distributed.tensor", "torch._dynamo", "shardplan.checking"]
@@ -58,6 +60,9 @@ class Ranks:
     def _start(self):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(self._preload)
+        # Before Python 3.13 the server preloads without its parent's sys.path.
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+            forkserver.ensure_running()
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.count):
             ours, theirs = context.Pipe()
