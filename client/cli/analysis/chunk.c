@@ -59,7 +59,7 @@ static void print_chunks(sp_cli *cli, const Shardplan__V1__ChunkResponse *chunks
                      sp_bytes_text(arena, chunks->peak_bytes));
         return;
     }
-    sp_print_regions(cli, chunks->chunking, chunks->program->names);
+    sp_print_regions(cli, chunks->chunking, chunks->program->names, 0);
     sp_cli_print(cli, "\nPeak of activations: %s, from %s\n",
                  sp_bytes_text(arena, chunks->peak_bytes),
                  sp_bytes_text(arena, chunks->peak_bytes_before));

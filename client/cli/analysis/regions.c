@@ -149,11 +149,11 @@ static void add_rows(sp_arena *arena, sp_table *table, const region_tree *parent
 }
 
 void sp_print_regions(sp_cli *cli, const Shardplan__V1__Chunking *chunking,
-                      const Shardplan__V1__PlanNames *names)
+                      const Shardplan__V1__PlanNames *names, int indent)
 {
     sp_arena *arena = sp_cli_arena(cli);
     const region_tree root = plant(arena, chunking, names);
     sp_table *table = sp_table_create(cli, "region|>nodes|>chunk|sliced inputs|outputs");
     add_rows(arena, table, &root, 0, names);
-    sp_table_print(table, 0);
+    sp_table_print(table, indent);
 }

@@ -13,4 +13,4 @@ void sp_json_regions(sp_json *json, const char *key, const Shardplan__V1__Chunki
                      const Shardplan__V1__PlanNames *names);
 /* A table of the same. */
 void sp_print_regions(sp_cli *cli, const Shardplan__V1__Chunking *chunking,
-                      const Shardplan__V1__PlanNames *names);
+                      const Shardplan__V1__PlanNames *names, int indent);

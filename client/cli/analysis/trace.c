@@ -121,7 +121,7 @@ static void print_trace(sp_cli *cli, const Shardplan__V1__TraceResponse *trace)
     }
     sp_cli_print(cli, "\nWays to run the last node in slices:\n");
     const Shardplan__V1__Chunking regions = list_regions(arena, trace);
-    sp_print_regions(cli, &regions, trace->names);
+    sp_print_regions(cli, &regions, trace->names, 0);
 }
 
 bool sp_run_trace(sp_cli *cli, sp_error *error)

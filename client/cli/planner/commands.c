@@ -10,6 +10,7 @@ static const sp_option plan_options[] = {
     {"pin", "GLOB=LAYOUT", "fix the layout of parameters, inputs or nodes", .repeated = true},
     {"recompute", "WHEN", "run blocks again in backward: auto, never or always"},
     {"gather-again", "WHEN", "free gathered parameters until backward: auto, never or always"},
+    {"no-chunks", NULL, "with --inference: never run regions in slices to save memory"},
     {"microbatches", "N", "accumulate gradients over N runs of the graph"},
     {"parameter-dtype", "DTYPE", "store parameters in this dtype"},
     {"compute-dtype", "DTYPE", "run as under autocast to this dtype"},

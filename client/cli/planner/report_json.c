@@ -1,4 +1,5 @@
 #include "base/checked.h"
+#include "client/cli/analysis/regions.h"
 #include "client/cli/planner/report.h"
 #include "client/cli/router/steps.h"
 
@@ -124,6 +125,7 @@ void sp_json_plan_keys(sp_json *json, const sp_plan_response *response)
         if (sp_strategy_of(plan, n)->fallback)
             sp_json_string(json, NULL, plan->names->nodes[n]);
     sp_json_end_array(json);
+    sp_json_regions(json, "chunks", plan->chunking, plan->names);
     write_baselines(json, plan);
     write_details(json, response);
 }

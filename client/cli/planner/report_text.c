@@ -1,4 +1,5 @@
 #include "base/text.h"
+#include "client/cli/analysis/regions.h"
 #include "client/cli/planner/report.h"
 #include "client/cli/table.h"
 
@@ -144,6 +145,10 @@ void sp_print_plan(sp_cli *cli, const sp_plan_response *response)
     print_inputs(cli, plan);
     print_parameters(cli, plan);
     print_traffic(cli, plan);
+    if (plan->chunking) {
+        sp_cli_print(cli, "\nRegions that run in slices\n");
+        sp_print_regions(cli, plan->chunking, plan->names, 2);
+    }
     print_memory(cli, plan);
     print_times(cli, plan);
     print_caveats(cli, plan);

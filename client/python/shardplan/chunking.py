@@ -193,12 +193,8 @@ class ChunkedProgram:
             node = self._plan.nodes[step.node]
             return self._bind(step.node), [o.tensor for o in node.operands], list(node.outputs)
         region = self.response.chunking.regions[step.region]
-        loop = Loop(self.response.chunking, step.region, self._bind, self._dtype)
+        loop = Loop(self.response.chunking, step.region, self._bind, self._types)
         return loop, [p.tensor for p in region.inputs], [p.tensor for p in region.outputs]
-
-    def _dtype(self, tensor: int) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self._types[tensor].dtype)
-        return dtype
 
     def _bind(self, index: int, adapt: Callable[[Call], None] | None = None) -> LocalOp:
         node = self._plan.nodes[index]

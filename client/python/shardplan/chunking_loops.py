@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from shardplan.chunking_rewrites import Span, adapt_call, depends_on_start, makes_fraction
+from shardplan.chunking_rewrites import (
+    Span,
+    adapt_call,
+    depends_on_start,
+    divide_fraction,
+    makes_fraction,
+)
 from shardplan.errors import ShardplanError
 from shardplan.runtime.call import Call
+from shardplan.runtime.instructions import Frame, Instruction
 from shardplan.runtime.strategy import LocalOp
-from shardplan.v1 import chunk_pb2
+from shardplan.v1 import chunk_pb2, plan_pb2
 
 # (node, what to change in its call) -> its function
 Binder = Callable[[int, Callable[[Call], None]], LocalOp]
@@ -62,10 +70,12 @@ class _Node:
     def __call__(self, operands: Sequence[torch.Tensor], spans: Spans) -> Sequence[torch.Tensor]:
         key = spans if self._needs_starts else tuple([span.size for span in spans])
         if key not in self._ops:
-            self._ops[key] = self._bind(
-                self._node, lambda call: adapt_call(call, self._rewrites, spans)
-            )
+            self._ops[key] = self._bind(self._node, functools.partial(self._adapt, spans))
         return self._ops[key](operands)
+
+    def _adapt(self, spans: Spans, call: Call) -> None:
+        self.call = call
+        adapt_call(call, self._rewrites, spans)
 
 
 @dataclass
@@ -95,7 +105,7 @@ class Loop:
         chunking: chunk_pb2.Chunking,
         index: int,
         bind: Binder,
-        dtype_of: Callable[[int], torch.dtype],
+        types: Sequence[plan_pb2.TensorType],
     ) -> None:
         region = chunking.regions[index]
         if region.chunk_size < 1:
@@ -106,21 +116,26 @@ class Loop:
         ]
         self._inputs = [_Port.of(port) for port in region.inputs]
         self._outputs = [_Port.of(port) for port in region.outputs]
-        self._dtypes = [dtype_of(port.tensor) for port in region.outputs]
+        self._dtypes = [getattr(torch, types[port.tensor].dtype) for port in region.outputs]
         self._steps: list[_Step] = []
-        fractions: set[int] = set()
+        fractions: dict[int, _Node] = {}
         for step in region.steps:
-            if step.WhichOneof("kind") == "region":
-                inner = Loop(chunking, step.region, bind, dtype_of)
-                fractions.update(step.outputs[output] for output in inner._fractions)
-                self._steps.append(_Step(inner, list(step.operands), list(step.outputs)))
+            run: Loop | _Node
+            if step.HasField("region"):
+                run = Loop(chunking, step.region, bind, types)
+                fractions.update({step.outputs[i]: node for i, node in run._fractions.items()})
             else:
-                fractions.update(step.outputs if makes_fraction(step.rewrites) else ())
-                self._steps.append(
-                    _Step(_Node(step, bind), list(step.operands), list(step.outputs))
-                )
-        # Outputs that are a numerator and a denominator until the outermost loop ends.
-        self._fractions = {i for i, port in enumerate(self._outputs) if port.slot in fractions}
+                run = _Node(step, bind)
+                if makes_fraction(step.rewrites):
+                    fractions[step.outputs[0]] = run
+            self._steps.append(_Step(run, list(step.operands), list(step.outputs)))
+        # Outputs that are a numerator and a denominator until the outermost loop ends, with the
+        # node that makes each.
+        self._fractions: dict[int, _Node] = {
+            i: fractions[port.slot]
+            for i, port in enumerate(self._outputs)
+            if port.slot in fractions
+        }
         frees = last_uses([step.operands + step.outputs for step in self._steps])
         for added, freed in zip(self._steps, frees, strict=True):
             added.stores = [i for i, p in enumerate(self._outputs) if p.slot in added.outputs]
@@ -168,5 +183,18 @@ class Loop:
 
     def _finish(self, result: torch.Tensor, output: int, nested: bool) -> torch.Tensor:
         if output in self._fractions:
-            return result if nested else (result[0] / result[1]).to(self._dtypes[output])
+            if nested:
+                return result
+            result = divide_fraction(self._fractions[output].call, result)
         return result if self._outputs[output].dim >= 0 else result.to(self._dtypes[output])
+
+
+@dataclass(kw_only=True)
+class RunLoop(Instruction):
+    """A loop as an instruction of a rank's program."""
+
+    loop: Loop
+
+    def run(self, frame: Frame) -> None:
+        results = self.loop([frame.slots[slot] for slot in self.inputs])
+        frame.slots.update(zip(self.outputs, results, strict=True))

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _pytree as pytree
 
 from shardplan.errors import ShardplanError
+from shardplan.runtime import synchronised
 from shardplan.runtime.call import Arguments, Call
 from shardplan.v1 import chunk_pb2, plan_pb2
 
@@ -119,18 +121,28 @@ def _causal_offset(call: Call, sliced: _Sliced) -> None:
 
 def _class_loss(call: Call, _: _Sliced) -> None:
     """A mean over the rows that count, whose number only all chunks together know."""
-    kernel = call.kernel
-    call.arguments["reduction"] = 0
+    by_row = Call(call.strategy, call.rank, call.input_shapes, call.output_shapes)
+    call.arguments["reduction"] = by_row.arguments["reduction"] = 0
+    for rewrite in call.strategy.rewrites:
+        synchronised.class_loss(by_row, rewrite)
 
     def loss_and_weight(arguments: Arguments) -> torch.Tensor:
         target, weights = arguments["target"], arguments["weight"]
         counted = target[target != arguments["ignore_index"]]
-        losses = kernel(arguments)
+        (losses,) = pytree.tree_leaves(by_row.kernel(arguments))
         dtype = torch.promote_types(losses.dtype, torch.float32)
         counts = torch.ones_like(counted) if weights is None else weights[counted.long()]
         return torch.stack([losses.sum(dtype=dtype), counts.sum(dtype=dtype)])
 
     call.kernel = loss_and_weight
+
+
+def divide_fraction(call: Call, fraction: torch.Tensor) -> torch.Tensor:
+    """The mean, or this rank's term of it where ranks share the rows."""
+    loss, weight = fraction
+    if axes := tuple(call.input_layout(1).split_axes):
+        weight = call.rank.all_reduce(weight, axes, "sum")
+    return loss / weight
 
 
 _APPLY: dict[int, Callable[[Call, _Sliced], None]] = {

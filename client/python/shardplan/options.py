@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     inference: bool
     recompute: Choice
     gather_again: Choice
+    no_chunks: bool
     microbatches: int
     parameter_dtype: torch.dtype | str
     compute_dtype: torch.dtype | str

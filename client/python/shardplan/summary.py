@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from shardplan.chunking_summary import summarize_regions
 from shardplan.v1 import plan_pb2, planner_pb2
 
 
@@ -30,6 +31,7 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
             for name, node in zip(plan.names.nodes, plan.nodes, strict=True)
             if plan.strategies[node.strategy].fallback
         ],
+        "chunks": summarize_regions(plan.chunking, plan.names),
         "baselines": {
             b.name: {"step_seconds": b.step_seconds, "peak_bytes": b.peak_bytes, "fits": b.fits}
             for b in plan.baselines

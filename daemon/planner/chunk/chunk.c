@@ -57,8 +57,8 @@ static sp_program smallest_peak(const sp_chunk_search *search, sp_arena *arena,
     return best;
 }
 
-sp_chunking sp_chunk(sp_arena *arena, const sp_cluster *cluster, const sp_stop *stop,
-                     const sp_program *program, int64_t budget)
+bool sp_chunk_within(sp_arena *arena, const sp_cluster *cluster, const sp_stop *stop,
+                     const sp_program *program, int64_t budget, sp_chunking *chunking)
 {
     const sp_chunk_search search = {cluster, stop};
     sp_program chunked = *program;
@@ -67,8 +67,19 @@ sp_chunking sp_chunk(sp_arena *arena, const sp_cluster *cluster, const sp_stop *
     if (sp_program_measure(arena, cluster, &chunked).peak_bytes > budget &&
         !try_budget(&search, arena, program, cautious, &chunked) &&
         !try_budget(&search, arena, program, budget, &chunked))
-        chunked = smallest_peak(&search, arena, program);
-    return measure(arena, cluster, *program, chunked);
+        return false;
+    *chunking = measure(arena, cluster, *program, chunked);
+    return true;
+}
+
+sp_chunking sp_chunk(sp_arena *arena, const sp_cluster *cluster, const sp_stop *stop,
+                     const sp_program *program, int64_t budget)
+{
+    sp_chunking chunking;
+    if (sp_chunk_within(arena, cluster, stop, program, budget, &chunking))
+        return chunking;
+    const sp_chunk_search search = {cluster, stop};
+    return measure(arena, cluster, *program, smallest_peak(&search, arena, program));
 }
 
 static bool seed_of_pin(const sp_graph *graph, const sp_program *program, const sp_chunk_pin *pin,

@@ -28,8 +28,10 @@ bool sp_program_of_graph(sp_arena *arena, const sp_graph *graph, sp_program *pro
 /* The roofline time of the graph's forward pass. */
 double sp_forward_seconds(const sp_cluster *cluster, const sp_graph *graph);
 
-/* The fastest loops found that keep to the budget. If there are none, those with the smallest peak
- * found; any budget from that peak on is met. */
+/* The fastest loops found that keep to the budget. False if it finds none. */
+bool sp_chunk_within(sp_arena *arena, const sp_cluster *cluster, const sp_stop *stop,
+                     const sp_program *program, int64_t budget, sp_chunking *chunking);
+/* The same, or else the loops with the smallest peak found; any budget from that peak on is met. */
 sp_chunking sp_chunk(sp_arena *arena, const sp_cluster *cluster, const sp_stop *stop,
                      const sp_program *program, int64_t budget);
 /* `program` is the graph's. */

@@ -59,7 +59,7 @@ static sp_step_usage measure_kernel(const sp_cluster *cluster, sp_program *progr
                                     const sp_chunk_step *step)
 {
     sp_strides_of_results(program, step);
-    sp_step_usage usage = {.seconds = cluster->launch_seconds};
+    sp_step_usage usage = {.seconds = cluster->launch_seconds + step->startup_seconds};
     for (int o = 0; o < step->output_count; o++)
         usage.made_bytes = sp_saturating_add(usage.made_bytes,
                                              sp_tensor_bytes(&program->tensors[step->outputs[o]]));
@@ -87,7 +87,8 @@ static int64_t accumulator_bytes(const sp_chunk_tensor *output)
 {
     const bool widened =
         sp_dtype_class_of(output->dtype) == SP_FLOATING && sp_dtype_bytes(output->dtype) < 4;
-    return widened ? sp_saturating_mul(sp_chunk_tensor_elements(output), 4) : sp_tensor_bytes(output);
+    return widened ? sp_saturating_mul(sp_chunk_tensor_elements(output), 4)
+                   : sp_tensor_bytes(output);
 }
 
 sp_loop_usage sp_loop_measure(sp_arena *arena, const sp_cluster *cluster, const sp_program *program,

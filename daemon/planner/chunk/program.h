@@ -42,10 +42,11 @@ typedef struct sp_chunk_step {
     /* NULL for a loop, and for a step that only allocates its outputs and `scratch_bytes`. */
     const sp_rule *rule;
     int64_t *factor_sizes;
-    sp_factor_set shifted; /* factors of which the step already holds only a part */
-    int64_t scratch_bytes; /* besides what the rule states */
-    bool barrier;          /* never runs in a loop */
-    bool ordered;          /* a barrier that keeps its order among others so marked */
+    sp_factor_set shifted;  /* factors of which the step already holds only a part */
+    int64_t scratch_bytes;  /* besides what the rule states */
+    double startup_seconds; /* of each call, besides its launch */
+    bool barrier;           /* never runs in a loop */
+    bool ordered;           /* a barrier that keeps its order among others so marked */
     sp_loop *loop;
     /* In a loop's body: what the loop slices, and the step as it is outside the loop. */
     sp_factor_piece piece;

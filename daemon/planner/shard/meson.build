@@ -1,11 +1,13 @@
 shard_sources = files(
   'alternatives.c',
+  'chunks.c',
   'custody.c',
   'describe.c',
   'extract.c',
   'flow.c',
   'grain.c',
   'guards.c',
+  'local_program.c',
   'memory.c',
   'meshes.c',
   'model.c',

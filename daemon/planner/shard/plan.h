@@ -1,6 +1,7 @@
 /* A finished plan, by the canonical graph's values and nodes. plan.proto explains each part. */
 #pragma once
 
+#include "daemon/planner/chunk/program.h"
 #include "daemon/planner/graph/graph.h"
 #include "daemon/planner/layout/route.h"
 #include "daemon/planner/shard/settings.h"
@@ -88,8 +89,9 @@ typedef struct sp_plan {
     SP_LIST(sp_plan_strategy) strategies;
     SP_LIST(sp_conversion) conversions;
     SP_LIST(sp_redistribution) redistributions;
-    int *outputs, *writes;  /* the redistribution of each, or -1 */
-    const bool *recomputed; /* by block */
+    int *outputs, *writes;     /* the redistribution of each, or -1 */
+    const bool *recomputed;    /* by block */
+    const sp_program *chunked; /* the running order and its loops, or NULL */
 
     double step_seconds, lower_bound_seconds, compute_seconds, flops;
     int64_t peak_bytes, traffic_bytes;

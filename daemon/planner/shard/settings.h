@@ -19,6 +19,7 @@ typedef struct sp_plan_settings {
     int64_t memory_bytes;
     bool inference;
     sp_policy recompute, gather_again;
+    bool never_chunk;
     int microbatches;
     sp_dtype reduce_dtype;    /* SP_NO_DTYPE: the one that a parameter is used in */
     int optimizer_states;     /* tensors a parameter */

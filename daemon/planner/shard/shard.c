@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "base/random.h"
 #include "base/text.h"
+#include "daemon/planner/shard/chunks.h"
 #include "daemon/planner/shard/extract.h"
 #include "daemon/planner/shard/restrict.h"
 #include "daemon/planner/shard/verify.h"
@@ -31,7 +32,7 @@ typedef struct search {
     SP_LIST(sp_decisions) starts;
     SP_LIST(sp_baseline) baselines;
     int64_t reported_bound;
-    bool cut_short;
+    bool limit_binds, cut_short;
 } search;
 
 const char *sp_family_name(sp_family family)
@@ -165,6 +166,7 @@ static bool find_best(search *s, const bool *const *allowed, outcome *best, sp_e
     best->fits = measure(s, unlimited.decisions).peak_bytes <= limit;
     if (best->fits)
         return true;
+    s->limit_binds = true;
     s->reported_bound = unlimited.bound;
     *SP_PUSH(s->arena, &s->starts) = unlimited.decisions;
 
@@ -258,7 +260,44 @@ static bool find_like(search *s, outcome *best, sp_error *error)
     return true;
 }
 
-static bool explain_no_fit(const search *s, const outcome *least, sp_error *error)
+static bool solve_relaxed(void *context, const sp_model *relaxed, sp_relaxed_choice *choice,
+                          sp_error *error)
+{
+    search *s = context;
+    const sp_restriction restriction = {sp_allow_family(s->model, s->settings->family, true), NULL,
+                                        s->settings->memory_bytes};
+    outcome found;
+    if (!solve_problem(s, sp_pose_problem(relaxed, &restriction),
+                       (sp_solve_options){.work_budget = SEARCH_WORK}, &found, error))
+        return false;
+    *choice = (sp_relaxed_choice){found.fits, found.decisions, found.ticks, found.bound};
+    return true;
+}
+
+/* Leaves `*chunked` NULL unless chunks make a faster plan, or a smaller one where none fits. */
+static bool find_chunked(search *s, outcome *best, sp_plan **chunked, sp_error *error)
+{
+    if (!s->settings->inference || s->settings->never_chunk || !s->limit_binds || !best->exists)
+        return true;
+    *SP_PUSH(s->arena, &s->starts) = best->decisions;
+    const sp_chunked_request request = {
+        s->model,
+        &s->request->stop,
+        {best->fits, best->decisions, best->ticks, s->reported_bound},
+        solve_relaxed,
+        s};
+    sp_chunked_answer answer;
+    if (!sp_shard_with_chunks(&request, &answer, error))
+        return false;
+    s->cut_short |= answer.cut_short;
+    *chunked = answer.plan;
+    best->fits |= answer.plan && answer.plan->peak_bytes <= s->settings->memory_bytes;
+    best->bound = answer.bound;
+    return true;
+}
+
+static bool explain_no_fit(const search *s, const outcome *least, const sp_plan *chunked,
+                           sp_error *error)
 {
     static const char *const kinds[] = {"parameters", "gradients", "optimizer", "activations",
                                         "temporaries"};
@@ -269,7 +308,7 @@ static bool explain_no_fit(const search *s, const outcome *least, sp_error *erro
         return sp_fail(error, SP_INFEASIBLE,
                        "no plan keeps to these pins and options together; a buffer that an op "
                        "writes in place must be pinned as the op can use it");
-    const sp_plan measured = measure(s, least->decisions);
+    const sp_plan measured = chunked ? *chunked : measure(s, least->decisions);
     sp_text parts = {s->arena};
     for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
         if (measured.memory_at_peak.bytes[kind])
@@ -323,15 +362,16 @@ bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **
         sp_build_space(arena, request->graph, &request->mesh, s.settings, request->pins));
     s.recompute = recompute_policies(&s);
     outcome best;
-    if (!find(&s, &best, error))
+    sp_plan *chunked = NULL;
+    if (!find(&s, &best, error) || !find_chunked(&s, &best, &chunked, error))
         return false;
     if (!best.fits)
-        return explain_no_fit(&s, &best, error);
+        return explain_no_fit(&s, &best, chunked, error);
 
-    sp_plan *made = sp_extract_plan(s.model, best.decisions);
+    sp_plan *made = chunked ? chunked : sp_extract_plan(s.model, best.decisions);
     if (s.settings->random_seed) {
         made->memory_bytes = sp_max(made->memory_bytes, made->peak_bytes);
-    } else {
+    } else if (!chunked) {
         /* In the solver's rounding, so that it compares exactly with the baselines and the bound.
          */
         if (fabs(made->step_seconds / s.model->tick_seconds - (double)best.ticks) >
@@ -356,11 +396,11 @@ void sp_shard_hash(const sp_shard_request *request, sp_hasher *hasher)
 {
     const sp_plan_settings *settings = request->settings;
     const int64_t numbers[] = {
-        SP_PLANNER_VERSION,        SP_RULES_VERSION,       settings->memory_bytes,
-        settings->inference,       settings->recompute,    settings->gather_again,
-        settings->microbatches,    settings->reduce_dtype, settings->optimizer_states,
-        settings->optimizer_dtype, settings->family,       (int64_t)settings->random_seed,
-        request->mesh.axis_count};
+        SP_PLANNER_VERSION,        SP_RULES_VERSION,        settings->memory_bytes,
+        settings->inference,       settings->recompute,     settings->gather_again,
+        settings->microbatches,    settings->reduce_dtype,  settings->optimizer_states,
+        settings->optimizer_dtype, settings->family,        (int64_t)settings->random_seed,
+        settings->never_chunk,     request->mesh.axis_count};
     for (int i = 0; i < SP_COUNT_OF(numbers); i++)
         sp_hash_int(hasher, numbers[i]);
     for (int a = 0; a < request->mesh.axis_count; a++)

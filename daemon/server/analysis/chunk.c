@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "daemon/server/analysis/handlers.h"
 #include "daemon/server/analysis/loops.h"
+#include "daemon/server/meta/graph_decode.h"
 #include "daemon/server/planner/plan_codec.h"
 #include "daemon/server/router/codec.h"
 
@@ -148,14 +149,19 @@ static sp_digest key_of(const chunk_job *job)
 
 bool sp_handle_chunk(sp_request *request, const void *message, sp_error *error)
 {
-    const Shardplan__V1__ChunkRequest *asked = message;
     sp_arena *arena = sp_request_arena(request);
+    sp_bytes graph;
+    const Shardplan__V1__ChunkRequest *asked =
+        sp_graph_request_unpack(arena, &shardplan__v1__chunk_request__descriptor,
+                                *(const sp_bytes *)message, &graph, error);
+    if (!asked)
+        return false;
     if (asked->memory_bytes < 0 || (asked->memory_bytes == 0 && !asked->pin))
         return sp_fail(error, SP_INVALID, "memory_bytes must be above 0");
     chunk_job *job = SP_NEW(arena, chunk_job, 1);
     job->budget = asked->memory_bytes ? asked->memory_bytes : INT64_MAX;
     if (!sp_cluster_decode(asked->cluster, &job->cluster, error) ||
-        !sp_forward_graph_decode(arena, asked->graph, asked->graph_options, &job->graph, error) ||
+        !sp_forward_graph_parse(arena, graph, asked->graph_options, &job->graph, error) ||
         (asked->pin && !decode_pin(arena, asked->pin, job, error)))
         return false;
     const sp_computation computation = {

@@ -2,13 +2,13 @@
 #include "daemon/server/analysis/handlers.h"
 #include "daemon/server/meta/graph_decode.h"
 
-bool sp_forward_graph_decode(sp_arena *arena, const Shardplan__V1__Graph *message,
-                             const Shardplan__V1__GraphOptions *options, const sp_graph **graph,
-                             sp_error *error)
+bool sp_forward_graph_parse(sp_arena *arena, sp_bytes message,
+                            const Shardplan__V1__GraphOptions *options, const sp_graph **graph,
+                            sp_error *error)
 {
     sp_graph_options decoded = sp_graph_options_decode(arena, options);
     decoded.inference = true;
-    return sp_graph_decode(arena, message, &decoded, graph, error);
+    return sp_graph_parse(arena, message, &decoded, graph, error);
 }
 
 /* Leaves `*node` as it is for an empty name. */

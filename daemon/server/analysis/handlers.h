@@ -11,9 +11,9 @@ bool sp_handle_chunk(sp_request *request, const void *message, sp_error *error);
 bool sp_handle_partition(sp_request *request, const void *message, sp_error *error);
 
 /* The graph of one forward pass without gradients. */
-bool sp_forward_graph_decode(sp_arena *arena, const Shardplan__V1__Graph *message,
-                             const Shardplan__V1__GraphOptions *options, const sp_graph **graph,
-                             sp_error *error);
+bool sp_forward_graph_parse(sp_arena *arena, sp_bytes message,
+                            const Shardplan__V1__GraphOptions *options, const sp_graph **graph,
+                            sp_error *error);
 /* `message` may be NULL. In a graph without nodes, `*last` is -1. */
 bool sp_node_range_decode(sp_arena *arena, const sp_graph *graph,
                           const Shardplan__V1__NodeRange *message, int *first, int *last,

@@ -119,12 +119,17 @@ static sp_partition_options decode_options(sp_arena *arena,
 
 bool sp_handle_partition(sp_request *request, const void *message, sp_error *error)
 {
-    const Shardplan__V1__PartitionRequest *asked = message;
     sp_arena *arena = sp_request_arena(request);
+    sp_bytes graph;
+    const Shardplan__V1__PartitionRequest *asked =
+        sp_graph_request_unpack(arena, &shardplan__v1__partition_request__descriptor,
+                                *(const sp_bytes *)message, &graph, error);
+    if (!asked)
+        return false;
     const sp_partition_options options = decode_options(arena, asked);
     sp_source *source = SP_NEW(arena, sp_source, 1);
     sp_partition_problem *problem = SP_NEW(arena, sp_partition_problem, 1);
-    if (!sp_source_decode(arena, asked->graph, source, error) ||
+    if (!sp_source_parse(arena, graph, source, error) ||
         !sp_partition_pose(arena, source, &options, problem, error))
         return false;
 

@@ -1,10 +1,12 @@
 #include "daemon/server/analysis/handlers.h"
 
 static const sp_method methods[] = {
-    {"/shardplan.v1.Analysis/Trace", &shardplan__v1__trace_request__descriptor, sp_handle_trace},
-    {"/shardplan.v1.Analysis/Chunk", &shardplan__v1__chunk_request__descriptor, sp_handle_chunk},
+    {"/shardplan.v1.Analysis/Trace", &shardplan__v1__trace_request__descriptor, sp_handle_trace,
+     .packed = true},
+    {"/shardplan.v1.Analysis/Chunk", &shardplan__v1__chunk_request__descriptor, sp_handle_chunk,
+     .packed = true},
     {"/shardplan.v1.Analysis/Partition", &shardplan__v1__partition_request__descriptor,
-     sp_handle_partition},
+     sp_handle_partition, .packed = true},
     {0},
 };
 

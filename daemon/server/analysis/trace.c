@@ -2,6 +2,7 @@
 #include "base/checked.h"
 #include "daemon/server/analysis/handlers.h"
 #include "daemon/server/analysis/loops.h"
+#include "daemon/server/meta/graph_decode.h"
 #include "daemon/server/planner/plan_codec.h"
 
 typedef struct trace_job {
@@ -78,10 +79,15 @@ static bool answer(sp_request *request, void *context, sp_bytes contents, bool c
 
 bool sp_handle_trace(sp_request *request, const void *message, sp_error *error)
 {
-    const Shardplan__V1__TraceRequest *asked = message;
     sp_arena *arena = sp_request_arena(request);
+    sp_bytes graph;
+    const Shardplan__V1__TraceRequest *asked =
+        sp_graph_request_unpack(arena, &shardplan__v1__trace_request__descriptor,
+                                *(const sp_bytes *)message, &graph, error);
+    if (!asked)
+        return false;
     trace_job *job = SP_NEW(arena, trace_job, 1);
-    if (!sp_forward_graph_decode(arena, asked->graph, asked->graph_options, &job->graph, error) ||
+    if (!sp_forward_graph_parse(arena, graph, asked->graph_options, &job->graph, error) ||
         !sp_node_range_decode(arena, job->graph, asked->range, &job->first, &job->last, error))
         return false;
 

@@ -85,6 +85,7 @@ static bool decode_numbers(Shardplan__V1__PlanOptions *options, sp_plan_settings
     options->memory_bytes = settings->memory_bytes;
     options->microbatches = (uint32_t)settings->microbatches;
     settings->inference = options->inference;
+    settings->never_chunk = options->no_chunks;
     settings->random_seed = options->random_seed;
     return true;
 }

@@ -1,6 +1,7 @@
 #include "daemon/planner/graph/symbols.h"
 #include "daemon/planner/shard/port.h"
 #include "daemon/planner/shard/shard.h"
+#include "daemon/server/analysis/loops.h"
 #include "daemon/server/planner/plan_codec.h"
 #include "daemon/server/router/codec.h"
 #include "proto/message.h"
@@ -260,6 +261,8 @@ Shardplan__V1__Plan *sp_plan_encode(sp_arena *arena, const sp_plan *plan)
     encode_nodes(arena, plan, message);
     encode_redistributions(arena, plan, message);
     encode_boundary(arena, plan, message);
+    if (plan->chunked)
+        message->chunking = sp_chunking_encode(arena, plan->chunked);
     encode_figures(arena, plan, message);
     encode_comparisons(arena, plan, message);
     return message;

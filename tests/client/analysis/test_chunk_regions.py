@@ -41,8 +41,9 @@ def check_traced_regions(model, exported, graph):
     for last in whole.response.program.names.nodes:
         request = analysis_pb2.TraceRequest(graph=graph, range={"last": last}, no_cache=True)
         for region in daemon.call("Analysis/Trace", request, analysis_pb2.TraceResponse).regions:
-            for region.chunk_size in {1, region.extent // 2 + 1}:
-                loop = Loop(chunk_pb2.Chunking(regions=[region]), 0, whole._bind, whole._dtype)
+            for size in {1, region.extent // 2 + 1}:
+                region.chunk_size = size
+                loop = Loop(chunk_pb2.Chunking(regions=[region]), 0, whole._bind, whole._types)
                 results = loop([values[port.tensor] for port in region.inputs])
                 expected = [values[port.tensor] for port in region.outputs]
                 torch.testing.assert_close(results, expected, msg=f"up to {last}: {{}}".format)

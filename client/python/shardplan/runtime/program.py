@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from shardplan.chunking_loops import Loop, RunLoop
 from shardplan.layout import Layout, Shape
-from shardplan.runtime.call import Rank
+from shardplan.runtime.call import Call, Rank
 from shardplan.runtime.instructions import (
     Compute,
     Convert,
@@ -26,7 +27,7 @@ from shardplan.runtime.route import Route
 from shardplan.runtime.strategy import LocalOp, bind_strategy
 from shardplan.sizes import evaluate
 from shardplan.transport.move import Move, moves_of
-from shardplan.v1 import plan_pb2
+from shardplan.v1 import chunk_pb2, plan_pb2
 
 # Gradients are reduced in buckets of this size, or of this share of all, whichever is less.
 _BUCKET_BYTES = 25 << 20
@@ -47,7 +48,7 @@ def tensor_shape(kind: plan_pb2.TensorType, symbols: Mapping[str, int]) -> Shape
     return tuple(int(evaluate(size, symbols)) for size in kind.symbolic_shape) or tuple(kind.shape)
 
 
-def operand_slot(plan: plan_pb2.Plan, operand: plan_pb2.Operand) -> int:
+def operand_slot(plan: plan_pb2.Plan, operand: plan_pb2.Operand | chunk_pb2.ChunkPort) -> int:
     if operand.redistribution < 0:
         return operand.tensor
     return len(plan.tensors) + operand.redistribution
@@ -102,7 +103,9 @@ class _Lowering:
         """The program in stretches, each with whether it is a recomputed block."""
         plan, recomputed = self._plan, set(self._plan.recomputed_blocks)
         blocks: list[tuple[bool, list[Instruction]]] = []
-        for index, node in enumerate(plan.nodes):
+        if plan.HasField("chunking"):
+            blocks.append((False, [i for step in plan.chunking.steps for i in self._chunked(step)]))
+        for index, node in enumerate(() if blocks else plan.nodes):
             repeats = node.block in recomputed
             if index == 0 or node.block != plan.nodes[index - 1].block:
                 blocks.append((repeats, []))
@@ -116,13 +119,38 @@ class _Lowering:
     def _shape(self, tensor: int) -> Shape:
         return tensor_shape(self._types[tensor], self._rank.symbols)
 
+    def _chunked(self, step: chunk_pb2.ChunkStep) -> Iterator[Instruction]:
+        plan = self._plan
+        if step.HasField("redistribution"):
+            index = step.redistribution
+            yield from self._provide(plan.redistributions[index].tensor, index)
+        elif step.HasField("node"):
+            for operand in plan.nodes[step.node].operands:
+                yield from self._provide(operand.tensor, operand.redistribution)
+            yield self._compute(step.node, plan.nodes[step.node], repeats=False)
+        else:
+            region = plan.chunking.regions[step.region]
+            for port in region.inputs:
+                yield from self._provide(port.tensor, port.redistribution)
+            yield RunLoop(
+                inputs=[operand_slot(plan, port) for port in region.inputs],
+                outputs=[port.tensor for port in region.outputs],
+                loop=Loop(plan.chunking, step.region, self._bind, self._types),
+            )
+
+    def _bind(self, index: int, adapt: Callable[[Call], None] | None = None) -> LocalOp:
+        node = self._plan.nodes[index]
+        inputs = [self._shape(operand.tensor) for operand in node.operands]
+        outputs = list(map(self._shape, node.outputs))
+        strategy = self._plan.strategies[node.strategy]
+        return bind_strategy(strategy, inputs, outputs, self._rank, adapt)
+
     def _compute(self, index: int, node: plan_pb2.PlanNode, repeats: bool) -> Compute:
         plan, strategy = self._plan, self._plan.strategies[node.strategy]
         tensors = [operand.tensor for operand in node.operands]
         key = (node.strategy, *(plan.tensors[tensor] for tensor in (*tensors, *node.outputs)))
         if key not in self._ops:
-            shapes = list(map(self._shape, tensors)), list(map(self._shape, node.outputs))
-            self._ops[key] = bind_strategy(strategy, *shapes, self._rank)
+            self._ops[key] = self._bind(index)
         inputs = [operand_slot(plan, operand) for operand in node.operands]
         return Compute(
             inputs=inputs,
