@@ -129,6 +129,9 @@ static bool connect_channel(void *context, sp_error *error)
     grpc_ssl_pem_key_cert_pair pair = {0};
     if (!sp_address_parse(channel->address, &address, error))
         return false;
+    if (strchr(address.path, ','))
+        return sp_fail(error, SP_INVALID, "gRPC cannot reach %s, whose path holds a comma",
+                       address.path);
     if (!address.path[0] && !(read_pem(arena, "SHARDPLAN_TLS_CA", &roots, error) &&
                               read_pem(arena, "SHARDPLAN_TLS_CERT", &pair.cert_chain, error) &&
                               read_pem(arena, "SHARDPLAN_TLS_KEY", &pair.private_key, error)))

@@ -176,6 +176,9 @@ sp_store *sp_store_open(const sp_store_options *options, sp_error *error)
     }
     if (!store->database.writable)
         note_problem(store, error);
+    /* A row whose size is damaged would push all the others out. */
+    if (store->status.used_bytes > options->limit_bytes)
+        sp_store_scan(store, INT64_MIN, NULL, NULL, error);
     sp_store_set_limit(store, options->limit_bytes);
     return store;
 }

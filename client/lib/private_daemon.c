@@ -110,7 +110,10 @@ static bool find_home(sp_arena *arena, home *found, sp_error *error)
     folder = usable ? real : folder;
     const bool shared = usable && is_shared_between_hosts(folder);
     const char *stem = sp_format(arena, "%s/daemon", folder);
-    if (!usable || shared || strlen(stem) + sizeof ".sock" > sizeof found->socket.path)
+    /* gRPC reads an address as a URI, and a comma as a list of them. */
+    const bool fits_address =
+        strlen(stem) + sizeof ".sock" <= sizeof found->socket.path && !strpbrk(stem, ",%?#");
+    if (!usable || shared || !fits_address)
         stem = stem_in_tmp(arena, folder, error);
     if (!stem)
         return false;

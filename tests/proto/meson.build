@@ -1,0 +1,1 @@
+test('proto', executable('proto_test', 'proto_test.c', dependencies: [messages_dep, cmocka]))

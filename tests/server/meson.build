@@ -1,0 +1,1 @@
+executable('probe_daemon', 'probe_daemon.c', dependencies: server_dep)
