@@ -8,7 +8,8 @@ subdir('shardplan/v1')
 protobuf_c = dependency('libprotobuf-c')
 proto_include = include_directories('.')
 messages_lib = static_library('sp_messages', messages,
-  files('address.c', 'from_json.c', 'message.c', 'packet.c', 'plan_check.c', 'scalar.c', 'to_json.c'),
+  files('address.c', 'from_json.c', 'message.c', 'packet.c', 'plan_check.c', 'scalar.c', 'schema.c',
+    'to_json.c'),
   dependencies: [protobuf_c, base_dep], include_directories: proto_include,
   gnu_symbol_visibility: 'hidden')
 messages_dep = declare_dependency(link_with: messages_lib, sources: generated_headers,

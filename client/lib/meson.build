@@ -7,7 +7,8 @@ client_lib = static_library('sp_client', client_sources, dependencies: client_de
   gnu_symbol_visibility: 'hidden')
 client_dep = declare_dependency(link_with: client_lib, dependencies: client_deps)
 
-libshardplan = shared_library('shardplan', 'shardplan.c', dependencies: client_dep,
+library_source = files('shardplan.c')
+libshardplan = shared_library('shardplan', library_source, dependencies: client_dep,
   gnu_symbol_visibility: 'hidden', soversion: 0, install: true, link_depends: 'exports.map',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map')
 libshardplan_dep = declare_dependency(link_with: libshardplan, include_directories: '.')

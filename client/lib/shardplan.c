@@ -1,19 +1,13 @@
 #include "client/lib/shardplan.h"
 
-#include "base/checked.h"
 #include "base/intern.h"
 #include "base/suggest.h"
 #include "client/lib/graph/graph_file.h"
 #include "client/lib/private_daemon.h"
 #include "proto/channel.h"
 #include "proto/json.h"
-#include "shardplan/v1/admin.pb-c.h"
-#include "shardplan/v1/analysis.pb-c.h"
-#include "shardplan/v1/meta.pb-c.h"
+#include "proto/schema.h"
 #include "shardplan/v1/planner.pb-c.h"
-#include "shardplan/v1/route.pb-c.h"
-#include "shardplan/v1/solver.pb-c.h"
-#include "shardplan/v1/transfer.pb-c.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -215,13 +209,9 @@ char *shardplan_plan_json(const shardplan_plan *plan, shardplan_error *error)
 
 static const ProtobufCMethodDescriptor *find_method(const job *work, sp_error *error)
 {
-    static const ProtobufCServiceDescriptor *const services[] = {
-        &shardplan__v1__admin__descriptor,  &shardplan__v1__analysis__descriptor,
-        &shardplan__v1__meta__descriptor,   &shardplan__v1__planner__descriptor,
-        &shardplan__v1__router__descriptor, &shardplan__v1__transfers__descriptor,
-    };
+    const ProtobufCServiceDescriptor *const *services = sp_schema_services;
     sp_suggestion suggestion = {work->subject ? work->subject : ""};
-    for (int i = 0; i < SP_COUNT_OF(services); i++)
+    for (int i = 0; services[i]; i++)
         for (unsigned at = 0; at < services[i]->n_methods; at++) {
             const ProtobufCMethodDescriptor *method = &services[i]->methods[at];
             const char *name =

@@ -30,7 +30,8 @@ static void json_as_people_write_it_gives_the_same_message(void **state)
     sp_error error;
     const Shardplan__V1__PlanRequest *read[2];
     for (int i = 0; i < 2; i++)
-        assert_ok(read[i] = sp_message_from_contents(*state, REQUEST, bytes_of(spellings[i]), &error),
+        assert_ok(read[i] =
+                      sp_message_from_contents(*state, REQUEST, bytes_of(spellings[i]), &error),
                   error);
     assert_int_equal(read[0]->options->memory_bytes, 1 << 30);
     assert_same_message(*state, read[0], read[1]);
@@ -67,8 +68,8 @@ static void extreme_values_survive_json(void **state)
         sp_json *json = sp_json_create(*state, false);
         sp_json_message(json, NULL, &entry, SP_WRITE_DEFAULTS);
         sp_error error;
-        const void *read =
-            sp_message_from_json(*state, entry.base.descriptor, bytes_of(sp_json_text(json)), &error);
+        const void *read = sp_message_from_json(*state, entry.base.descriptor,
+                                                bytes_of(sp_json_text(json)), &error);
         assert_ok(read, error);
         assert_same_message(*state, &entry, read);
     }

@@ -1,6 +1,7 @@
 /* The daemon with one more method, whose computation a test controls. Its request is a CacheEntry:
  * `key` names the result, `bytes` is its size, and the computation lasts while the file `summary`
- * exists. `kind` makes it "fail" or "provisional". The answer's `keep` says whether it was cached. */
+ * exists. `kind` makes it "fail" or "provisional". The answer's `keep` says whether it was cached.
+ */
 #include "daemon/server/daemon.h"
 #include "shardplan/v1/admin.pb-c.h"
 
@@ -20,7 +21,8 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
     char *contents = SP_NEW(sp_request_arena(request), char, asked->bytes);
     for (size_t i = 0, length = strlen(asked->key); i < asked->bytes && length; i++)
         contents[i] = asked->key[i % length];
-    *result = (sp_result){{contents, asked->bytes}, asked->key, !strcmp(asked->kind, "provisional")};
+    *result =
+        (sp_result){{contents, asked->bytes}, asked->key, !strcmp(asked->kind, "provisional")};
     return true;
 }
 
