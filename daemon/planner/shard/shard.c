@@ -13,8 +13,7 @@
 /* Up to this many variables the search is exact; above, it ends within GOOD_GAP of the bound. */
 enum { EXACT_VARIABLES = 64, BLOCKS_TRIED_IN_VAIN = 4 };
 static const double GOOD_GAP = 0.015, BASELINE_GAP = 0.05;
-/* Recomputation is not tried for a plan that is this near to the best without a memory limit. */
-static const double NEGLIGIBLE_GAP = 0.002;
+static const double NEGLIGIBLE_GAP = 0.001;
 static const int64_t SEARCH_WORK = 1500000000, BASELINE_WORK = 400000000;
 
 typedef struct outcome {
@@ -28,8 +27,8 @@ typedef struct search {
     const sp_shard_request *request;
     const sp_plan_settings *settings;
     const sp_model *model;
-    const sp_policy *recompute; /* by block, as the user allows; NULL if none may be */
-    SP_LIST(sp_decisions) starts;
+    const sp_policy *recompute;   /* by block, as the user allows; NULL if none may be */
+    SP_LIST(sp_decisions) starts; /* the baselines' first */
     SP_LIST(sp_baseline) baselines;
     int64_t reported_bound;
     bool limit_binds, cut_short;
@@ -135,6 +134,20 @@ static bool price_baselines(search *s, sp_error *error)
     return true;
 }
 
+/* A gain that the cost model cannot resolve is not worth an unusual plan. */
+static void prefer_baseline(search *s, const sp_problem *problem, outcome *best)
+{
+    int64_t bar = best->bound + (int64_t)(NEGLIGIBLE_GAP * (double)best->bound);
+    for (int b = 0; b < s->baselines.count && !is_exact(s); b++) {
+        const int64_t ticks =
+            sp_problem_cost(problem, sp_write_choice(s->model, s->starts.items[b]));
+        if (ticks < bar && s->baselines.items[b].peak_bytes <= s->settings->memory_bytes) {
+            best->decisions = s->starts.items[b];
+            best->ticks = bar = ticks;
+        }
+    }
+}
+
 /* The search may end within its gap while memory is left for a block or two. */
 static void keep_blocks_that_fit(search *s, const sp_problem *problem, outcome *best)
 {
@@ -157,9 +170,11 @@ static bool find_best(search *s, const bool *const *allowed, outcome *best, sp_e
     const int64_t limit = s->settings->memory_bytes;
     sp_solve_options options = {.work_budget = SEARCH_WORK};
     outcome unlimited;
-    if (!solve(s, (sp_restriction){allowed, forced_recompute(s), SP_NO_LIMIT}, options, &unlimited,
-               error))
+    const sp_problem *problem =
+        sp_pose_problem(s->model, &(sp_restriction){allowed, forced_recompute(s), SP_NO_LIMIT});
+    if (!solve_problem(s, problem, options, &unlimited, error))
         return false;
+    prefer_baseline(s, problem, &unlimited);
     *best = unlimited;
     if (!unlimited.fits)
         return true;
@@ -183,8 +198,7 @@ static bool find_best(search *s, const bool *const *allowed, outcome *best, sp_e
         *SP_PUSH(s->arena, &s->starts) = best->decisions;
 
     options.progress = report_cost_and_bound;
-    const sp_problem *problem =
-        sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, limit});
+    problem = sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, limit});
     if (!solve_problem(s, problem, options, best, error))
         return false;
     if (best->fits)

@@ -26,8 +26,13 @@ static bool refuse_node_name(sp_arena *arena, const sp_graph *graph, const char 
 
 bool sp_handle_list_strategies(sp_request *request, const void *message, sp_error *error)
 {
-    const Shardplan__V1__StrategiesRequest *asked = message;
     sp_arena *arena = sp_request_arena(request);
+    sp_bytes packed_graph;
+    const Shardplan__V1__StrategiesRequest *asked =
+        sp_graph_request_unpack(arena, &shardplan__v1__strategies_request__descriptor,
+                                *(const sp_bytes *)message, &packed_graph, error);
+    if (!asked)
+        return false;
     sp_graph_options options = sp_graph_options_decode(arena, asked->graph_options);
     options.inference = asked->inference;
     sp_mesh mesh;
@@ -35,7 +40,7 @@ bool sp_handle_list_strategies(sp_request *request, const void *message, sp_erro
     const sp_graph *graph;
     if (!sp_mesh_make(asked->mesh, asked->n_mesh, &mesh, error) ||
         !sp_cluster_decode(asked->cluster, &cluster, error) ||
-        !sp_graph_decode(arena, asked->graph, &options, &graph, error))
+        !sp_graph_parse(arena, packed_graph, &options, &graph, error))
         return false;
     const int node = sp_graph_find_node(graph, asked->node);
     if (node < 0)
@@ -54,15 +59,20 @@ bool sp_handle_list_strategies(sp_request *request, const void *message, sp_erro
 
 bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *error)
 {
-    const Shardplan__V1__VerifyRequest *asked = message;
     sp_arena *arena = sp_request_arena(request);
+    sp_bytes packed_graph;
+    const Shardplan__V1__VerifyRequest *asked =
+        sp_graph_request_unpack(arena, &shardplan__v1__verify_request__descriptor,
+                                *(const sp_bytes *)message, &packed_graph, error);
+    if (!asked)
+        return false;
     sp_decoded_options options;
     const sp_graph *graph;
     sp_plan plan;
     if (!sp_plan_check_indices(asked->plan, error) ||
         !sp_options_decode(arena, asked->plan->options, asked->graph_options, asked->plan->cluster,
                            &options, error) ||
-        !sp_graph_decode(arena, asked->graph, &options.graph, &graph, error) ||
+        !sp_graph_parse(arena, packed_graph, &options.graph, &graph, error) ||
         !sp_plan_decode(arena, asked->plan, graph, &plan, error) ||
         !sp_plan_matches_graph(arena, asked->plan, &plan, error) ||
         !sp_verify_plan(arena, &plan, NULL, error))

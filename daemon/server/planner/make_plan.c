@@ -179,10 +179,14 @@ static bool decode_mesh(const Shardplan__V1__PlanRequest *asked, sp_mesh *mesh, 
     return sp_mesh_make(&(int64_t){asked->devices}, 1, mesh, error);
 }
 
-static bool make_plan(sp_request *request, const Shardplan__V1__PlanRequest *asked, bool streams,
-                      sp_error *error)
+static bool make_plan(sp_request *request, const sp_bytes *message, bool streams, sp_error *error)
 {
     sp_arena *arena = sp_request_arena(request);
+    sp_bytes graph;
+    const Shardplan__V1__PlanRequest *asked = sp_graph_request_unpack(
+        arena, &shardplan__v1__plan_request__descriptor, *message, &graph, error);
+    if (!asked)
+        return false;
     planning *p = SP_NEW(arena, planning, 1);
     *p = (planning){asked, streams, .shard.settings = &p->options.settings};
     if (!isfinite(asked->time_limit_seconds) || asked->time_limit_seconds < 0)
@@ -190,7 +194,7 @@ static bool make_plan(sp_request *request, const Shardplan__V1__PlanRequest *ask
     if (!decode_mesh(asked, &p->shard.mesh, error) ||
         !sp_options_decode(arena, asked->options, asked->graph_options, asked->cluster, &p->options,
                            error) ||
-        !sp_graph_decode(arena, asked->graph, &p->options.graph, &p->shard.graph, error))
+        !sp_graph_parse(arena, graph, &p->options.graph, &p->shard.graph, error))
         return false;
     p->shard.pins =
         sp_resolve_pins(arena, p->shard.graph, &p->shard.mesh, p->shard.settings, error);

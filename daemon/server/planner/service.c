@@ -3,15 +3,15 @@
 
 static const sp_method methods[] = {
     {"/shardplan.v1.Planner/MakePlan", &shardplan__v1__plan_request__descriptor,
-     sp_handle_make_plan, .pure = true},
+     sp_handle_make_plan, .pure = true, .packed = true},
     {"/shardplan.v1.Planner/WatchPlan", &shardplan__v1__plan_request__descriptor,
-     sp_handle_watch_plan, .streaming = SP_SERVER_STREAM},
+     sp_handle_watch_plan, .streaming = SP_SERVER_STREAM, .packed = true},
     {"/shardplan.v1.Planner/GetPlan", &shardplan__v1__get_plan_request__descriptor,
      sp_handle_get_plan},
     {"/shardplan.v1.Planner/ListStrategies", &shardplan__v1__strategies_request__descriptor,
-     sp_handle_list_strategies, .lane = SP_LANE_SOLVE},
+     sp_handle_list_strategies, .lane = SP_LANE_SOLVE, .packed = true},
     {"/shardplan.v1.Planner/VerifyPlan", &shardplan__v1__verify_request__descriptor,
-     sp_handle_verify_plan},
+     sp_handle_verify_plan, .packed = true},
     {0},
 };
 

@@ -1,0 +1,212 @@
+"""Plans of real models, through the CLI and a real daemon."""
+
+import json
+
+import pytest
+
+GIB = 1 << 30
+SMALL_MODELS = [
+    "attention-eager",
+    "batchnorm",
+    "bert-base",
+    "gpt2",
+    "gpt2-core",
+    "gpt2-dynamic",
+    "gpt2-torch210",
+    "mlp",
+    "resnet50",
+    "t5-small",
+    "tiny-with-weights",
+    "vit-base",
+]
+CASES = [(model, mesh) for model in SMALL_MODELS for mesh in ("8", "2x4")]
+
+
+@pytest.fixture
+def plan(cli, models):
+    def make(model, mesh, *options, pins=()):
+        pinned = [word for pin in pins for word in ("--pin", pin)]
+        return cli.json("plan", models / f"{model}.pt2", "--mesh", mesh, *options, *pinned)
+
+    return make
+
+
+def assert_good(made, memory=80 * GIB):
+    assert made["fallbacks"] == []
+    assert made["peak_bytes"] <= memory
+    assert made["lower_bound_seconds"] <= made["step_seconds"] <= 1.02 * made["lower_bound_seconds"]
+    for baseline in made["baselines"].values():
+        assert baseline["fits"] == (baseline["peak_bytes"] <= memory)
+        assert not baseline["fits"] or made["step_seconds"] <= baseline["step_seconds"]
+
+
+def steps(made, tensor, key="steps"):
+    edges = [edge for edge in made["redistributions"] if edge["tensor"] == tensor]
+    return [(step["kind"], step["axes"]) for edge in edges for step in edge[key]]
+
+
+@pytest.mark.parametrize(("model", "mesh"), [*CASES, ("llama3-8b", "8x8"), ("llama3-70b", "16x8")])
+def test_every_model_gets_a_plan_near_its_bound_that_no_baseline_beats(plan, model, mesh):
+    assert_good(plan(model, mesh))
+
+
+@pytest.mark.parametrize("mesh", ["1", "3x2", "2x2x2", "2x2x2x2"])
+def test_meshes_may_be_uneven_and_have_up_to_four_axes(plan, mesh):
+    assert_good(plan("vit-base", mesh))
+
+
+def test_flops_are_two_for_each_multiply_add(plan):
+    made = plan("mlp", "2")
+    rows = made["tensors"]["x"]["shape"][:-1]
+    weights = [t["shape"] for name, t in made["tensors"].items() if name.endswith("weight")]
+    assert len(rows) >= 1
+    tokens = rows[0] * (rows[1] if len(rows) > 1 else 1)
+    assert made["flops"] == sum(2 * tokens * shape[0] * shape[1] for shape in weights)
+
+
+def test_only_as_many_blocks_are_recomputed_as_the_limit_needs(plan, cli, models):
+    tight, roomier = (plan("llama3-70b", "8x8", "--memory", size) for size in ("40GiB", "60GiB"))
+    assert_good(tight, 40 * GIB)
+    assert 0 < len(roomier["recomputed_blocks"]) < len(tight["recomputed_blocks"]) < 80
+    assert tight["peak_bytes"] > 39 * GIB
+    options = ("--mesh", "8x8", "--memory", "40GiB", "--recompute", "never")
+    refusal = cli.error("plan", models / "llama3-70b.pt2", *options)
+    assert "no plan fits 40 GiB on mesh 8x8; the smallest peak found is 7" in refusal
+    assert "activations" in refusal
+
+
+UP = "p_model_model_layers_1_mlp_up_proj_weight"
+ACTIVATIONS_BY_BATCH = ["linear*=S01RR", "silu*=S01RR"]
+
+
+def test_pins_reach_ddp_zero_and_fsdp(plan):
+    ddp = plan("llama3-8b", "8x8", pins=["*.weight=RR", "*.weight=R", *ACTIVATIONS_BY_BATCH])
+    assert steps(ddp, UP) == []
+    assert "reduce" in steps(ddp, UP, "backward_steps")[0][0]
+    assert ddp["step_seconds"] <= ddp["baselines"]["ddp"]["step_seconds"]
+
+    pins = ["*.weight=S01R", "*.weight=S01", *ACTIVATIONS_BY_BATCH]
+    zero, fsdp = (
+        plan("llama3-8b", "8x8", "--gather-again", when, pins=pins) for when in ("never", "always")
+    )
+    assert {kind for kind, _ in steps(zero, UP)} == {"gather"}
+    assert {kind for kind, _ in steps(zero, UP, "backward_steps")} == {"reduce_scatter"}
+    assert zero["step_seconds"] < fsdp["step_seconds"]
+    assert fsdp["peak_bytes"] + 10 * GIB < zero["peak_bytes"] < ddp["peak_bytes"]
+
+
+def test_pins_reach_hsdp(plan):
+    hsdp = plan("llama3-8b", "8x8", pins=["*.weight=S1R", *ACTIVATIONS_BY_BATCH])
+    assert steps(hsdp, UP) == [("gather", [1])]
+    assert steps(hsdp, UP, "backward_steps") == [("reduce_scatter", [1]), ("all_reduce", [0])]
+    assert set(hsdp["baselines"]) == {"ddp", "fsdp", "hsdp", "tp"}
+
+
+def test_pins_reach_tensor_sequence_and_vocabulary_parallelism(plan):
+    made = plan(
+        "llama3-8b",
+        "8x8",
+        pins=[
+            "*[qkvep]_proj.weight=S1R",
+            "*o_proj.weight=RS1",
+            "*down_proj.weight=RS1",
+            "*embed_tokens.weight=S1R",
+            "*lm_head.weight=S1R",
+            "scaled_dot_product_attention*=S0S1RR",
+            "linear_1[12]=S0RS1",
+            "linear_6=S0RR+P1",
+            "rsqrt*=S0S1R",
+            "embedding=S0RR+P1",
+            "linear_224=S0RS1",
+        ],
+    )
+    assert steps(made, UP) == []
+    assert steps(made, "linear_6") == [("reduce_scatter", [1])]
+    assert steps(made, "p_model_model_embed_tokens_weight") == []
+    assert steps(made, "linear_224") == []
+    assert made["step_seconds"] >= plan("llama3-8b", "8x8")["lower_bound_seconds"]
+
+
+def test_a_fused_qkv_splits_by_heads(plan):
+    made = plan("gpt2", "4", pins=["scaled_dot_product_attention*=RS0RR", "addmm=RS0{3*_}"])
+    assert made["tensors"]["addmm"]["local_shape"][1] == 3 * 768 // 4
+    assert steps(made, "addmm") == []
+
+
+def test_precision_optimizer_and_accumulation_change_memory_and_time(plan):
+    def ddp(*options):
+        return plan("bert-base", "8", "--baseline", "ddp", *options)
+
+    stock = ddp()
+    parameters = stock["memory_at_peak"]["parameters"]
+    assert stock["memory_at_peak"]["optimizer"] == pytest.approx(2 * parameters, rel=1e-3)
+    assert ddp("--optimizer", "SGD")["memory_at_peak"]["optimizer"] == 0
+    halved = ddp("--optimizer-dtype", "bf16")["memory_at_peak"]["optimizer"]
+    assert 2 * halved == stock["memory_at_peak"]["optimizer"]
+    mixed = ddp("--compute-dtype", "bfloat16")
+    assert mixed["memory_at_peak"]["parameters"] == parameters
+    assert mixed["step_seconds"] < stock["step_seconds"] / 2
+    assert ddp("--reduce-dtype", "bfloat16")["step_seconds"] < stock["step_seconds"]
+    assert 3.5 < ddp("--microbatches", "4")["step_seconds"] / stock["step_seconds"] < 4
+    assert ddp("--inference")["memory_at_peak"]["optimizer"] == 0
+
+
+def test_devices_searches_the_meshes(cli, models, plan):
+    made = cli.json("plan", models / "gpt2.pt2", "--devices", "16")
+    times = [tried["step_seconds"] for tried in made["meshes"]]
+    assert sorted(tuple(tried["mesh"]) for tried in made["meshes"]) == [
+        (2, 8),
+        (4, 4),
+        (8, 2),
+        (16,),
+    ]
+    assert times == sorted(times)
+    assert made["step_seconds"] == times[0] <= plan("gpt2", "2x8")["step_seconds"]
+
+
+def test_one_request_gives_one_plan_whatever_the_threads(start_daemon, models):
+    plans = []
+    for threads in (1, 3):
+        cli = start_daemon("--solve-threads", threads).cli
+        made = cli.json("plan", models / "t5-small.pt2", "--mesh", "2x4", "--memory", "1200MiB")
+        plans.append(json.dumps({**made, "planning_seconds": 0}))
+    assert plans[0] == plans[1]
+
+
+def test_batch_norm_lists_its_strategies(cli, models):
+    listed = cli.json(
+        "strategies", models / "batchnorm.pt2", "--node", "batch_norm", "--mesh", "2x2"
+    )
+    sync = {strategy["name"]: strategy["sync"] for strategy in listed}
+    local = ["RS0 = RS0 x S0", "S1S0 = RS0 x S0", "RS1 = RS1 x S1", "S0S1 = RS1 x S1"]
+    local += ["RS01 = RS01 x S01", *(f"{out} = RR x R" for out in ("RR", "S0R", "S1R", "S01R"))]
+    shared = ["S0R = S0R x R", "S1R = S1R x R", "S01R = S01R x R"]
+    shared += ["S0S1 = S0S1 x S1", "S1S0 = S1S0 x S0"]
+    assert [sync[name] for name in local] == [False] * 9
+    assert [sync[f"{name} WITH SYNC_BN"] for name in shared] == [True] * 5
+    assert all(s["exchanges"] and s["backward_exchanges"] for s in listed if s["sync"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--mesh", "2x0"], "--mesh"),
+        (["--mesh", "2x2x2x2x2"], "--mesh"),
+        (["--mesh", "2", "--pin", "nothing*=S0R"], "pin 'nothing*=S0R': it matches no parameter"),
+        (["--mesh", "2", "--pin", "x=S5R"], "pin 'x=S5R'"),
+        (["--mesh", "2", "--pin", "*weight=RR+P0"], "cannot be partial"),
+        (["--mesh", "2", "--memory", "1KiB"], "the smallest peak found is"),
+        (["--mesh", "2", "--optimizer", "lion"], "optimizer: 'lion' is not one of adamw"),
+        (["--mesh", "2", "--compute-dtype", "int8"], "compute_dtype: 'int8'"),
+        (["--devices", "4", "--pin", "x=RR"], "pins name mesh axes"),
+    ],
+)
+def test_bad_requests_are_refused_with_the_cause(cli, models, options, message):
+    done = cli("plan", models / "mlp.pt2", *options, status=None)
+    assert done.returncode in (1, 2)
+    assert message in done.stderr
+    assert done.stdout == ""
+
+
+def test_control_flow_is_refused_by_name(cli, models):
+    assert "cond" in cli.error("plan", models / "oddities.pt2", "--mesh", "2")
