@@ -30,12 +30,15 @@ static double nanoseconds_a_pair(const sp_routed_tensor *tensor)
 {
     static sp_layout layouts[MOST_LAYOUTS];
     const int count = list_layouts(&tensor->shape, &tensor->network->mesh, layouts);
+    static sp_route_end ends[MOST_LAYOUTS];
+    for (int index = 0; index < count; index++)
+        sp_route_end_init(&ends[index], &layouts[index], &tensor->shape, &tensor->network->mesh);
     const double start = sp_now();
     double pairs = 0;
     for (; sp_now() - start < 0.3; pairs += count * count)
         for (int from = 0; from < count; from++)
             for (int to = 0; to < count; to++)
-                sp_route_seconds(tensor, &layouts[from], &layouts[to]);
+                sp_route_seconds_between(tensor, &ends[from], &ends[to]);
     return (sp_now() - start) / pairs * 1e9;
 }
 

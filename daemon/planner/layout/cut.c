@@ -30,7 +30,7 @@ static sp_cut extend_chain(sp_cut cut, int axis, int size)
 static sp_cut cut_factor(int dim, int64_t low, int64_t high, int axis, int size)
 {
     int64_t digit_end;
-    if (sp_checked_mul(low, size, &digit_end) && high % digit_end == 0)
+    if (sp_checked_mul(low, size, &digit_end) && sp_divides(digit_end, high))
         return (sp_cut){dim, 0, size, low, digit_end, NULL, 1.0 / size};
     return extend_chain((sp_cut){dim, 0, 1, low, high}, axis, size);
 }
@@ -169,34 +169,10 @@ sp_cut sp_cut_innermost(const sp_cuts *cuts, int axis, int dim, const sp_extents
                 : cut_factor(dim, 1, shape->size[dim], axis, mesh->size[axis]);
 }
 
-static bool same_sections(const sp_layout *a, const sp_layout *b)
+bool sp_same_sections(const sp_layout *a, const sp_layout *b)
 {
-    if (!a || !b)
-        return a == b;
-    return a->section_dim == b->section_dim && a->section_count == b->section_count &&
+    return a && b && a->section_dim == b->section_dim && a->section_count == b->section_count &&
            memcmp(a->section, b->section, sizeof a->section) == 0;
-}
-
-static bool same_factor(const sp_cut *a, const sp_cut *b)
-{
-    return a->dim == b->dim && a->low == b->low && a->high == b->high &&
-           same_sections(a->sections, b->sections);
-}
-
-bool sp_cut_equal(const sp_cut *a, const sp_cut *b)
-{
-    return a->chain == b->chain && same_factor(a, b);
-}
-
-bool sp_cut_apart(const sp_cut *a, const sp_cut *b)
-{
-    if (a->dim != b->dim)
-        return true;
-    if (a->sections || b->sections)
-        return false;
-    if (a->high <= b->low)
-        return b->low % a->high == 0;
-    return b->high <= a->low && a->low % b->high == 0;
 }
 
 static bool comes_before_in_chain(const sp_cut *earlier, const sp_cut *cut)
@@ -204,10 +180,10 @@ static bool comes_before_in_chain(const sp_cut *earlier, const sp_cut *cut)
     unsigned chain = cut->chain >> LINK_BITS;
     while (chain > earlier->chain)
         chain >>= LINK_BITS;
-    return chain && chain == earlier->chain && same_factor(earlier, cut);
+    return chain && chain == earlier->chain && sp_cut_same_factor(earlier, cut);
 }
 
-bool sp_cuts_admit(const sp_cuts *cuts, const sp_cut *cut)
+bool sp_cuts_admit_uneven(const sp_cuts *cuts, const sp_cut *cut)
 {
     const unsigned parent = cut->chain >> LINK_BITS;
     bool has_parent = !parent;

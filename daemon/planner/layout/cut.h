@@ -1,5 +1,5 @@
 /* Cuts: a layout's splits, one for each mesh axis, in a form that can be compared and recombined.
- * Private to this folder.
+ * Other folders use them only through route.h.
  *
  * Read an index into a dimension as a number in mixed radix. An axis of size k that splits evenly
  * picks one digit of it, whatever the other axes do: the digit that takes the product of the
@@ -35,12 +35,51 @@ sp_layout sp_cuts_layout(const sp_cuts *cuts, const sp_layout *partials, const s
 /* The cut that `axis` makes inside all that `cuts` have on `dim`. */
 sp_cut sp_cut_innermost(const sp_cuts *cuts, int axis, int dim, const sp_extents *shape,
                         const sp_mesh *mesh);
+/* The rare cases of the functions below, which are inline because plans price millions of routes.
+ */
+bool sp_same_sections(const sp_layout *a, const sp_layout *b);
+bool sp_cuts_admit_uneven(const sp_cuts *cuts, const sp_cut *cut);
+
+static inline bool sp_cut_same_factor(const sp_cut *a, const sp_cut *b)
+{
+    return ((a->dim == b->dim) & (a->low == b->low) & (a->high == b->high)) &&
+           (a->sections == b->sections || sp_same_sections(a->sections, b->sections));
+}
+
 /* Whether they send each element to the same coordinate. */
-bool sp_cut_equal(const sp_cut *a, const sp_cut *b);
+static inline bool sp_cut_equal(const sp_cut *a, const sp_cut *b)
+{
+    return a->chain == b->chain && sp_cut_same_factor(a, b);
+}
+
+/* Sizes are mostly powers of two, which need no division. */
+static inline bool sp_divides(int64_t divisor, int64_t number)
+{
+    return divisor & (divisor - 1) ? number % divisor == 0 : !(number & (divisor - 1));
+}
+
 /* Whether they cut different factors, so that neither says anything about the other. */
-bool sp_cut_apart(const sp_cut *a, const sp_cut *b);
+static inline bool sp_cut_apart(const sp_cut *a, const sp_cut *b)
+{
+    if (a->dim != b->dim)
+        return true;
+    if (a->sections || b->sections)
+        return false;
+    if (a->high <= b->low)
+        return sp_divides(a->high, b->low);
+    return b->high <= a->low && sp_divides(b->high, a->low);
+}
+
 /* Whether `cut`, from another layout, can join these with its meaning and theirs unchanged. */
-bool sp_cuts_admit(const sp_cuts *cuts, const sp_cut *cut);
+static inline bool sp_cuts_admit(const sp_cuts *cuts, const sp_cut *cut)
+{
+    if (cut->chain)
+        return sp_cuts_admit_uneven(cuts, cut);
+    SP_EACH_AXIS (axis, cuts->split)
+        if (!sp_cut_apart(cuts->axis[axis], cut))
+            return false;
+    return true;
+}
 
 static inline void sp_cuts_add(sp_cuts *cuts, int axis, const sp_cut *cut)
 {

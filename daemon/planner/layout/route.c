@@ -6,7 +6,6 @@
  * few drafts have to be compared, and they are priced on cuts, without building layouts. */
 #include "daemon/planner/layout/route.h"
 
-#include "daemon/planner/layout/cut.h"
 #include "daemon/planner/layout/traffic.h"
 
 #include "base/checked.h"
@@ -35,7 +34,6 @@ typedef struct route_search {
     /* `to`, with the axes that become partial still as they arrive at that last step. */
     sp_cuts goal;
     sp_axis_set reduced, made_partial;
-    sp_cut from_storage[SP_MAX_AXES], to_storage[SP_MAX_AXES];
     sp_cut scatter_storage[SP_MAX_AXES], goal_storage[SP_MAX_AXES];
     route_draft drafts[2];
 } route_search;
@@ -166,7 +164,8 @@ static void move(const route_search *search, route_draft *draft)
     }
     /* The busiest rank either receives its new shard or sends its old one to all who want it. */
     const double sent = held * search->groups[undone & ~made].size;
-    const double busiest = fmax(wanted, fmin(sent, wanted * group->size));
+    const double most = wanted * group->size;
+    const double busiest = sent < wanted ? wanted : sent < most ? sent : most;
     double seconds = exchanges_evenly(now, goal, undone, made)
                          ? busiest * (1 - 1.0 / group->size) / group->all_to_all_bytes_per_second
                          : busiest / group->direct_bytes_per_second;
@@ -246,17 +245,16 @@ static bool sort_partials(route_search *search, const sp_layout *from, const sp_
 
 /* NULL if there is no route. */
 static const route_draft *cheapest_draft(route_search *search, const sp_routed_tensor *tensor,
-                                         const sp_layout *from, const sp_layout *to)
+                                         const sp_route_end *from, const sp_route_end *to)
 {
-    const sp_mesh *mesh = &tensor->network->mesh;
     search->tensor = tensor;
     search->groups = tensor->network->group;
     search->bytes = tensor->element_bytes;
     for (int dim = 0; dim < tensor->shape.rank; dim++)
         search->bytes *= (double)tensor->shape.size[dim];
-    search->from = sp_cuts_of(from, &tensor->shape, mesh, search->from_storage);
-    search->to = sp_cuts_of(to, &tensor->shape, mesh, search->to_storage);
-    if (!sort_partials(search, from, to))
+    search->from = from->cuts;
+    search->to = to->cuts;
+    if (!sort_partials(search, from->layout, to->layout))
         return NULL;
 
     route_draft *draft = &search->drafts[0];
@@ -277,11 +275,28 @@ static const route_draft *cheapest_draft(route_search *search, const sp_routed_t
     return draft;
 }
 
-double sp_route_seconds(const sp_routed_tensor *tensor, const sp_layout *from, const sp_layout *to)
+void sp_route_end_init(sp_route_end *end, const sp_layout *layout, const sp_extents *shape,
+                       const sp_mesh *mesh)
+{
+    end->layout = layout;
+    end->cuts = sp_cuts_of(layout, shape, mesh, end->storage);
+}
+
+__attribute__((flatten)) double sp_route_seconds_between(const sp_routed_tensor *tensor,
+                                                         const sp_route_end *from,
+                                                         const sp_route_end *to)
 {
     route_search search;
     const route_draft *draft = cheapest_draft(&search, tensor, from, to);
     return draft ? draft->seconds : INFINITY;
+}
+
+double sp_route_seconds(const sp_routed_tensor *tensor, const sp_layout *from, const sp_layout *to)
+{
+    sp_route_end start, end;
+    sp_route_end_init(&start, from, &tensor->shape, &tensor->network->mesh);
+    sp_route_end_init(&end, to, &tensor->shape, &tensor->network->mesh);
+    return sp_route_seconds_between(tensor, &start, &end);
 }
 
 /* Whether each factor that `a` splits evenly is split as many ways by `b`. */
@@ -323,12 +338,15 @@ static int64_t step_elements(const sp_step *step, const sp_layout *from, const s
 bool sp_route_find(const sp_routed_tensor *tensor, const sp_layout *from, const sp_layout *to,
                    sp_route *route)
 {
-    route_search search;
-    const route_draft *draft = cheapest_draft(&search, tensor, from, to);
-    if (!draft)
-        return false;
     const sp_extents *shape = &tensor->shape;
     const sp_mesh *mesh = &tensor->network->mesh;
+    sp_route_end start, end;
+    sp_route_end_init(&start, from, shape, mesh);
+    sp_route_end_init(&end, to, shape, mesh);
+    route_search search;
+    const route_draft *draft = cheapest_draft(&search, tensor, &start, &end);
+    if (!draft)
+        return false;
     *route = (sp_route){.step_count = draft->step_count, .seconds = draft->seconds};
     for (int index = 0; index < draft->step_count; index++) {
         const draft_step *drafted = &draft->steps[index];

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/planner/cost/cluster.h"
-#include "daemon/planner/layout/layout.h"
+#include "daemon/planner/layout/cut.h"
 
 enum { SP_MAX_STEPS = 6 };
 
@@ -42,6 +42,19 @@ typedef struct sp_routed_tensor {
  * False if there is none: `to` has a partial other than a sum that `from` lacks. */
 bool sp_route_find(const sp_routed_tensor *tensor, const sp_layout *from, const sp_layout *to,
                    sp_route *route);
-/* Exactly that route's seconds, or INFINITY, without its steps and bytes. The planner asks this
- * millions of times, so its time does not grow with the mesh. */
+/* Exactly that route's seconds, or INFINITY, without its steps and bytes. */
 double sp_route_seconds(const sp_routed_tensor *tensor, const sp_layout *from, const sp_layout *to);
+
+/* A layout made ready for pricing many routes. It points into itself and to the layout, so neither
+ * may move. */
+typedef struct sp_route_end {
+    const sp_layout *layout;
+    sp_cuts cuts;
+    sp_cut storage[SP_MAX_AXES];
+} sp_route_end;
+
+void sp_route_end_init(sp_route_end *end, const sp_layout *layout, const sp_extents *shape,
+                       const sp_mesh *mesh);
+/* sp_route_seconds, several times faster. The planner asks this millions of times. */
+double sp_route_seconds_between(const sp_routed_tensor *tensor, const sp_route_end *from,
+                                const sp_route_end *to);

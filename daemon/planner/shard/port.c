@@ -35,7 +35,8 @@ const sp_placed *sp_place(sp_port_table *table, sp_shape_layouts *home, const sp
     if (!*known) {
         const sp_placed fresh = {normal, home, home->layouts.keys.count - 1,
                                  sp_layout_local_elements(&normal, &home->shape, mesh)};
-        *known = sp_copy(table->arena, &fresh, 1, sizeof fresh);
+        sp_placed *placed = *known = sp_copy(table->arena, &fresh, 1, sizeof fresh);
+        sp_route_end_init(&placed->end, &placed->layout, &home->shape, mesh);
     }
     return *known;
 }
@@ -84,6 +85,6 @@ double sp_price(sp_route_prices *prices, const sp_placed *from, const sp_placed 
         *row = SP_NEW(prices->arena, double, prices->count);
     double *seconds = &(*row)[to->number];
     if (*seconds == 0)
-        *seconds = sp_route_seconds(&prices->tensor, &from->layout, &to->layout);
+        *seconds = sp_route_seconds_between(&prices->tensor, &from->end, &to->end);
     return *seconds;
 }

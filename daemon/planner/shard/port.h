@@ -14,6 +14,7 @@ typedef struct sp_placed {
     sp_shape_layouts *home;
     int number;       /* among its shape's layouts */
     int64_t elements; /* on the fullest device */
+    sp_route_end end;
 } sp_placed;
 
 struct sp_shape_layouts {
