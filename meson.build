@@ -21,7 +21,7 @@ shardpland = executable('shardpland', 'daemon/server/main.c', dependencies: serv
   install: true)
 worker = executable('shardplan-worker', 'gpu/worker/main.c', dependencies: worker_dep,
   install: true)
-alias_target('programs', shardplan, shardpland, worker, engine_lib)
+alias_target('programs', shardplan, shardpland, worker, engine_lib, libshardplan)
 subdir('daemon/packaging')
 
 if get_option('tests')

@@ -11,7 +11,7 @@ BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkgconf protobuf-c-compiler prot
 PYTHON_PACKAGES=(ca-certificates python3-venv)
 # torch.compile needs g++ and Python's headers.
 TEST_PACKAGES=("${PYTHON_PACKAGES[@]}" clang g++ iproute2 libclang-rt-14-dev openssl procps
-    prometheus python3-dev sqlite3 systemd)
+    python3-dev sqlite3 systemd)
 LINT_PACKAGES=("${PYTHON_PACKAGES[@]}" clang-format clang-tidy git shellcheck)
 
 # For the builds with sanitizers.

@@ -44,7 +44,8 @@ finish() {
     awk '{ passed += $1; failed += $2; skipped += $3 }
         $2 { $1 = $2 = $3 = ""; sub(/^ +/, ""); print "FAILED: " $0 }
         END {
-            print passed " passed, " failed " failed" (skipped ? ", " skipped " skipped" : "")
+            if (skipped) print skipped " skipped"
+            print passed " passed, " failed " failed"
             exit failed != 0
         }' "$SHARDPLAN_RESULTS/counts"
 }
