@@ -100,7 +100,7 @@ install_python() {
 # configure FOLDER OPTIONS...
 configure() {
     [[ -f $1/build.ninja ]] && return
-    quietly meson setup "$@" "$ROOT" || die "cannot configure $1"
+    quietly meson setup "${@:2}" "$1" "$ROOT" || die "cannot configure $1"
 }
 
 # compile FOLDER TARGETS...
