@@ -141,6 +141,21 @@ static bool expect_unknown(sp_graph_builder *builder, const sp_source_node *sour
     return false;
 }
 
+/* A user's rule learns its results' dtypes, and sizes that no operand has, from the export. */
+static bool offer_recorded(sp_graph_builder *builder, const sp_draft_call *draft, sp_call *call)
+{
+    const sp_source_node *source = draft->source;
+    if (!draft->op->user_rule || !source)
+        return true;
+    sp_meta *metas = SP_NEW(builder->scratch, sp_meta, source->result_count);
+    call->recorded = metas;
+    for (int i = 0; i < source->result_count; i++)
+        if (source->results[i].meta &&
+            !sp_build_read_meta(builder, source->results[i].meta, &metas[call->recorded_count++]))
+            return false;
+    return true;
+}
+
 static const inference *infer_by_rule(sp_graph_builder *builder, const sp_draft_call *draft)
 {
     start_key(builder, draft->op, draft->arguments, draft->argument_count);
@@ -157,7 +172,7 @@ static const inference *infer_by_rule(sp_graph_builder *builder, const sp_draft_
     sp_call call;
     sp_inferred inferred = {0};
     const bool done =
-        bind(builder, draft, draft->op->op, made, &call) &&
+        bind(builder, draft, draft->op->op, made, &call) && offer_recorded(builder, draft, &call) &&
         sp_op_infer(builder->arena, builder->symbols, &call, &inferred, builder->error) &&
         settle(builder, draft, &inferred, made);
     sp_symbols_expect_unknown(builder->symbols, NULL);
@@ -176,6 +191,15 @@ static bool no_rule(sp_graph_builder *builder, const char *op, const char *probl
                    sp_suggestion_text(builder->arena, &suggestion));
 }
 
+static bool restore_dtype(sp_graph_builder *builder, const sp_draft_call *draft, int operand)
+{
+    const sp_source_meta *recorded = draft->objects[operand]->recorded;
+    if (recorded && builder->options.compute_dtype)
+        draft->operands[operand] =
+            sp_build_cast(builder, draft->operands[operand], recorded->dtype);
+    return draft->operands[operand] >= 0;
+}
+
 /* Recorded meta holds only for the operands that it was recorded with. */
 static bool restore_operand(sp_graph_builder *builder, const sp_draft_call *draft, int operand)
 {
@@ -191,10 +215,7 @@ static bool restore_operand(sp_graph_builder *builder, const sp_draft_call *draf
                            " in dimension %d of operand %d, not %" PRId64,
                            draft->op->name, recorded->dim[i].value, i, operand,
                            shape->dim[i].value);
-    if (builder->options.compute_dtype)
-        draft->operands[operand] =
-            sp_build_cast(builder, draft->operands[operand], recorded->dtype);
-    return draft->operands[operand] >= 0;
+    return restore_dtype(builder, draft, operand);
 }
 
 static bool read_recorded(sp_graph_builder *builder, const sp_draft_call *draft,
@@ -279,6 +300,10 @@ static const inference *infer(sp_graph_builder *builder, const sp_draft_call *dr
 {
     if (!draft->op->op || draft->op->role == SP_ROLE_IN_PLACE)
         return infer_by_record(builder, draft);
+    /* A user's op runs in the dtypes that it was exported with, as one without a rule does. */
+    for (int i = 0; draft->op->user_rule && draft->source && i < draft->operand_count; i++)
+        if (!restore_dtype(builder, draft, i))
+            return NULL;
     const inference *made = infer_by_rule(builder, draft);
     return made || !draft->source ? made : infer_again(builder, draft);
 }

@@ -4,6 +4,8 @@
 #include <ctype.h>
 #include <string.h>
 
+enum { MAX_DIGITS = 18 };
+
 typedef struct parser {
     sp_arena *arena;
     const char *text, *at;
@@ -30,14 +32,18 @@ static bool fail(parser *p, const char *problem)
 static bool read_label(parser *p, sp_dim_factors *dim)
 {
     sp_equation *equation = p->equation;
-    const bool whole = p->words && eat(p, "!");
-    if (!isalpha((unsigned char)*p->at))
+    const bool marked = p->words && eat(p, "!");
+    const size_t digits = p->words ? strspn(p->at, "0123456789") : 0;
+    const bool whole = marked || digits;
+    if (!digits && !isalpha((unsigned char)*p->at))
         return fail(p, "a letter is expected");
-    size_t length = 1;
-    while (p->words && (isalnum((unsigned char)p->at[length]) || p->at[length] == '_'))
+    size_t length = digits ? digits : 1;
+    while (p->words && !digits && (isalnum((unsigned char)p->at[length]) || p->at[length] == '_'))
         length++;
+    if (digits > MAX_DIGITS)
+        return fail(p, "a size is too large");
     const char *name = sp_strndup(p->arena, p->at, length);
-    int label = 0;
+    int label = digits ? equation->label_count : 0; /* equal numbers have nothing in common */
     while (label < equation->label_count && strcmp(equation->labels[label], name) != 0)
         label++;
     if (label == SP_MAX_LABELS || dim->count == SP_MAX_RANK)
@@ -62,8 +68,6 @@ static bool read_dim(parser *p, sp_term *term)
         *dim = (sp_dim_factors){1, {SP_ELLIPSIS}};
         return true;
     }
-    if (p->words && eat(p, "1"))
-        return true;
     if (!p->words || !eat(p, "("))
         return read_label(p, dim);
     while (!eat(p, ")"))
@@ -85,6 +89,8 @@ bool sp_equation_parse(sp_arena *arena, const char *text, bool words, sp_equatio
                               : SP_PUSH(arena, &equation->operands);
         else if (!in_outputs && eat(&p, "->"))
             term = SP_PUSH(arena, &equation->outputs);
+        else if (words && !in_outputs && term->count == 0 && eat(&p, "+"))
+            term->is_added = true;
         else if (!*p.at)
             return true;
         else if (!read_dim(&p, term))

@@ -10,17 +10,18 @@ typedef struct sp_term {
     int count;
     sp_dim_factors dim[SP_MAX_RANK + 1];
     bool has_ellipsis;
+    bool is_added; /* marked with + */
 } sp_term;
 
 typedef struct sp_equation {
     SP_LIST(sp_term) operands, outputs;
     int label_count;
     const char *labels[SP_MAX_LABELS];
-    uint64_t whole; /* the labels marked with ! */
+    uint64_t whole; /* the labels marked with !, and those that are numbers */
 } sp_equation;
 
-/* With `words`, labels are words between spaces, and ( ) and ! are allowed; otherwise they are
- * letters. Without "->" there are no outputs. */
+/* With `words`, labels are words or numbers between spaces, and ( ) ! + are allowed;
+ * otherwise they are letters. Without "->" there are no outputs. */
 bool sp_equation_parse(sp_arena *arena, const char *text, bool words, sp_equation *equation,
                        sp_error *error);
 /* Bit l: the term has label l. */

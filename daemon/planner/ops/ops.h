@@ -22,6 +22,9 @@ typedef struct sp_call {
     const sp_argument *arguments;
     const sp_meta *const *operands;
     bool grad_enabled;
+    /* The results' metas as an export recorded them, if it did. Only users' rules read them. */
+    int recorded_count;
+    const sp_meta *recorded;
 } sp_call;
 
 typedef struct sp_inferred {

@@ -48,7 +48,7 @@ static sp_size window_count(sp_builder *b, sp_size size, int i, bool pads_half)
     const sp_size padding = sp_arg_spatial(b, "padding", spatial, 0, zeros)[i];
     const sp_size dilation = sp_arg_spatial(b, "dilation", spatial, 1, ones)[i];
     const sp_size window = sp_plus(b, sp_times(b, dilation, sp_minus(b, kernel[i], one)), one);
-    sp_require(b, !pads_half || padding.value <= kernel[i].value / 2,
+    sp_require(b, !pads_half || sp_at_most(b, sp_plus(b, padding, padding), kernel[i]),
                "padding must be at most half the kernel's size");
     const sp_size room = sp_minus(b, sp_plus(b, size, sp_plus(b, padding, padding)), window);
     const bool rounds_up = sp_arg_flag(b, "ceil_mode");
@@ -97,7 +97,7 @@ static void adaptive_pool_rule(sp_builder *b)
     /* An average over everything runs as a mean, which takes any batch and saves nothing. */
     bool is_mean = b->variant & MAY_BE_MEAN;
     for (int i = 0; i < spatial; i++)
-        is_mean = is_mean && sp_always(sizes[i], 1);
+        is_mean = is_mean && sp_is(b, sizes[i], 1);
     const bool any_batch = is_mean && spatial > 1;
     sp_require_rank(b, x, spatial + !any_batch, any_batch ? SP_MAX_RANK : spatial + 2);
     if (is_mean)
@@ -137,7 +137,7 @@ static void upsample_rule(sp_builder *b)
     for (int i = 0; i < spatial; i++) {
         sizes[i] =
             by_scale ? scaled_size(b, x->size[2 + i], &scales->list.items[i]) : output_size(b)[i];
-        sp_require(b, sizes[i].value > 0, "the result's spatial sizes must be positive");
+        sp_require(b, sp_at_least(b, sizes[i], 1), "the result's spatial sizes must be positive");
     }
     resample(b, x, sizes, 1);
     sp_rule_linear(b, x);

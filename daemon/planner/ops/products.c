@@ -224,6 +224,17 @@ static void split_in_blocks(sp_builder *b, int factor, int block, sp_tensor *con
                 sp_rule_bind(users[i], d, within);
 }
 
+/* Whether the matrices lie by rows or by columns is not known here, so either will do. */
+static void require_aligned(sp_builder *b, const sp_tensor *t, int block)
+{
+    bool aligned = false;
+    for (int d = t->rank - 1; d >= t->rank - 2 && !aligned; d--)
+        aligned =
+            t->size[d].value > 0 && sp_size_divides(b->symbols, sp_constant(block), t->size[d]);
+    sp_require(b, aligned, "the rows or the columns of %s must take a multiple of 16 bytes",
+               t->name);
+}
+
 /* One matrix product for each group. A 3-D operand has a matrix a group; `offs` cuts a 2-D one
  * into groups, along the dimension that the other operand's matrices do not share. */
 static void grouped_rule(sp_builder *b)
@@ -236,12 +247,8 @@ static void grouped_rule(sp_builder *b)
                "self must be bfloat16, float16 or float32");
     sp_require_same_dtype(b, w, x);
     const int block = 16 / sp_dtype_bytes(x->dtype);
-    for (int i = 0; i < 2; i++) {
-        const sp_tensor *t = i ? w : x;
-        const int64_t rows = t->size[t->rank - 2].value, columns = t->size[t->rank - 1].value;
-        sp_require(b, sp_max(columns, 1) % block == 0 || sp_max(rows, 1) % block == 0,
-                   "the rows or the columns of %s must take a multiple of 16 bytes", t->name);
-    }
+    require_aligned(b, x, block);
+    require_aligned(b, w, block);
     sp_require(b, (ends != NULL) == (x->rank == 2 || w->rank == 2),
                "offs must be given if, and only if, an operand has 2 dimensions");
     sp_require(b, !ends || ends->dtype == SP_INT32, "offs must be int32");

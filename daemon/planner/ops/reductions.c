@@ -235,6 +235,8 @@ static void logsumexp_rule(sp_builder *b)
 static void histogram_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype);
+    sp_arg_int(b, "min"); /* for the guards, if the limits are symbolic */
+    sp_arg_int(b, "max");
     const double low = sp_arg_real(b, "min"), high = sp_arg_real(b, "max");
     sp_require(b, sp_arg_size(b, "bins").value > 0, "bins must be positive");
     sp_require(b, low <= high, "min must not be above max");

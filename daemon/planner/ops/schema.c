@@ -10,12 +10,6 @@
 #define KIND(name) (1U << SP_ARG_##name)
 #define NUMBERS (KIND(BOOL) | KIND(INT) | KIND(FLOAT))
 
-struct sp_parameter_type {
-    const char *name, *described;
-    sp_argument_kind kind;
-    unsigned accepted;
-};
-
 static const sp_parameter_type types[] = {
     {"Tensor", "a tensor", SP_ARG_TENSOR, KIND(TENSOR) | NUMBERS},
     {"Scalar", "a number", SP_ARG_NONE, NUMBERS},

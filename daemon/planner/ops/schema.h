@@ -5,7 +5,11 @@
 
 enum { SP_MAX_PARAMETERS = 16 };
 
-typedef struct sp_parameter_type sp_parameter_type;
+typedef struct sp_parameter_type {
+    const char *name, *described;
+    sp_argument_kind kind;
+    unsigned accepted; /* bit k: an argument of kind k */
+} sp_parameter_type;
 
 typedef struct sp_parameter {
     char name[24];

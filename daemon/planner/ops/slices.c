@@ -176,12 +176,13 @@ static sp_size padded_size(sp_builder *b, pad_mode mode, sp_size size, const sp_
         sp_require(b, fits, "a padding of %s is too wide for a dimension of %s",
                    sp_show(b, pad[side]), sp_show(b, size));
     }
-    const int64_t kept = sp_plus(b, sp_plus(b, size, sp_constant(sp_min(pad[0].value, 0))),
-                                 sp_constant(sp_min(pad[1].value, 0)))
-                             .value;
-    sp_require(b, mode != PAD_CONSTANT || kept >= 0, "the padding cuts more than the %s elements",
-               sp_show(b, size));
-    return sp_plus(b, size, sp_plus(b, pad[0], pad[1]));
+    sp_size kept = size;
+    for (int side = 0; side < 2 && mode == PAD_CONSTANT; side++)
+        kept = sp_at_least(b, pad[side], 0) ? kept : sp_plus(b, kept, pad[side]);
+    const sp_size padded = sp_plus(b, size, sp_plus(b, pad[0], pad[1]));
+    sp_require(b, sp_at_least(b, mode == PAD_CONSTANT ? kept : padded, 0),
+               "the padding cuts more than the %s elements", sp_show(b, size));
+    return padded;
 }
 
 static void pad_rule(sp_builder *b)
@@ -254,7 +255,7 @@ static void roll_rule(sp_builder *b)
     sp_require(b, x->rank > 0 || dims.count == 0, "self has no dimensions to roll along");
     sp_dim_set rolled = dims.count ? 0 : SP_ALL_DIMS;
     for (int i = 0; i < dims.count && !sp_tensor_is_empty(x); i++)
-        rolled |= 1U << sp_wrap_dim(b, dims.at[i].value, x->rank);
+        rolled |= 1U << sp_wrap_dim(b, sp_size_fix(b->symbols, dims.at[i]), x->rank);
     sp_rule_along(b, x, x->dtype, sp_tensor_is_empty(x) ? SP_ALL_DIMS : rolled, SP_FACTOR_WHOLE);
     sp_rule_linear(b, x);
 }

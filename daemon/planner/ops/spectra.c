@@ -29,7 +29,7 @@ static signal read_signal(sp_builder *b, const sp_tensor *x)
             length = sp_arg_given(b, "last_dim_size")
                          ? sp_arg_size(b, "last_dim_size")
                          : sp_times(b, sp_constant(2), sp_minus(b, length, sp_constant(1)));
-        sp_require(b, length.value > 0, "the signal must have at least one point");
+        sp_require(b, sp_at_least(b, length, 1), "the signal must have at least one point");
         s.dims |= 1U << dim;
         s.length[dim] = length;
     }
@@ -83,7 +83,7 @@ static void short_time_rule(sp_builder *b)
     const sp_size width = sp_arg_given(b, "win_length") ? sp_arg_size(b, "win_length") : points;
     sp_require(b, points.value > 0 && sp_at_most(b, points, time),
                "n_fft must be from 1 to the signal's %s points", sp_show(b, time));
-    sp_require(b, hop.value > 0, "hop_length must be positive");
+    sp_require(b, sp_at_least(b, hop, 1), "hop_length must be positive");
     sp_require_size(b, window, 0, width);
     const sp_dtype given = sp_result_type(b, (sp_tensor *[]){x, window}, 2);
     const bool is_real = sp_dtype_class_of(given) != SP_COMPLEX;

@@ -2,6 +2,7 @@
 #include "daemon/planner/ops/equation.h"
 
 #include <ctype.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* In these rules a label's number is its factor's; the ellipsis's factors come after. */
@@ -102,48 +103,114 @@ static sp_factor_set classify_factors(sp_builder *b, uint64_t whole)
     return summed;
 }
 
-static void user_rule(sp_builder *b)
+/* A number is its own size. A name that only results have takes the size that was recorded. */
+static void size_labels(sp_builder *b, labelling *l, sp_tensor *const *operands)
+{
+    const sp_equation *equation = b->call->op->equation;
+    for (int label = 0; label < equation->label_count; label++) {
+        const char *name = equation->labels[label];
+        const bool is_number = isdigit((unsigned char)*name);
+        sp_rule_factor(b, sp_constant(is_number ? strtoll(name, NULL, 10) : 1), SP_FACTOR_PASS);
+        l->sized |= is_number ? sp_only(label) : 0;
+    }
+    for (int round = 0; round <= equation->label_count; round++)
+        for (int i = 0; i < equation->operands.count; i++)
+            learn_sizes(b, l, &equation->operands.items[i], operands[i]);
+    for (int i = 0; i < b->call->recorded_count; i++) {
+        const sp_shape *shape = &b->call->recorded[i].shape;
+        sp_tensor recorded = {"the recorded result", shape->rank};
+        memcpy(recorded.size, shape->dim, sizeof recorded.size);
+        learn_sizes(b, l, &equation->outputs.items[i], &recorded);
+    }
+    for (int label = 0; label < equation->label_count; label++)
+        sp_require(b, l->sized & sp_only(label), "no tensor tells the size of '%s' in its rule",
+                   equation->labels[label]);
+}
+
+static void check_against_record(sp_builder *b, const sp_tensor *y, const sp_shape *recorded)
+{
+    bool agrees = y->rank == recorded->rank;
+    for (int d = 0; agrees && d < y->rank; d++)
+        agrees =
+            y->size[d].expr || recorded->dim[d].expr || y->size[d].value == recorded->dim[d].value;
+    sp_require(b, agrees, "its rule gives the result %s, but the graph records another shape",
+               sp_tensor_shape_text(b, y));
+}
+
+/* An operand without a summed label would count on every rank, unless it is a bias marked so. */
+static void bind_sums(sp_builder *b, sp_tensor *const *operands, sp_factor_set summed)
+{
+    const sp_equation *equation = b->call->op->equation;
+    int multiplied = 0;
+    for (int i = 0; i < equation->operands.count; i++) {
+        const sp_factor_set lacked = summed & ~sp_rule_factors_of(operands[i]);
+        const bool is_added = equation->operands.items[i].is_added;
+        multiplied += !is_added;
+        if (is_added)
+            sp_rule_add_once(b, operands[i], lacked);
+        else
+            sp_rule_keep_whole(b, lacked);
+    }
+    if (summed && multiplied > 1)
+        sp_rule_count_flops(b, SP_ALL_FACTORS);
+}
+
+/* The operands, named as their arguments are. */
+static sp_tensor **name_operands(sp_builder *b)
 {
     const sp_equation *equation = b->call->op->equation;
     const int count = b->call->operand_count;
     sp_require(b, equation->operands.count == count,
                "its rule names %d tensors, but it is given %d", equation->operands.count, count);
-    labelling l = {.batch.name = "the ellipsis"};
     sp_tensor **operands = SP_NEW(b->arena, sp_tensor *, count);
+    for (int i = 0; i < b->call->argument_count; i++) {
+        const sp_argument *argument = &b->call->arguments[i];
+        if (argument->kind == SP_ARG_TENSOR && argument->name && *argument->name)
+            operands[argument->operand] = sp_arg_at(b, i);
+    }
     for (int i = 0; i < count; i++) {
+        if (operands[i])
+            continue;
+        sp_require(b, !equation->operands.items[i].is_added,
+                   "operand %d is marked with +, so it must be an argument with a name", i);
         operands[i] = &b->operands[i];
         operands[i]->name = sp_format(b->arena, "operand %d", i);
     }
-    for (int label = 0; label < equation->label_count; label++)
-        sp_rule_factor(b, sp_constant(1), SP_FACTOR_PASS);
-    for (int round = 0; round <= equation->label_count; round++)
-        for (int i = 0; i < count; i++)
-            learn_sizes(b, &l, &equation->operands.items[i], operands[i]);
-    for (int label = 0; label < equation->label_count; label++)
-        sp_require(b, l.sized & sp_only(label), "no operand tells the size of '%s' in its rule",
-                   equation->labels[label]);
+    return operands;
+}
 
+static void user_rule(sp_builder *b)
+{
+    const sp_equation *equation = b->call->op->equation;
+    const int count = b->call->operand_count, recorded = b->call->recorded_count;
+    sp_require(b, !recorded || recorded == equation->outputs.count,
+               "its rule names %d results, but it has %d", equation->outputs.count, recorded);
+    sp_tensor **operands = name_operands(b);
+    labelling l = {.batch.name = "the ellipsis"};
+    size_labels(b, &l, operands);
+
+    sp_factor_set given = 0;
     bool has_batch = false;
     for (int i = 0; i < count; i++) {
         bind_operand(b, &l, &equation->operands.items[i], operands[i], !has_batch);
         has_batch = has_batch || equation->operands.items[i].has_ellipsis;
-        sp_rule_save(operands[i]);
+        given |= sp_rule_factors_of(operands[i]);
+        operands[i]->rule.saved = !equation->operands.items[i].is_added;
     }
-    for (int i = 0; i < equation->outputs.count; i++)
-        add_output(b, &l, &equation->outputs.items[i], sp_result_type(b, operands, count));
-    const sp_factor_set summed = classify_factors(b, equation->whole);
-    /* An operand without a summed label would be counted on every rank if it were a bias. */
-    for (int i = 0; i < count; i++)
-        sp_rule_keep_whole(b, summed & ~sp_rule_factors_of(operands[i]));
-    if (summed && count > 1)
-        sp_rule_count_flops(b, SP_ALL_FACTORS);
+    for (int i = 0; i < equation->outputs.count; i++) {
+        add_output(b, &l, &equation->outputs.items[i],
+                   recorded ? b->call->recorded[i].dtype : sp_result_type(b, operands, count));
+        if (recorded)
+            check_against_record(b, b->outputs.items[i], &b->call->recorded[i].shape);
+    }
+    bind_sums(b, operands, classify_factors(b, equation->whole | ~given));
     sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
 }
 
 /* "bsk,nk->bsn" has letters for labels; a space between two names, or any mark, means words. */
 static bool uses_words(const char *text)
 {
-    if (strpbrk(text, "()!_0123456789"))
+    if (strpbrk(text, "()!+_0123456789"))
         return true;
     bool after_name = false, after_space = false;
     for (; *text; text++) {
@@ -170,8 +237,13 @@ static bool check_term(const sp_equation *equation, const sp_term *term, uint64_
             const char *name = label == SP_ELLIPSIS ? "..." : equation->labels[label];
             if (seen & sp_only(label))
                 return sp_fail(error, SP_INVALID, "one tensor has '%s' twice", name);
+            if (!(allowed & sp_only(label)) && label == SP_ELLIPSIS)
+                return sp_fail(error, SP_INVALID, "a result has '...', but no operand");
             if (!(allowed & sp_only(label)))
-                return sp_fail(error, SP_INVALID, "a result has '%s', but no operand", name);
+                return sp_fail(
+                    error, SP_INVALID,
+                    "a result has '%s', but no operand; write '!%s' if it is a new dimension", name,
+                    name);
             seen |= sp_only(label);
         }
     }
@@ -191,7 +263,7 @@ static bool read_rule(sp_arena *arena, const char *text, sp_equation *equation, 
         known |= sp_term_labels(&equation->operands.items[i]);
     }
     for (int i = 0; i < equation->outputs.count; i++)
-        if (!check_term(equation, &equation->outputs.items[i], known, error))
+        if (!check_term(equation, &equation->outputs.items[i], known | equation->whole, error))
             return false;
     return true;
 }

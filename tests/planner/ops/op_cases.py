@@ -23,6 +23,15 @@ def read_cases(path):
         return [json.loads(line) for line in lines]
 
 
+def stored_cases():
+    """Calls with PyTorch's answers. $SHARDPLAN_OP_CASES names another file of them."""
+    return read_cases(os.environ.get("SHARDPLAN_OP_CASES", ROOT / "tests/data/meta/cases.jsonl.gz"))
+
+
+def assert_none(faults):
+    assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults)
+
+
 def _probe(*options, text=""):
     done = subprocess.run([PROBE, *options], input=text, stdout=subprocess.PIPE, text=True)
     done.check_returncode()

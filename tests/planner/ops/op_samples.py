@@ -3,7 +3,8 @@
 import functools
 
 import torch
-from op_cases import ask_pytorch, make_case, overload, table
+from op_cases import make_case, overload, table
+from op_values import draw_operands
 
 _LISTED = []
 ELEMENTWISE_FAMILIES = ("Arithmetic", "Comparison and logic", "Activations and dropout")
@@ -435,7 +436,7 @@ def _from_schema(name):
         shapes = iter([(5, 6), (6,), (5, 1)])
         required = [a for a in overload(name)._schema.arguments if not a.has_default_value()]
         args = {a.name: make(*next(shapes)) if str(a.type) == "Tensor" else 2 for a in required}
-        if "out" in (ask_pytorch(case := {"op": name, "args": args}) or {}):
+        if draw_operands(case := {"op": name, "args": args}) is not None:
             return [case]
     return []
 
@@ -456,3 +457,8 @@ def samples():
         plain = row["twin"] or name.replace("_copy.", ".")
         found[name] = found[name] or [_renamed(case, name) for case in found.get(plain, [])]
     return found
+
+
+def functional_samples():
+    """A graph holds no op that writes in place: it runs its twin."""
+    return [case for op, cases in samples().items() if not table()[op]["twin"] for case in cases]

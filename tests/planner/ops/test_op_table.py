@@ -5,15 +5,20 @@ import re
 
 import pytest
 import torch
-from op_cases import ROOT, ask_pytorch, ask_rules, describe, overload, read_cases, run, table
-from op_samples import samples
+from op_cases import (
+    ask_pytorch,
+    ask_rules,
+    assert_none,
+    describe,
+    overload,
+    run,
+    stored_cases,
+    table,
+)
+from op_samples import functional_samples, samples
 from op_values import draw_operands, leaves
 from op_variants import variant
 from torch.utils.flop_counter import FlopCounterMode
-
-
-def functional_samples():
-    return [case for op, cases in samples().items() if not table()[op]["twin"] for case in cases]
 
 
 @pytest.fixture(scope="module")
@@ -21,10 +26,6 @@ def answered():
     """Each sample with its rule's answer and operands to run it on."""
     cases = functional_samples()
     return list(zip(cases, ask_rules(cases), map(draw_operands, cases), strict=True))
-
-
-def assert_none(faults):
-    assert not faults, f"{len(faults)} faults:\n" + "\n".join(faults)
 
 
 def parameters(schema):
@@ -69,13 +70,13 @@ def assert_accurate(cases):
     assert len(faults[False]) <= 0.03 * counts[False], "\n".join(faults[False])
 
 
-def test_meta_of_the_stored_cases(stored_cases):
-    assert_accurate([case for case in stored_cases if case["op"] in table()])
+def test_meta_of_the_stored_cases():
+    assert_accurate([case for case in stored_cases() if case["op"] in table()])
 
 
 def test_meta_of_fresh_variants_of_the_stored_cases():
     rng = random.Random(1)
-    seeds = [case for case in read_cases(ROOT / "tests/data/meta/cases.jsonl.gz") if "out" in case]
+    seeds = [case for case in stored_cases() if "out" in case]
     variants = [variant(case, rng) for case in rng.sample(seeds, 2000)]
     assert_accurate([case | answer for case in variants if (answer := ask_pytorch(case))])
 
