@@ -95,11 +95,11 @@ static void native_dropout_rule(sp_builder *b)
     /* Of an empty input, the mask has the input's dtype. */
     sp_tensor *mask = sp_rule_output_like(b, x, sp_tensor_is_empty(x) ? x->dtype : SP_BOOL);
     sp_rule_save(mask);
+    sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
     if (sp_arg_given(b, "train") && !sp_arg_flag(b, "train"))
         return;
     if (!sp_tensor_is_empty(x))
         sp_require_floating(b, x);
-    sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
     sp_rule_rewrite(b, SP_REWRITE_RANDOM, SP_ALL_FACTORS);
 }
 

@@ -113,7 +113,7 @@ static const sp_op_row rows[] = {
     {"cosine_similarity(Tensor x1, Tensor x2, int dim=1, float eps=1e-08)", cosine_rule,
      .autocast = SP_AUTOCAST_FLOAT32},
     {"pairwise_distance(Tensor x1, Tensor x2, float p=2.0, float eps=1e-06, bool keepdim=False)",
-     pairwise_rule},
+     pairwise_rule, .autocast = SP_AUTOCAST_FLOAT32},
     {"cross(Tensor self, Tensor other, int? dim=None)", cross_rule, .autocast = SP_AUTOCAST_WIDEST},
     {"linalg_cross(Tensor self, Tensor other, *, int dim=-1)", cross_rule},
     {"cdist(Tensor x1, Tensor x2, float p=2.0, int? compute_mode=None)", all_pairs_rule,

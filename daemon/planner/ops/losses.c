@@ -64,8 +64,25 @@ static void elementwise_loss_rule(sp_builder *b)
         sp_rule_scratch(b, sp_rule_factors_of(&losses), sp_dtype_bytes(dtype), SP_SCRATCH_FORWARD);
 }
 
+/* Each rank adds up the terms of its own classes, and of its own rows if those are summed. */
+static void split_classes(sp_builder *b, const sp_tensor *x, const sp_tensor *rows, int classes,
+                          sp_factor_set summed)
+{
+    const bool logits = b->variant & FROM_LOGITS;
+    b->factors[classes].kind = SP_FACTOR_REDUCE;
+    sp_rule_no_empty_shard(b, sp_only(classes));
+    sp_rule_rewrite(b, SP_REWRITE_CLASS_LOSS,
+                    (read_reduction(b) == LOSS_MEAN ? summed : 0) | sp_only(classes), NULL, 0,
+                    logits ? "logits" : "log_probabilities");
+    /* Each row's maximum and sum of exponentials; in backward, the sum of its gradient. */
+    for (int i = 0; logits && i < 3; i++)
+        sp_rule_exchange(b, sp_only(classes), sp_rule_factors_of(rows), 1,
+                         sp_accumulator_dtype(x->dtype), .backward = i == 2);
+}
+
 /* The target gives each class's probability, so a mean is over the rows alone. */
-static void soft_target_loss(sp_builder *b, sp_tensor *x, sp_tensor *target, const sp_tensor *rows)
+static void soft_target_loss(sp_builder *b, sp_tensor *x, sp_tensor *target, const sp_tensor *rows,
+                             int classes)
 {
     sp_require_floating(b, target);
     sp_require(b, sp_arg_int(b, "ignore_index") < 0,
@@ -73,7 +90,11 @@ static void soft_target_loss(sp_builder *b, sp_tensor *x, sp_tensor *target, con
     for (int d = 0; d < x->rank; d++)
         sp_rule_align(b, target, d, x, d);
     sp_tensor *all[] = {x, target, sp_arg_tensor(b, "weight")};
-    reduce_plain_losses(b, rows, sp_result_type(b, all, 3));
+    const sp_dtype dtype = sp_result_type(b, all, 3);
+    if (x->rank > 1 && dtype == x->dtype)
+        split_classes(b, x, rows, classes, reduce_losses(b, rows, dtype));
+    else
+        reduce_plain_losses(b, rows, dtype);
 }
 
 static void index_target_loss(sp_builder *b, sp_tensor *x, sp_tensor *target, const sp_tensor *rows,
@@ -90,21 +111,13 @@ static void index_target_loss(sp_builder *b, sp_tensor *x, sp_tensor *target, co
     if (target->rank > rows->rank)
         sp_require_size(b, target, 0, sp_constant(1));
     const sp_factor_set summed = reduce_losses(b, rows, x->dtype);
-    const bool is_mean = read_reduction(b) == LOSS_MEAN, logits = b->variant & FROM_LOGITS;
-    const sp_factor_set counted = is_mean ? summed : 0;
     if (x->rank == 1)
         return;
-    const sp_dtype accumulator = sp_accumulator_dtype(x->dtype);
-    b->factors[classes].kind = SP_FACTOR_REDUCE;
-    sp_rule_no_empty_shard(b, sp_only(classes));
-    sp_rule_rewrite(b, SP_REWRITE_CLASS_LOSS, counted | sp_only(classes), NULL, 0,
-                    logits ? "logits" : "log_probabilities");
-    for (int i = 0; logits && i < 2; i++) /* each row's maximum, and its sum of exponentials */
-        sp_rule_exchange(b, sp_only(classes), sp_rule_factors_of(rows), 1, accumulator);
+    split_classes(b, x, rows, classes, summed);
     /* The rows' total weight; each rank knows the weights of its own classes only. */
-    if (is_mean)
-        sp_rule_exchange(b, counted | (sp_arg_given(b, "weight") ? sp_only(classes) : 0), 0, 1,
-                         accumulator);
+    if (read_reduction(b) == LOSS_MEAN)
+        sp_rule_exchange(b, summed | (sp_arg_given(b, "weight") ? sp_only(classes) : 0), 0, 1,
+                         sp_accumulator_dtype(x->dtype));
 }
 
 /* x[n, c, ...] scores each class c; the loss is over the other dimensions, its rows. */
@@ -126,7 +139,7 @@ static void class_loss_rule(sp_builder *b)
     for (int d = 0; same_shape && d < x->rank; d++)
         same_shape = sp_equal(b, target->size[d], x->size[d]);
     if (same_shape && b->variant & FROM_LOGITS)
-        soft_target_loss(b, x, target, &rows);
+        soft_target_loss(b, x, target, &rows, classes);
     else
         index_target_loss(b, x, target, &rows, classes);
 

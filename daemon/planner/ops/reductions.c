@@ -123,7 +123,7 @@ static void synchronise_extreme(sp_builder *b, sp_dim_set dims, sp_factor_set re
                     variants[b->variant & MINIMUM][indices ? 1 + values : 0]);
     /* The extreme; then where it first stands, or how many elements share its gradient. */
     sp_rule_exchange(b, reduced, kept, 1, sp_arg_at(b, 0)->dtype);
-    sp_rule_exchange(b, reduced, kept, 1, SP_INT64);
+    sp_rule_exchange(b, reduced, kept, 1, SP_INT64, .backward = !indices);
     b->rule->sync_name = b->variant & MINIMUM ? "SYNC_MIN" : "SYNC_MAX";
 }
 
@@ -184,11 +184,30 @@ static void order_statistic_rule(sp_builder *b)
     sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
 }
 
+/* A function of `sums` sums over the reduced dimensions, each an all-reduce where those are split.
+ */
+static void reduce_by_moments(sp_builder *b, sp_tensor *x, sp_dtype dtype, int sums,
+                              const char *variant, const char *argument)
+{
+    const sp_dim_set dims = reduced_dims(b, x);
+    const bool is_real = sp_dtype_class_of(x->dtype) == SP_FLOATING && !sp_tensor_is_empty(x);
+    const sp_factor_set reduced =
+        reduce(b, x, dims, dtype, is_real ? SP_FACTOR_SYNC : SP_FACTOR_WHOLE);
+    if (!is_real || !reduced)
+        return;
+    sp_rule_rewrite(b, SP_REWRITE_SYNC_MOMENTS, reduced, argument, dims, variant);
+    for (int i = 0; i < sums; i++)
+        sp_rule_exchange(b, reduced, sp_rule_factors_of(x) & ~reduced, 1,
+                         sp_accumulator_dtype(dtype));
+    b->rule->sync_name = "SYNC_MOMENTS";
+}
+
 static void variance_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0);
     sp_require_floating(b, x);
-    reduce(b, x, reduced_dims(b, x), sp_real_dtype(x->dtype), SP_FACTOR_WHOLE);
+    reduce_by_moments(b, x, sp_real_dtype(x->dtype), 2, b->variant & ROOT ? "std" : "var",
+                      sp_arg_given(b, "unbiased") ? "unbiased" : "correction");
     sp_tensor *y = b->outputs.items[0];
     if (b->variant & WITH_MEAN)
         sp_rule_output_like(b, y, x->dtype);
@@ -206,13 +225,17 @@ static void norm_rule(sp_builder *b)
                    sp_promote(b, x->dtype, dtype) == dtype,
                "dtype %s cannot hold every %s", sp_dtype_name(dtype), sp_dtype_name(x->dtype));
     const char *name = b->call->arguments[1].name;
-    const double order = sp_arg_given(b, name) ? sp_arg_real(b, name) : 2;
+    const bool is_default = !sp_arg_given(b, name) || sp_arg_is(b, name, "fro");
+    const double order = is_default ? 2 : sp_arg_real(b, name);
     const sp_dim_set dims = reduced_dims(b, x);
     const bool is_matrix = b->variant & MAY_BE_MATRIX && dims & (dims - 1);
     if ((order < 0 || isinf(order)) && !is_matrix)
         require_elements(b, x, dims);
-    const bool is_sum = order == 1 && !is_matrix;
-    reduce(b, x, dims, sp_real_dtype(dtype), is_sum ? SP_FACTOR_REDUCE : SP_FACTOR_WHOLE);
+    const bool sums_powers = order >= 1 && isfinite(order) && (!is_matrix || is_default);
+    if (sums_powers && order > 1)
+        reduce_by_moments(b, x, sp_real_dtype(dtype), 1, "norm", name);
+    else
+        reduce(b, x, dims, sp_real_dtype(dtype), sums_powers ? SP_FACTOR_REDUCE : SP_FACTOR_WHOLE);
     sp_rule_save(x);
     sp_rule_save(b->outputs.items[0]);
 }
@@ -323,9 +346,9 @@ static const sp_op_row rows[] = {
      norm_rule},
     {"linalg_norm(Tensor self, Scalar? ord=None, int[1]? dim=None, bool keepdim=False, *, "
      "ScalarType? dtype=None)",
-     norm_rule, MAY_BE_MATRIX},
+     norm_rule, MAY_BE_MATRIX, .autocast = SP_AUTOCAST_FLOAT32},
     {"linalg_matrix_norm.str_ord(Tensor self, str ord='fro', int[] dim=[-2, -1], bool "
      "keepdim=False, *, ScalarType? dtype=None)",
-     norm_rule, MAY_BE_MATRIX},
+     norm_rule, MAY_BE_MATRIX, .autocast = SP_AUTOCAST_FLOAT32},
 };
 SP_FAMILY(reductions, "Reductions", rows);

@@ -92,6 +92,7 @@ typedef enum sp_rewrite_kind {
     SP_REWRITE_SYNC_EXTREME = 12,
     SP_REWRITE_CLASS_LOSS = 13,
     SP_REWRITE_RESHAPE = 14,
+    SP_REWRITE_SYNC_MOMENTS = 15,
 } sp_rewrite_kind;
 
 typedef struct sp_rewrite {

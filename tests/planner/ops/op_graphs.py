@@ -4,7 +4,7 @@ import itertools
 
 from op_cases import tensors_of
 
-from shardplan.v1 import graph_pb2
+from shardplan.v1 import graph_pb2, planner_pb2
 
 NODE = "subject"
 _FIELDS = {bool: "flag", int: "integer", float: "real", str: "text"}
@@ -90,3 +90,11 @@ def graph_of(case, result_count, make_operand=summed):
     _add_node(body, NODE, case["op"], case["args"], operands, result_count)
     body.outputs.extend(graph_pb2.Item(tensor=result.name) for result in body.nodes[-1].results)
     return graph
+
+
+def list_strategies(daemon, reference, mesh, make_operand=summed):
+    """One of each that differs in what the op itself does."""
+    graph = graph_of(reference.case, len(reference.results), make_operand)
+    request = planner_pb2.StrategiesRequest(graph=graph, mesh=mesh, node=NODE)
+    listed = daemon.call("Planner/ListStrategies", request).strategies
+    return [each for each in listed if each.strategy.outputs == each.computed_outputs]

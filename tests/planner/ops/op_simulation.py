@@ -171,7 +171,7 @@ def _compare(what, locals_, text, whole, mesh, tolerance):
 
 
 def _check_random(outcomes, text, mesh):
-    """Replicas draw the same numbers, and different shards draw different ones."""
+    """Replicas draw the same numbers."""
     layout, drawn = Layout.parse(text), collections.defaultdict(list)
     for position, outcome in zip(_positions(mesh), outcomes, strict=True):
         shard = tuple(position.coordinates[axis] for axis in layout.split_axes)
@@ -201,7 +201,7 @@ def check_strategy(reference, listed, mesh):
         _check_random(outcomes, listed.computed_outputs[0], mesh)
     for i, meta in enumerate(tensors_of(reference.case)):
         whole, text = reference.gradients[i], listed.input_gradients[i]
-        if whole is not None and text not in ("", "*"):
+        if whole is not None and text != "*":
             locals_ = [outcome.gradients[i] for outcome in outcomes]
             _compare(f"gradient {i}", locals_, text, whole, mesh, tolerance)
         else:

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from op_cases import (
+    THOROUGH,
     ask_pytorch,
     ask_rules,
     assert_none,
@@ -14,10 +15,12 @@ from op_cases import (
     run,
     stored_cases,
     table,
+    tensors_of,
 )
 from op_samples import functional_samples, samples
 from op_values import draw_operands, leaves
 from op_variants import variant
+from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -181,3 +184,36 @@ def test_saved_bytes_are_what_autograd_holds(answered):
                 f"not {flags} + {hidden}"
             )
     assert_none(faults)
+
+
+def test_autocast_is_pytorchs_on_an_accelerator():
+    """Of operands all float32, and all bfloat16: the dtype of the first result."""
+    cases = [c for c in functional_samples() if any(m["dtype"] == "float64" for m in tensors_of(c))]
+    if not THOROUGH:
+        cases = random.Random(0).sample(cases, 60)
+    faults = set()
+    for given in ("float32", "bfloat16"):
+        for case in cases:
+            policy = table()[case["op"]]["autocast"]
+            expected = {"lower": "bfloat16", "float32": "float32"}.get(policy, given)
+            ours, theirs = fake_dtype(case, expected, False), fake_dtype(case, given, True)
+            if ours and theirs and ours != theirs:
+                faults.add(f"{case['op']} of {given} is {theirs}, not {ours}")
+    assert_none(sorted(faults))
+
+
+def fake_dtype(case, floats, autocast):
+    def dtype_of(meta):
+        return getattr(torch, meta["dtype"].replace("float64", floats))
+
+    metas = tensors_of(case)
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    torch.set_autocast_enabled("cuda", autocast)
+    try:
+        with FakeTensorMode():
+            fakes = [torch.empty(m["shape"], dtype=dtype_of(m), device="cuda") for m in metas]
+            return run(case, fakes, "cuda")[0].dtype
+    except Exception:
+        return None
+    finally:
+        torch.set_autocast_enabled("cuda", False)

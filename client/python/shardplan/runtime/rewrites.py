@@ -31,6 +31,11 @@ def offset_argument(call: Call, rewrite: plan_pb2.Rewrite) -> None:
     call.arguments[rewrite.argument] += rewrite.amount * call.factor_part(rewrite.factors[0]).start
 
 
+def reshape(call: Call, _: plan_pb2.Rewrite) -> None:
+    shape = call.local_output_shape(0)
+    call.kernel = lambda arguments: call.first_operand(arguments).reshape(shape)
+
+
 def slice_result(call: Call, _: plan_pb2.Rewrite) -> None:
     layout, position = call.output_layout(0), call.rank.position
     _after(call, lambda whole: layout.shard(whole, position).clone())

@@ -244,6 +244,42 @@ def extreme(call: Call, rewrite: plan_pb2.Rewrite) -> None:
     call.kernel = kernel
 
 
+# Variances and norms
+
+
+def _root(x: torch.Tensor, order: float) -> torch.Tensor:
+    """Its gradient at 0 is 0, as that of PyTorch's norms is."""
+    return (x.masked_fill(x == 0, 1) ** (1 / order)).masked_fill(x == 0, 0)
+
+
+def moments(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+    reduce = _reducer(call, factor_axes(rewrite))
+    dims = [dim for dim in range(len(call.input_shapes[0])) if rewrite.amount >> dim & 1]
+    count = math.prod(call.input_shapes[0][dim] for dim in dims)
+    shape, setting = call.local_output_shape(0), call.arguments[rewrite.argument]
+
+    def total(terms: torch.Tensor) -> torch.Tensor:
+        """The sum over all ranks, whose gradient goes to this rank's terms."""
+        local = terms.sum(dims, keepdim=True)
+        return reduce(local.detach(), "sum") + (local - local.detach()).nan_to_num(0)
+
+    def kernel(arguments: Arguments) -> Any:
+        x = call.first_operand(arguments)
+        dtype = arguments.get("dtype") or x.dtype
+        x = x.to(_accumulator(dtype))
+        if rewrite.variant == "norm":
+            order = 2 if setting in (None, "fro") else setting
+            results = [_root(total(x.abs() ** order), order)]
+        else:
+            mean = total(x) / count
+            freedom = max(count - (1 if setting is None else setting), 0)
+            variance = total((x - mean.detach()) ** 2) / freedom
+            results = [_root(variance, 2) if rewrite.variant == "std" else variance, mean]
+        return [result.to(dtype).reshape(shape) for result in results[: len(call.output_shapes)]]
+
+    call.kernel = kernel
+
+
 # Classification losses
 
 
