@@ -15,8 +15,8 @@ typedef struct sp_traffic {
 /* It borrows its arguments. `wake` is an eventfd that ends its sleeps. */
 sp_executor *sp_executor_create(sp_fabric *fabric, sp_device *device, size_t staging_bytes,
                                 int wake, sp_traffic *traffic, sp_error *error);
-void sp_executor_destroy(sp_executor *executor);
+void sp_executor_destroy(sp_executor *run);
 
 /* `mark` is the device's, and is freed. After a failure the fabric is aborted. */
-bool sp_executor_run(sp_executor *executor, const sp_schedule *schedule, void *const *shards,
-                     void *mark, const sp_stop *stop, sp_error *error);
+bool sp_executor_run(sp_executor *run, const sp_schedule *schedule, void *const *shards, void *mark,
+                     const sp_stop *stop, sp_error *error);

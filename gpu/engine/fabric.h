@@ -29,8 +29,8 @@ bool sp_fabric_takes_cuda(const sp_fabric *fabric);
 bool sp_fabric_connect(sp_fabric *fabric, int rank, int size, const void *const *addresses,
                        const size_t *lengths, sp_error *error);
 
-uint64_t sp_fabric_next_send(sp_fabric *fabric, int peer);
-uint64_t sp_fabric_next_receive(sp_fabric *fabric, int peer);
+uint64_t sp_fabric_next_send(sp_fabric *fabric, int rank);
+uint64_t sp_fabric_next_receive(sp_fabric *fabric, int rank);
 /* Failures show in sp_fabric_healthy. */
 void sp_fabric_send(sp_fabric *fabric, const sp_parcel *parcel);
 void sp_fabric_receive(sp_fabric *fabric, const sp_parcel *parcel);

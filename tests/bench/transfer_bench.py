@@ -13,6 +13,7 @@ import logging
 import statistics
 import sys
 import time
+import warnings
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -77,6 +78,7 @@ def seconds_each(work, repeats):
 
 def measure(size):
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore", FutureWarning)
     ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     figures = {}

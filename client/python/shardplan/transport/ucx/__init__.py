@@ -54,7 +54,7 @@ class UcxTransport(Transport):
     ) -> tuple[Batch, list[torch.Tensor]]:
         batch, shapes = self._prepared(tuple(moves), tuple(tensor.dtype for tensor in tensors))
         self.bytes_sent += batch.sent_bytes
-        shards = []
+        shards: list[torch.Tensor] = []
         for tensor, shape in zip(tensors, shapes, strict=True):
             source = plain_memory(tensor.detach())
             shards += source, source.new_empty(shape)

@@ -39,4 +39,4 @@ def new_like(like: torch.Tensor, shape: torch.Size, size: int) -> torch.Tensor:
     if size <= _LARGEST_KEPT_BYTES:
         weakref.finalize(lease, _spare.append, block).atexit = False
     storage = torch.frombuffer(lease, dtype=torch.uint8).untyped_storage()
-    return like.new_empty(0).set_(storage, 0, shape)
+    return like.new_empty(0).set_(storage).resize_(shape)

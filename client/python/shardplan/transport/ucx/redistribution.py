@@ -60,7 +60,8 @@ def _move(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
     source = plain_memory(tensor._local_tensor)
     target = source.new_zeros(shape) if needs_zeros else new_like(source, shape, size)
     engine.run(batch, (source, target))
-    return DTensor(target, spec, requires_grad=False)
+    # __init__ does nothing, but is wrapped in decorators that take as long as a small transfer.
+    return DTensor.__new__(DTensor, target, spec, requires_grad=False)
 
 
 def _checked(placements: tuple[Placement, ...], spec: DTensorSpec) -> tuple[Placement, ...]:
@@ -69,6 +70,9 @@ def _checked(placements: tuple[Placement, ...], spec: DTensorSpec) -> tuple[Plac
         raise InputError(
             f"give one placement for each of the mesh's {spec.mesh.ndim} axes, not {placements!r}"
         )
+    order = getattr(spec, "shard_order", None)
+    if order and order != spec.compute_default_shard_order(spec.placements):
+        raise InputError("the DTensor has a shard order of its own, which its placements hide")
     for placement in placements:
         if hasattr(placement, "dim") and not -spec.ndim <= placement.dim < spec.ndim:
             raise InputError(f"{placement!r} does not fit a tensor of {spec.ndim} dimensions")
@@ -82,14 +86,14 @@ def _prepare(spec: DTensorSpec, placements: tuple[Placement, ...], _world: objec
     source = Layout.from_placements(spec.placements, spec.ndim, mesh)
     target = Layout.from_placements(placements, spec.ndim, mesh)
     worker = worker_of(spec.mesh)
+    layouts: dict[str, Any] = {"from": str(source), "to": str(target)}
     change = route_pb2.LayoutChange(
         name="the DTensor",
         shape=spec.shape,
         dtype=dtype_name(spec.tensor_meta.dtype),
         mesh=mesh,
         from_ranks=worker.processes(spec.mesh),
-        to=str(target),
-        **{"from": str(source)},
+        **layouts,
     )
     request = route_pb2.TransfersRequest(
         changes=[change], rank=worker.engine.rank, hosts=worker.hosts
