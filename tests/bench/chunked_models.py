@@ -1,22 +1,15 @@
 """Measured peak and time of chunked models, beside the models as they are.
 
-    python tests/bench/analysis/chunked_models.py [--share 0.15] [MODEL...]
+PYTHONPATH=tests:client/python python tests/bench/chunked_models.py [MODEL...]
 """
 
 import argparse
-import sys
 import time
-from pathlib import Path
 
 import torch
 
-sys.path[:0] = [
-    str(Path(__file__).resolve().parents[3] / folder)
-    for folder in ("client/python", "tests/client/analysis")
-]
-import chunk_models
-
 import shardplan
+from client.analysis import chunk_models
 
 MODELS = {
     "attention": lambda: chunk_models.attention(length=4096, width=1024, heads=16),
