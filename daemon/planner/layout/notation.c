@@ -173,7 +173,7 @@ static bool read_factor(parser *p, sp_axis_set axes)
 static bool read_split(parser *p)
 {
     do {
-        sp_axis_set axes;
+        sp_axis_set axes = 0;
         if (!read_axes(p, (sp_placement){.kind = SP_SPLIT, .dim = (int16_t)p->dims}, &axes))
             return false;
         if (take(p, '{') && !(read_factor(p, axes) && (take(p, '}') || expected(p, "'}'"))))
