@@ -87,7 +87,7 @@ fill_venv() {
     make_venv || die "cannot make a Python environment in $VENV"
     # uv is several times faster, but only pip reads pip's own settings, such as a mirror.
     SSL_CERT_FILE=${SSL_CERT_FILE:-/etc/ssl/certs/ca-certificates.crt} \
-        "$VENV/bin/uv" pip install --quiet --compile-bytecode --python "$VENV/bin/python" \
+        "$VENV/bin/uv" pip install --quiet --python "$VENV/bin/python" \
         -r "$wanted" >&2 || quietly "$VENV/bin/pip" install -r "$wanted" ||
         die "cannot install the Python packages"
     cp "$wanted" "$VENV/requirements.txt"

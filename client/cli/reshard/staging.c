@@ -144,6 +144,16 @@ static bool cannot_write(const sp_staging *staging, sp_error *error)
     return sp_fail(error, SP_INVALID, "cannot write %s: %s", staging->shown, strerror(errno));
 }
 
+/* That of the folder to be replaced, or of a parent that a group shares, since the workers may be
+ * other members of that group. Otherwise 0. */
+static mode_t inherited_mode(const sp_staging *staging)
+{
+    struct stat status;
+    const bool found = stat(staging->target, &status) == 0 ||
+                       (stat(staging->parent, &status) == 0 && status.st_mode & S_ISGID);
+    return found ? status.st_mode & 07777 : 0;
+}
+
 bool sp_staging_begin(sp_arena *arena, sp_staging *staging, int64_t bytes, sp_error *error)
 {
     const char *name = sp_path_name(staging->target);
@@ -161,16 +171,15 @@ bool sp_staging_begin(sp_arena *arena, sp_staging *staging, int64_t bytes, sp_er
     staging->target = sp_path_join(arena, staging->parent, name);
     staging->folder =
         sp_path_join(arena, staging->parent, sp_format(arena, "%s%08" PRIx32, prefix, salt));
-    struct stat old;
-    const bool replaces = stat(staging->target, &old) == 0;
-    if (mkdir(staging->folder, replaces ? old.st_mode & 0777 : 0777) != 0)
+    const mode_t mode = inherited_mode(staging);
+    if (mkdir(staging->folder, mode ? mode : 0777) != 0)
         return cannot_write(staging, error);
     watch_signals(staging->folder);
     staging->lock = open(staging->folder, OPEN_FOLDER);
     /* Both are best efforts: some file systems have neither locks nor modes. */
     flock(staging->lock, LOCK_EX | LOCK_NB);
-    if (replaces)
-        fchmod(staging->lock, old.st_mode & 07777);
+    if (mode)
+        fchmod(staging->lock, mode);
     return true;
 }
 

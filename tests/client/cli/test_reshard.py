@@ -354,6 +354,15 @@ def test_nothing_is_overwritten(cli, source, tmp_path):
     assert source.read_bytes() == before
 
 
+def test_the_output_takes_the_mode_of_a_shared_or_replaced_folder(cli, source, tmp_path):
+    (tmp_path / "private").mkdir(0o700)
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared").chmod(0o2770)
+    for name, mode in [("private", 0o700), ("shared/out", 0o2770), ("plain", 0o755)]:
+        cli("reshard", source, tmp_path / name, "--mesh=1", umask=0o022)
+        assert (tmp_path / name).stat().st_mode & 0o7777 == mode
+
+
 def write_zeros(path, size):
     """One tensor of that many bytes, in a file that takes no space."""
     with open(path, "wb") as file:
