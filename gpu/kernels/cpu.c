@@ -75,7 +75,7 @@ static char *staging(sp_device *device, size_t bytes, bool for_host)
     void *memory;
     if (posix_memalign(&memory, HUGE_PAGE, bytes))
         return NULL;
-    /* A peer on this host pins these pages to read them, which is far cheaper for huge ones. */
+    /* Fewer faults now, and fewer pages for a network card to pin. */
     madvise(memory, bytes, MADV_HUGEPAGE);
     return ((cpu_device *)device)->staging = memory;
 }

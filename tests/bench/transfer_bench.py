@@ -1,6 +1,6 @@
 """shardplan.redistribute beside DTensor.redistribute, gloo's own collectives and memcpy.
 
-    python tests/bench/transfer_bench.py [--ranks 2 4] [--transport sm tcp] [--kib 64 65536]
+    PYTHONPATH=tests:client/python:tests/client/python python tests/bench/transfer_bench.py
 
 Sizes are those of the whole float32 tensor. A figure is the median of rounds that take turns
 among the contenders, on the slowest rank. malloc is told to reuse memory, which favours gloo.
@@ -11,13 +11,16 @@ import ctypes
 import itertools
 import logging
 import statistics
-import sys
 import time
 import warnings
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-sys.path[:0] = [str(ROOT / folder) for folder in ("client/python", "tests", "tests/client/python")]
+import torch
+import torch.distributed as dist
+from ranks import Ranks, device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+import shardplan
+from support.programs import Daemon
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 ROUNDS = 5
@@ -25,13 +28,6 @@ ROUNDS = 5
 
 def contenders(elements):
     """By operation: ours, DTensor's, gloo's collective into buffers it reuses, and memcpy."""
-    import torch
-    import torch.distributed as dist
-    from ranks import device_mesh
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-
-    import shardplan
-
     mesh = device_mesh((dist.get_world_size(),))
     rows = 1 << (elements.bit_length() // 2)
     whole, out = torch.rand(rows, elements // rows), torch.zeros(rows, elements // rows)
@@ -64,9 +60,6 @@ def contenders(elements):
 
 
 def seconds_each(work, repeats):
-    import torch
-    import torch.distributed as dist
-
     dist.barrier()
     start = time.perf_counter()
     for _ in range(repeats):
@@ -90,10 +83,6 @@ def measure(size):
 
 
 def main():
-    from ranks import Ranks
-
-    from support.programs import Daemon
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--transport", nargs="+", default=["sm", "tcp"], help="as in UCX_TLS")
