@@ -6,6 +6,9 @@ cc = meson.get_compiler('c')
 add_project_arguments('-D_GNU_SOURCE', '-DSP_VERSION="@0@"'.format(meson.project_version()),
   '-ffp-contract=off', '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla',
   '-Wno-missing-field-initializers', language: 'c')
+if get_option('fuzzers')
+  add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+endif
 root_include = include_directories('.')
 
 # One library per layer, each with only the layers below it.

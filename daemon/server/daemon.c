@@ -13,14 +13,6 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
-extern const sp_service sp_planner_service, sp_meta_service, sp_solver_service, sp_router_service,
-    sp_transfer_service, sp_analysis_service;
-
-static const sp_service *const services[] = {
-    &sp_planner_service, &sp_meta_service,     &sp_solver_service,
-    &sp_router_service,  &sp_transfer_service, &sp_analysis_service,
-    &sp_admin_service,   &sp_health_service,   &sp_reflection_service,
-};
 static const int signals[] = {SIGTERM, SIGINT, SIGHUP};
 
 enum { EXIT_USAGE = 2, TRIM_AFTER_MS = 2000 };
@@ -250,8 +242,8 @@ static bool start(daemon_state *daemon, const sp_service *extra, sp_error *error
         !(frame->solve =
               sp_pool_create(&frame->mailbox, (int)config->solve_threads, "solve", error)))
         return false;
-    for (int i = 0; i < SP_COUNT_OF(services); i++)
-        if (!add_service(daemon, services[i], error))
+    for (int i = 0; sp_services[i]; i++)
+        if (!add_service(daemon, sp_services[i], error))
             return false;
     return (!extra || add_service(daemon, extra, error)) &&
            sp_network_serve(&daemon->network, error);

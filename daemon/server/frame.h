@@ -115,8 +115,10 @@ void sp_schedule_deliver(sp_request *request, sp_packet *packet, bool is_progres
 
 /* request.c: on the thread of the request's lane. Runs its stage, and sets the next. */
 void sp_request_run(sp_request *request);
+void sp_request_release_packets(sp_request *request);
 
-extern const sp_service sp_admin_service, sp_health_service, sp_reflection_service;
+/* services.c. It ends with NULL. */
+extern const sp_service *const sp_services[];
 
 /* health.c: tells the watchers that a drain has begun. */
 void sp_health_announce(sp_frame *frame);

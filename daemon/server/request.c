@@ -241,3 +241,12 @@ void sp_request_run(sp_request *request)
     if (status->code == SP_OK)
         sp_error_set(status, SP_INTERNAL, "the handler failed without saying why");
 }
+
+void sp_request_release_packets(sp_request *request)
+{
+    for (int i = 0; i < request->held.count; i++)
+        sp_packet_release(request->held.items[i]);
+    sp_packet_release(request->result.contents);
+    sp_packet_release(request->answer);
+    sp_packet_release(request->message);
+}

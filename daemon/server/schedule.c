@@ -20,11 +20,7 @@ static void destroy(sp_request *request)
 {
     sp_frame *frame = request->frame;
     count_memory(request, 0);
-    for (int i = 0; i < request->held.count; i++)
-        sp_packet_release(request->held.items[i]);
-    sp_packet_release(request->result.contents);
-    sp_packet_release(request->answer);
-    sp_packet_release(request->message);
+    sp_request_release_packets(request);
     sp_arena_destroy(request->arena);
     free(request);
     frame->live_requests--;
