@@ -148,10 +148,11 @@ static bool wait_for_exit(const home *place, bool unless_serving)
 /* After an upgrade or a new build, its program is no longer on the disk. */
 static bool is_outdated(int process)
 {
-    char path[64];
-    struct stat program;
-    snprintf(path, sizeof path, "/proc/%d/exe", process);
-    return process > 0 && stat(path, &program) == 0 && program.st_nlink == 0;
+    static const char mark[] = " (deleted)";
+    char link[64], program[PATH_MAX] = "";
+    snprintf(link, sizeof link, "/proc/%d/exe", process);
+    const ssize_t name_length = readlink(link, program, sizeof program - 1) - (ssize_t)strlen(mark);
+    return name_length > 0 && strcmp(program + name_length, mark) == 0;
 }
 
 /* Beside this program, where it was installed, or on PATH. */

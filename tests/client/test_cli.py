@@ -1,6 +1,7 @@
 """The command line itself, and the private daemon."""
 
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.programs import ROOT, Cli, wait_until
+from support.programs import ROOT, Cli, methods, wait_until
 
 
 @pytest.mark.parametrize(
@@ -141,3 +142,13 @@ def test_the_c_example_plans_through_the_library(daemon, build_dir, models):
     ).splitlines()
     assert printed[0].startswith(plan["key"])
     assert printed[1:] == [f"fc1.weight: {plan['parameters']['fc1.weight']}", "fc9: no such tensor"]
+
+
+def test_the_manual_names_every_command_method_and_setting(cli, build_dir):
+    reference = (ROOT / "docs/reference.md").read_text()
+    commands = re.findall(r"(?m)^### .*\n", cli("manual", "markdown").stdout)
+    assert [name for name in [*commands, *methods()] if name not in reference] == []
+    operating = (ROOT / "docs/operating.md").read_text()
+    usage = subprocess.check_output([build_dir / "shardpland", "--help"], text=True)
+    settings = re.findall(r"(?m)^  --(\S+)", usage)[1:]
+    assert settings and [name for name in settings if f"`{name}`" not in operating] == []
