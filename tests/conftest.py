@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+
 from support.programs import BUILD_DIR, Cli, Daemon, messages
 
 

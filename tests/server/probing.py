@@ -2,6 +2,7 @@
 
 import grpc
 import pytest
+
 from support.programs import messages
 
 PROGRAM = "tests/server/probe_daemon"
@@ -11,7 +12,10 @@ def probe(daemon, key, *, size=100, gate="", kind="", caller=0, stream=False, ch
     """Starts a call. Different callers send different bytes for one and the same result."""
     entry = messages().CacheEntry
     request = entry(key=key, bytes=size, summary=str(gate), kind=kind, hits=caller)
-    coding = {"request_serializer": entry.SerializeToString, "response_deserializer": entry.FromString}
+    coding = {
+        "request_serializer": entry.SerializeToString,
+        "response_deserializer": entry.FromString,
+    }
     channel = channel or daemon.channel
     if stream:
         return channel.unary_stream("/test.Probe/Watch", **coding)(request, timeout=120)

@@ -8,6 +8,7 @@ import subprocess
 import grpc
 import pytest
 from probing import plan_request, refusal
+
 from support.programs import CHANNEL_OPTIONS, Cli, wait_until
 
 SECRET = "correct-horse-battery-staple"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from probing import is_cached, plan_request, probe
+
 from support.programs import Cli, wait_until
 
 

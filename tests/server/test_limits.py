@@ -5,6 +5,7 @@ import socket
 
 import grpc
 from probing import is_cached, plan_request, probe, refusal
+
 from support.programs import methods
 
 

@@ -5,6 +5,7 @@ import subprocess
 import grpc
 import pytest
 from probing import is_cached, plan_request, probe, refusal
+
 from support.programs import CHANNEL_OPTIONS, wait_until
 
 
@@ -27,7 +28,9 @@ def test_a_thousand_launchers_cost_one_solve(start_daemon):
     daemon = start_daemon()
     channels = [grpc.insecure_channel(daemon.address, CHANNEL_OPTIONS) for _ in range(32)]
     calls = [
-        daemon.method("Planner/MakePlan", channels[i % 32]).future(plan_request(prefix=f"r{i % 8}_"))
+        daemon.method("Planner/MakePlan", channels[i % 32]).future(
+            plan_request(prefix=f"r{i % 8}_")
+        )
         for i in range(1024)
     ]
     plans = [call.result().plan for call in calls]

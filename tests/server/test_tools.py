@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from probing import plan_request, refusal
+
 from support.programs import ROOT, methods
 
 
