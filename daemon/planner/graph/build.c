@@ -63,93 +63,6 @@ static bool build_call(sp_graph_builder *builder, sp_scope *scope, const sp_sour
     return node && define_results(builder, scope, &call, node);
 }
 
-static const sp_op_entry *twin_of(sp_graph_builder *builder, const sp_op_entry *op)
-{
-    const sp_op *twin = op->op ? sp_op_functional_twin(op->op) : NULL;
-    if (twin)
-        return sp_build_op(builder, sp_op_name(twin));
-    const char *mark = strstr(op->name, "_.");
-    if (!mark)
-        return NULL;
-    const sp_op_entry *guess = sp_build_op(
-        builder, sp_format(builder->scratch, "%.*s%s", (int)(mark - op->name), op->name, mark + 1));
-    return guess->op && guess->role == SP_ROLE_CALL ? guess : NULL;
-}
-
-/* The twin's result as the in-place op leaves it: in self's shape and dtype. -1 on failure. */
-static int fit_to_self(sp_graph_builder *builder, int result, int self)
-{
-    const sp_meta *have = sp_build_meta_of(builder, result);
-    const sp_meta *want = sp_build_meta_of(builder, self);
-    bool same_shape = have->shape.rank == want->shape.rank;
-    for (int i = 0; same_shape && i < want->shape.rank; i++)
-        same_shape = sp_size_eq(builder->symbols, have->shape.dim[i], want->shape.dim[i]);
-    if (same_shape && sp_dtype_class_of(have->dtype) <= sp_dtype_class_of(want->dtype))
-        return sp_build_cast(builder, result, want->dtype);
-    sp_error_set(builder->error, SP_INVALID, "its result %s cannot be written into %s",
-                 sp_meta_text(builder->arena, builder->symbols, have),
-                 sp_meta_text(builder->arena, builder->symbols, want));
-    return -1;
-}
-
-static int self_operand(const sp_draft_call *call)
-{
-    const sp_argument *self = call->argument_count ? call->arguments : NULL;
-    for (int i = 1; i < call->argument_count; i++)
-        if (call->arguments[i].name && strcmp(call->arguments[i].name, "self") == 0)
-            self = &call->arguments[i];
-    return self && self->kind == SP_ARG_TENSOR ? self->operand : -1;
-}
-
-/* An op with no twin runs as it is, on a copy. */
-static bool make_functional(sp_graph_builder *builder, sp_draft_call *call, int self)
-{
-    const sp_op_entry *twin = twin_of(builder, call->op);
-    if (twin) {
-        call->op = twin;
-        /* A twin may call it otherwise: dropout_ has `self` where dropout has `input`. */
-        sp_argument *first = (sp_argument *)call->arguments;
-        if (first->kind == SP_ARG_TENSOR && first->operand == self)
-            first->name = NULL;
-        return true;
-    }
-    const sp_argument argument = sp_tensor_argument(0);
-    call->operands[self] =
-        sp_build_add(builder, "aten.clone.default", "copy", &argument, 1, &call->operands[self]);
-    return call->operands[self] >= 0;
-}
-
-static bool build_in_place(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *source,
-                           const sp_op_entry *op)
-{
-    sp_draft_call call = {op};
-    if (!sp_build_read_call(builder, scope, source, &call))
-        return false;
-    const int self = self_operand(&call);
-    if (self < 0)
-        return sp_fail(builder->error, SP_UNSUPPORTED,
-                       "%s writes something other than one tensor; use its functional form",
-                       op->name);
-    sp_object *tensor = call.objects[self];
-    const sp_node *node =
-        make_functional(builder, &call, self) ? sp_build_emit(builder, &call, NULL) : NULL;
-    if (!node)
-        return false;
-
-    int value = node->outputs[0];
-    if (node->op && node->rule->alias != SP_ALIAS_NONE) {
-        const sp_source_meta *recorded = source->result_count ? source->results[0].meta : NULL;
-        tensor = tensor->became = sp_build_result(builder, node, 0, tensor, recorded);
-    } else if ((value = fit_to_self(builder, value, tensor->value)) < 0 ||
-               !sp_build_write(builder, tensor, value)) {
-        return false;
-    }
-    if (!source->result_count || !*source->results[0].name)
-        return true;
-    sp_build_name_value(builder, value, source->results[0].name);
-    return sp_build_define(builder, scope, source->results[0].name, tensor);
-}
-
 /* Gives what `item` means in one scope a name in another. */
 static bool pass_item(sp_graph_builder *builder, const sp_scope *from, const sp_item *item,
                       sp_scope *to, const char *name)
@@ -245,7 +158,7 @@ static bool build_node(sp_graph_builder *builder, sp_scope *scope, const sp_sour
     const sp_op_entry *op = sp_build_op(builder, node->op);
     switch (op->role) {
     case SP_ROLE_IN_PLACE:
-        return build_in_place(builder, scope, node, op);
+        return sp_build_in_place(builder, scope, node, op);
     case SP_ROLE_ASSERTION:
         return sp_build_assert(builder, scope, node);
     case SP_ROLE_ARITHMETIC:
@@ -262,6 +175,8 @@ static bool build_node(sp_graph_builder *builder, sp_scope *scope, const sp_sour
                            node->op);
         break;
     case SP_ROLE_CALL:
+        if (!op->op && sp_source_out_argument(node) >= 0)
+            return sp_build_with_out(builder, scope, node, op);
         break;
     }
     return build_call(builder, scope, node, op);
@@ -313,7 +228,7 @@ static bool apply_mutation(sp_graph_builder *builder, const sp_source_mutation *
         return false;
     if (target->value >= builder->placeholders.count)
         return sp_fail(builder->error, SP_INVALID, "it is no input, or is written twice");
-    const sp_write write = {target->value, fit_to_self(builder, value, target->value)};
+    const sp_write write = {target->value, sp_build_fit(builder, value, target->value)};
     *SP_PUSH(builder->arena, &builder->writes) = write;
     return write.source >= 0;
 }

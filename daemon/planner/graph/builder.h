@@ -157,6 +157,14 @@ int sp_build_add(sp_graph_builder *builder, const char *op, const char *name,
 int sp_build_cast(sp_graph_builder *builder, int value, sp_dtype dtype);
 bool sp_build_autocast(sp_graph_builder *builder, sp_draft_call *call);
 
+/* build_in_place.c */
+bool sp_build_in_place(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *source,
+                       const sp_op_entry *op);
+bool sp_build_with_out(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *source,
+                       const sp_op_entry *op);
+/* `result` as a write leaves it: in the shape and dtype of `self`. -1 on failure. */
+int sp_build_fit(sp_graph_builder *builder, int result, int self);
+
 /* build_writes.c */
 sp_object *sp_build_new_tensor(sp_graph_builder *builder, int value,
                                const sp_source_meta *recorded);

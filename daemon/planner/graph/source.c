@@ -82,6 +82,15 @@ static bool returns_nothing(const sp_source_node *node)
     return true;
 }
 
+int sp_source_out_argument(const sp_source_node *node)
+{
+    const sp_item *out = is_aten(node->op) ? item_named(node, "out") : NULL;
+    for (int i = 0; out && out->kind == SP_ITEM_TENSOR && i < node->argument_count; i++)
+        if (node->arguments[i].items == out)
+            return i;
+    return -1;
+}
+
 bool sp_source_writes(const sp_source_node *node, int argument)
 {
     const char *name = node->arguments[argument].name;

@@ -112,6 +112,8 @@ bool sp_op_is_in_place(const char *op);
 /* Its results are always views, so it reads no element. In place, as "aten.t_.default", it changes
  * only its operand's shape and strides. */
 bool sp_op_is_view(const char *op);
+/* Which argument is the tensor `out` of an ATen op, or -1. */
+int sp_source_out_argument(const sp_source_node *node);
 /* Whether the node may write the tensors of one argument: an in-place op's first, an `out`, running
  * statistics in training, or any of an op that returns nothing. */
 bool sp_source_writes(const sp_source_node *node, int argument);

@@ -239,6 +239,8 @@ static void bad_graphs_are_refused_with_the_place(void **state)
         {"input x f32[4294967296,4294967296]",
          "input 'x': float32[4294967296,4294967296] is too large"},
         {"input x f32[1]; y = expand(x, [4294967296, 4294967296])", "overflows 64 bits"},
+        {"input x f32[4]; _foreach_neg_([x])", "use its functional form"},
+        {"input x f32[4]; y = rellu.out(x, out=x)", "call it without out="},
         {"input x f32[-1]", "has a negative size"},
         {"input x i64[1] grad", "cannot require a gradient"},
         {"input x f32[s9]", "the graph has no symbol 's9'"},
