@@ -280,4 +280,4 @@ def test_the_cache_keeps_to_its_cap(start_daemon):
     assert all("out" in each for each in answers(daemon.cli, *calls))
     daemon.restart()
     assert 0 < daemon.cli.json("status")["meta"]["entries"] < 10000
-    assert daemon.db.stat().st_size <= 256 << 10
+    assert daemon.db.stat().st_size < 320 << 10  # with SQLite's own pages

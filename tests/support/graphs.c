@@ -9,7 +9,7 @@
 
 const char *test_model_path(sp_arena *arena, const char *name)
 {
-    return strchr(name, '/') ? name : sp_format(arena, "%s/%s.pt2", SP_TEST_MODELS, name);
+    return strstr(name, ".pt2") ? name : sp_format(arena, "%s/%s.pt2", SP_TEST_MODELS, name);
 }
 
 const sp_source *test_model_source(sp_arena *arena, const char *name)
@@ -18,7 +18,8 @@ const sp_source *test_model_source(sp_arena *arena, const char *name)
     sp_source *source = SP_NEW(arena, sp_source, 1);
     const Shardplan__V1__Graph *message =
         sp_graph_file_load(arena, test_model_path(arena, name), &error);
-    assert_ok(message && sp_source_decode(arena, message, source, &error), error);
+    assert_ok(message && sp_source_parse(arena, sp_message_pack(arena, message), source, &error),
+              error);
     return source;
 }
 

@@ -18,7 +18,7 @@
 
 #include "daemon/planner/graph/build.h"
 
-/* "gpt2" is tests/data/models/gpt2.pt2; a name with a slash is a path. `options` may be NULL. */
+/* "gpt2" is tests/data/models/gpt2.pt2; a name with .pt2 is a path. `options` may be NULL. */
 const char *test_model_path(sp_arena *arena, const char *name);
 const sp_source *test_model_source(sp_arena *arena, const char *name);
 const sp_graph *test_model(sp_arena *arena, const char *name, const sp_graph_options *options);

@@ -110,9 +110,9 @@ bool sp_build_in_place(sp_graph_builder *builder, sp_scope *scope, const sp_sour
                        op->name);
     const sp_node *node =
         make_functional(builder, &call, self) ? emit_one_tensor(builder, &call) : NULL;
-    return node && finish_write(builder, scope, source, node, call.objects[self],
-                                node->op && node->rule->alias != SP_ALIAS_NONE &&
-                                    sp_op_is_view(op->name));
+    return node &&
+           finish_write(builder, scope, source, node, call.objects[self],
+                        node->op && node->rule->alias != SP_ALIAS_NONE && sp_op_is_view(op->name));
 }
 
 bool sp_build_with_out(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *source,
@@ -127,8 +127,8 @@ bool sp_build_with_out(sp_graph_builder *builder, sp_scope *scope, const sp_sour
     memmove(&arguments[at], &arguments[at + 1],
             (size_t)(--call.argument_count - at) * sizeof *arguments);
     if (!(call.op = find_overload(builder, &call, (size_t)(strrchr(op->name, '.') - op->name))))
-        return sp_fail(builder->error, SP_UNSUPPORTED, "%s has no rule; call it without out=",
-                       op->name);
+        return sp_fail(builder->error, SP_UNSUPPORTED,
+                       "%s has no rule; call it without out=", op->name);
     const sp_meta *room = sp_build_meta_of(builder, out->value);
     const bool resized = !sp_shape_elements(builder->symbols, &room->shape).value;
     const sp_node *node = emit_one_tensor(builder, &call);

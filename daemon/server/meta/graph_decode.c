@@ -31,13 +31,6 @@ void *sp_graph_request_unpack(sp_arena *arena, const ProtobufCMessageDescriptor 
     return sp_message_unpack(arena, type, (sp_bytes){rest.bytes, rest.length}, error);
 }
 
-bool sp_source_decode(sp_arena *arena, const Shardplan__V1__Graph *message, sp_source *source,
-                      sp_error *error)
-{
-    return sp_source_parse(arena, message ? sp_message_pack(arena, message) : (sp_bytes){0}, source,
-                           error);
-}
-
 bool sp_dtype_decode(const char *name, sp_dtype *dtype, sp_error *error)
 {
     *dtype = sp_dtype_parse(name);
@@ -77,14 +70,6 @@ sp_graph_options sp_graph_options_decode(sp_arena *arena,
                               bindings,
                               dynamic,
                               rules};
-}
-
-bool sp_graph_decode(sp_arena *arena, const Shardplan__V1__Graph *message,
-                     const sp_graph_options *options, const sp_graph **graph, sp_error *error)
-{
-    sp_source source;
-    return sp_source_decode(arena, message, &source, error) &&
-           sp_graph_build(arena, &source, options, graph, error);
 }
 
 bool sp_graph_parse(sp_arena *arena, sp_bytes message, const sp_graph_options *options,

@@ -14,16 +14,9 @@ bool sp_source_parse(sp_arena *arena, sp_bytes message, sp_source *source, sp_er
 bool sp_graph_parse(sp_arena *arena, sp_bytes message, const sp_graph_options *options,
                     const sp_graph **graph, sp_error *error);
 
-/* The same from a message that is unpacked, by packing it again. */
-bool sp_source_decode(sp_arena *arena, const Shardplan__V1__Graph *message, sp_source *source,
-                      sp_error *error);
 /* `message` may be NULL. What it has no field for is left zeroed. */
 sp_graph_options sp_graph_options_decode(sp_arena *arena,
                                          const Shardplan__V1__GraphOptions *message);
-
-/* sp_source_decode, then sp_graph_build. */
-bool sp_graph_decode(sp_arena *arena, const Shardplan__V1__Graph *message,
-                     const sp_graph_options *options, const sp_graph **graph, sp_error *error);
 
 bool sp_dtype_decode(const char *name, sp_dtype *dtype, sp_error *error);
 /* Without "torch.ops." */

@@ -91,7 +91,9 @@ FAMILIES = {
     "deberta": model_of("deberta-v2", "ForMaskedLM", text, relative_attention=True),
     "modernbert": model_of("modernbert", "ForMaskedLM", text),
     "bart": model_of("bart", "ForSeq2SeqLM", text),
-    "t5": model_of("t5", "ForSeq2SeqLM", text, num_layers=2, num_decoder_layers=2),
+    "t5": model_of(
+        "t5", "ForSeq2SeqLM", text, num_layers=2, num_decoder_layers=2, decoder_start_token_id=0
+    ),
     "whisper": model_of(
         "whisper",
         "ForSpeechSeq2Seq",

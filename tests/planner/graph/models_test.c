@@ -125,9 +125,35 @@ static void models_build_without_fallbacks_and_as_recorded(void **state)
 int main(int argc, const char **argv)
 {
     static const char *const included[] = {
-        "attention-eager", "batchnorm",     "bert-base",         "gpt2",      "gpt2-core",
-        "gpt2-dynamic",    "gpt2-torch210", "llama3-70b",        "llama3-8b", "mlp",
-        "resnet50",        "t5-small",      "tiny-with-weights", "vit-base"};
+        "attention-eager",
+        "batchnorm",
+        "bert-base",
+        "gpt2",
+        "gpt2-core",
+        "gpt2-dynamic",
+        "gpt2-torch210",
+        "llama3-70b",
+        "llama3-8b",
+        "mlp",
+        "resnet50",
+        "t5-small",
+        "tiny-with-weights",
+        "vit-base",
+        "../families/mixtral-dynamic",
+        "../families/deepseek-v3",
+        "../families/gpt-oss",
+        "../families/gemma3",
+        "../families/qwen3-dynamic-core",
+        "../families/mamba2",
+        "../families/whisper",
+        "../families/wav2vec2",
+        "../families/swin-dynamic",
+        "../families/mobilenet",
+        "../families/unet",
+        "../families/flux",
+        "../families/esm2",
+        "../families/esmfold-block",
+    };
     models = argc > 1 ? argv + 1 : included;
     model_count = argc > 1 ? argc - 1 : SP_COUNT_OF(included);
     const struct CMUnitTest tests[] = {ARENA_TEST(models_build_without_fallbacks_and_as_recorded)};
