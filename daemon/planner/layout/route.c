@@ -312,7 +312,7 @@ static bool has_shards_of(const sp_layout *a, const sp_layout *b, const sp_exten
                      b->axis[other].inner == split->inner &&
                      sp_mesh_group_size(mesh, sp_layout_factor_axes(b, other)) == ways;
         }
-        if (!found || shape->size[split->dim] / (split->outer * split->inner) % ways)
+        if (!found || shape->size[split->dim] / split->outer / split->inner % ways)
             return false;
     }
     return !a->section_count;
