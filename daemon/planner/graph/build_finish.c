@@ -18,14 +18,6 @@ typedef struct finisher {
     bool *dropped;
 } finisher;
 
-static bool is_symbolic(const sp_meta *meta)
-{
-    for (int i = 0; i < meta->shape.rank; i++)
-        if (meta->shape.dim[i].expr)
-            return true;
-    return false;
-}
-
 /* Also drops the nodes that we added in vain. */
 static void count_reads(finisher *end)
 {
@@ -93,7 +85,7 @@ static void number_placeholders(finisher *end)
     /* An input that only lends its sizes is kept: a runtime reads the symbols from it. */
     for (int *input = builder->inputs.items, i = 0; i < builder->inputs.count; i++)
         input[i] = input[i] >= 0 && (end->reads[input[i]] ||
-                                     is_symbolic(sp_build_meta_of(builder, input[i])))
+                                     sp_meta_is_symbolic(sp_build_meta_of(builder, input[i])))
                        ? number_value(end, input[i])
                        : -1;
     for (int n = 0; n < builder->nodes.count; n++)

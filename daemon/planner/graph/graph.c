@@ -125,6 +125,14 @@ bool sp_meta_same_type(const sp_meta *a, const sp_meta *b)
     return same;
 }
 
+bool sp_meta_is_symbolic(const sp_meta *meta)
+{
+    for (int i = 0; i < meta->shape.rank; i++)
+        if (meta->shape.dim[i].expr)
+            return true;
+    return false;
+}
+
 static const char *why_impossible(const sp_meta *meta)
 {
     int64_t bytes = sp_dtype_bytes(meta->dtype);

@@ -97,6 +97,7 @@ bool sp_call_bind(sp_arena *arena, sp_call *call, const int **given, sp_error *e
 bool sp_meta_check(sp_arena *arena, sp_symbols *symbols, const sp_meta *meta, sp_error *error);
 /* "float32[s0,16]" */
 const char *sp_meta_text(sp_arena *arena, sp_symbols *symbols, const sp_meta *meta);
+bool sp_meta_is_symbolic(const sp_meta *meta);
 /* The same shape and dtype, for all values of the symbols. */
 bool sp_meta_same_type(const sp_meta *a, const sp_meta *b);
 void sp_meta_hash(const sp_meta *meta, sp_hasher *hasher);

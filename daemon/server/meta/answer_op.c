@@ -172,6 +172,14 @@ static bool describe_gradients(sp_describer *describer, const sp_call *call,
     return true;
 }
 
+static bool gives_symbols(const sp_part *part, const sp_argument *scalar)
+{
+    bool symbolic = scalar && scalar->kind == SP_ARG_INT && scalar->integer.expr;
+    for (int i = 0; i < part->outputs.count; i++)
+        symbolic |= sp_meta_is_symbolic(part->graph->values[part->outputs.items[i]].meta);
+    return symbolic;
+}
+
 static bool answer_call(sp_arena *arena, const Shardplan__V1__OpCall *message,
                         Shardplan__V1__OpMeta *answer, sp_error *error)
 {
@@ -201,6 +209,9 @@ static bool answer_call(sp_arena *arena, const Shardplan__V1__OpCall *message,
     for (size_t i = 0; i < answer->n_redistributions; i++)
         answer->redistributions[i]->operand =
             (uint32_t)part.graph->nodes->operands[answer->redistributions[i]->operand];
+    /* A rule may have used a size that the data decides, as a mask's count, only inside. */
+    if (!message->n_symbols && !gives_symbols(&part, scalar))
+        return true;
     answer->symbols = sp_describe_symbols(&walk, &answer->n_symbols);
     answer->guards = sp_describe_guards(&walk, &answer->n_guards);
     return true;
