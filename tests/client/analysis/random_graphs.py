@@ -181,7 +181,9 @@ class RandomModule(nn.Module):
     def __init__(self, seed, length=10):
         super().__init__()
         rng = random.Random(seed)
-        self.example = _weight(rng, *(rng.choice([2, 3, 4, 6, 7]) for _ in range(rng.randint(2, 4))))
+        self.example = _weight(
+            rng, *(rng.choice([2, 3, 4, 6, 7]) for _ in range(rng.randint(2, 4)))
+        )
         self.steps = []
         values = [self.example]
         while len(self.steps) < length:
