@@ -5,10 +5,14 @@
 
 enum { RANDOM = 1, ONLY_FLOATS = 2, INTEGERS = 4 };
 
-static void draw_if_random(sp_builder *b, const sp_tensor *y)
+static void finish_values(sp_builder *b, const sp_tensor *y)
 {
     if (b->variant & ONLY_FLOATS)
         sp_require_floating(b, y);
+    sp_require(b,
+               !sp_arg_given(b, "high") ||
+                   sp_size_lt(b->symbols, sp_arg_size(b, "low"), sp_arg_size(b, "high")),
+               "high must be above low");
     sp_require_fits(b, "fill_value", y->dtype);
     sp_require(b, sp_arg_real(b, "std") >= 0, "std must not be negative");
     sp_require(b, !sp_arg_given(b, "lambd") || sp_arg_real(b, "lambd") > 0,
@@ -30,7 +34,7 @@ static void make_sized(sp_builder *b, sp_dtype default_dtype)
                "physical_layout must list every dimension");
     if (sizes.count)
         sp_rule_rewrite(b, SP_REWRITE_LOCAL_SHAPE, SP_ALL_FACTORS, "size");
-    draw_if_random(b, y);
+    finish_values(b, y);
 }
 
 static void sized_rule(sp_builder *b)
@@ -52,7 +56,7 @@ static void like_rule(sp_builder *b)
     sp_tensor *x = sp_arg_at(b, 0);
     x->rule.no_gradient = true;
     sp_check_memory_format(b, x);
-    draw_if_random(b, sp_rule_elementwise(b, x, sp_arg_dtype(b, "dtype", x->dtype)));
+    finish_values(b, sp_rule_elementwise(b, x, sp_arg_dtype(b, "dtype", x->dtype)));
 }
 
 /* Unlike rand_like, these stay in the autograd graph, with a gradient of zero. */
@@ -61,7 +65,7 @@ static void sample_rule(sp_builder *b)
     sp_tensor *x = sp_arg_at(b, 0);
     const double p = sp_arg_real(b, "p");
     sp_require(b, p >= 0 && p <= 1, "p must be from 0 to 1, not %g", p);
-    draw_if_random(b, sp_rule_elementwise(b, x, sp_arg_dtype(b, "dtype", x->dtype)));
+    finish_values(b, sp_rule_elementwise(b, x, sp_arg_dtype(b, "dtype", x->dtype)));
 }
 
 /* A dimension whose values depend on the position, so a shard is cut from the whole result. */
@@ -159,7 +163,7 @@ static void normal_rule(sp_builder *b)
     sp_tensor *both[] = {sp_arg_at(b, 0), sp_arg_at(b, 1)};
     sp_tensor *y = sp_rule_output(b, both[0]->dtype);
     sp_rule_broadcast(b, both, 2, 0, y);
-    draw_if_random(b, y);
+    finish_values(b, y);
 }
 
 enum { UPPER = 8 };

@@ -312,8 +312,10 @@ static void repeat_interleave_rule(sp_builder *b)
     const int repeated = sp_rule_dim(b, x, dim, SP_FACTOR_PASS);
     sp_rule_append_pair(b, y, repeated, sp_rule_factor(b, times, SP_FACTOR_WHOLE));
     sp_rule_pass(b, x, dim + 1, x->rank, y);
-    if (sp_arg_given(b, "output_size"))
+    if (sp_arg_given(b, "output_size")) {
+        sp_require_size(b, y, dim, sp_arg_size(b, "output_size"));
         sp_rule_rewrite(b, SP_REWRITE_SCALE_ARGUMENT, sp_only(repeated), "output_size");
+    }
 }
 
 static const sp_op_row rows[] = {

@@ -1,6 +1,18 @@
 /* Ops that read elements by index or by mask. */
 #include "daemon/planner/ops/lookups.h"
 
+/* Each rank looks up the indices that fall into its part of dimension `dim`, and gives zeros for
+ * the others. The indices' dimensions are the result's from `place` on. */
+static void split_table(sp_builder *b, sp_tensor *table, int dim, const char *indices, int place)
+{
+    table->rule.sparse_read = true;
+    if (table->dtype == SP_BOOL)
+        return;
+    const sp_factor_set entries = sp_only(sp_rule_dim(b, table, dim, SP_FACTOR_REDUCE));
+    sp_rule_rewrite(b, SP_REWRITE_MASKED_LOOKUP, entries, indices, place);
+    sp_rule_no_empty_shard(b, entries);
+}
+
 static void embedding_rule(sp_builder *b)
 {
     sp_tensor *table = sp_arg_at(b, 0), *indices = sp_arg_at(b, 1);
@@ -9,14 +21,11 @@ static void embedding_rule(sp_builder *b)
     sp_tensor *y = sp_rule_output(b, table->dtype);
     sp_rule_pass(b, indices, 0, indices->rank, y);
     sp_rule_carry(b, table, 1, y, SP_FACTOR_PASS);
-    const int vocabulary =
-        sp_rule_dim(b, table, 0, table->dtype == SP_BOOL ? SP_FACTOR_WHOLE : SP_FACTOR_REDUCE);
-    sp_rule_rewrite(b, SP_REWRITE_MASKED_LOOKUP, sp_only(vocabulary), "indices");
+    split_table(b, table, 0, "indices", 0);
     sp_rule_no_empty_shard(b, sp_rule_factors_of(table));
     /* The gradient then depends on how often each index stands in the whole batch. */
     if (sp_arg_flag(b, "scale_grad_by_freq"))
-        sp_rule_keep_whole(b, sp_rule_factors_of(indices) | sp_only(vocabulary));
-    table->rule.sparse_read = true;
+        sp_rule_keep_whole(b, sp_rule_factors_of(indices) | sp_rule_factors_of_dim(table, 0));
     sp_rule_save(indices);
     sp_rule_linear(b, table);
 }
@@ -41,11 +50,8 @@ static void index_select_rule(sp_builder *b)
         sp_rule_extend(b, y, sp_constant(1));
     sp_rule_pass(b, x, dim + 1, x->rank, y);
     x->rule.sparse_read = true;
-    if (index->rank && x->dtype != SP_BOOL) {
-        const sp_factor_set table = sp_only(sp_rule_dim(b, x, dim, SP_FACTOR_REDUCE));
-        sp_rule_rewrite(b, SP_REWRITE_MASKED_LOOKUP, table, "index", dim, "along");
-        sp_rule_no_empty_shard(b, table);
-    }
+    if (index->rank)
+        split_table(b, x, dim, "index", dim);
 }
 
 void sp_require_index_rank(sp_builder *b, const sp_tensor *t, const sp_tensor *index)
@@ -83,11 +89,8 @@ static void gather_rule(sp_builder *b)
     for (int d = 0; d < index->rank; d++)
         if (d != dim)
             sp_rule_align_index(b, x, index, d);
-    if (x->rank && index->rank && x->dtype != SP_BOOL) {
-        const sp_factor_set table = sp_only(sp_rule_dim(b, x, dim, SP_FACTOR_REDUCE));
-        sp_rule_rewrite(b, SP_REWRITE_MASKED_LOOKUP, table, "index");
-        sp_rule_no_empty_shard(b, table);
-    }
+    if (x->rank && index->rank)
+        split_table(b, x, dim, "index", 0);
     x->rule.sparse_read = true;
     sp_rule_linear(b, x);
 }
@@ -129,7 +132,7 @@ static sp_tensor *mask_as_vector(sp_builder *b, const sp_tensor *x, int first,
     return vector;
 }
 
-sp_factor_set sp_rule_index(sp_builder *b, sp_tensor *x, sp_tensor *selected)
+sp_addressing sp_rule_index(sp_builder *b, sp_tensor *x, sp_tensor *selected)
 {
     int count, next = 0;
     sp_tensor **indices = sp_arg_tensors(b, "indices", &count), *mask = NULL;
@@ -161,13 +164,25 @@ sp_factor_set sp_rule_index(sp_builder *b, sp_tensor *x, sp_tensor *selected)
     for (int d = place; d < x->rank; d++)
         if (!(addressed >> d & 1))
             sp_rule_pass(b, x, d, d + 1, selected);
-    return from_indices;
+    return (sp_addressing){from_indices, addressed && !mask ? lowest : -1, place};
+}
+
+static bool has_number_as_index(const sp_builder *b)
+{
+    const sp_argument *indices = sp_arg(b, "indices");
+    for (int i = 0; i < indices->list.count; i++)
+        if (indices->list.items[i].kind != SP_ARG_TENSOR &&
+            indices->list.items[i].kind != SP_ARG_NONE)
+            return true;
+    return false;
 }
 
 static void index_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0);
-    sp_rule_index(b, x, sp_rule_output(b, x->dtype));
+    const sp_addressing by = sp_rule_index(b, x, sp_rule_output(b, x->dtype));
+    if (by.first_dim >= 0 && sp_is_floating(x->dtype) && !has_number_as_index(b))
+        split_table(b, x, by.first_dim, "indices", by.place);
     x->rule.sparse_read = true;
     sp_rule_linear(b, x);
 }

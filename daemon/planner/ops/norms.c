@@ -150,7 +150,8 @@ static void batch_norm_rule(sp_builder *b)
     }
     const sp_dtype accumulator = sp_accumulator_dtype(x->dtype);
     sp_rule_rewrite(b, SP_REWRITE_SYNC_STATISTICS, sp_only(batch));
-    sp_rule_exchange(b, sp_only(batch), sp_only(channel), 2, SP_FLOAT64); /* sums, and sums of squares */
+    sp_rule_exchange(b, sp_only(batch), sp_only(channel), 2,
+                     SP_FLOAT64); /* sums, and sums of squares */
     sp_rule_exchange(b, sp_only(batch), sp_only(channel), 2, accumulator, .backward = true);
     b->rule->sync_name = "SYNC_BN";
 }

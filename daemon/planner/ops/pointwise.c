@@ -109,6 +109,12 @@ static void power_rule(sp_builder *b)
                "integers cannot be raised to a negative power");
 }
 
+static void square_rule(sp_builder *b)
+{
+    sp_tensor *y = sp_pointwise(b);
+    y->dtype = y->dtype == SP_BOOL ? SP_INT64 : y->dtype;
+}
+
 static void clamp_rule(sp_builder *b)
 {
     sp_require(b, sp_arg_given(b, "min") || sp_arg_given(b, "max"), "min or max must be given");
@@ -126,6 +132,8 @@ static void lerp_rule(sp_builder *b)
 {
     sp_tensor *start = sp_arg_at(b, 0), *end = sp_arg_at(b, 1), *weight = sp_arg_at(b, 2);
     sp_require_same_dtype(b, end, start);
+    if (weight->rank > 0)
+        sp_require_same_dtype(b, weight, start);
     sp_pointwise(b);
     sp_rule_save(weight);
     sp_rule_save_for(start, weight);
@@ -188,7 +196,8 @@ static const sp_op_row rows[] = {
      .in_place = "pow_.Tensor", .autocast = SP_AUTOCAST_FLOAT32},
     {"pow.Scalar(Scalar self, Tensor exponent)", power_rule, SAVES_OPERANDS | SAVES_RESULT,
      .autocast = SP_AUTOCAST_FLOAT32},
-    {"square(Tensor self)", sp_pointwise_rule, SAVES_OPERANDS, .in_place = "square_", .autocast = SP_AUTOCAST_FLOAT32},
+    {"square(Tensor self)", square_rule, SAVES_OPERANDS, .in_place = "square_",
+     .autocast = SP_AUTOCAST_FLOAT32},
     {"addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1)", add_product_rule,
      SAVES_OPERANDS | NO_BOOL, .in_place = "addcmul_", .autocast = SP_AUTOCAST_WIDEST},
     {"addcdiv(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1)", add_product_rule,
@@ -294,16 +303,19 @@ static const sp_op_row rows[] = {
     {"special_erf(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
     {"special_erfc(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
     {"special_erfcx(Tensor self)", sp_pointwise_rule, MATH | SAVES_RESULT | NO_COMPLEX},
-    {"special_erfinv(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX, .autocast = SP_AUTOCAST_FLOAT32},
+    {"special_erfinv(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX,
+     .autocast = SP_AUTOCAST_FLOAT32},
     {"special_entr(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
     {"special_ndtr(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
     {"special_log_ndtr(Tensor self)", sp_pointwise_rule, MATH | SAVES_RESULT | NO_COMPLEX},
     {"special_gammaln(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
     {"special_digamma(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
-    {"special_log1p(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX, .autocast = SP_AUTOCAST_FLOAT32},
+    {"special_log1p(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX,
+     .autocast = SP_AUTOCAST_FLOAT32},
     {"special_sinc(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX},
     {"special_expit(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT},
-    {"special_expm1(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT, .autocast = SP_AUTOCAST_FLOAT32},
+    {"special_expm1(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT,
+     .autocast = SP_AUTOCAST_FLOAT32},
     {"special_exp2(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT},
     {"special_ndtri(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT},
     {"deg2rad(Tensor self)", sp_pointwise_rule, TO_FLOAT | NO_COMPLEX | ADDITIVE},

@@ -263,7 +263,9 @@ static void grouped_rule(sp_builder *b)
     } else {
         sp_require_size(b, x->rank == 3 ? x : w, 0, ends->size[0]);
     }
-    sp_rule_carry(b, x, x->rank - 2, y, x->rank < w->rank ? SP_FACTOR_WHOLE : SP_FACTOR_PASS);
+    const int m = sp_rule_carry(b, x, x->rank - 2, y, SP_FACTOR_PASS);
+    if (x->rank < w->rank)
+        sp_rule_rewrite(b, SP_REWRITE_GROUP_ENDS, sp_only(m), "offs");
     const int n =
         sp_rule_carry(b, w, w->rank - 1, y, w->rank < x->rank ? SP_FACTOR_WHOLE : SP_FACTOR_PASS);
     const bool k_is_cut = x->rank == 2 && w->rank == 2;

@@ -173,6 +173,7 @@ static void order_statistic_rule(sp_builder *b)
         sp_require(b, k.value > 0 && sp_at_most(b, k, size), "k must be from 1 to %s",
                    sp_show(b, size));
     }
+    sp_require(b, sp_arg_real(b, "q") >= 0 && sp_arg_real(b, "q") <= 1, "q must be from 0 to 1");
     reduce(b, x, dims, x->dtype, SP_FACTOR_WHOLE);
     sp_tensor *y = b->outputs.items[0];
     if (b->variant & INDICES) {

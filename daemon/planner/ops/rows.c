@@ -119,7 +119,8 @@ static const sp_op_row rows[] = {
     {"argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False)",
      argsort_rule},
     {"topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True)", topk_rule},
-    {"special_softmax(Tensor self, int dim, ScalarType? dtype=None)", softmax_rule, .autocast = SP_AUTOCAST_FLOAT32},
+    {"special_softmax(Tensor self, int dim, ScalarType? dtype=None)", softmax_rule,
+     .autocast = SP_AUTOCAST_FLOAT32},
     {"special_log_softmax(Tensor self, int dim, *, ScalarType? dtype=None)", softmax_rule,
      LOGARITHM, .autocast = SP_AUTOCAST_FLOAT32},
     {"multinomial(Tensor self, SymInt num_samples, bool replacement=False, *, Generator? "

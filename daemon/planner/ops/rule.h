@@ -93,6 +93,7 @@ typedef enum sp_rewrite_kind {
     SP_REWRITE_CLASS_LOSS = 13,
     SP_REWRITE_RESHAPE = 14,
     SP_REWRITE_SYNC_MOMENTS = 15,
+    SP_REWRITE_GROUP_ENDS = 16,
 } sp_rewrite_kind;
 
 typedef struct sp_rewrite {

@@ -108,7 +108,7 @@ static void index_put_rule(sp_builder *b)
     /* One value under one mask runs as masked_fill, which converts it. */
     if (!values->is_number && (values->rank > 0 || !has_one_mask(b)))
         sp_require_same_dtype(b, values, x);
-    const sp_factor_set updates = sp_rule_index(b, x, &selected);
+    const sp_factor_set updates = sp_rule_index(b, x, &selected).factors;
     /* Leading dimensions of size 1 in the values are dropped. */
     for (int d = selected.rank; d < values->rank; d++) {
         for (int i = selected.rank++; i > 0; i--) {

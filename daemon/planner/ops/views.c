@@ -190,9 +190,13 @@ static void view_as_complex_rule(sp_builder *b)
     sp_rule_view(b, x, SP_ALIAS_VIEW);
 }
 
+enum { IMAGINARY = 1 };
+
 static void complex_part_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0);
+    sp_require(b, !(b->variant & IMAGINARY) || x->dtype != sp_real_dtype(x->dtype),
+               "self must be complex");
     sp_rule_elementwise(b, x, sp_real_dtype(x->dtype));
     sp_rule_view(b, x, SP_ALIAS_STRIDED);
 }
@@ -210,13 +214,30 @@ static void at_least_rule(sp_builder *b)
     sp_rule_view(b, x, SP_ALIAS_VIEW);
 }
 
+/* Whether the arguments say only what a contiguous x already is. Decompositions end so, to give
+ * dimensions of size 1 the strides of channels_last. */
+static bool restates_layout(sp_builder *b, const sp_tensor *x, sp_sizes sizes, sp_sizes strides)
+{
+    bool same = sizes.count == x->rank && !sp_arg_given(b, "storage_offset");
+    for (int d = 0; same && d < x->rank; d++)
+        same = sp_size_same(sizes.at[d], x->size[d]) &&
+               (sp_always(x->size[d], 1) ||
+                sp_size_same(strides.at[d], sp_tensor_elements(b, x, d + 1, x->rank)));
+    return same;
+}
+
 /* It addresses the whole tensor's memory, which no shard has. */
 static void strided_view_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0), *y = sp_rule_output(b, x->dtype);
     const sp_sizes sizes = sp_arg_sizes(b, "size");
-    sp_require(b, sp_arg_sizes(b, "stride").count == sizes.count,
-               "size and stride must have as many entries");
+    const sp_sizes strides = sp_arg_sizes(b, "stride");
+    sp_require(b, strides.count == sizes.count, "size and stride must have as many entries");
+    if (restates_layout(b, x, sizes, strides)) {
+        sp_rule_rewrite(b, SP_REWRITE_RESHAPE, sp_rule_pass(b, x, 0, x->rank, y));
+        sp_rule_view(b, x, SP_ALIAS_VIEW);
+        return;
+    }
     for (int d = 0; d < sizes.count; d++)
         sp_rule_extend(b, y, sizes.at[d]);
     b->rule->alias = x->is_number ? SP_ALIAS_NONE : SP_ALIAS_STRIDED;
@@ -248,7 +269,7 @@ static const sp_op_row rows[] = {
     {"view_as_real(Tensor self)", view_as_real_rule},
     {"view_as_complex(Tensor self)", view_as_complex_rule},
     {"real(Tensor self)", complex_part_rule},
-    {"imag(Tensor self)", complex_part_rule},
+    {"imag(Tensor self)", complex_part_rule, IMAGINARY},
     {"mH(Tensor self)", matrix_transpose_rule},
     {"adjoint(Tensor self)", matrix_transpose_rule},
     {"moveaxis.intlist(Tensor self, int[] source, int[] destination)", movedim_rule},

@@ -10,7 +10,7 @@ from op_simulation import Reference, check_strategy
 from op_values import draw_operands
 
 WHOLE = """
-    _assert_tensor_metadata sym_numel sym_size.int scalar_tensor randperm as_strided diag trace
+    _assert_tensor_metadata sym_numel sym_size.int scalar_tensor randperm diag trace
     median prod ctc_loss.IntList masked_scatter masked_select nonzero nonzero_numpy where argwhere
     bincount _unique2 repeat_interleave.Tensor"""
 

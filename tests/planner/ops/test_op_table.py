@@ -17,6 +17,7 @@ from op_cases import (
     table,
     tensors_of,
 )
+from op_list import MANUAL, current_manual
 from op_samples import functional_samples, samples
 from op_values import draw_operands, leaves
 from op_variants import variant
@@ -217,3 +218,7 @@ def fake_dtype(case, floats, autocast):
         return None
     finally:
         torch.set_autocast_enabled("cuda", False)
+
+
+def test_the_manual_lists_the_table():
+    assert MANUAL.read_text() == current_manual(), "run tests/planner/ops/op_list.py"

@@ -73,23 +73,31 @@ def masked_lookup(call: Call, rewrite: plan_pb2.Rewrite) -> None:
     if padding is not None:
         call.arguments["padding_idx"] = padding - part.start if padding in part else -1
     kernel, name = call.kernel, rewrite.argument
-    leading = (1,) * rewrite.amount if rewrite.variant == "along" else ()
 
     def lookup(arguments: Arguments) -> torch.Tensor:
         given = arguments[name]
-        listed = isinstance(given, list)
-        indices = next(item for item in given if item is not None) if listed else given
-        shifted = torch.where(indices < 0, indices + size, indices) - part.start
-        outside = (shifted < 0) | (shifted >= len(part))
-        shifted = shifted.masked_fill(outside, 0)
-        arguments[name] = (
-            [item if item is None else shifted for item in given] if listed else shifted
-        )
+        items = list(given) if isinstance(given, list) else [given]
+        first = next(place for place, item in enumerate(items) if item is not None)
+        indices = torch.where(items[first] < 0, items[first] + size, items[first])
+        # An index beyond the whole table is left for the kernel to refuse.
+        outside = (indices < part.start) | ((indices >= part.stop) & (indices < size))
+        items[first] = (indices - part.start).masked_fill(outside, 0)
+        arguments[name] = items if isinstance(given, list) else items[0]
         found: torch.Tensor = kernel(arguments)
-        trailing = (1,) * (found.dim() - len(leading) - outside.dim())
-        return found.masked_fill(outside.view((*leading, *outside.shape, *trailing)), 0)
+        rank = max(item.dim() for item in items if item is not None)
+        trailing = (1,) * (found.dim() - rewrite.amount - rank)
+        return found.masked_fill(outside.view((*outside.shape, *trailing)), 0)
 
     call.kernel = lookup
+
+
+def group_ends(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+    part, name = call.factor_part(rewrite.factors[0]), rewrite.argument
+
+    def shift(arguments: Arguments) -> None:
+        arguments[name] = (arguments[name] - part.start).clamp(0, len(part))
+
+    _before(call, shift)
 
 
 def causal_offset(call: Call, rewrite: plan_pb2.Rewrite) -> None:

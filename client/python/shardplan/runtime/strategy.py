@@ -27,6 +27,7 @@ _REWRITES = {
     plan_pb2.Rewrite.CLASS_LOSS: synchronised.class_loss,
     plan_pb2.Rewrite.CAUSAL_OFFSET: rewrites.causal_offset,
     plan_pb2.Rewrite.MASKED_LOOKUP: rewrites.masked_lookup,
+    plan_pb2.Rewrite.GROUP_ENDS: rewrites.group_ends,
     plan_pb2.Rewrite.ADD_ONCE: rewrites.add_once,
     plan_pb2.Rewrite.MEAN: rewrites.mean,
     plan_pb2.Rewrite.SLICE_RESULT: rewrites.slice_result,
