@@ -1,8 +1,9 @@
 #include "proto/message.h"
 
 #include "base/utf8.h"
+#include "proto/wire.h"
 
-enum { VARINT = 0, FIXED64 = 1, LENGTH_PREFIXED = 2, FIXED32 = 5, LONGEST_VARINT = 10 };
+enum { LONGEST_VARINT = 10 };
 
 void *sp_message_new(sp_arena *arena, const ProtobufCMessageDescriptor *type)
 {
@@ -28,39 +29,6 @@ sp_bytes sp_message_pack(sp_arena *arena, const void *message)
     return (sp_bytes){bytes, protobuf_c_message_pack(message, bytes)};
 }
 
-static bool read_varint(const uint8_t **at, const uint8_t *end, uint64_t *value)
-{
-    *value = 0;
-    for (int shift = 0; *at < end && shift < 7 * LONGEST_VARINT; shift += 7) {
-        const uint8_t byte = *(*at)++;
-        *value |= (uint64_t)(byte & 0x7f) << shift;
-        if (byte < 0x80)
-            return true;
-    }
-    return false;
-}
-
-/* Reads a field's tag and moves to its contents, of which `length` bytes remain. */
-static bool read_field_start(const uint8_t **at, const uint8_t *end, uint64_t *tag,
-                             uint64_t *length)
-{
-    if (!read_varint(at, end, tag) || *tag > UINT32_MAX)
-        return false;
-    const int wire_type = *tag & 7;
-    uint64_t number = 0;
-    if (wire_type == VARINT || wire_type == LENGTH_PREFIXED) {
-        if (!read_varint(at, end, &number))
-            return false;
-    } else if (wire_type != FIXED64 && wire_type != FIXED32) {
-        return false;
-    }
-    *length = wire_type == VARINT    ? 0
-              : wire_type == FIXED64 ? 8
-              : wire_type == FIXED32 ? 4
-                                     : number;
-    return *length <= (uint64_t)(end - *at);
-}
-
 static const ProtobufCFieldDescriptor *find_field(const ProtobufCMessageDescriptor *type,
                                                   unsigned number)
 {
@@ -77,24 +45,23 @@ static bool fail_malformed(const ProtobufCMessageDescriptor *type, sp_error *err
 
 /* On the wire, since a string's length is lost once it is unpacked. The schema has no recursion,
  * so it bounds the depth. */
-static bool check_strings(const ProtobufCMessageDescriptor *type, const uint8_t *at,
-                          const uint8_t *end, sp_error *error)
+static bool check_strings(const ProtobufCMessageDescriptor *type, sp_bytes message, sp_error *error)
 {
-    for (uint64_t tag, length; at < end; at += length) {
-        if (!read_field_start(&at, end, &tag, &length))
-            return fail_malformed(type, error);
+    sp_wire wire = sp_wire_of(message);
+    while (sp_wire_next(&wire)) {
         const ProtobufCFieldDescriptor *field =
-            (tag & 7) == LENGTH_PREFIXED ? find_field(type, (unsigned)(tag >> 3)) : NULL;
+            (wire.tag & 7) == SP_BYTES_TAG(0) ? find_field(type, wire.tag >> 3) : NULL;
         if (!field)
             continue;
-        if (field->type == PROTOBUF_C_TYPE_STRING && !sp_utf8_is_valid(at, length))
+        if (field->type == PROTOBUF_C_TYPE_STRING &&
+            !sp_utf8_is_valid(wire.contents.data, wire.contents.length))
             return sp_fail(error, SP_INVALID, "%s.%s must be UTF-8 text without NULs",
                            type->short_name, field->name);
         if (field->type == PROTOBUF_C_TYPE_MESSAGE &&
-            !check_strings(field->descriptor, at, at + length, error))
+            !check_strings(field->descriptor, wire.contents, error))
             return false;
     }
-    return true;
+    return !wire.malformed || fail_malformed(type, error);
 }
 
 static void *allocate(void *arena, size_t size)
@@ -111,7 +78,7 @@ void *sp_message_unpack(sp_arena *arena, const ProtobufCMessageDescriptor *type,
                         sp_error *error)
 {
     const uint8_t *start = bytes.length ? bytes.data : (const uint8_t *)"";
-    if (!check_strings(type, start, start + bytes.length, error))
+    if (!check_strings(type, bytes, error))
         return NULL;
     ProtobufCAllocator allocator = {allocate, leave, arena};
     void *message = protobuf_c_message_unpack(type, &allocator, bytes.length, start);
@@ -132,6 +99,6 @@ static size_t write_varint(uint8_t *at, uint64_t value)
 sp_bytes sp_message_field_header(sp_arena *arena, uint32_t number, size_t length)
 {
     uint8_t *header = sp_alloc(arena, 2, LONGEST_VARINT);
-    const size_t tag_length = write_varint(header, (uint64_t)number << 3 | LENGTH_PREFIXED);
+    const size_t tag_length = write_varint(header, SP_BYTES_TAG((uint64_t)number));
     return (sp_bytes){header, tag_length + write_varint(header + tag_length, length)};
 }

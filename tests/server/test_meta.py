@@ -172,6 +172,17 @@ def test_a_dynamic_axis_is_free_or_is_pinned_by_a_guard(cli, models):
     assert baked["guards"] == ["s0 == 64"]
 
 
+def test_the_graph_in_the_manual_reads_from_a_pipe(cli):
+    manual = (Path(__file__).parents[2] / "docs" / "graphs.md").read_text()
+    graph = manual.split("```json")[1].split("```")[0]
+    assert cli.json("meta", "-", input=graph)["tensors"]["y"]["shape"] == ["batch", 10]
+
+
+def test_an_archive_reads_from_a_pipe(cli, models):
+    piped = cli.json("meta", "-", input=(models / "mlp.pt2").read_bytes(), text=False)
+    assert piped == cli.json("meta", models / "mlp.pt2")
+
+
 def test_control_flow_is_a_fallback(cli, models):
     assert cli.json("meta", models / "oddities.pt2")["fallbacks"] == ["cond"]
     assert "Without a rule, as recorded: cond" in cli("meta", models / "oddities.pt2").stdout

@@ -182,6 +182,15 @@ static bool build_node(sp_graph_builder *builder, sp_scope *scope, const sp_sour
     return build_call(builder, scope, node, op);
 }
 
+/* Only the innermost node is named: the wrappers around it are not the user's. */
+static bool fail_at(sp_graph_builder *builder, const sp_node *node)
+{
+    if (!builder->error_names_node)
+        sp_error_prefix(builder->error, "%s", sp_node_label(builder->arena, node));
+    builder->error_names_node = true;
+    return false;
+}
+
 static bool build_body(sp_graph_builder *builder, sp_scope *scope, const sp_source_body *body)
 {
     const char *outer_module = builder->mode.module;
@@ -194,7 +203,7 @@ static bool build_body(sp_graph_builder *builder, sp_scope *scope, const sp_sour
         const sp_node labelled = {node->name, *node->module ? node->module : outer_module};
         builder->mode.module = labelled.module;
         if (!build_node(builder, scope, node))
-            return sp_fail_in(builder->error, "%s", sp_node_label(builder->arena, &labelled));
+            return fail_at(builder, &labelled);
         sp_arena_reset(builder->scratch);
     }
     builder->mode.module = outer_module;

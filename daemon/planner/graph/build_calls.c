@@ -185,7 +185,7 @@ static const inference *infer_by_rule(sp_graph_builder *builder, const sp_draft_
 static bool no_rule(sp_graph_builder *builder, const char *op, const char *problem)
 {
     sp_suggestion suggestion = {op};
-    for (int i = 0; i < sp_op_count(); i++)
+    for (int i = 0; strncmp(op, "aten.", strlen("aten.")) == 0 && i < sp_op_count(); i++)
         sp_suggestion_offer(&suggestion, sp_op_name(sp_op_at(i)));
     return sp_fail(builder->error, SP_UNSUPPORTED, "the op %s has no rule, and %s%s", op, problem,
                    sp_suggestion_text(builder->arena, &suggestion));
@@ -209,6 +209,7 @@ static bool restore_operand(sp_graph_builder *builder, const sp_draft_call *draf
         return true;
     for (int i = 0; i < recorded->rank && i < shape->rank; i++)
         if (!recorded->dim[i].expression &&
+            !sp_size_depends_on_data(builder->symbols, shape->dim[i]) &&
             !sp_size_eq(builder->symbols, shape->dim[i], sp_constant(recorded->dim[i].value)))
             return sp_fail(builder->error, SP_INVALID,
                            "the op %s has no rule, and its recorded meta is for size %" PRId64
@@ -275,6 +276,17 @@ static bool takes_unknown_size(const sp_graph_builder *builder, const sp_argumen
     return false;
 }
 
+static bool reads_unknown_shape(const sp_graph_builder *builder, const sp_draft_call *draft)
+{
+    for (int i = 0; i < draft->operand_count; i++) {
+        const sp_shape *shape = &sp_build_meta_of(builder, draft->operands[i])->shape;
+        for (int dim = 0; dim < shape->rank; dim++)
+            if (sp_size_depends_on_data(builder->symbols, shape->dim[dim]))
+                return true;
+    }
+    return false;
+}
+
 /* Whether the call was refused only for what we changed or guessed, and if so, infers it anew. */
 static const inference *infer_again(sp_graph_builder *builder, const sp_draft_call *draft)
 {
@@ -290,7 +302,8 @@ static const inference *infer_again(sp_graph_builder *builder, const sp_draft_ca
     if (recast)
         return infer_by_rule(builder, draft);
     /* The hints of unknown sizes need not fit each other, as the parts of a split must. */
-    if (takes_unknown_size(builder, draft->arguments, draft->argument_count) &&
+    if ((takes_unknown_size(builder, draft->arguments, draft->argument_count) ||
+         reads_unknown_shape(builder, draft)) &&
         draft->source->result_count && draft->source->results[0].meta)
         return infer_by_record(builder, draft);
     return NULL;
@@ -304,8 +317,12 @@ static const inference *infer(sp_graph_builder *builder, const sp_draft_call *dr
     for (int i = 0; draft->op->user_rule && draft->source && i < draft->operand_count; i++)
         if (!restore_dtype(builder, draft, i))
             return NULL;
+    const int guard_count = sp_guard_count(builder->symbols);
     const inference *made = infer_by_rule(builder, draft);
-    return made || !draft->source ? made : infer_again(builder, draft);
+    if (made || !draft->source)
+        return made;
+    sp_guards_forget(builder->symbols, guard_count);
+    return infer_again(builder, draft);
 }
 
 const sp_node *sp_build_emit(sp_graph_builder *builder, const sp_draft_call *call,

@@ -63,7 +63,7 @@ static int take_view_again(sp_graph_builder *builder, const sp_object *tensor, i
 {
     const sp_node view = builder->nodes.items[tensor->view_node];
     if (!view.op)
-        return cannot_follow(builder, &view);
+        return builder->options.meta_only ? tensor->value : cannot_follow(builder, &view);
     sp_draft_call call = {sp_build_op(builder, view.op_name),
                           sp_format(builder->arena, "%s_again", view.name), view.argument_count,
                           view.operand_count, view.arguments};
@@ -241,7 +241,11 @@ bool sp_build_write(sp_graph_builder *builder, sp_object *tensor, int value)
             return true;
         const written_view view = {builder->nodes.items[tensor->view_node], tensor->view_output,
                                    value, tensor->base->value};
-        if ((value = undo_view(builder, &view)) < 0)
+        /* Where only meta is wanted, a write matters only if it brings a gradient. */
+        const bool matters =
+            !builder->options.meta_only || sp_build_meta_of(builder, value)->requires_grad !=
+                                               sp_build_meta_of(builder, view.base)->requires_grad;
+        if ((value = matters ? undo_view(builder, &view) : view.base) < 0)
             return false;
     }
 }

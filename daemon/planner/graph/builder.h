@@ -82,6 +82,7 @@ typedef struct sp_graph_builder {
     sp_graph_options options;
     sp_symbols *symbols;
     bool has_unknowns; /* the source declares symbols that the data decides */
+    bool error_names_node;
     sp_mode mode;
     int visited;
     sp_scope main_scope;

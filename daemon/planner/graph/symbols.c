@@ -185,3 +185,13 @@ int sp_guard_count(const sp_symbols *symbols)
 {
     return symbols->guards.keys.count;
 }
+
+void sp_guards_forget(sp_symbols *symbols, int first)
+{
+    const sp_intern_table all = symbols->guards;
+    if (first == all.keys.count)
+        return;
+    symbols->guards = (sp_intern_table){symbols->arena};
+    for (int i = 0; i < first; i++)
+        sp_intern(&symbols->guards, all.keys.items[i].bytes, all.keys.items[i].length, NULL);
+}

@@ -68,5 +68,7 @@ bool sp_size_parse(sp_symbols *symbols, const char *text, sp_spelling spelling, 
 /* Reads `scale * name + offset`, with scale > 0, without using the symbol. */
 bool sp_size_parse_linear(sp_symbols *symbols, const char *text, const char **name, int64_t *scale,
                           int64_t *offset);
+/* Drops the guards from number `first` on: those of an attempt that failed. */
+void sp_guards_forget(sp_symbols *symbols, int first);
 /* Records a canonically spelt guard as this request's own. False if it does not hold. */
 bool sp_guard_adopt(sp_symbols *symbols, const char *guard);

@@ -2,7 +2,7 @@
 #include "daemon/server/meta/answers.h"
 #include "daemon/server/meta/describe.h"
 
-enum { MAX_GLOBS = 4096 };
+enum { MAX_GLOB_TRIALS = 10 * 1000 * 1000 };
 
 static const char *shown_name(const sp_value *value)
 {
@@ -168,12 +168,16 @@ bool sp_answer_graph(sp_arena *arena, const Shardplan__V1__GraphMetaRequest *req
                      sp_bytes graph, const sp_stop *stop, Shardplan__V1__GraphMeta *answer,
                      sp_error *error)
 {
-    if (request->n_given > MAX_GLOBS || request->n_gradients > MAX_GLOBS)
-        return sp_fail(error, SP_TOO_LARGE, "at most %d tensors can be named; use globs",
-                       MAX_GLOBS);
     sp_part part;
     if (!find_part(arena, request, graph, &part, error))
         return false;
+    const size_t names = (size_t)part.inputs.count + (size_t)part.graph->other_name_count +
+                         (size_t)part.graph->unused_count;
+    if ((request->n_given + request->n_gradients) * names > MAX_GLOB_TRIALS)
+        return sp_fail(
+            error, SP_TOO_LARGE,
+            "a graph with %zu inputs and parameters takes at most %zu globs; use wider ones", names,
+            MAX_GLOB_TRIALS / names);
     sp_meta_walk walk = sp_meta_walk_start(arena, &part);
     sp_describer describer = {&walk, {arena}};
     if (!apply_given(&walk, request, error) ||

@@ -165,6 +165,32 @@ static void each_data_dependent_size_is_a_fresh_symbol(void **state)
                      "return a, b");
 }
 
+static void sizes_that_only_the_data_makes_fit_fall_back_on_the_record(void **state)
+{
+    const sp_graph *graph = test_graph(
+        *state,
+        "input x f32[4]; input k bool[9]; a = nonzero(k); b = add.Tensor(a, x) : f32[9,4];"
+        "c = t(a); d = add.Tensor(c, x) : f32[1,4]; return b, d",
+        NULL);
+    assert_non_null(graph->nodes[1].op);
+    assert_null(graph->nodes[3].op);
+    for (int i = 0; i < sp_guard_count(graph->symbols); i++)
+        assert_string_not_equal(sp_guard_text(graph->symbols, i), "u0 != 4");
+}
+
+static void meta_needs_no_way_back_through_a_view(void **state)
+{
+    const sp_source *source = test_source(
+        *state, "input x f32[4,8]; y = neg(x); v = unfold(y, 1, 2, 2); w = relu_(v); return y");
+    const sp_graph *graph;
+    sp_error error;
+    assert_contains(refusal(*state, source, NULL), "node 'w': a write cannot be followed");
+    assert_ok(
+        sp_graph_build(*state, source, &(sp_graph_options){.meta_only = true}, &graph, &error),
+        error);
+    assert_int_equal(graph->outputs[0], sp_graph_find_value(graph, "y"));
+}
+
 static void a_dynamic_dimension_that_is_baked_in_gets_a_guard(void **state)
 {
     const sp_graph_options options = {.dynamic_count = 1, .dynamic = &(sp_dynamic_dim){"x", 0}};
@@ -300,6 +326,8 @@ int main(void)
         ARENA_TEST(cond_is_refused_by_name_unless_only_meta_is_wanted),
         ARENA_TEST(size_arithmetic_leaves_no_node),
         ARENA_TEST(each_data_dependent_size_is_a_fresh_symbol),
+        ARENA_TEST(sizes_that_only_the_data_makes_fit_fall_back_on_the_record),
+        ARENA_TEST(meta_needs_no_way_back_through_a_view),
         ARENA_TEST(a_dynamic_dimension_that_is_baked_in_gets_a_guard),
         ARENA_TEST(bindings_are_checked_against_names_and_ranges),
         ARENA_TEST(the_key_ignores_names_order_and_what_is_unused),
