@@ -1,1 +1,2 @@
-cli_sources += files('commands.c')
+cli_sources += files('commands.c', 'instance.c')
+cli_deps += dependency('zlib')

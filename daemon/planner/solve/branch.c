@@ -5,17 +5,24 @@
 #include "daemon/planner/solve/polish.h"
 #include "daemon/planner/solve/prune.h"
 #include "daemon/planner/solve/rounding.h"
+#include "daemon/planner/solve/split.h"
 
 #include <math.h>
 #include <string.h>
 
 enum { MOST_BRANCHES = 1 << 19, MOST_SNAPSHOTS = 4096, SNAPSHOT_BYTES = 96 << 20 };
+enum { STAGES = 2, ITERATIONS = 12, BRANCHES_PER_ROUNDING = 2, ROUNDS = 12, POLISH_SWEEPS = 6 };
+
+/* Temperatures, in units of the gap per node. Until a choice is known, the gap is taken to be this
+ * share of the scale. */
+static const double HOT = 0.3, COLD = 0.1, WIDEST_GAP = 0.1;
+static const double MOMENTUM = 0.8;
 
 /* A part of the search space: its parent's, with some of one node's options. */
 typedef struct branch {
     int parent; /* -1 at the root */
-    int node;
-    const bool *kept;
+    sp_split split;
+    bool favoured; /* which side of the split */
     int64_t bound;
     int snapshot; /* where its state was saved */
 } branch;
@@ -40,17 +47,7 @@ struct sp_tree {
     snapshot *snapshots;
     int snapshot_count, explored;
     int64_t cutoff;
-    float *priced;
 };
-
-bool sp_incumbent_offer(sp_incumbent *incumbent, const sp_walk *walk)
-{
-    if (walk->cost >= incumbent->cost || !sp_walk_fits(walk))
-        return false;
-    incumbent->cost = (int64_t)walk->cost;
-    memcpy(incumbent->choice, walk->choice, (size_t)walk->model->node_count * sizeof(int));
-    return true;
-}
 
 /* Among equal bounds the newest goes first, which dives towards a leaf. */
 static bool precedes(const sp_tree *tree, int a, int b)
@@ -90,7 +87,7 @@ static void add_branch(sp_tree *tree, branch added)
 }
 
 sp_tree *sp_tree_create(sp_arena *arena, const sp_relaxation *root, int64_t bound,
-                        sp_effort *effort)
+                        sp_relaxation *trial, sp_walk *walk)
 {
     const sp_model *model = root->model;
     const int64_t bytes = model->option_slots + 4 * model->message_slots + 8 * model->point_count;
@@ -100,12 +97,11 @@ sp_tree *sp_tree_create(sp_arena *arena, const sp_relaxation *root, int64_t boun
                       .scratch = sp_arena_child(arena),
                       .model = model,
                       .root = root,
-                      .relaxation = sp_relaxation_create(arena, model, effort),
-                      .walk = sp_walk_create(arena, model, effort),
+                      .relaxation = trial,
+                      .walk = walk,
                       .snapshots = SP_NEW(arena, snapshot, snapshots),
                       .snapshot_count = snapshots,
-                      .cutoff = SP_FORBIDDEN,
-                      .priced = SP_NEW(arena, float, model->widest)};
+                      .cutoff = SP_FORBIDDEN};
     add_branch(tree, (branch){.parent = -1, .bound = bound});
     return tree;
 }
@@ -146,152 +142,96 @@ static void load_state(sp_tree *tree, int index)
     }
     sp_relaxation_copy(tree->relaxation, &start);
     for (int at = index; at > 0 && at != ancestor; at = branches[at].parent) {
-        const sp_vertex *node = &tree->model->nodes[branches[at].node];
+        const sp_vertex *node = &tree->model->nodes[branches[at].split.node];
         for (int a = 0; a < node->options; a++)
-            tree->relaxation->alive[node->at + a] &= branches[at].kept[a];
+            tree->relaxation->alive[node->at + a] &=
+                branches[at].split.favoured[a] == branches[at].favoured;
     }
 }
 
-/* How a node's living options spread under its belief. */
-typedef struct doubt {
-    int living, favourite;
-    double unsure;          /* the odds of the others */
-    double mean, deviation; /* of the priced usage, which is left in `priced` */
-} doubt;
-
-static doubt find_doubt(sp_tree *tree, int i)
+static double gap_above(const sp_tree *tree, int64_t bound)
 {
-    const sp_relaxation *relaxation = tree->relaxation;
-    const sp_vertex *node = &tree->model->nodes[i];
-    const float *belief = relaxation->beliefs + node->at;
-    const bool *alive = relaxation->alive + node->at;
-    doubt d = {.favourite = -1};
-    for (int a = 0; a < node->options; a++) {
-        d.living += alive[a];
-        if (alive[a] && (d.favourite < 0 || belief[a] < belief[d.favourite]))
-            d.favourite = a;
-    }
-    if (d.living < 2)
-        return d;
-    memset(tree->priced, 0, (size_t)node->width * sizeof(float));
-    sp_add_priced_usage(relaxation->effort->kernels, tree->model, node, relaxation->prices_before,
-                        tree->priced);
-    const double heat = sp_relaxation_heat(relaxation, i);
-    double total = 0, sum = 0, squares = 0;
-    for (int a = 0; a < node->options; a++) {
-        const double odds = alive[a] ? sp_rough_exp2((belief[d.favourite] - belief[a]) / heat) : 0;
-        const double departure = tree->priced[a] - tree->priced[d.favourite];
-        total += odds;
-        sum += odds * departure;
-        squares += odds * departure * departure;
-    }
-    d.unsure = 1 - 1 / total;
-    d.mean = tree->priced[d.favourite] + sum / total;
-    d.deviation = sqrt(fmax(0, squares / total - sum * sum / (total * total)));
-    return d;
+    return fmin((double)(tree->cutoff - bound), WIDEST_GAP * tree->relaxation->scale);
 }
 
-/* The node whose doubt hides most, or -1 when each has one option left. */
-static int choose_node(sp_tree *tree)
+/* False if no option is left to some node. */
+static bool propagate(sp_tree *tree)
 {
-    int chosen = -1;
-    double most = -1;
-    for (int i = 0; i < tree->model->node_count; i++) {
-        const doubt d = find_doubt(tree, i);
-        const double score =
-            d.deviation + TUNE("BDOUBT", 1) * d.unsure * sp_relaxation_heat(tree->relaxation, i);
-        if (d.living > 1 && score > most) {
-            most = score;
-            chosen = i;
-        }
-    }
-    tree->relaxation->effort->meter.work += tree->model->option_slots * 4 * SP_SCALAR_WORK;
-    return chosen;
-}
-
-/* Parts the lean options from the greedy ones, or else the favourite from the rest. */
-static void split(sp_tree *tree, int index, int i)
-{
-    const sp_vertex *node = &tree->model->nodes[i];
-    const bool *alive = tree->relaxation->alive + node->at;
-    const doubt d = find_doubt(tree, i);
-    int lean = 0;
-    for (int a = 0; a < node->options; a++)
-        lean += alive[a] && tree->priced[a] <= d.mean;
-    const bool by_usage =
-        lean > 0 && lean < d.living &&
-        d.deviation > TUNE("BDOUBT", 1) * d.unsure * sp_relaxation_heat(tree->relaxation, i);
-    for (int side = 0; side < 2; side++) {
-        bool *kept = SP_NEW(tree->arena, bool, node->options);
-        for (int a = 0; a < node->options; a++)
-            kept[a] = side == (by_usage ? tree->priced[a] <= d.mean : a == d.favourite);
-        add_branch(tree, (branch){index, i, kept, tree->branches.items[index].bound});
-    }
+    sp_relaxation *relaxation = tree->relaxation;
+    const bool open = sp_prune_infeasible(tree->scratch, tree->model, relaxation->alive,
+                                          &relaxation->effort->meter);
+    sp_relaxation_refresh(relaxation);
+    return open;
 }
 
 /* Raises the branch's bound. The temperature follows the gap that is left to close. */
 static int64_t tighten(sp_tree *tree, int64_t bound)
 {
     sp_relaxation *relaxation = tree->relaxation;
-    sp_meter *meter = &relaxation->effort->meter;
-    for (int stage = 0; stage < TUNE("BSTAGES", 2) && bound < tree->cutoff; stage++) {
-        if (!sp_prune_infeasible(tree->scratch, tree->model, relaxation->alive, meter))
+    relaxation->momentum = MOMENTUM;
+    for (int stage = 0; bound < tree->cutoff; stage++) {
+        if (!propagate(tree))
             return tree->cutoff;
-        sp_relaxation_refresh(relaxation);
-        const double gap = fmin((double)(tree->cutoff - bound) / relaxation->scale, 0.1);
-        sp_relaxation_anneal(relaxation, TUNE("BHOT", 4) * gap, TUNE("BCOLD", 0.5) * gap,
-                             TUNE("BITS", 12));
+        if (stage == STAGES)
+            break;
+        const double gap = gap_above(tree, bound) / relaxation->scale;
+        sp_relaxation_anneal(relaxation, HOT * gap, COLD * gap, ITERATIONS);
         bound = sp_max(bound, sp_prove_bound(tree->scratch, relaxation, tree->cutoff, true));
     }
-    if (bound < tree->cutoff &&
-        !sp_prune_infeasible(tree->scratch, tree->model, relaxation->alive, meter))
-        return tree->cutoff;
-    sp_relaxation_refresh(relaxation);
     return bound;
 }
 
-static void look_for_choice(sp_tree *tree, sp_incumbent *incumbent)
+static void look_for_choice(sp_tree *tree, sp_incumbent *found)
 {
     sp_relaxation *relaxation = tree->relaxation;
-    const bool thorough = tree->explored % (int)TUNE("BTHOR", 8) == 0;
-    sp_round(tree->scratch, relaxation, thorough ? 12 : 1);
-    if (sp_meter_cancelled(&relaxation->effort->meter))
+    const size_t points = (size_t)tree->model->point_count;
+    const double *prices = sp_copy(tree->scratch, relaxation->prices, points, sizeof *prices);
+    const bool thorough = tree->explored % BRANCHES_PER_ROUNDING == 0;
+    relaxation->momentum = MOMENTUM / 2;
+    if (!sp_round(tree->scratch, relaxation, thorough ? ROUNDS : 1))
         return;
     sp_walk_start(tree->walk, relaxation->fixed);
     if (thorough)
-        sp_walk_settle(tree->scratch, tree->walk, tree->root->prices, relaxation->scale, 6);
-    sp_incumbent_offer(incumbent, tree->walk);
-    tree->cutoff = sp_min(tree->cutoff, incumbent->cost);
+        sp_walk_settle(tree->scratch, tree->walk, prices, relaxation->scale, POLISH_SWEEPS);
+    sp_incumbent_offer(found, tree->walk);
 }
 
-bool sp_tree_step(sp_tree *tree, int64_t cutoff, sp_incumbent *incumbent)
+static void offer_leaf(sp_tree *tree, sp_incumbent *found)
 {
-    tree->cutoff = sp_min(tree->cutoff, sp_min(cutoff, incumbent->cost));
+    int *choice = SP_NEW(tree->scratch, int, tree->model->node_count);
+    for (int i = 0; i < tree->model->node_count; i++)
+        while (!tree->relaxation->alive[tree->model->nodes[i].at + choice[i]])
+            choice[i]++;
+    sp_walk_start(tree->walk, choice);
+    sp_incumbent_offer(found, tree->walk);
+}
+
+bool sp_tree_step(sp_tree *tree, int64_t cutoff, sp_incumbent *found)
+{
+    tree->cutoff = sp_min(tree->cutoff, cutoff);
     if (sp_tree_bound(tree) >= tree->cutoff || tree->branches.count >= MOST_BRANCHES)
         return false;
     sp_arena_reset(tree->scratch);
     const int index = take_lowest(tree);
     load_state(tree, index);
-    branch *explored = &tree->branches.items[index];
-    explored->bound = tighten(tree, explored->bound);
-    if (explored->bound >= tree->cutoff)
+    const int64_t bound = tighten(tree, tree->branches.items[index].bound);
+    tree->branches.items[index].bound = bound;
+    if (bound >= tree->cutoff)
         return true;
     if (sp_meter_spent(&tree->relaxation->effort->meter)) {
         open_branch(tree, index);
         return true;
     }
     save_state(tree, index);
-    const int node = choose_node(tree);
-    if (node >= 0) {
-        split(tree, index, node);
-        look_for_choice(tree, incumbent);
+    const sp_split split = sp_choose_split(tree->arena, tree->relaxation, gap_above(tree, bound));
+    if (split.node >= 0) {
+        add_branch(tree, (branch){index, split, false, bound});
+        add_branch(tree, (branch){index, split, true, bound});
+        look_for_choice(tree, found);
     } else {
-        for (int i = 0; i < tree->model->node_count; i++)
-            tree->walk->choice[i] = find_doubt(tree, i).favourite;
-        sp_walk_start(tree->walk, tree->walk->choice);
-        sp_incumbent_offer(incumbent, tree->walk);
-        tree->cutoff = sp_min(tree->cutoff, incumbent->cost);
+        offer_leaf(tree, found);
     }
+    tree->cutoff = sp_min(tree->cutoff, found->cost);
     tree->explored++;
     return true;
 }

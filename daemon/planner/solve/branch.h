@@ -6,22 +6,15 @@
 
 typedef struct sp_tree sp_tree;
 
-/* The best feasible choice known. */
-typedef struct sp_incumbent {
-    int *choice;
-    int64_t cost; /* SP_FORBIDDEN while there is none */
-} sp_incumbent;
-
-/* `root` must outlive the tree, and `bound` is what it proved. */
+/* `root` must not change while the tree lives, and `bound` is what it proved. The tree works on
+ * `trial` and `walk`, which others may use between its steps. */
 sp_tree *sp_tree_create(sp_arena *arena, const sp_relaxation *root, int64_t bound,
-                        sp_effort *effort);
+                        sp_relaxation *trial, sp_walk *walk);
 
-/* Explores the branch with the lowest bound, looking only for choices cheaper than `cutoff` and
- * than the incumbent, which it improves. False when there is nothing left that it can do. */
-bool sp_tree_step(sp_tree *tree, int64_t cutoff, sp_incumbent *incumbent);
+/* Explores the branch with the lowest bound, looking only for choices cheaper than `cutoff`.
+ * Whatever it comes across, cheaper or not, is offered to `found`. False when there is nothing
+ * left that it can do. */
+bool sp_tree_step(sp_tree *tree, int64_t cutoff, sp_incumbent *found);
 
-/* No choice that the tree has not found costs less. At most the lowest cutoff it was given. */
+/* No feasible choice costs less than this and less than all that the tree found. */
 int64_t sp_tree_bound(const sp_tree *tree);
-
-/* Takes the walk's choice if it is feasible and better. */
-bool sp_incumbent_offer(sp_incumbent *incumbent, const sp_walk *walk);

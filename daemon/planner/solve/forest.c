@@ -104,12 +104,12 @@ static int best_option(sp_walk *walk, int i)
     return best;
 }
 
-int sp_walk_forest(sp_walk *walk, const double *prices, double factor)
+void sp_walk_forest(sp_walk *walk, const double *prices, double factor)
 {
     const sp_model *model = walk->model;
     sp_meter *meter = &walk->effort->meter;
     if (!model->node_count)
-        return 0;
+        return;
     for (int t = 0; t < model->point_count; t++)
         walk->prices_before[t + 1] = walk->prices_before[t] + factor * prices[t];
     const int count = grow_forest(walk);
@@ -122,5 +122,5 @@ int sp_walk_forest(sp_walk *walk, const double *prices, double factor)
     memcpy(walk->proposal, walk->choice, (size_t)model->node_count * sizeof(int));
     for (int o = 0; o < count; o++)
         walk->proposal[walk->order[o]] = best_option(walk, walk->order[o]);
-    return sp_walk_fuse(walk, walk->proposal);
+    sp_walk_fuse(walk, walk->proposal);
 }

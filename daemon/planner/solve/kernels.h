@@ -12,7 +12,6 @@ typedef struct sp_passing {
     int options, width;
     float share;
     float temperature; /* of the soft minimum, in costs per halving of the weight; 0: hard */
-    float overshoot;   /* how far past its new value a message moves, as a share of the change */
     float ceiling;     /* messages lie between about 0 and this */
     float *scratch;    /* twice the model's widest */
 } sp_passing;
@@ -23,6 +22,8 @@ typedef struct sp_kernels {
     void (*gather)(float *sum, const float *first, const float *others, int count, int width);
     void (*pass)(const sp_passing *passing, const float *inbox, const float *rows, float *message,
                  int width);
+    /* Moves `values` on by `factor` times their change from `previous`, which become them. */
+    void (*extrapolate)(float *values, float *previous, int64_t count, float factor);
     /* sum += factor * values */
     void (*add_scaled)(float *sum, const float *values, float factor, int width);
     /* sum[b] += min over a of (own[a] + rows[a][b]) */

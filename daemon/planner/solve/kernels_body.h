@@ -89,9 +89,16 @@ TARGET static void pass(const sp_passing *passing, const float *inbox, const flo
     }
     const float floor = least_lane(least);
     const floats ceiling = spread(passing->ceiling);
-    for (int b = 0; b < width; b += WIDTH) {
-        const floats value = lesser(load(fresh + b) - floor, ceiling);
-        store(message + b, value + passing->overshoot * (value - load(message + b)));
+    for (int b = 0; b < width; b += WIDTH)
+        store(message + b, lesser(load(fresh + b) - floor, ceiling));
+}
+
+TARGET static void extrapolate(float *values, float *previous, int64_t count, float factor)
+{
+    for (int64_t b = 0; b < count; b += WIDTH) {
+        const floats now = load(values + b);
+        store(values + b, now + factor * (now - load(previous + b)));
+        store(previous + b, now);
     }
 }
 
@@ -133,5 +140,5 @@ TARGET static void exact_pass(int64_t *restrict least, const int64_t *restrict o
 
 #define SP_KERNEL_SET(name)                                                                        \
     {                                                                                              \
-        (name), gather, pass, add_scaled, add_best, exact_pass                                     \
+        (name), gather, pass, extrapolate, add_scaled, add_best, exact_pass                        \
     }

@@ -154,11 +154,14 @@ sp_matrix *sp_matrix_create(sp_arena *arena, int rows, int columns, const int64_
     sp_matrix *matrix = SP_NEW(arena, sp_matrix, 1);
     *matrix = (sp_matrix){rows, columns, cost, dearest_allowed(cost, count)};
     sp_wide total = 0;
+    int64_t forbidden = 0;
     for (int64_t i = 0; i < count; i++) {
-        matrix->forbids |= cost[i] >= SP_FORBIDDEN;
+        forbidden += cost[i] >= SP_FORBIDDEN;
         total += cost[i];
     }
+    matrix->forbids = forbidden > 0;
     matrix->mean = (double)total / (double)count;
+    matrix->allowed_mean = (double)(total - (sp_wide)forbidden * SP_FORBIDDEN) / (double)count;
     return matrix;
 }
 
@@ -171,6 +174,18 @@ int64_t sp_model_cost_ceiling(const sp_model *model)
             total += model->arcs[e].matrix->dearest;
     }
     return sp_cost_capped(total);
+}
+
+double sp_model_cost_spread(const sp_model *model)
+{
+    double spread = 0;
+    for (const sp_vertex *node = model->nodes; node < model->nodes + model->node_count; node++) {
+        for (int64_t at = node->at; at < node->at + node->options; at++)
+            spread += model->cost[at] < SP_FORBIDDEN ? (double)model->cost[at] / node->options : 0;
+        for (int e = node->later_arc; e < node->end_arc; e++)
+            spread += model->arcs[e].matrix->allowed_mean;
+    }
+    return spread;
 }
 
 bool *sp_model_allowed(sp_arena *arena, const sp_model *model)

@@ -19,6 +19,7 @@ typedef struct sp_matrix {
     const int64_t *cost; /* at most SP_FORBIDDEN */
     int64_t dearest;     /* of the allowed pairs */
     double mean;         /* with the forbidden pairs at SP_FORBIDDEN */
+    double allowed_mean;
     bool forbids;
     const float *padded[2]; /* by rows and by columns; set by sp_model_vectorise */
 } sp_matrix;
@@ -84,6 +85,8 @@ sp_wide sp_model_cost(const sp_model *model, const int *choice);
 void sp_model_headroom(const sp_model *model, const int *choice, int64_t *headroom);
 /* No allowed choice costs this much. */
 int64_t sp_model_cost_ceiling(const sp_model *model);
+/* How much dearer than the cheapest a typical option or pair is, summed over nodes and edges. */
+double sp_model_cost_spread(const sp_model *model);
 /* A flag per option, set for those that are not forbidden. */
 bool *sp_model_allowed(sp_arena *arena, const sp_model *model);
 

@@ -5,6 +5,12 @@
 #include <math.h>
 #include <string.h>
 
+static const double LEAST_DAMPING = 0.01, AFTER_OVERSHOOT = 0.6, AFTER_UNDERSHOOT = 1.1;
+/* The share of all prices by which one may move in a step. */
+static const double REACH = 0.3;
+/* Neighbouring points have almost the same load; this keeps their prices apart. */
+static const double RIDGE = 0.001;
+
 enum {
     MOST_ACTIVE = 160,  /* points in one step */
     MOST_ENTERING = 12, /* of them without a price so far */
@@ -198,7 +204,7 @@ static void find_step(sp_relaxation *relaxation, double *step)
     const int count = p->active_count;
     double slope[MOST_ACTIVE], stiffness[MOST_ACTIVE];
     double reach = relaxation->temperature / p->widest_usage;
-    reach += TUNE("REACH", 0.5) * relaxation->prices_before[relaxation->model->point_count];
+    reach += REACH * relaxation->prices_before[relaxation->model->point_count];
     double steepest = 1;
     for (int r = 0; r < count; r++)
         steepest = fmax(steepest, fabs(p->overflow[p->active[r]]));
@@ -206,8 +212,7 @@ static void find_step(sp_relaxation *relaxation, double *step)
     const double floor = relaxation->damping * steepest / reach;
     for (int r = 0; r < count; r++) {
         slope[r] = relaxation->damping * p->overflow[p->active[r]];
-        stiffness[r] =
-            fmax(0, p->curvature[(int64_t)r * p->side + r]) * (1 + TUNE("RIDGE", 0.001)) + floor;
+        stiffness[r] = fmax(0, p->curvature[(int64_t)r * p->side + r]) * (1 + RIDGE) + floor;
         step[r] = 0;
     }
     for (int pass = 0; pass < DESCENT_PASSES; pass++)
@@ -236,8 +241,8 @@ static void adapt_damping(sp_relaxation *relaxation)
         agreement += p->last_step[t] * p->overflow[t];
         p->last_step[t] = 0;
     }
-    relaxation->damping *= agreement < 0 ? TUNE("DDOWN", 0.6) : TUNE("DUP", 1.1);
-    relaxation->damping = fmin(fmax(relaxation->damping, TUNE("DMIN", 0.01)), TUNE("DMAX", 1));
+    relaxation->damping *= agreement < 0 ? AFTER_OVERSHOOT : AFTER_UNDERSHOOT;
+    relaxation->damping = fmin(fmax(relaxation->damping, LEAST_DAMPING), 1);
 }
 
 void sp_prices_step(sp_relaxation *relaxation)

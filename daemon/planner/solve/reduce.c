@@ -17,6 +17,7 @@ typedef struct grouping {
     const bool *alive;
     int *living; /* options per node */
     int *leader; /* -1: not in a group yet */
+    bool *bound; /* follows or is followed */
     int **picks; /* per living option of the leader; -1 where that option proves impossible */
     int *members, *answers;
     sp_meter *meter;
@@ -45,14 +46,15 @@ static void gather_followers(grouping *g, int leader)
         const int member = g->members[m];
         for (int e = model->nodes[member].first_arc; e < model->nodes[member].end_arc; e++) {
             const sp_arc *arc = &model->arcs[e];
-            if (g->leader[arc->to] >= 0 || g->living[arc->to] == 1 || sp_meter_spent(g->meter) ||
-                !worth_following(g, leader, arc) ||
+            if (g->bound[arc->to] || arc->to == leader || g->living[arc->to] == 1 ||
+                sp_meter_spent(g->meter) || !worth_following(g, leader, arc) ||
                 !sp_find_answers(model, g->alive, arc, g->answers, g->meter))
                 continue;
             int *picks = g->picks[arc->to] = SP_NEW(g->arena, int, options);
             for (int a = 0; a < options; a++)
                 picks[a] = g->picks[member][a] < 0 ? -1 : g->answers[g->picks[member][a]];
             g->leader[arc->to] = leader;
+            g->bound[arc->to] = g->bound[leader] = true;
             g->members[count++] = arc->to;
         }
     }
@@ -114,6 +116,7 @@ static sp_merger plan_merger(sp_arena *arena, const sp_model *model, const bool 
                   alive,
                   .living = SP_NEW(arena, int, count),
                   .leader = SP_NEW(arena, int, count),
+                  .bound = SP_NEW(arena, bool, count),
                   .picks = SP_NEW(arena, int *, count),
                   .members = SP_NEW(arena, int, count),
                   .answers = SP_NEW(arena, int, model->widest),

@@ -5,7 +5,15 @@
 #include "daemon/planner/solve/rounding.h"
 #include "daemon/planner/solve/timeline.h"
 
+#include <math.h>
 #include <string.h>
+
+enum { MOST_SEEDS = 3, MOST_JOINING = 12 };
+enum { ITERATIONS = 6, ROUNDS = 8, POLISH_SWEEPS = 4 };
+
+/* Temperature and prices vary from region to region, so that the same place yields new answers. */
+static const double COLD = 0.03, COLD_OCTAVES = 2, COOLING = 8, PRICE_JITTER = 0.2;
+static const double MOMENTUM = 0.5;
 
 typedef struct region {
     const sp_model *whole;
@@ -23,8 +31,7 @@ static void choose_members(sp_arena *arena, region *r, int size, sp_random *rand
     const sp_model *whole = r->whole;
     bool *inside = SP_NEW(arena, bool, whole->node_count);
     int *queue = r->members = SP_NEW(arena, int, size);
-    const int seeds = 1 + sp_random_below(random, TUNE("SEEDS", 3));
-    const int fan = TUNE("FAN", 12);
+    const int seeds = 1 + sp_random_below(random, MOST_SEEDS);
     for (int next = 0; r->count < size;) {
         if (next == r->count || r->count < seeds) {
             int seed = sp_random_below(random, whole->node_count);
@@ -36,7 +43,7 @@ static void choose_members(sp_arena *arena, region *r, int size, sp_random *rand
         const sp_vertex *node = &whole->nodes[queue[next++]];
         const int arcs = node->end_arc - node->first_arc;
         const int start = sp_random_below(random, arcs);
-        for (int e = 0; e < sp_min(arcs, fan) && r->count < size; e++) {
+        for (int e = 0; e < sp_min(arcs, MOST_JOINING) && r->count < size; e++) {
             const int neighbour = whole->arcs[node->first_arc + (start + e) % arcs].to;
             if (!inside[neighbour])
                 inside[queue[r->count++] = neighbour] = true;
@@ -103,14 +110,14 @@ static void extract_memory(sp_arena *arena, region *r, const sp_walk *walk)
 /* Memory is no constraint of the region, but is paid for at the root's prices. */
 static void price_memory(sp_arena *arena, region *r, const sp_relaxation *root, double factor)
 {
+    const double most = (double)SP_FORBIDDEN / (r->count + 1);
     for (int m = 0; m < r->count; m++) {
         const sp_vertex *node = &r->whole->nodes[r->members[m]];
         float *priced = SP_NEW(arena, float, node->width);
         int64_t *cost = r->model->cost + r->model->nodes[m].at;
         sp_add_priced_usage(root->effort->kernels, r->whole, node, root->prices_before, priced);
         for (int a = 0; a < node->options; a++)
-            cost[a] = sp_cost_add(cost[a], factor * priced[a] < 1e17 ? (int64_t)(factor * priced[a])
-                                                                     : SP_FORBIDDEN / 10);
+            cost[a] = sp_cost_add(cost[a], (int64_t)fmin(factor * priced[a], most));
     }
 }
 
@@ -133,45 +140,55 @@ static void inherit(sp_relaxation *relaxation, const region *r, const sp_relaxat
         relaxation->prices[own] += root->prices[t];
     }
     relaxation->scale = root->scale;
-    relaxation->overshoot = TUNE("ROVER", 0);
+    relaxation->momentum = MOMENTUM;
     sp_relaxation_refresh(relaxation);
 }
 
-bool sp_revisit_region(sp_arena *arena, sp_walk *walk, const sp_relaxation *root, int size)
+/* From -1 to 1. */
+static double jitter(sp_effort *effort)
+{
+    return 2 * sp_random_unit(&effort->random) - 1;
+}
+
+/* The members' new options, or NULL if cancelled. */
+static const int *solve_region(sp_arena *arena, const region *r, const sp_relaxation *root,
+                               sp_effort *effort)
+{
+    sp_relaxation *relaxation = sp_relaxation_create(arena, r->model, effort);
+    inherit(relaxation, r, root);
+    const double share = (double)r->count / r->whole->node_count;
+    const double cold = share * COLD * sp_rough_exp2(COLD_OCTAVES * jitter(effort));
+    sp_relaxation_anneal(relaxation, COOLING * cold, cold, ITERATIONS);
+    if (!sp_round(arena, relaxation, ROUNDS))
+        return NULL;
+    sp_walk *walk = sp_walk_create(arena, r->model, effort);
+    sp_walk_start(walk, relaxation->fixed);
+    sp_walk_settle(arena, walk, relaxation->prices, root->scale * share, POLISH_SWEEPS);
+    return walk->choice;
+}
+
+void sp_revisit_region(sp_arena *arena, sp_walk *walk, const sp_relaxation *root, int size)
 {
     sp_effort *effort = walk->effort;
     sp_arena *scratch = sp_arena_child(arena);
     region r = {walk->model, walk->choice};
     choose_members(scratch, &r, (int)sp_min(size, r.whole->node_count), &effort->random);
     extract_graph(scratch, &r);
-    if (sp_random_unit(&effort->random) < TUNE("PRICED", 0.5))
-        price_memory(scratch, &r, root,
-                     1 + TUNE("PJIT", 0.2) * (2 * sp_random_unit(&effort->random) - 1));
+    if (sp_random_below(&effort->random, 2))
+        price_memory(scratch, &r, root, 1 + PRICE_JITTER * jitter(effort));
     else
         extract_memory(scratch, &r, walk);
     sp_model_vectorise(scratch, r.model, &effort->meter);
     effort->meter.work +=
         (int64_t)r.whole->node_count * 2 * SP_SCALAR_WORK + 3 * r.model->sweep_work;
 
-    sp_relaxation *relaxation = sp_relaxation_create(scratch, r.model, effort);
-    inherit(relaxation, &r, root);
-    const double unit = (double)r.count / r.whole->node_count;
-    const double cold = unit * TUNE("RCOLD", 0.02) *
-                        sp_rough_exp2(TUNE("RTJIT", 2) * (2 * sp_random_unit(&effort->random) - 1));
-    sp_relaxation_anneal(relaxation, TUNE("RHOT", 8) * cold, cold, TUNE("RITS", 10));
-    sp_round(scratch, relaxation, TUNE("RROUNDS", 12));
-    bool gained = false;
-    if (!sp_meter_cancelled(&effort->meter)) {
-        sp_walk *local = sp_walk_create(scratch, r.model, effort);
-        sp_walk_start(local, relaxation->fixed);
-        sp_walk_settle(scratch, local,
-                       root->prices && r.model->point_count ? relaxation->prices : NULL,
-                       root->scale * unit, TUNE("RSWEEPS", 4));
+    const int *options =
+        sp_meter_cancelled(&effort->meter) ? NULL : solve_region(scratch, &r, root, effort);
+    if (options) {
         int *proposal = sp_copy(scratch, walk->choice, (size_t)r.whole->node_count, sizeof(int));
         for (int m = 0; m < r.count; m++)
-            proposal[r.members[m]] = local->choice[m];
-        gained = sp_walk_fuse(walk, proposal);
+            proposal[r.members[m]] = options[m];
+        sp_walk_fuse(walk, proposal);
     }
     sp_arena_destroy(scratch);
-    return gained;
 }

@@ -5,5 +5,5 @@
 #include "daemon/planner/solve/walk.h"
 
 /* Picks about `size` nodes around a few random ones, rounds their relaxation starting from that of
- * `root`, and fuses the result into the walk. Returns whether the walk gained. */
-bool sp_revisit_region(sp_arena *arena, sp_walk *walk, const sp_relaxation *root, int size);
+ * `root`, and fuses the result into the walk. */
+void sp_revisit_region(sp_arena *arena, sp_walk *walk, const sp_relaxation *root, int size);

@@ -6,6 +6,10 @@
 #include <math.h>
 #include <string.h>
 
+static const double FIRST_DAMPING = 0.3;
+/* In units of the scale. */
+static const double MESSAGE_CEILING = 16;
+
 double sp_rough_exp2(double x)
 {
     const double clamped = x < -500 ? -500 : x > 500 ? 500 : x;
@@ -44,10 +48,11 @@ sp_relaxation *sp_relaxation_create(sp_arena *arena, const sp_model *model, sp_e
         .costs = SP_NEW(arena, float, model->option_slots),
         .beliefs = SP_NEW(arena, float, model->option_slots),
         .messages = SP_NEW(arena, float, model->message_slots),
+        .previous = SP_NEW(arena, float, model->message_slots),
         .prices = SP_NEW(arena, double, model->point_count),
         .prices_before = SP_NEW(arena, double, model->point_count + 1),
         .scale = (double)sp_model_cost_ceiling(model),
-        .damping = TUNE("DAMP0", 0.3),
+        .damping = FIRST_DAMPING,
         .fixed = SP_NEW(arena, int, model->node_count),
         .free_arcs = SP_NEW(arena, int, 2 * model->node_count),
         .scratch = SP_NEW(arena, float, 4 * model->widest),
@@ -66,7 +71,7 @@ void sp_relaxation_copy(sp_relaxation *to, const sp_relaxation *from)
     memcpy(to->messages, from->messages, (size_t)model->message_slots * sizeof(float));
     memcpy(to->prices, from->prices, (size_t)model->point_count * sizeof(double));
     to->temperature = from->temperature;
-    to->overshoot = from->overshoot;
+    to->steps = 0;
     to->scale = from->scale;
     to->damping = from->damping;
     to->effort->meter.work += model->message_slots;
@@ -137,20 +142,34 @@ double sp_relaxation_heat(const sp_relaxation *relaxation, int node)
 /* Far above what any good choice pays, yet small enough to leave floats their precision. */
 static float message_ceiling(const sp_relaxation *relaxation)
 {
-    return (float)(TUNE("CEIL", 16) * relaxation->scale);
+    return (float)(MESSAGE_CEILING * relaxation->scale);
+}
+
+/* Nesterov's method: the messages from later nodes, which are all that a forward sweep starts from,
+ * move on in the direction that they took last time. */
+static void extrapolate(sp_relaxation *relaxation, const sp_vertex *node)
+{
+    const double ramp = relaxation->steps / (relaxation->steps + 3.0);
+    const int64_t first = relaxation->model->arcs[node->later_arc].inbox;
+    const int64_t count = (int64_t)node->width * (node->end_arc - node->later_arc);
+    relaxation->effort->kernels->extrapolate(
+        relaxation->messages + first, relaxation->previous + first, count,
+        (float)(ramp < relaxation->momentum ? ramp : relaxation->momentum));
+    relaxation->effort->meter.work += count;
 }
 
 void sp_relaxation_visit(sp_relaxation *relaxation, int i, bool forward)
 {
     const sp_model *model = relaxation->model;
     const sp_vertex *node = &model->nodes[i];
+    if (forward && node->later_arc < node->end_arc && relaxation->momentum > 0)
+        extrapolate(relaxation, node);
     const sp_passing passing = {
         .belief = sp_relaxation_belief(relaxation, i),
         .options = node->options,
         .width = node->width,
         .share = 1.0F / (float)chains_through(relaxation, i),
         .temperature = (float)relaxation->temperature,
-        .overshoot = (float)relaxation->overshoot,
         .ceiling = message_ceiling(relaxation),
         .scratch = relaxation->scratch,
     };
@@ -180,6 +199,7 @@ void sp_relaxation_fix(sp_relaxation *relaxation, int i, int option)
         float *message = relaxation->messages + arc->outbox;
         for (int b = 0; b < width; b++)
             message[b] = row[b] < ceiling ? row[b] : ceiling;
+        memcpy(relaxation->previous + arc->outbox, message, (size_t)width * sizeof *message);
         relaxation->free_arcs[2 * arc->to + (arc->to < i)]--;
         relaxation->effort->meter.work += width + SP_VISIT_WORK;
     }
@@ -197,6 +217,7 @@ void sp_relaxation_iterate(sp_relaxation *relaxation)
             sp_relaxation_visit(relaxation, i, false);
     if (relaxation->temperature > 0 && relaxation->model->point_count && !meter->interrupted)
         sp_prices_step(relaxation);
+    relaxation->steps++;
 }
 
 void sp_relaxation_anneal(sp_relaxation *relaxation, double hot, double cold, int iterations)

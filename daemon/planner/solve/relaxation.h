@@ -14,9 +14,11 @@ typedef struct sp_relaxation {
     float *costs;   /* per option; SP_FLOAT_ABSENT unless alive */
     float *beliefs; /* per option: how much dearer than the node's best it looks */
     float *messages;
+    float *previous; /* the messages an iteration ago */
     double *prices;
     double *prices_before; /* [t]: the sum over the points before t */
-    double temperature, overshoot;
+    double temperature, momentum;
+    int steps;      /* since the momentum was last dropped */
     double scale;   /* about what the model's best choice costs, beyond the constant */
     double damping; /* of price steps */
     int *fixed;     /* per node: its option, or -1 */

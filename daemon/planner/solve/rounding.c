@@ -6,6 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { ITERATIONS_BETWEEN_ROUNDS = 2 };
+
+/* Chance enters the order of the nodes, and near ties among options, so that roundings differ. */
+static const double ORDER_JITTER = 0.5, OPTION_JITTER = 0.1;
+/* In temperatures behind the best option. */
+static const double NEGLIGIBLE = 10;
+
 typedef struct candidate {
     float priority;
     int node;
@@ -31,8 +38,7 @@ static float *find_stakes(sp_arena *arena, const sp_relaxation *relaxation)
         double sum = 0;
         for (int e = model->nodes[i].first_arc; e < model->nodes[i].end_arc; e++)
             sum += fmin(model->arcs[e].matrix->mean, relaxation->scale);
-        stakes[i] =
-            (float)(sum * (1 + TUNE("JITTER", 0.5) * sp_random_unit(&relaxation->effort->random)));
+        stakes[i] = (float)(sum * (1 + ORDER_JITTER * sp_random_unit(&relaxation->effort->random)));
     }
     return stakes;
 }
@@ -49,15 +55,14 @@ static float priority_of(rounding *r, int i)
     double total = 0;
     float cheapest = INFINITY, dearest = 0;
     for (int a = 0; a < node->options; a++) {
-        if (belief[a] > 10 * heat)
+        if (belief[a] > NEGLIGIBLE * heat)
             continue;
         total += sp_rough_exp2(-belief[a] / heat);
         cheapest = r->priced[a] < cheapest ? r->priced[a] : cheapest;
         dearest = r->priced[a] > dearest ? r->priced[a] : dearest;
     }
     relaxation->effort->meter.work += 6 * SP_VISIT_WORK + (int64_t)node->options * SP_SCALAR_WORK;
-    return (float)(r->stakes[i] / (total * total * total) +
-                   TUNE("SPREAD", 1) * (dearest - cheapest));
+    return (float)(r->stakes[i] / (total * total * total) + (dearest - cheapest));
 }
 
 static int compare_candidates(const void *left, const void *right)
@@ -122,7 +127,7 @@ static void fix_node(rounding *r, int i)
     sp_relaxation *relaxation = r->relaxation;
     const sp_vertex *node = &r->model->nodes[i];
     const float *belief = sp_relaxation_belief(relaxation, i);
-    const double noise = TUNE("NOISE", 0.1) * sp_relaxation_heat(relaxation, i);
+    const double noise = OPTION_JITTER * sp_relaxation_heat(relaxation, i);
     for (int a = 0; a < node->options; a++)
         r->ranked[a] = belief[a] + (float)(noise * sp_random_unit(&relaxation->effort->random));
     int favourite = -1, best;
@@ -157,7 +162,7 @@ static void fix_due_nodes(rounding *r)
             sp_relaxation_visit(relaxation, i, false);
 }
 
-void sp_round(sp_arena *arena, sp_relaxation *relaxation, int rounds)
+bool sp_round(sp_arena *arena, sp_relaxation *relaxation, int rounds)
 {
     const sp_model *model = relaxation->model;
     const int count = model->node_count;
@@ -178,13 +183,14 @@ void sp_round(sp_arena *arena, sp_relaxation *relaxation, int rounds)
     for (int round = 1, fixed = 0; round < rounds && fixed < count && !sp_meter_spent(meter);
          round++) {
         const double progress = (double)round / rounds;
-        const int goal = (int)(count * progress * progress * (TUNE("CUBE", 1) ? progress : 1));
+        const int goal = (int)(count * progress * progress * progress);
         fixed += pick_nodes(&r, round, (int)sp_max(goal - fixed, 1));
         fix_due_nodes(&r);
-        for (int i = 0; i < TUNE("BETWEEN", 2); i++)
+        for (int i = 0; i < ITERATIONS_BETWEEN_ROUNDS; i++)
             sp_relaxation_iterate(relaxation);
     }
     memset(r.due, true, (size_t)count);
     fix_due_nodes(&r);
     sp_arena_destroy(scratch);
+    return !sp_meter_cancelled(meter);
 }

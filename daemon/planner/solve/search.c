@@ -1,7 +1,12 @@
+/*           prover                                  improver
+ * epoch 0   anneals the root relaxation, rounds it  anneals one of its own briefly, rounds it
+ * epoch 1   anneals the root further                revisits regions of the best choice
+ * later     branch and bound                        the same, or of the tree's best when stuck */
 #include "daemon/planner/solve/search.h"
 
 #include "base/checked.h"
 #include "daemon/planner/solve/bound.h"
+#include "daemon/planner/solve/branch.h"
 #include "daemon/planner/solve/crew.h"
 #include "daemon/planner/solve/polish.h"
 #include "daemon/planner/solve/region.h"
@@ -11,25 +16,40 @@
 #include <stdio.h>
 #include <string.h>
 
-#define LOG(...) (TUNE("LOG", 0) ? printf(__VA_ARGS__) : 0)
-#ifndef SP_TUNING
-__attribute__((weak)) double sp_tune(const char *name, double fallback)
-{
-    (void)name;
-    return fallback;
-}
-#endif
+enum { PROVER, IMPROVER };
+enum { FIRST_EPOCH, DEEPENING_EPOCH };
+
+/* Lengths, in the work of one sweep over the model. */
+enum { EPOCH_SWEEPS = 220, SPELL_SWEEPS = 100, SWEEPS_PER_ITERATION = 2 };
+enum { POLISH_SWEEPS = 6, SMALLEST_REGION = 30, REGION_OCTAVES = 6 };
+/* Epochs lengthen as the search goes on, so that a small model's lanes seldom wait. */
+static const int64_t LONG_EPOCH_WORK = 500000000;
+
+typedef struct schedule {
+    double hot, cold;
+    int iterations, rounds;
+} schedule;
+
+static const schedule FIRST_SCHEDULES[] = {
+    [PROVER] = {1, 0.02, 60, 16}, [IMPROVER] = {1, 0.02, 42, 24}};
+static const schedule DEEPENING = {0.07, 0.003, 120};
+static const double ANNEALING_MOMENTUM = 0.9, ROUNDING_MOMENTUM = 0.3, ROUNDING_TEMPERATURE = 0.01;
+/* An epoch that closes less than this share of the gap has not got far. */
+static const double STUCK = 0.01;
+/* Good choices cost far less than typical ones, but seldom less than this share. */
+static const double SHARE_OF_SPREAD = 1e-5;
+static const double SHARE_OF_LOOSE_SPELLS = 0.6;
 
 typedef struct lane {
     const sp_search *search;
-    int number;
+    int role;
     sp_arena *arena;
     sp_effort effort;
-    sp_relaxation *relaxation, *trial;
+    sp_relaxation *trial;
     sp_walk *walk;
     sp_tree *tree;
-    sp_incumbent best;
-    int64_t bound, relaxed_bound;
+    sp_incumbent found; /* in this epoch, starting from what the lane was given */
+    int64_t bound;
     int64_t epoch_end; /* on the meter */
 } lane;
 
@@ -37,11 +57,13 @@ struct sp_search {
     const sp_model *model;
     const sp_solve_options *options;
     sp_standing standing;
+    /* A dearer choice that differs from the best, and might pass it with the same care. */
+    sp_incumbent challenger;
+    bool challenging; /* the improver has the challenger in this epoch */
     int64_t cutoff;
     int epoch;
     sp_effort effort;
-    sp_relaxation *root; /* the best that a lane has reached */
-    int64_t root_bound;
+    sp_relaxation *root;
     sp_walk *walk;
     lane lanes[SP_CREW_SIZE];
 };
@@ -55,172 +77,166 @@ static sp_effort new_effort(const sp_solve_options *options, int seed)
                        {(uint64_t)seed + 100 * (int)TUNE("SEED", 0)}};
 }
 
-static sp_incumbent no_incumbent(sp_arena *arena, const sp_model *model)
-{
-    return (sp_incumbent){SP_NEW(arena, int, model->node_count), SP_FORBIDDEN};
-}
-
-sp_search *sp_search_create(sp_arena *arena, const sp_model *model, const int *hint,
-                            const sp_solve_options *options)
+sp_search *sp_search_create(sp_arena *arena, const sp_model *model, const sp_solve_options *options)
 {
     sp_search *search = SP_NEW(arena, sp_search, 1);
     *search = (sp_search){model,
                           options,
-                          {no_incumbent(arena, model), model->constant},
-                          .effort = new_effort(options, SP_CREW_SIZE),
-                          .root_bound = -1};
-    search->root = sp_relaxation_create(arena, model, &search->effort);
+                          {sp_incumbent_create(arena, model), model->constant},
+                          sp_incumbent_create(arena, model),
+                          .effort = new_effort(options, SP_CREW_SIZE)};
     search->walk = sp_walk_create(arena, model, &search->effort);
-    if (hint) {
-        sp_walk_start(search->walk, hint);
-        sp_incumbent_offer(&search->standing.best, search->walk);
+    for (int role = 0; role < SP_CREW_SIZE; role++) {
+        lane *l = &search->lanes[role];
+        *l = (lane){search, role, sp_arena_child(arena), new_effort(options, role),
+                    .found = sp_incumbent_create(arena, model)};
+        l->trial = sp_relaxation_create(arena, model, &l->effort);
+        l->walk = sp_walk_create(arena, model, &l->effort);
     }
-    for (int n = 0; n < SP_CREW_SIZE; n++) {
-        lane *l = &search->lanes[n];
-        *l = (lane){search, n, sp_arena_child(arena), new_effort(options, n)};
-        l->best = no_incumbent(arena, model);
-    }
-    LOG("model: %d nodes %d edges %d spans %d points slots %ld sweep %ld const %ld\n",
-        model->node_count, model->arc_count / 2, model->span_count, model->point_count,
-        model->option_slots, model->sweep_work, model->constant);
+    search->root = sp_relaxation_create(arena, model, &search->lanes[PROVER].effort);
     return search;
+}
+
+void sp_search_hint(sp_search *search, const int *choice)
+{
+    sp_walk_start(search->walk, choice);
+    sp_incumbent_offer(&search->standing.best, search->walk);
 }
 
 static int64_t cutoff_of(const lane *l)
 {
-    return sp_min(l->search->cutoff, l->best.cost);
+    return sp_min(l->search->cutoff, l->found.cost);
 }
 
-static bool has_time(lane *l)
+static bool should_go_on(lane *l)
 {
-    const int64_t cutoff = cutoff_of(l);
-    const double allowed_gap =
-        cutoff < l->search->cutoff ? l->search->options->gap * (double)cutoff : 0;
+    const int64_t cutoff = cutoff_of(l),
+                  best = sp_min(l->search->standing.best.cost, l->found.cost);
+    const double tolerated = best < SP_FORBIDDEN ? l->search->options->gap * (double)cutoff : 0;
     return !sp_meter_spent(&l->effort.meter) && l->effort.meter.work < l->epoch_end &&
-           (double)(cutoff - l->bound) > allowed_gap;
+           (double)(cutoff - l->bound) > tolerated;
 }
 
-static void prove(lane *l)
+static void prove(lane *l, sp_relaxation *relaxation)
 {
-    l->relaxed_bound = sp_prove_bound(l->arena, l->relaxation, cutoff_of(l), false);
-    l->bound = sp_max(l->bound, l->relaxed_bound);
+    l->bound = sp_max(l->bound, sp_prove_bound(l->arena, relaxation, cutoff_of(l), false));
 }
 
-/* Temperatures are relative to the best cost, which is unknown: a few hard sweeps estimate it. */
-static void find_scale(lane *l)
+/* Temperatures are relative to the best cost, which is unknown. Two hard iterations estimate it
+ * from below without memory; where memory makes most of the cost, that is far too low. */
+static void find_scale(lane *l, sp_relaxation *relaxation)
 {
-    sp_relaxation *relaxation = l->relaxation;
     const sp_model *model = relaxation->model;
     for (int i = 0; i < 2 && !sp_meter_spent(&l->effort.meter); i++)
         sp_relaxation_iterate(relaxation);
-    prove(l);
-    sp_relaxation_copy(l->trial, relaxation);
-    sp_round(l->arena, l->trial, 1);
-    if (sp_meter_cancelled(&l->effort.meter))
-        return;
-    sp_walk_start(l->walk, l->trial->fixed);
-    sp_incumbent_offer(&l->best, l->walk);
-    const double above =
-        (double)(sp_min(sp_cost_capped(l->walk->cost), cutoff_of(l)) - model->constant);
-    const double below = (double)(l->bound - model->constant);
-    relaxation->scale =
-        fmax(1, fmax(below, fmin(above / 16, 16 * below + 1e-3 * (double)model->constant)));
-    memset(relaxation->messages, 0, (size_t)model->message_slots * sizeof(float));
-    LOG("scale %g below %g above %g\n", relaxation->scale, below, above);
+    const int64_t bound = sp_prove_bound(l->arena, relaxation, cutoff_of(l), false);
+    l->bound = sp_max(l->bound, bound);
+    const double known = (double)(cutoff_of(l) - model->constant);
+    const double estimate =
+        fmax(2 * (double)(bound - model->constant), sp_model_cost_spread(model) * SHARE_OF_SPREAD);
+    relaxation->scale = fmax(1, fmin(estimate, known));
+    if (!sp_meter_spent(&l->effort.meter))
+        memset(relaxation->messages, 0, (size_t)model->message_slots * sizeof(float));
 }
 
-static void anneal(lane *l, double hot, double cold, int iterations)
+/* On a small budget, there must be work left for rounding. */
+static int affordable(const lane *l, int iterations)
 {
-    sp_relaxation *relaxation = l->relaxation;
-    const int stages = 3;
-    const double step = sp_rough_exp2(sp_rough_log2(cold / hot) / stages);
-    for (int stage = 0; stage < stages; stage++, hot *= step) {
-        sp_relaxation_anneal(relaxation, hot, hot * step, iterations / stages);
-        prove(l);
+    const sp_meter *meter = &l->effort.meter;
+    const int64_t each = SWEEPS_PER_ITERATION * l->search->model->sweep_work + 1;
+    return (int)sp_max(1, sp_min(iterations, (meter->limit - meter->work) / 2 / each));
+}
+
+/* In stages, since the bound of each tells the scale better. */
+static void anneal(lane *l, sp_relaxation *relaxation, schedule plan)
+{
+    const int iterations = affordable(l, plan.iterations), stages = iterations < 24 ? 1 : 3;
+    const double step = sp_rough_exp2(sp_rough_log2(plan.cold / plan.hot) / stages);
+    relaxation->momentum = ANNEALING_MOMENTUM;
+    for (int stage = 0; stage < stages && should_go_on(l); stage++, plan.hot *= step) {
+        sp_relaxation_anneal(relaxation, plan.hot, plan.hot * step, iterations / stages);
+        prove(l, relaxation);
         relaxation->scale =
             fmax(relaxation->scale, (double)(l->bound - relaxation->model->constant));
-        int priced = 0;
-        for (int t = 0; t < relaxation->model->point_count; t++)
-            priced += relaxation->prices[t] > 0;
-        LOG(" lane %d T %.4f bound %ld damping %.3f priced %d sum %g work %.2fG\n", l->number,
-            hot * step, l->relaxed_bound, relaxation->damping, priced,
-            relaxation->prices_before[relaxation->model->point_count], l->effort.meter.work * 1e-9);
     }
 }
 
-static void settle(lane *l, const double *prices)
+static void settle(lane *l, const double *prices, double scale)
 {
-    sp_walk_settle(l->arena, l->walk, prices, l->relaxation->scale, TUNE("SWEEPS", 6));
-    sp_incumbent_offer(&l->best, l->walk);
+    sp_walk_settle(l->arena, l->walk, prices, scale, POLISH_SWEEPS);
+    sp_incumbent_offer(&l->found, l->walk);
 }
 
-static void round_whole(lane *l, const sp_relaxation *from, int rounds)
+/* Rounds the lane's trial relaxation. */
+static void round_whole(lane *l, int rounds)
 {
-    sp_relaxation_copy(l->trial, from);
-    l->trial->overshoot = TUNE("FOVER", 0);
-    l->trial->temperature = TUNE("FT", 0.02) * from->scale / from->model->node_count;
-    sp_round(l->arena, l->trial, rounds);
-    if (sp_meter_cancelled(&l->effort.meter))
-        return;
-    sp_walk_start(l->walk, l->trial->fixed);
-    LOG(" lane %d rounded %ld fits %d work %.2fG\n", l->number, sp_cost_capped(l->walk->cost),
-        sp_walk_fits(l->walk), l->effort.meter.work * 1e-9);
-    sp_walk_loosen(l->walk, from->prices, TUNE("LOOSE", 0.2));
-    for (int sweep = 0; sweep < TUNE("SWEEPS", 6) && !sp_meter_spent(&l->effort.meter); sweep++)
-        sp_walk_forest(l->walk, from->prices, 1);
-    if (l->best.cost < SP_FORBIDDEN)
-        sp_walk_fuse(l->walk, l->best.choice);
-    settle(l, from->prices);
-    LOG(" lane %d settled %ld fits %d work %.2fG\n", l->number, sp_cost_capped(l->walk->cost),
-        sp_walk_fits(l->walk), l->effort.meter.work * 1e-9);
+    sp_relaxation *trial = l->trial;
+    const sp_model *model = trial->model;
+    sp_arena *scratch = sp_arena_child(l->arena);
+    const double *prices =
+        sp_copy(scratch, trial->prices, (size_t)model->point_count, sizeof *prices);
+    trial->momentum = ROUNDING_MOMENTUM;
+    trial->temperature = ROUNDING_TEMPERATURE * trial->scale / (double)sp_max(model->node_count, 1);
+    if (sp_round(scratch, trial, affordable(l, 3 * rounds) / 3)) {
+        sp_walk_start(l->walk, trial->fixed);
+        sp_incumbent_offer(&l->found, l->walk);
+        sp_walk_loosen(l->walk, prices);
+        for (int sweep = 0; sweep < POLISH_SWEEPS && !sp_meter_spent(&l->effort.meter); sweep++)
+            sp_walk_forest(l->walk, prices, 1);
+        settle(l, prices, trial->scale);
+    }
+    sp_arena_destroy(scratch);
 }
 
 static void open_lane(lane *l)
 {
-    const sp_model *model = l->search->model;
-    l->relaxation = sp_relaxation_create(l->arena, model, &l->effort);
-    l->trial = sp_relaxation_create(l->arena, model, &l->effort);
-    l->walk = sp_walk_create(l->arena, model, &l->effort);
-    find_scale(l);
-    l->relaxation->overshoot = l->number ? TUNE("OVER", 0) : 0;
-    anneal(l, TUNE("HOT", 4), TUNE("COLD", 0.02), TUNE("ITS", 60));
-    round_whole(l, l->relaxation, TUNE("ROUNDS", 16));
+    sp_relaxation *relaxation = l->role == PROVER ? l->search->root : l->trial;
+    find_scale(l, relaxation);
+    anneal(l, relaxation, FIRST_SCHEDULES[l->role]);
+    if (l->bound >= cutoff_of(l))
+        return;
+    if (relaxation != l->trial)
+        sp_relaxation_copy(l->trial, relaxation);
+    round_whole(l, FIRST_SCHEDULES[l->role].rounds);
+}
+
+/* A run of regions under one penalty, after which the walk is made to fit again. */
+static void spend_spell(lane *l)
+{
+    const sp_relaxation *root = l->search->root;
+    sp_random *random = &l->effort.random;
+    sp_walk_start(l->walk, l->found.choice);
+    if (sp_random_unit(random) < SHARE_OF_LOOSE_SPELLS)
+        sp_walk_loosen(l->walk, root->prices);
+    else
+        sp_walk_tighten(l->walk);
+    const int64_t end = l->effort.meter.work + SPELL_SWEEPS * root->model->sweep_work;
+    do {
+        const double size =
+            SMALLEST_REGION * sp_rough_exp2(REGION_OCTAVES * sp_random_unit(random));
+        sp_revisit_region(l->arena, l->walk, root,
+                          (int)sp_min((int)size, root->model->node_count / 2 + 1));
+        sp_incumbent_offer(&l->found, l->walk);
+    } while (should_go_on(l) && l->effort.meter.work < end);
+    settle(l, root->prices, root->scale);
 }
 
 static void improve(lane *l)
 {
-    const sp_relaxation *root = l->search->root;
-    sp_random *random = &l->effort.random;
-    const int nodes = root->model->node_count;
-    while (has_time(l)) {
-        if (l->best.cost >= SP_FORBIDDEN) {
-            round_whole(l, root, TUNE("ROUNDS", 16));
-            continue;
+    while (should_go_on(l))
+        if (l->found.cost < SP_FORBIDDEN) {
+            spend_spell(l);
+        } else {
+            sp_relaxation_copy(l->trial, l->search->root);
+            round_whole(l, FIRST_SCHEDULES[l->role].rounds);
         }
-        sp_walk_start(l->walk, l->best.choice);
-        if (sp_random_unit(random) < TUNE("PLOOSE", 0.7))
-            sp_walk_loosen(l->walk, root->prices, TUNE("LOOSE", 0.2));
-        else
-            sp_walk_tighten(l->walk, root->prices);
-        const int64_t end = l->effort.meter.work + TUNE("SPELL", 200) * root->model->sweep_work;
-        while (has_time(l) && l->effort.meter.work < end) {
-            const int size =
-                TUNE("RMIN", 30) * sp_rough_exp2(TUNE("ROCT", 6) * sp_random_unit(random));
-            sp_revisit_region(l->arena, l->walk, root, (int)sp_min(size, nodes / 2 + 1));
-            sp_incumbent_offer(&l->best, l->walk);
-        }
-        settle(l, root->prices);
-    }
 }
 
 static void branch_and_bound(lane *l)
 {
-    if (!l->tree) {
-        sp_relaxation_copy(l->relaxation, l->search->root);
-        l->relaxation->overshoot = 0;
-        l->tree = sp_tree_create(l->arena, l->relaxation, l->bound, &l->effort);
-    }
-    while (has_time(l) && sp_tree_step(l->tree, l->search->cutoff, &l->best))
+    if (!l->tree)
+        l->tree = sp_tree_create(l->arena, l->search->root, l->bound, l->trial, l->walk);
+    while (should_go_on(l) && sp_tree_step(l->tree, cutoff_of(l), &l->found))
         l->bound = sp_max(l->bound, sp_tree_bound(l->tree));
     l->bound = sp_max(l->bound, sp_tree_bound(l->tree));
 }
@@ -229,65 +245,103 @@ static bool run_lane(void *context, sp_error *error)
 {
     (void)error;
     lane *l = context;
-    const sp_search *search = l->search;
-    if (search->epoch == 0) {
+    if (l->search->epoch == FIRST_EPOCH) {
         open_lane(l);
-        return true;
-    }
-    if (search->epoch == 1) {
-        anneal(l, TUNE("HOT2", 0.5), TUNE("COLD2", 0.005), TUNE("ITS2", 180));
-        if (has_time(l))
-            round_whole(l, l->relaxation, TUNE("ROUNDS2", 40));
-        return true;
-    }
-    if (l->number == 0 && search->model->node_count <= TUNE("BMAX", 2000))
+    } else if (l->role == IMPROVER) {
+        improve(l);
+    } else if (l->search->epoch == DEEPENING_EPOCH) {
+        l->epoch_end = INT64_MAX;
+        sp_relaxation_copy(l->trial, l->search->root);
+        anneal(l, l->trial, DEEPENING);
+    } else {
         branch_and_bound(l);
-    improve(l);
+        improve(l);
+    }
     return true;
+}
+
+/* Each of the two choices takes what pays from the other. */
+static void fuse_into_best(sp_search *search, const sp_incumbent *other)
+{
+    sp_incumbent *best = &search->standing.best;
+    sp_walk *walk = search->walk;
+    if (other->cost >= SP_FORBIDDEN)
+        return;
+    sp_walk_start(walk, other->choice);
+    sp_walk_tighten(walk);
+    if (best->cost < SP_FORBIDDEN)
+        sp_walk_fuse(walk, best->choice);
+    sp_incumbent_offer(best, walk);
+    sp_walk_start(walk, best->choice);
+    sp_walk_fuse(walk, other->choice);
+    sp_incumbent_offer(best, walk);
+}
+
+/* The improver stays with the best choice while that gains, and with the challenger while its pace
+ * would take it past the best soon. */
+static void assign_improver(sp_search *search, int64_t best_before)
+{
+    const sp_incumbent *improved = &search->lanes[IMPROVER].found,
+                       *proved = &search->lanes[PROVER].found;
+    sp_incumbent *challenger = &search->challenger;
+    const int64_t best = search->standing.best.cost;
+    if (search->challenging) {
+        const bool promising =
+            improved->cost > best && improved->cost - best < challenger->cost - improved->cost;
+        sp_incumbent_copy(challenger, improved, search->model);
+        if (promising)
+            return;
+        challenger->cost = SP_FORBIDDEN;
+    }
+    if (proved->cost > best && proved->cost < challenger->cost)
+        sp_incumbent_copy(challenger, proved, search->model);
+    const bool stuck =
+        (double)(best_before - best) < STUCK * (double)(best - search->standing.bound);
+    search->challenging = stuck && !search->challenging && challenger->cost < SP_FORBIDDEN;
 }
 
 static void share_findings(sp_search *search)
 {
     sp_standing *standing = &search->standing;
+    const int64_t best_before = standing->best.cost;
+    if (search->epoch == DEEPENING_EPOCH)
+        sp_relaxation_copy(search->root, search->lanes[PROVER].trial);
     standing->work = search->effort.meter.work;
-    for (lane *l = search->lanes; l < search->lanes + SP_CREW_SIZE; l++) {
+    for (const lane *l = search->lanes; l < search->lanes + SP_CREW_SIZE; l++) {
         standing->work += l->effort.meter.work;
         standing->interrupted |= l->effort.meter.interrupted;
         standing->bound = sp_max(standing->bound, l->bound);
-        if (l->relaxed_bound > search->root_bound) {
-            search->root_bound = l->relaxed_bound;
-            sp_relaxation_copy(search->root, l->relaxation);
-        }
-        if (l->best.cost >= SP_FORBIDDEN)
-            continue;
-        const bool better = l->best.cost < standing->best.cost;
-        sp_walk_start(search->walk, better ? l->best.choice : standing->best.choice);
-        sp_walk_tighten(search->walk, search->root->prices);
-        if (standing->best.cost < SP_FORBIDDEN)
-            sp_walk_fuse(search->walk, better ? standing->best.choice : l->best.choice);
-        sp_incumbent_offer(&standing->best, search->walk);
+        fuse_into_best(search, &l->found);
     }
-    LOG("epoch %d: best %ld (%ld %ld) bound %ld work %.2fG\n", search->epoch, standing->best.cost,
-        search->lanes[0].best.cost, search->lanes[1].best.cost, standing->bound,
-        standing->work * 1e-9);
+    if (search->epoch == FIRST_EPOCH && standing->best.cost < SP_FORBIDDEN)
+        search->root->scale = fmax(1, (double)(standing->best.cost - search->model->constant));
+    if (TUNE("LOG", 0))
+        printf("epoch %d: best %ld (%ld %ld%s) bound %ld work %.2f %.2f scale %g\n", search->epoch,
+               standing->best.cost, search->lanes[0].found.cost, search->lanes[1].found.cost,
+               search->challenging ? " ch" : "", standing->bound,
+               search->lanes[0].effort.meter.work * 1e-9, search->lanes[1].effort.meter.work * 1e-9,
+               search->root->scale);
+    assign_improver(search, best_before);
 }
 
 bool sp_search_advance(sp_search *search, int64_t cutoff, int64_t allowance, sp_error *error)
 {
     const sp_standing *standing = &search->standing;
-    const int64_t quantum =
-        sp_max(TUNE("QUANT", 300) * search->model->sweep_work, sp_min(standing->work / 8, 1e9));
-    search->cutoff = cutoff;
+    const int64_t length = sp_max(EPOCH_SWEEPS * search->model->sweep_work,
+                                  sp_min(standing->work / 16, LONG_EPOCH_WORK));
+    search->cutoff = sp_min(cutoff, standing->best.cost);
     void *contexts[SP_CREW_SIZE];
-    for (int n = 0; n < SP_CREW_SIZE; n++) {
-        lane *l = contexts[n] = &search->lanes[n];
+    for (int role = 0; role < SP_CREW_SIZE; role++) {
+        lane *l = contexts[role] = &search->lanes[role];
         l->effort.meter.limit = l->effort.meter.work + allowance / SP_CREW_SIZE + 1;
-        l->epoch_end = search->epoch < 2 ? INT64_MAX : l->effort.meter.work + quantum;
+        l->epoch_end = search->epoch == FIRST_EPOCH ? INT64_MAX : l->effort.meter.work + length;
         l->bound = standing->bound;
-        l->best.cost = standing->best.cost;
-        memcpy(l->best.choice, standing->best.choice,
-               (size_t)search->model->node_count * sizeof(int));
+        l->found.cost = SP_FORBIDDEN;
     }
+    if (search->epoch > FIRST_EPOCH)
+        sp_incumbent_copy(&search->lanes[IMPROVER].found,
+                          search->challenging ? &search->challenger : &standing->best,
+                          search->model);
     if (!sp_crew_run(run_lane, contexts, search->options->threads, error))
         return false;
     if (!sp_stop_cancelled(&search->options->stop))
@@ -299,4 +353,9 @@ bool sp_search_advance(sp_search *search, int64_t cutoff, int64_t allowance, sp_
 const sp_standing *sp_search_standing(const sp_search *search)
 {
     return &search->standing;
+}
+__attribute__((weak)) double sp_tune(const char *name, double fallback)
+{
+    (void)name;
+    return fallback;
 }

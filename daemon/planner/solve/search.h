@@ -3,7 +3,7 @@
  * run at the same time, never what they do. */
 #pragma once
 
-#include "daemon/planner/solve/branch.h"
+#include "daemon/planner/solve/walk.h"
 
 typedef struct sp_search sp_search;
 
@@ -14,9 +14,11 @@ typedef struct sp_standing {
     bool interrupted;
 } sp_standing;
 
-/* `hint` is a choice to start from, feasible or not, or NULL. */
-sp_search *sp_search_create(sp_arena *arena, const sp_model *model, const int *hint,
+sp_search *sp_search_create(sp_arena *arena, const sp_model *model,
                             const sp_solve_options *options);
+
+/* Gives the search a choice to work from. It need not be feasible. */
+void sp_search_hint(sp_search *search, const int *choice);
 
 /* One epoch, of about `allowance` work at most. Only choices under `cutoff` are of interest. */
 bool sp_search_advance(sp_search *search, int64_t cutoff, int64_t allowance, sp_error *error);

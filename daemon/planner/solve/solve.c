@@ -9,6 +9,9 @@
 
 #include <string.h>
 
+/* Elimination is quick where it works at all, so it gets only part of a large budget. */
+static const int64_t NARROW_WORK = 2000000000, NARROW_SHARE = 8;
+
 typedef struct solving {
     sp_arena *scratch;
     const sp_problem *problem;
@@ -74,7 +77,10 @@ static bool try_leanest(solving *s, sp_error *error)
 static bool try_narrow(solving *s)
 {
     sp_solution found;
-    const bool settled = sp_solve_narrow(s->scratch, s->problem, s->options, &found);
+    sp_solve_options bounded = *s->options;
+    const int64_t budget = bounded.work_budget ? bounded.work_budget : NARROW_WORK;
+    bounded.work_budget = sp_max(sp_min(budget, NARROW_WORK), budget / NARROW_SHARE);
+    const bool settled = sp_solve_narrow(s->scratch, s->problem, &bounded, &found);
     consider(s, found.choice);
     raise_bound(s, found.lower_bound);
     s->tried_leanest = settled;
@@ -85,8 +91,9 @@ static bool try_narrow(solving *s)
 static bool run_search(solving *s, const sp_reduced *reduced, int64_t budget, sp_error *error)
 {
     const sp_model *model = reduced->model;
-    const int *hint = s->best.feasible ? sp_reduced_project(s->scratch, reduced, s->choice) : NULL;
-    sp_search *search = sp_search_create(s->scratch, model, hint, s->options);
+    sp_search *search = sp_search_create(s->scratch, model, s->options);
+    if (s->best.feasible)
+        sp_search_hint(search, sp_reduced_project(s->scratch, reduced, s->choice));
     const sp_standing *standing = sp_search_standing(search);
     const int64_t ceiling = sp_model_cost_ceiling(model);
     int *lifted = SP_NEW(s->scratch, int, s->problem->node_count);
@@ -97,6 +104,12 @@ static bool run_search(solving *s, const sp_reduced *reduced, int64_t budget, sp
         if (standing->best.cost < cutoff_of(s)) {
             sp_reduced_lift(reduced, standing->best.choice, lifted);
             consider(s, lifted);
+        }
+        if (!s->best.feasible && !s->tried_leanest) {
+            if (!try_leanest(s, error))
+                return false;
+            if (s->best.feasible)
+                sp_search_hint(search, sp_reduced_project(s->scratch, reduced, s->choice));
         }
         raise_bound(s, standing->bound < ceiling ? standing->bound : SP_FORBIDDEN);
     } while (!is_settled(s) && standing->work < budget && !sp_stop_due(&s->options->stop));

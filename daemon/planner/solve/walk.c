@@ -54,27 +54,30 @@ void sp_walk_start(sp_walk *walk, const int *choice)
     sp_walk_refresh(walk);
 }
 
-bool sp_walk_fits(const sp_walk *walk)
+bool sp_walk_feasible(const sp_walk *walk)
 {
     for (int t = 0; t < walk->model->point_count; t++)
         if (walk->headroom[t] < 0)
             return false;
-    return true;
+    return walk->cost < SP_FORBIDDEN;
 }
 
-bool sp_walk_feasible(const sp_walk *walk)
+sp_incumbent sp_incumbent_create(sp_arena *arena, const sp_model *model)
 {
-    return walk->cost < SP_FORBIDDEN && sp_walk_fits(walk);
+    return (sp_incumbent){SP_NEW(arena, int, model->node_count), SP_FORBIDDEN};
 }
 
-void sp_walk_set_penalty(sp_walk *walk, const double *prices, double reward, double fine,
-                         double base_fine)
+void sp_incumbent_copy(sp_incumbent *to, const sp_incumbent *from, const sp_model *model)
 {
-    for (int t = 0; t < walk->model->point_count; t++) {
-        walk->rewards[t] = reward * prices[t];
-        walk->fines[t] = fine * prices[t] + base_fine;
-    }
-    sp_walk_refresh(walk);
+    to->cost = from->cost;
+    memcpy(to->choice, from->choice, (size_t)model->node_count * sizeof(int));
+}
+
+void sp_incumbent_offer(sp_incumbent *incumbent, const sp_walk *walk)
+{
+    if (walk->cost < incumbent->cost && sp_walk_feasible(walk))
+        sp_incumbent_copy(incumbent, &(sp_incumbent){walk->choice, (int64_t)walk->cost},
+                          walk->model);
 }
 
 /* Connected nodes on which another choice differs, and what adopting it there would change. */
@@ -83,6 +86,7 @@ typedef struct piece {
     int count;
     sp_wide cost;
     double priced;  /* the change in load, at the rewards */
+    double bulk;    /* and summed over the points */
     int first, end; /* the points where the load may change */
 } piece;
 
@@ -96,6 +100,7 @@ static void weigh_usage(const sp_walk *walk, piece *p, int i)
             continue;
         p->priced +=
             (double)change * (walk->rewards_before[span->end] - walk->rewards_before[span->first]);
+        p->bulk += (double)change * (span->end - span->first);
         p->first = (int)sp_min(p->first, span->first);
         p->end = (int)sp_max(p->end, span->end);
     }
@@ -157,38 +162,35 @@ static double change_in_excess(sp_walk *walk, const piece *p)
     return change;
 }
 
-static bool adopt_if_better(sp_walk *walk, const piece *p)
+static void adopt_if_better(sp_walk *walk, const piece *p)
 {
     const double linear = (double)p->cost + p->priced;
     if (linear > walk->excess)
-        return false;
+        return;
     const double excess = change_in_excess(walk, p);
-    /* Ties are taken, to drift across plateaus, unless they are sure to use more memory. */
-    if (linear + excess > 0)
-        return false;
+    /* Ties are taken, to drift across plateaus, unless they use more memory. */
+    if (linear + excess > 0 || (linear + excess == 0 && p->bulk > 0))
+        return;
     for (int t = p->first; t < p->end; t++)
         walk->headroom[t] -= walk->steps[t];
     for (const int *i = p->members; i < p->members + p->count; i++)
         walk->choice[*i] = p->other[*i];
     walk->cost += p->cost;
     walk->excess = walk->excess + excess > 0 ? walk->excess + excess : 0;
-    return linear + excess < 0;
 }
 
-int sp_walk_fuse(sp_walk *walk, const int *other)
+void sp_walk_fuse(sp_walk *walk, const int *other)
 {
     const int count = walk->model->node_count;
     memset(walk->marks, 0, (size_t)count);
     const int start = sp_random_below(&walk->effort->random, count);
-    int adopted = 0;
     for (int step = 0; step < count && !sp_meter_cancelled(&walk->effort->meter); step++) {
         const int i = start + step < count ? start + step : start + step - count;
         if (other[i] == walk->choice[i] || walk->marks[i])
             continue;
         const piece p = find_piece(walk, other, i);
-        adopted += adopt_if_better(walk, &p);
+        adopt_if_better(walk, &p);
     }
     walk->effort->meter.work += (int64_t)count * SP_SCALAR_WORK;
     sp_walk_refresh(walk);
-    return adopted;
 }

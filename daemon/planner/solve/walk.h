@@ -24,19 +24,25 @@ typedef struct sp_walk {
     double *prices_before;
 } sp_walk;
 
+/* The cheapest feasible choice among those offered. */
+typedef struct sp_incumbent {
+    int *choice;
+    int64_t cost; /* SP_FORBIDDEN while there is none */
+} sp_incumbent;
+
+sp_incumbent sp_incumbent_create(sp_arena *arena, const sp_model *model);
+void sp_incumbent_copy(sp_incumbent *to, const sp_incumbent *from, const sp_model *model);
+void sp_incumbent_offer(sp_incumbent *incumbent, const sp_walk *walk);
+
 sp_walk *sp_walk_create(sp_arena *arena, const sp_model *model, sp_effort *effort);
 void sp_walk_start(sp_walk *walk, const int *choice);
-bool sp_walk_fits(const sp_walk *walk);
 bool sp_walk_feasible(const sp_walk *walk);
 
-/* Rewards become `reward` times the prices, and fines `fine` times the prices plus `base_fine`. */
-void sp_walk_set_penalty(sp_walk *walk, const double *prices, double reward, double fine,
-                         double base_fine);
-/* To be called after changing fines or rewards directly. */
+/* To be called after changing fines or rewards. */
 void sp_walk_refresh(sp_walk *walk);
 
-/* Adopts each connected piece of the difference to `other` that pays. Returns how many. */
-int sp_walk_fuse(sp_walk *walk, const int *other);
+/* Adopts each connected piece of the difference to `other` that pays. */
+void sp_walk_fuse(sp_walk *walk, const int *other);
 /* Finds the best options for a random induced forest, with memory at `prices` times `factor` and
  * the other nodes as they are, and fuses them. */
-int sp_walk_forest(sp_walk *walk, const double *prices, double factor);
+void sp_walk_forest(sp_walk *walk, const double *prices, double factor);

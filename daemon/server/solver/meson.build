@@ -1,1 +1,1 @@
-server_sources += files('service.c')
+server_sources += files('problem_decode.c', 'service.c')
