@@ -1,0 +1,10 @@
+import families
+import pytest
+from ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def ranks(daemon):
+    """Four processes that plan with one daemon."""
+    with Ranks(4, {"SHARDPLAN_SERVER": daemon.address}, preload=families.MODULES) as pool:
+        yield pool

@@ -1,0 +1,54 @@
+"""Whole models train to the unsharded model's numbers, whatever the plan."""
+
+import itertools
+
+import families
+import plans
+import pytest
+
+from shardplan.checking import compare_training
+
+MESHES = [(4,), (2, 2)]
+TRANSPORTS = ["torch", "ucx"]
+KINDS = ["chosen", *plans.PINNED, 1, 2]
+
+
+def cases():
+    """Each family runs each kind of plan, and meets each pair of mesh and transport.
+    tests/bench/python/every_plan.py runs the whole product, with more seeds."""
+    pairs = list(itertools.product(MESHES, TRANSPORTS))
+    for (row, family), (column, kind) in itertools.product(
+        *map(enumerate, (families.FAMILIES, KINDS))
+    ):
+        mesh, transport = pairs[(row + column) % len(pairs)]
+        name = f"{family}-{kind}-{'x'.join(map(str, mesh))}-{transport}"
+        yield pytest.param(family, kind, mesh, transport, id=name)
+
+
+def train_and_compare(family, kind, mesh, transport, **options):
+    model, batch = plans.sharded(family, kind, mesh, transport=transport, **options)
+    tolerance = 1e-5 if family in families.CAST_DOWN else 1e-9
+    assert compare_training(model, (), batch, steps=3, tolerance=tolerance) <= tolerance
+    summary = model.plan.to_dict()
+    assert summary["fallbacks"] == []
+    return summary
+
+
+@pytest.mark.parametrize(("family", "kind", "mesh", "transport"), list(cases()))
+def test_three_steps_equal_the_unsharded_model(ranks, family, kind, mesh, transport):
+    summary, *_ = ranks.run(train_and_compare, family, kind, mesh, transport)
+    if kind != "chosen":
+        assert any(edge["steps"] or edge["backward_steps"] for edge in summary["redistributions"])
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "options"),
+    [
+        ("gpt2", "fsdp", {"recompute": "always", "gather_again": "always"}),
+        ("bert", "sequence", {"recompute": "always"}),
+        ("vit", "fsdp", {"gather_again": "never"}),
+        ("resnet", 3, {"recompute": "always", "sizes": {"layers": 3}}),
+    ],
+)
+def test_saving_memory_keeps_the_numbers(ranks, family, kind, options):
+    ranks.run(train_and_compare, family, kind, (2, 2), "torch", **options)
