@@ -14,6 +14,7 @@ typedef struct accountant {
     sp_hold_list holds;
     sp_intern_table arrays;
     int *previous_parameter_reader, *next_parameter_reader; /* by time */
+    bool has_loss;
 } accountant;
 
 /* A tensor as one variable sees it. */
@@ -119,12 +120,24 @@ static void hold_copy(accountant *a, int v, int copy, sp_span span)
     hold_activation(a, v, end_of(feeding), span, a->graph->values[v].producer, 1 << SP_COPIED);
 }
 
+static bool is_loss(const sp_graph *graph, int v)
+{
+    return v >= 0 && graph->values[v].meta->requires_grad && !graph->values[v].meta->shape.rank;
+}
+
+/* Backward starts from a graph's loss if it has one, and not from the logits beside it. */
+static bool sends_gradient(const accountant *a, int v, const sp_reader *reader)
+{
+    return reader->gives_gradient &&
+           (reader->kind != SP_READ_AS_RESULT || !a->has_loss || is_loss(a->graph, v));
+}
+
 /* The time of the first reader in backward that gives the value a gradient. */
 static int first_gradient_time(const accountant *a, int v)
 {
     const sp_value_flow *flow = &a->space->flow->values[v];
     int r = flow->readers.count - 1;
-    while (!flow->readers.items[r].gives_gradient)
+    while (r > 0 && !sends_gradient(a, v, &flow->readers.items[r]))
         r--;
     return backward_time(a, flow->readers.items[r].time);
 }
@@ -152,6 +165,32 @@ static void hold_parameter_copy(accountant *a, int v, holder copy)
          bytes_by_option(a, copy, bytes, false, 1 << SP_COPIED));
     hold(a, copy.variable, (sp_span){again, backward_time(a, first->time) + 1}, SP_TEMPORARIES,
          SP_EITHER_WAY, copied);
+}
+
+/* The gradient of a gathered parameter is reduced while the parameter before it is in use, with a
+ * buffer for what leaves and one for what arrives. */
+static void hold_reduction_buffers(accountant *a, int v, holder copy)
+{
+    const sp_options *options = variable_of(a, copy.variable)->options;
+    const int element_bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
+    const intptr_t key[] = {(intptr_t)copy.ports, (intptr_t)options->modes, element_bytes};
+    void **known = sp_intern_value(&a->arrays, key, sizeof key);
+    if (!*known) {
+        int64_t *bytes = *known = SP_NEW(a->space->arena, int64_t, options->count);
+        for (int o = 0; o < options->count; o++) {
+            const sp_placed *gradient = copy.ports[o].gradient;
+            const sp_axis_set axes = gradient ? sp_layout_axes(&gradient->layout, SP_PARTIAL) : 0;
+            if (!axes || sp_option_mode(options, o) == SP_NOT_COPIED)
+                continue;
+            const int64_t whole =
+                sp_min(sp_saturating_mul(gradient->elements, element_bytes), MOST_BYTES);
+            bytes[o] = 2 * (whole - whole / a->space->network.group[axes].size);
+        }
+    }
+    const int time = a->space->flow->values[v].readers.items[0].time;
+    const int start = backward_time(a, time);
+    const int end = sp_max(backward_time(a, a->previous_parameter_reader[time]), start + 1);
+    hold(a, copy.variable, (sp_span){start, end}, SP_TEMPORARIES, SP_EITHER_WAY, *known);
 }
 
 static void hold_stored(accountant *a, int v, holder stored)
@@ -185,7 +224,7 @@ static void hold_for_readers(accountant *a, int v)
         hold_activation(a, v, end_of(link), custody->readers[r].always, custody->born, ANY_MODE);
         if (link->kind == SP_LINK_SAME_PORT && variable_of(a, link->from)->kind == SP_COPY)
             hold_copy(a, v, link->from, custody->readers[r].if_copied);
-        if (!reader->gives_gradient ||
+        if (!sends_gradient(a, v, reader) ||
             (reader->kind == SP_READ_BY_NODE && a->space->flow->sites[reader->index].is_whole_view))
             continue;
         const int time = backward_time(a, reader->time);
@@ -213,6 +252,8 @@ static void hold_value(accountant *a, int v)
         const holder shared = {path->shared, variable_of(a, path->shared)->options->outputs[0]};
         if (value->kind == SP_VALUE_PARAMETER) {
             hold_parameter_copy(a, v, shared);
+            if (a->space->flow->values[v].has_gradient)
+                hold_reduction_buffers(a, v, shared);
         } else {
             hold_activation(a, v, shared, custody->shared.always, custody->born, ANY_MODE);
             hold_copy(a, v, path->shared, custody->shared.if_copied);
@@ -282,6 +323,8 @@ sp_hold_list sp_list_holds(const sp_space *space)
         a.next_parameter_reader[n] = next < 0 ? n : next;
         next = reads_a_parameter(graph, n) ? n : next;
     }
+    for (int i = 0; i < graph->output_count; i++)
+        a.has_loss |= is_loss(graph, graph->outputs[i]);
     for (int v = 0; v < graph->value_count; v++)
         hold_value(&a, v);
     for (int n = 0; n < graph->node_count; n++)

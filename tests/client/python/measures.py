@@ -1,7 +1,5 @@
 """What a step really costs, as PyTorch's dispatcher and allocator see it."""
 
-import gc
-
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -31,6 +29,10 @@ class SentBytes(TorchDispatchMode):
         if func is torch.ops.c10d.allreduce_.default:
             members = dist.ProcessGroup.unbox(args[1]).size()
             return 2 * (members - 1) / members * sum(tensor.nbytes for tensor in args[0])
+        if func is torch.ops.c10d._allgather_base_.default:
+            return args[0].nbytes - args[1].nbytes
+        if func is torch.ops.c10d._reduce_scatter_base_.default:
+            return args[1].nbytes - args[0].nbytes
         assert func is torch.ops.c10d.alltoall_base_.default, f"cannot count {func}"
         _, source, group, _, counts = args[:5]
         kept = counts[dist.ProcessGroup.unbox(group).rank()]
@@ -41,22 +43,32 @@ def loss_of(results):
     return pytree.tree_leaves(results)[0]
 
 
+def local(tensor):
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
 def local_bytes(tree):
     tensors = [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-    return sum((t.to_local() if isinstance(t, DTensor) else t).nbytes for t in tensors)
+    return sum(local(tensor).nbytes for tensor in tensors)
 
 
 def peak_bytes(model, batch):
     """The most that the allocator holds in a step with AdamW, the batch included."""
-    optimizer = torch.optim.AdamW(model.parameters())
+    # On local tensors, which takes the same memory and saves DTensor's slow first dispatch.
+    shards = [local(parameter).detach() for parameter in model.parameters()]
+    optimizer = torch.optim.AdamW(shards)
 
     def step():
-        loss_of(model(**batch)).backward()
+        results = model(**batch)
+        loss_of(results).backward()
+        del results
+        for shard, parameter in zip(shards, model.parameters(), strict=True):
+            shard.grad = local(parameter.grad)
         optimizer.step()
         optimizer.zero_grad()
+        model.zero_grad()
 
     step()
-    gc.collect()
     held = local_bytes([*model.parameters(), *model.buffers(), *optimizer.state.values(), batch])
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         step()

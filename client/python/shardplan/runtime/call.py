@@ -111,6 +111,9 @@ def factor_axes(rewrite: plan_pb2.Rewrite) -> tuple[int, ...]:
 def _kernel(name: str, arguments: Arguments) -> Kernel:
     if name in _VIEWS_THAT_NEED_STRIDES:
         return lambda given: given["self"].reshape(given["size"])
+    if name == "aten.dropout.default" and arguments["train"] and 0 < arguments["p"] < 1:
+        # It saves a mask of bytes on every device; on CPU, dropout's has the input's dtype.
+        return lambda given: torch.native_dropout(given["input"], given["p"], True)[0]
     if name == "aten.view_as.default":
         return lambda given: given["self"].reshape_as(given["other"])
     try:

@@ -95,9 +95,9 @@ class ParameterFlow:
             self._handles.update(zip(bucket, handles, strict=True))
 
     def start_reduction(self, bucket: Bucket, grads: Sequence[torch.Tensor | None]) -> None:
+        # Their buffers go before this bucket's come.
         for _, earlier in self._reductions.values():
-            if earlier.has_steps_to_start:
-                earlier.advance()
+            earlier.advance()
         edges, sources = [], []
         for edge, grad in zip(bucket, grads, strict=True):
             if (ready := self._accumulate(edge, grad)) is not None:

@@ -29,7 +29,8 @@ from shardplan.sizes import evaluate
 from shardplan.transport.move import Move, moves_of
 from shardplan.v1 import chunk_pb2, plan_pb2
 
-# Gradients are reduced in buckets of this size, or of this share of all, whichever is less.
+# Gradients are reduced in buckets of this size, or of this share of a rank's parameters,
+# whichever is less. A plan's peak counts each gradient's buffers, but not its wait in a bucket.
 _BUCKET_BYTES = 25 << 20
 _BUCKET_SHARE = 1 / 8
 
@@ -69,7 +70,7 @@ def lower(plan: plan_pb2.Plan, rank: Rank) -> Program:
     assign_frees(everything, kept)
     fetches = [step for step in everything if isinstance(step, Fetch)]
     instructions = _chain_prefetches(fetches)
-    openings = _bucket_openings([fetch.edge for fetch in fetches])
+    openings = _bucket_openings(everything, _bucket_limit(plan))
     for recomputed, steps in blocks:
         body: list[Instruction] = []
         for step in steps:
@@ -229,18 +230,31 @@ def _gradient_bytes(edge: ParameterEdge) -> int:
     return math.prod(edge.route.backward[0].shape) * edge.dtype.itemsize
 
 
-def _bucket_openings(edges: Sequence[ParameterEdge]) -> dict[ParameterEdge, OpenBucket]:
-    """By each bucket's first edge. A reduction gets a bucket's time for each of its steps."""
-    trained = [edge for edge in edges if edge.requires_grad]
-    limit = min(_BUCKET_BYTES, _BUCKET_SHARE * sum(map(_gradient_bytes, trained)))
+def _bucket_limit(plan: plan_pb2.Plan) -> float:
+    kinds = (plan.types[index] for index in plan.tensors)
+    stored = sum(
+        math.prod(kind.local_shape) * getattr(torch, kind.dtype).itemsize
+        for kind in kinds
+        if kind.kind == kind.PARAMETER
+    )
+    return min(_BUCKET_BYTES, _BUCKET_SHARE * int(stored))
+
+
+def _bucket_openings(steps: Sequence[Instruction], limit: float) -> dict[ParameterEdge, OpenBucket]:
+    """By each bucket's first edge. One op's parameters share a bucket, since their gradients come
+    together. A reduction gets a bucket's time for each of its steps."""
     buckets: list[Bucket] = []
-    filled = math.inf
-    for edge in trained:
-        if filled >= limit:
-            buckets.append(())
-            filled = 0
-        buckets[-1] += (edge,)
-        filled += _gradient_bytes(edge)
+    filled, is_full = 0, True
+    for step in steps:
+        if isinstance(step, Compute):
+            is_full = not buckets or filled > limit
+        elif isinstance(step, Fetch) and step.edge.requires_grad:
+            if is_full:
+                buckets.append(())
+                filled, is_full = 0, False
+            buckets[-1] += (step.edge,)
+            filled += _gradient_bytes(step.edge)
+    trained = [edge for bucket in buckets for edge in bucket]
     lead = max([1, *(sum(not move.is_local for move in edge.route.backward) for edge in trained)])
     return {
         bucket[0]: OpenBucket(

@@ -68,10 +68,6 @@ class Transfer:
         self._wait: Wait = list
         self.advance()
 
-    @property
-    def has_steps_to_start(self) -> bool:
-        return any(self._routes)
-
     def advance(self) -> None:
         """Waits for the steps in flight, and starts each route's next."""
         self._tensors.update(zip(self._moving, self._wait(), strict=True))

@@ -80,15 +80,20 @@ class Schedule:
     sends: list[Piece]
     receives: list[Piece]
     target_shape: Shape
+    # The group's shards have one shape before the move and one after it, and are not empty.
+    is_even: bool
 
 
 @functools.lru_cache(maxsize=8192)
 def schedule(move: Move, position: Position) -> Schedule:
     peers = [position] if move.is_local else position.group(move.sender_axes)
+    ends = (move.source, move.target)
+    shapes = [{end.local_shape(move.shape, peer) for peer in peers} for end in ends]
     return Schedule(
         [move.piece(position, peer) for peer in peers],
         [move.piece(peer, position) for peer in peers],
         move.target.local_shape(move.shape, position),
+        all(len(alike) == 1 and 0 not in min(alike) for alike in shapes),
     )
 
 

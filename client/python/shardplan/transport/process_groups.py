@@ -36,11 +36,14 @@ class _Group:
 
 
 class ProcessGroupTransport(Transport):
-    """The moves of a batch that have the same group, dtype and reduction share one collective."""
+    """The moves of a batch that have the same kind, group and dtype share one collective."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__(mesh)
         self._groups: dict[tuple[int, ...], _Group] = {(): _Group(process_group(mesh, ()), [0], 0)}
+        # gloo's gather and reduce-scatter go through whole copies, and are slower than its
+        # all-to-all. NCCL's follow the topology, which the cost model counts on.
+        self.uses_plain_collectives = mesh.device_type != "cpu"
         for axes in axis_sets(mesh):
             handle, ranks = process_group(mesh, axes), group_ranks(mesh, axes)
             in_order = dist.get_process_group_ranks(handle) if len(ranks) > 1 else ranks
@@ -48,18 +51,19 @@ class ProcessGroupTransport(Transport):
             self._groups[axes] = _Group(handle, members, ranks.index(dist.get_rank()))
 
     def start(self, moves: Sequence[Move], tensors: Sequence[torch.Tensor]) -> Wait:
-        batches: dict[tuple[bool, tuple[int, ...], str | None, torch.dtype], list[int]] = {}
+        batches: dict[tuple[int, tuple[int, ...], str | None, torch.dtype], list[int]] = {}
         for index, (move, tensor) in enumerate(zip(moves, tensors, strict=True)):
-            key = (move.kind == plan_pb2.Step.ALL_REDUCE, move.sender_axes, move.reduction)
+            key = (move.kind, move.sender_axes, move.reduction)
             batches.setdefault((*key, tensor.dtype), []).append(index)
         waits = []
-        for (is_all_reduce, axes, reduction, _), indices in batches.items():
+        for (kind, axes, reduction, _), indices in batches.items():
             group, sources = self._groups[axes], [tensors[index].detach() for index in indices]
-            if is_all_reduce and len(group.members) > 1:
+            if kind == plan_pb2.Step.ALL_REDUCE and len(group.members) > 1:
                 waits.append(self._all_reduce(group, sources, reduction or "sum"))
             else:
                 schedules = [schedule(moves[index], self.position) for index in indices]
-                waits.append(self._exchange(group, schedules, sources, reduction))
+                batch = list(zip(schedules, sources, strict=True))
+                waits.append(self._start_boxes(group, moves[indices[0]], batch))
 
         def wait() -> list[torch.Tensor]:
             results: dict[int, torch.Tensor] = {}
@@ -83,49 +87,118 @@ class ProcessGroupTransport(Transport):
 
         return wait
 
+    def _start_boxes(
+        self, group: _Group, move: Move, batch: list[tuple[Schedule, torch.Tensor]]
+    ) -> Wait:
+        """`move` is one of the batch, whose kind and reduction are common."""
+        if self.uses_plain_collectives and len(group.members) > 1:
+            if move.kind == plan_pb2.Step.GATHER and all(s.is_even for s, _ in batch):
+                return self._all_gather(group, batch)
+            if move.kind == plan_pb2.Step.REDUCE_SCATTER and all(s.is_even for s, _ in batch):
+                return self._reduce_scatter(group, batch, move.reduction or "sum")
+        return self._exchange(group, batch, move.reduction)
+
+    def _all_gather(self, group: _Group, batch: list[tuple[Schedule, torch.Tensor]]) -> Wait:
+        shards = [source for _, source in batch]
+        outgoing = shards[0].reshape(-1) if len(batch) == 1 else _flatten(shards, shards[0])
+        incoming = outgoing.new_empty(len(group.members) * outgoing.numel())
+        self.bytes_sent += incoming.nbytes - outgoing.nbytes
+        work = dist.all_gather_into_tensor(incoming, outgoing.contiguous(), group.handle, True)
+        schedules = [s for s, _ in batch]
+
+        def wait() -> list[torch.Tensor]:
+            work.wait()
+            if len(schedules) == 1 and _are_rows_in_order(schedules[0], group):
+                return [incoming.view(schedules[0].target_shape)]
+            results = [incoming.new_empty(s.target_shape) for s in schedules]
+            for index, piece, value in _arrivals(incoming, schedules, group.members):
+                put(results[index], piece.target, value)
+            return results
+
+        return wait
+
+    def _reduce_scatter(
+        self, group: _Group, batch: list[tuple[Schedule, torch.Tensor]], reduction: str
+    ) -> Wait:
+        outgoing = _departures(batch, group.members)
+        incoming = outgoing.new_empty(outgoing.numel() // len(group.members))
+        self.bytes_sent += outgoing.nbytes - incoming.nbytes
+        op, shapes = _REDUCE_OPS[reduction], [s.target_shape for s, _ in batch]
+        work = dist.reduce_scatter_tensor(incoming, outgoing, op, group.handle, True)
+
+        def wait() -> list[torch.Tensor]:
+            work.wait()
+            if reduction == "mean":
+                incoming.div_(len(group.members))
+            return _unflatten(incoming, shapes)
+
+        return wait
+
     def _exchange(
-        self,
-        group: _Group,
-        schedules: list[Schedule],
-        sources: list[torch.Tensor],
-        reduction: str | None,
+        self, group: _Group, batch: list[tuple[Schedule, torch.Tensor]], reduction: str | None
     ) -> Wait:
         """One all-to-all of boxes. What a rank keeps does not go through it."""
-        batch = list(zip(schedules, sources, strict=True))
+        schedules = [s for s, _ in batch]
         others = [member for member in group.members if member != group.own]
-        outgoing = _flatten(
-            [take(source, s.sends[member].source) for member in others for s, source in batch],
-            sources[0],
-        )
+        outgoing = _departures(batch, others)
         send_counts = _counts(group, [s.sends for s in schedules])
         receive_counts = _counts(group, [s.receives for s in schedules])
         incoming = outgoing.new_empty(sum(receive_counts))
         self.bytes_sent += outgoing.nbytes
-        work = None
+        works = []
         if others:
-            work = dist.all_to_all_single(
-                incoming, outgoing, receive_counts, send_counts, group.handle, async_op=True
-            )
-        results = [source.new_empty(s.target_shape) for s, source in batch]
-        for result, (s, source) in zip(results, batch, strict=True):
-            kept = s.receives[group.own]
-            put(result, kept.target, take(source, kept.source))
-        received = [(index, s.receives[m]) for m in others for index, s in enumerate(schedules)]
+            counts = receive_counts, send_counts
+            works.append(dist.all_to_all_single(incoming, outgoing, *counts, group.handle, True))
+        kept = [take(source, s.sends[group.own].source) for s, source in batch]
+        if reduction is not None:
+            # The sums start as copies, so that the larger sources can go.
+            kept = [part.clone(memory_format=torch.contiguous_format) for part in kept]
 
         def wait() -> list[torch.Tensor]:
-            if work is not None:
-                work.wait()
-            values = _unflatten(incoming, [piece.shape for _, piece in received])
-            for (index, piece), value in zip(received, values, strict=True):
-                if reduction is None:
-                    put(results[index], piece.target, value)
-                else:
-                    _COMBINE[reduction](results[index], value, out=results[index])
-            if reduction == "mean":
-                torch._foreach_div_(results, len(group.members))
+            # The work holds what was sent, which goes before the results come.
+            while works:
+                works.pop().wait()
+            arrivals = _arrivals(incoming, schedules, others)
+            if reduction is not None:
+                for index, _, value in arrivals:
+                    _COMBINE[reduction](kept[index], value, out=kept[index])
+                if reduction == "mean":
+                    torch._foreach_div_(kept, len(group.members))
+                return kept
+            results = [incoming.new_empty(s.target_shape) for s in schedules]
+            for result, s, part in zip(results, schedules, kept, strict=True):
+                put(result, s.receives[group.own].target, part)
+            for index, piece, value in arrivals:
+                put(results[index], piece.target, value)
             return results
 
         return wait
+
+
+def _departures(batch: list[tuple[Schedule, torch.Tensor]], members: list[int]) -> torch.Tensor:
+    """What goes to these members, one after the other."""
+    pieces = [take(source, s.sends[member].source) for member in members for s, source in batch]
+    if len(pieces) == 1 and pieces[0].is_contiguous():
+        return pieces[0].view(-1)
+    return _flatten(pieces, batch[0][1])
+
+
+def _arrivals(
+    incoming: torch.Tensor, schedules: list[Schedule], members: list[int]
+) -> list[tuple[int, Piece, torch.Tensor]]:
+    """What came from these members: its move's index in the batch, its piece and its values."""
+    pieces = [(index, s.receives[m]) for m in members for index, s in enumerate(schedules)]
+    values = _unflatten(incoming, [piece.shape for _, piece in pieces])
+    return [(index, piece, value) for (index, piece), value in zip(pieces, values, strict=True)]
+
+
+def _are_rows_in_order(gather: Schedule, group: _Group) -> bool:
+    """Whether the members' shards, one after the other, are the result."""
+    rows = [gather.receives[member].target[0] for member in group.members]
+    return all(
+        isinstance(part, range) and part == range(index * len(part), (index + 1) * len(part))
+        for index, part in enumerate(rows)
+    )
 
 
 def _counts(group: _Group, pieces: list[list[Piece]]) -> list[int]:
