@@ -37,7 +37,7 @@ def measure():
     from autoparallel._testing.models import llama3
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=64)
-    mesh = torch.distributed.init_device_mesh("cuda", (8, 8), mesh_dim_names=("dp", "tp"))
+    mesh = torch.distributed.init_device_mesh("cpu", (8, 8), mesh_dim_names=("dp", "tp"))
     sizes = llama3.TransformerModelArgs(
         n_kv_heads=8,
         ffn_dim_multiplier=1.3,
@@ -56,7 +56,7 @@ def measure():
         return build_optimizer(*arguments, **keywords)
 
     def tokens():
-        return torch.zeros(BATCH, SEQUENCE, dtype=torch.int64, device="cuda")
+        return torch.zeros(BATCH, SEQUENCE, dtype=torch.int64)
 
     policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     with (

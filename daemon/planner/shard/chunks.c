@@ -48,9 +48,7 @@ static const sp_model *relax(const sp_model *model, double share)
 
 static int64_t peak_of(const sp_model *model, sp_decisions decisions)
 {
-    sp_plan measured = {0};
-    sp_measure_memory(model, decisions, &measured);
-    return measured.peak_bytes;
+    return sp_measure_memory(model, decisions).peak_bytes;
 }
 
 static void record_memory(const sp_space *space, sp_memory held, sp_chunking *chunking,

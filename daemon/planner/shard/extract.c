@@ -151,7 +151,7 @@ static void extract_value(extractor *e, int v)
     }
 }
 
-void sp_measure_memory(const sp_model *model, sp_decisions decisions, sp_plan *plan)
+static void add_memory(const sp_model *model, sp_decisions decisions, sp_plan *plan)
 {
     const sp_space *space = model->space;
     sp_arena *scratch = sp_arena_child(space->arena);
@@ -172,6 +172,13 @@ void sp_measure_memory(const sp_model *model, sp_decisions decisions, sp_plan *p
         }
     }
     sp_arena_destroy(scratch);
+}
+
+sp_plan sp_measure_memory(const sp_model *model, sp_decisions decisions)
+{
+    sp_plan measured = {0};
+    add_memory(model, decisions, &measured);
+    return measured;
 }
 
 sp_plan *sp_extract_plan(const sp_model *model, sp_decisions decisions)
@@ -199,7 +206,7 @@ sp_plan *sp_extract_plan(const sp_model *model, sp_decisions decisions)
     for (int v = 0; v < graph->value_count; v++)
         extract_value(&e, v);
     plan->step_seconds = plan->compute_seconds + e.traffic_seconds;
-    sp_measure_memory(model, decisions, plan);
+    add_memory(model, decisions, plan);
     sp_find_alternatives(model, decisions, plan);
     sp_guard_plan(plan);
     return plan;

@@ -19,6 +19,7 @@ shard_sources = files(
   'restrict.c',
   'shard.c',
   'space.c',
+  'stages.c',
   'strategy.c',
   'traffic.c',
   'verify.c',

@@ -35,3 +35,8 @@ sp_decisions sp_read_choice(const sp_model *model, const int *choice);
 const int *sp_write_choice(const sp_model *model, sp_decisions decisions);
 
 const int64_t *sp_variable_ticks(const sp_model *model, int variable);
+
+static inline double sp_ticks_seconds(const sp_model *model, int64_t ticks)
+{
+    return (double)ticks * model->tick_seconds;
+}

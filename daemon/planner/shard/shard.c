@@ -1,38 +1,12 @@
 #include "daemon/planner/shard/shard.h"
 
 #include "base/checked.h"
-#include "base/random.h"
 #include "base/text.h"
-#include "daemon/planner/shard/chunks.h"
 #include "daemon/planner/shard/extract.h"
-#include "daemon/planner/shard/restrict.h"
+#include "daemon/planner/shard/stages.h"
 #include "daemon/planner/shard/verify.h"
 
 #include <math.h>
-
-/* Up to this many variables the search is exact; above, it ends within GOOD_GAP of the bound. */
-enum { EXACT_VARIABLES = 64, BLOCKS_TRIED_IN_VAIN = 4 };
-static const double GOOD_GAP = 0.015, BASELINE_GAP = 0.05;
-static const double NEGLIGIBLE_GAP = 0.001;
-static const int64_t SEARCH_WORK = 1500000000, BASELINE_WORK = 400000000;
-
-typedef struct outcome {
-    bool exists, fits;
-    sp_decisions decisions;
-    int64_t ticks, bound;
-} outcome;
-
-typedef struct search {
-    sp_arena *arena;
-    const sp_shard_request *request;
-    const sp_plan_settings *settings;
-    const sp_model *model;
-    const sp_policy *recompute;   /* by block, as the user allows; NULL if none may be */
-    SP_LIST(sp_decisions) starts; /* the baselines' first */
-    SP_LIST(sp_baseline) baselines;
-    int64_t reported_bound;
-    bool limit_binds, cut_short;
-} search;
 
 const char *sp_family_name(sp_family family)
 {
@@ -40,365 +14,83 @@ const char *sp_family_name(sp_family family)
     return names[family];
 }
 
-static double seconds_of(const search *s, int64_t ticks)
+/* To the tenths of the unit that it is shown in, so that the figure works as a limit. */
+static int64_t rounded_up(int64_t bytes)
 {
-    return (double)ticks * s->model->tick_seconds;
+    double unit = 1;
+    while (unit * 1024 <= (double)bytes)
+        unit *= 1024;
+    return bytes < INT64_MAX / 2 ? (int64_t)(ceil((double)bytes * 10 / unit) * unit / 10) : bytes;
 }
 
-static void report(const search *s, int64_t ticks, int64_t bound)
-{
-    if (s->request->progress)
-        s->request->progress(s->request->progress_context, seconds_of(s, sp_max(ticks, 0)),
-                             seconds_of(s, bound));
-}
-
-/* A bound for a part of the space is no bound for a plan, so only the known one is shown. */
-static void report_cost(void *context, int64_t ticks, int64_t bound)
-{
-    (void)bound;
-    report(context, ticks, ((const search *)context)->reported_bound);
-}
-
-static void report_cost_and_bound(void *context, int64_t ticks, int64_t bound)
-{
-    report(context, ticks, sp_max(bound, ((const search *)context)->reported_bound));
-}
-
-static bool is_exact(const search *s)
-{
-    return s->model->space->variables.count <= EXACT_VARIABLES;
-}
-
-static bool solve_problem(search *s, const sp_problem *problem, sp_solve_options options,
-                          outcome *found, sp_error *error)
-{
-    const bool with_starts = options.work_budget == SEARCH_WORK;
-    options.gap = is_exact(s) ? 0 : with_starts ? GOOD_GAP : BASELINE_GAP;
-    options.stop = s->request->stop;
-    options.threads = s->request->threads;
-    options.progress_context = s;
-    const int **starts = SP_NEW(s->arena, const int *, s->starts.count);
-    for (int i = 0; i < s->starts.count && with_starts; i++)
-        starts[options.start_count++] = sp_write_choice(s->model, s->starts.items[i]);
-    options.starts = starts;
-
-    sp_arena *scratch = sp_arena_child(s->arena);
-    sp_solution solution;
-    if (!sp_solve(scratch, problem, &options, &solution, error))
-        return false;
-    s->cut_short |= solution.cut_short;
-    *found = (outcome){solution.choice != NULL, solution.feasible, .ticks = solution.cost,
-                       .bound = solution.lower_bound};
-    if (solution.choice)
-        found->decisions = sp_read_choice(s->model, solution.choice);
-    sp_arena_destroy(scratch);
-    return true;
-}
-
-static bool solve(search *s, sp_restriction restriction, sp_solve_options options, outcome *found,
-                  sp_error *error)
-{
-    return solve_problem(s, sp_pose_problem(s->model, &restriction), options, found, error);
-}
-
-static sp_plan measure(const search *s, sp_decisions decisions)
-{
-    sp_plan measured = {0};
-    sp_measure_memory(s->model, decisions, &measured);
-    return measured;
-}
-
-static const sp_policy *forced_recompute(const search *s)
-{
-    return s->settings->recompute == SP_ALWAYS ? s->recompute : NULL;
-}
-
-/* Each baseline is the fastest plan of its family, whatever the pins and the memory limit. */
-static bool price_baselines(search *s, sp_error *error)
-{
-    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
-        s->cut_short |= sp_stop_due(&s->request->stop);
-        if (s->cut_short || !sp_family_applies(s->model->space, family))
-            continue;
-        const sp_restriction restriction = {sp_allow_family(s->model, family, false),
-                                            forced_recompute(s), SP_NO_LIMIT};
-        outcome found;
-        if (!solve(s, restriction, (sp_solve_options){.work_budget = BASELINE_WORK}, &found, error))
-            return false;
-        if (!found.fits)
-            continue;
-        *SP_PUSH(s->arena, &s->baselines) = (sp_baseline){family, seconds_of(s, found.ticks),
-                                                          measure(s, found.decisions).peak_bytes};
-        *SP_PUSH(s->arena, &s->starts) = found.decisions;
-    }
-    return true;
-}
-
-/* A gain that the cost model cannot resolve is not worth an unusual plan. */
-static void prefer_baseline(search *s, const sp_problem *problem, outcome *best)
-{
-    int64_t bar = best->bound + (int64_t)(NEGLIGIBLE_GAP * (double)best->bound);
-    for (int b = 0; b < s->baselines.count && !is_exact(s); b++) {
-        const int64_t ticks =
-            sp_problem_cost(problem, sp_write_choice(s->model, s->starts.items[b]));
-        if (ticks < bar && s->baselines.items[b].peak_bytes <= s->settings->memory_bytes) {
-            best->decisions = s->starts.items[b];
-            best->ticks = bar = ticks;
-        }
-    }
-}
-
-/* The search may end within its gap while memory is left for a block or two. */
-static void keep_blocks_that_fit(search *s, const sp_problem *problem, outcome *best)
-{
-    const int count = s->model->space->graph->block_count;
-    bool *recomputed = sp_copy(s->arena, best->decisions.recomputed, (size_t)count, sizeof(bool));
-    best->decisions.recomputed = recomputed;
-    for (int b = count - 1, misses = 0; b >= 0 && misses < BLOCKS_TRIED_IN_VAIN; b--) {
-        if (!recomputed[b])
-            continue;
-        recomputed[b] = false;
-        recomputed[b] = measure(s, best->decisions).peak_bytes > problem->usage_limit;
-        misses += recomputed[b];
-    }
-    best->ticks = sp_problem_cost(problem, sp_write_choice(s->model, best->decisions));
-}
-
-/* Each stage opens more of the space, and runs only if the one before could be bettered. */
-static bool find_best(search *s, const bool *const *allowed, outcome *best, sp_error *error)
-{
-    const int64_t limit = s->settings->memory_bytes;
-    sp_solve_options options = {.work_budget = SEARCH_WORK};
-    outcome unlimited;
-    const sp_problem *problem =
-        sp_pose_problem(s->model, &(sp_restriction){allowed, forced_recompute(s), SP_NO_LIMIT});
-    if (!solve_problem(s, problem, options, &unlimited, error))
-        return false;
-    prefer_baseline(s, problem, &unlimited);
-    *best = unlimited;
-    if (!unlimited.fits)
-        return true;
-    best->fits = measure(s, unlimited.decisions).peak_bytes <= limit;
-    if (best->fits)
-        return true;
-    s->limit_binds = true;
-    s->reported_bound = unlimited.bound;
-    *SP_PUSH(s->arena, &s->starts) = unlimited.decisions;
-
-    const bool has_last_stage = s->recompute && !forced_recompute(s);
-    options.progress = has_last_stage ? report_cost : report_cost_and_bound;
-    if (!solve(s, (sp_restriction){allowed, forced_recompute(s), limit}, options, best, error))
-        return false;
-    best->bound = has_last_stage ? unlimited.bound : sp_max(best->bound, unlimited.bound);
-    const double gap = is_exact(s) ? 0 : NEGLIGIBLE_GAP;
-    if (!has_last_stage ||
-        (best->fits && (double)(best->ticks - best->bound) <= gap * (double)best->ticks))
-        return true;
-    if (best->exists)
-        *SP_PUSH(s->arena, &s->starts) = best->decisions;
-
-    options.progress = report_cost_and_bound;
-    problem = sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, limit});
-    if (!solve_problem(s, problem, options, best, error))
-        return false;
-    if (best->fits)
-        keep_blocks_that_fit(s, problem, best);
-    best->bound = sp_max(best->bound, unlimited.bound);
-    return true;
-}
-
-/* What the ops cost at the least, with nothing between them. */
-static int64_t compute_floor(const search *s)
-{
-    const sp_space *space = s->model->space;
-    int64_t floor_ticks = 0;
-    for (int v = 0; v < space->variables.count; v++) {
-        const int64_t *ticks = sp_variable_ticks(s->model, v);
-        int64_t least = ticks[0];
-        for (int o = 1; o < space->variables.items[v].options->count; o++)
-            least = sp_min(least, ticks[o]);
-        floor_ticks += least;
-    }
-    return floor_ticks;
-}
-
-/* The cheapest plan under random costs, which outweigh the true ones. */
-static bool find_random(search *s, const bool *const *allowed, outcome *best, sp_error *error)
-{
-    sp_problem problem =
-        *sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, SP_NO_LIMIT});
-    sp_problem_node *nodes =
-        sp_copy(s->arena, problem.nodes, (size_t)problem.node_count, sizeof *nodes);
-    sp_random random = {s->settings->random_seed};
-    const double largest = (double)SP_FORBIDDEN / 100 / (problem.node_count + 1);
-    for (int v = 0; v < problem.node_count; v++) {
-        int64_t *cost = SP_NEW(s->arena, int64_t, nodes[v].option_count);
-        for (int o = 0; o < nodes[v].option_count; o++)
-            cost[o] = sp_max(nodes[v].cost[o], (int64_t)(sp_random_unit(&random) * largest));
-        nodes[v].cost = cost;
-    }
-    problem.nodes = nodes;
-    if (!solve_problem(s, &problem, (sp_solve_options){.work_budget = SEARCH_WORK}, best, error))
-        return false;
-    best->bound = compute_floor(s);
-    return true;
-}
-
-static bool find_like(search *s, outcome *best, sp_error *error)
-{
-    const sp_plan *earlier = s->request->like;
-    sp_policy *recompute = SP_NEW(s->arena, sp_policy, earlier->graph->block_count);
-    bool recomputes = false;
-    for (int b = 0; b < earlier->graph->block_count; b++) {
-        recompute[b] = earlier->recomputed[b] ? SP_ALWAYS : SP_NEVER;
-        recomputes |= earlier->recomputed[b];
-    }
-    const sp_restriction restriction = {sp_allow_like(s->model, earlier),
-                                        recomputes ? recompute : NULL, s->settings->memory_bytes};
-    if (!restriction.allowed)
-        return sp_fail(error, SP_INFEASIBLE, "the earlier plan does not suit these sizes");
-    if (!solve(s, restriction, (sp_solve_options){.work_budget = BASELINE_WORK}, best, error))
-        return false;
-    for (int b = 0; b < s->baselines.count; b++)
-        if (s->baselines.items[b].peak_bytes <= s->settings->memory_bytes &&
-            s->baselines.items[b].step_seconds < seconds_of(s, best->ticks) &&
-            !s->settings->pin_count && !s->settings->family && !s->settings->random_seed)
-            return sp_fail(error, SP_INFEASIBLE,
-                           "a baseline beats the earlier plan at these sizes");
-    outcome unlimited;
-    const sp_restriction all = {sp_allow_family(s->model, s->settings->family, true),
-                                forced_recompute(s), SP_NO_LIMIT};
-    if (!solve(s, all, (sp_solve_options){.work_budget = BASELINE_WORK}, &unlimited, error))
-        return false;
-    best->bound = unlimited.bound;
-    return true;
-}
-
-static bool solve_relaxed(void *context, const sp_model *relaxed, sp_relaxed_choice *choice,
-                          sp_error *error)
-{
-    search *s = context;
-    const sp_restriction restriction = {sp_allow_family(s->model, s->settings->family, true), NULL,
-                                        s->settings->memory_bytes};
-    outcome found;
-    if (!solve_problem(s, sp_pose_problem(relaxed, &restriction),
-                       (sp_solve_options){.work_budget = SEARCH_WORK}, &found, error))
-        return false;
-    *choice = (sp_relaxed_choice){found.fits, found.decisions, found.ticks, found.bound};
-    return true;
-}
-
-/* Leaves `*chunked` NULL unless chunks make a faster plan, or a smaller one where none fits. */
-static bool find_chunked(search *s, outcome *best, sp_plan **chunked, sp_error *error)
-{
-    if (!s->settings->inference || s->settings->never_chunk || !s->limit_binds || !best->exists)
-        return true;
-    *SP_PUSH(s->arena, &s->starts) = best->decisions;
-    const sp_chunked_request request = {
-        s->model,
-        &s->request->stop,
-        {best->fits, best->decisions, best->ticks, s->reported_bound},
-        solve_relaxed,
-        s};
-    sp_chunked_answer answer;
-    if (!sp_shard_with_chunks(&request, &answer, error))
-        return false;
-    s->cut_short |= answer.cut_short;
-    *chunked = answer.plan;
-    best->fits |= answer.plan && answer.plan->peak_bytes <= s->settings->memory_bytes;
-    best->bound = answer.bound;
-    return true;
-}
-
-static bool explain_no_fit(const search *s, const outcome *least, const sp_plan *chunked,
-                           sp_error *error)
+static bool explain_no_fit(const sp_model *model, const sp_staged *staged, sp_error *error)
 {
     static const char *const kinds[] = {"parameters", "gradients", "optimizer", "activations",
                                         "temporaries"};
-    if (s->cut_short)
+    const sp_space *space = model->space;
+    const sp_outcome *least = &staged->best;
+    if (staged->cut_short)
         return sp_fail(error, SP_DEADLINE,
                        "no plan was found within the time limit; give a longer one, or none");
     if (!least->exists)
         return sp_fail(error, SP_INFEASIBLE,
                        "no plan keeps to these pins and options together; a buffer that an op "
                        "writes in place must be pinned as the op can use it");
-    const sp_plan measured = chunked ? *chunked : measure(s, least->decisions);
-    sp_text parts = {s->arena};
+    const sp_plan measured =
+        least->chunked ? *least->chunked : sp_measure_memory(model, least->decisions);
+    sp_text parts = {space->arena};
     for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
         if (measured.memory_at_peak.bytes[kind])
             sp_text_printf(&parts, "%s%s %s", parts.length ? ", " : "", kinds[kind],
-                           sp_bytes_text(s->arena, measured.memory_at_peak.bytes[kind]));
+                           sp_bytes_text(space->arena, measured.memory_at_peak.bytes[kind]));
     return sp_fail(error, SP_INFEASIBLE,
                    "no plan fits %s on mesh %s; the smallest peak found is %s (%s). Use more "
                    "devices or a smaller batch%s.",
-                   sp_bytes_text(s->arena, s->settings->memory_bytes),
-                   sp_mesh_text(s->arena, &s->request->mesh),
-                   sp_bytes_text(s->arena, measured.peak_bytes), sp_text_string(&parts),
-                   s->settings->pin_count ? ", or fewer pins" : "");
+                   sp_bytes_text(space->arena, space->settings->memory_bytes),
+                   sp_mesh_text(space->arena, &space->network.mesh),
+                   sp_bytes_text(space->arena, rounded_up(measured.peak_bytes)),
+                   sp_text_string(&parts), space->settings->pin_count ? ", or fewer pins" : "");
 }
 
-static const sp_policy *recompute_policies(const search *s)
+/* The plan takes the solver's rounding, so that it compares exactly with baselines and bound. */
+static bool adopt_ticks(const sp_model *model, int64_t ticks, sp_plan *plan, sp_error *error)
 {
-    const sp_space *space = s->model->space;
-    bool has_blocks = false;
-    for (int v = 0; v < space->variables.count; v++)
-        has_blocks |= space->variables.items[v].block >= 0;
-    if (!has_blocks || s->settings->recompute == SP_NEVER)
-        return NULL;
-    sp_policy *policies = SP_NEW(s->arena, sp_policy, space->graph->block_count);
-    for (int b = 0; b < space->graph->block_count; b++)
-        policies[b] = s->settings->recompute;
-    return policies;
+    const double rounding =
+        1e-6 * (double)ticks + model->space->variables.count + model->space->links.count;
+    if (fabs(plan->step_seconds / model->tick_seconds - (double)ticks) > rounding)
+        return sp_fail(error, SP_INTERNAL, "it does not cost what the search found");
+    plan->step_seconds = sp_ticks_seconds(model, ticks);
+    return true;
 }
 
-static bool find(search *s, outcome *best, sp_error *error)
+static bool finish(const sp_model *model, const sp_staged *staged, sp_plan *plan, sp_error *error)
 {
-    const sp_family family = s->settings->family;
-    if (family != SP_ANY_PLAN && !sp_family_applies(s->model->space, family))
-        return sp_fail(error, SP_INFEASIBLE,
-                       "the %s baseline does not apply to this graph on mesh %s; hsdp needs two "
-                       "mesh axes, tp a matrix parameter, and all but ddp several devices",
-                       sp_family_name(family), sp_mesh_text(s->arena, &s->request->mesh));
-    if (!price_baselines(s, error))
+    if (model->space->settings->random_seed)
+        plan->memory_bytes = sp_max(plan->memory_bytes, plan->peak_bytes);
+    else if (!staged->best.chunked && !adopt_ticks(model, staged->best.ticks, plan, error))
         return false;
-    if (s->request->like)
-        return find_like(s, best, error);
-    const bool *const *allowed = sp_allow_family(s->model, family, true);
-    return s->settings->random_seed ? find_random(s, allowed, best, error)
-                                    : find_best(s, allowed, best, error);
+    plan->lower_bound_seconds =
+        fmin(sp_ticks_seconds(model, staged->best.bound), plan->step_seconds);
+    plan->baselines.items = staged->baselines;
+    plan->baselines.count = staged->baseline_count;
+    plan->cut_short = staged->cut_short;
+    return true;
 }
 
 bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
               sp_error *error)
 {
-    search s = {arena, request, request->settings};
-    s.model = sp_build_model(
-        sp_build_space(arena, request->graph, &request->mesh, s.settings, request->pins));
-    s.recompute = recompute_policies(&s);
-    outcome best;
-    sp_plan *chunked = NULL;
-    if (!find(&s, &best, error) || !find_chunked(&s, &best, &chunked, error))
+    const sp_model *model = sp_build_model(
+        sp_build_space(arena, request->graph, &request->mesh, request->settings, request->pins));
+    sp_staged staged;
+    if (!sp_run_stages(model, request, &staged, error))
         return false;
-    if (!best.fits)
-        return explain_no_fit(&s, &best, chunked, error);
-
-    sp_plan *made = chunked ? chunked : sp_extract_plan(s.model, best.decisions);
-    if (s.settings->random_seed) {
-        made->memory_bytes = sp_max(made->memory_bytes, made->peak_bytes);
-    } else if (!chunked) {
-        /* In the solver's rounding, so that it compares exactly with the baselines and the bound.
-         */
-        if (fabs(made->step_seconds / s.model->tick_seconds - (double)best.ticks) >
-            1e-6 * (double)best.ticks + s.model->space->variables.count +
-                s.model->space->links.count)
-            return sp_fail(error, SP_INTERNAL, "the plan does not cost what the search found");
-        made->step_seconds = seconds_of(&s, best.ticks);
-    }
-    made->lower_bound_seconds = fmin(seconds_of(&s, best.bound), made->step_seconds);
-    made->baselines.items = s.baselines.items;
-    made->baselines.count = s.baselines.count;
-    made->cut_short = s.cut_short;
-    if (!sp_verify_plan(arena, made, request->pins, error)) {
+    if (!staged.best.fits)
+        return explain_no_fit(model, &staged, error);
+    sp_plan *made =
+        staged.best.chunked ? staged.best.chunked : sp_extract_plan(model, staged.best.decisions);
+    if (!finish(model, &staged, made, error) ||
+        !sp_verify_plan(arena, made, request->pins, error)) {
         error->code = SP_INTERNAL;
         return sp_fail_in(error, "the planner made a wrong plan; please report this");
     }

@@ -77,8 +77,7 @@ static void enumerate(enumeration *e, int variable, int64_t ticks)
 {
     const sp_space *space = e->model->space;
     if (variable == space->variables.count) {
-        sp_plan measured = {0};
-        sp_measure_memory(e->model, (sp_decisions){e->choice}, &measured);
+        const sp_plan measured = sp_measure_memory(e->model, (sp_decisions){e->choice});
         if (measured.peak_bytes <= space->settings->memory_bytes)
             e->best = ticks;
         return;

@@ -21,8 +21,8 @@ static void the_widest_kernel_equals_the_portable_one(void **state)
         for (int i = 0; i < SP_ROWS_AT_ONCE; i++)
             terms[k].addends[i] = (float)sp_random_unit(&random);
     }
-    sp_min_plus_kernel()(wide, WIDTH, terms, TERMS);
-    sp_min_plus_portable(portable, WIDTH, terms, TERMS);
+    sp_min_plus_kernel()(wide, WIDTH, (sp_columns){0, WIDTH}, terms, TERMS);
+    sp_min_plus_portable(portable, WIDTH, (sp_columns){0, WIDTH}, terms, TERMS);
     assert_memory_equal(wide, portable, sizeof wide);
 }
 

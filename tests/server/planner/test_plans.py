@@ -1,6 +1,7 @@
 """Plans of real models, through the CLI and a real daemon."""
 
 import json
+import re
 
 import pytest
 
@@ -73,6 +74,14 @@ def test_only_as_many_blocks_are_recomputed_as_the_limit_needs(plan, cli, models
     refusal = cli.error("plan", models / "llama3-70b.pt2", *options)
     assert "no plan fits 40 GiB on mesh 8x8; the smallest peak found is 7" in refusal
     assert "activations" in refusal
+
+
+@pytest.mark.parametrize("model", ["gpt2", "t5-small", "resnet50", "mlp"])
+def test_the_smallest_peak_found_works_as_a_limit(plan, cli, models, model):
+    refusal = cli.error("plan", models / f"{model}.pt2", "--mesh", "2x4", "--memory", "1MiB")
+    amount, unit = re.search(r"smallest peak found is (\S+) (\w+)", refusal).groups()
+    peak = plan(model, "2x4", "--memory", amount + unit)["peak_bytes"]
+    assert 0.8 < peak / (float(amount) * {"MiB": 1 << 20, "GiB": GIB}[unit]) <= 1
 
 
 UP = "p_model_model_layers_1_mlp_up_proj_weight"

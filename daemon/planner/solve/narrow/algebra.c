@@ -107,6 +107,47 @@ const sp_cost_vector *sp_eliminate_leaf(sp_algebra *algebra, const sp_cost_vecto
     return least;
 }
 
+/* Outside them the row forbids everything. */
+static sp_columns open_columns(const sp_cost_table *table, int row)
+{
+    int first = 0, end = table->columns;
+    while (first < end && row_of(table, row)[first] == INFINITY)
+        first++;
+    while (first < end && row_of(table, row)[end - 1] == INFINITY)
+        end--;
+    return (sp_columns){first / SP_FLOAT_LANES * SP_FLOAT_LANES,
+                        (int)sp_ceil_div(end, SP_FLOAT_LANES) * SP_FLOAT_LANES};
+}
+
+static void multiply(sp_algebra *algebra, const sp_cost_vector *own, sp_table_view first,
+                     const sp_cost_table *right, sp_cost_table *product)
+{
+    sp_min_plus_term *terms = SP_NEW(algebra->arena, sp_min_plus_term, own->count);
+    sp_columns *open = SP_NEW(algebra->arena, sp_columns, own->count);
+    for (int k = 0; k < own->count; k++)
+        open[k] = open_columns(right, k);
+    for (int i = 0; i < product->rows; i += SP_ROWS_AT_ONCE) {
+        sp_columns reached = {product->stride, 0};
+        int64_t count = 0;
+        for (int k = 0; k < own->count; k++) {
+            bool is_open = false;
+            for (int at = 0; at < SP_ROWS_AT_ONCE; at++) {
+                const float addend = (float)own->entries[k] + sp_view_entry(first, k, i + at);
+                terms[count].addends[at] = addend;
+                is_open |= addend < INFINITY;
+            }
+            if (!is_open)
+                continue;
+            terms[count++].row = row_of(right, k);
+            reached = (sp_columns){(int)sp_min(reached.first, open[k].first),
+                                   (int)sp_max(reached.end, open[k].end)};
+        }
+        algebra->kernel(row_of(product, i), product->stride, reached, terms, (int)count);
+        algebra->work +=
+            (count * (reached.end - reached.first) / SP_FLOAT_LANES + own->count) * SP_ROWS_AT_ONCE;
+    }
+}
+
 const sp_cost_table *sp_eliminate_between(sp_algebra *algebra, const sp_cost_vector *own,
                                           sp_table_view first, sp_table_view second)
 {
@@ -119,23 +160,6 @@ const sp_cost_table *sp_eliminate_between(sp_algebra *algebra, const sp_cost_vec
     sp_cost_table *product = *known = sp_cost_table_new(algebra->arena, rows, columns);
     product->roundings =
         (int)sp_max(own->roundings, sp_max(first.table->roundings, second.table->roundings)) + 3;
-    const sp_cost_table *right = laid_out(algebra, second);
-    sp_min_plus_term *terms = SP_NEW(algebra->arena, sp_min_plus_term, own->count);
-    for (int i = 0; i < rows; i += SP_ROWS_AT_ONCE) {
-        int count = 0;
-        for (int k = 0; k < own->count; k++) {
-            bool is_open = false;
-            terms[count].row = row_of(right, k);
-            for (int at = 0; at < SP_ROWS_AT_ONCE; at++) {
-                const float addend = (float)own->entries[k] + sp_view_entry(first, k, i + at);
-                terms[count].addends[at] = addend;
-                is_open |= addend < INFINITY;
-            }
-            count += is_open;
-        }
-        algebra->kernel(row_of(product, i), product->stride, terms, count);
-        algebra->work +=
-            ((int64_t)count * product->stride / SP_FLOAT_LANES + own->count) * SP_ROWS_AT_ONCE;
-    }
+    multiply(algebra, own, first, laid_out(algebra, second), product);
     return product;
 }

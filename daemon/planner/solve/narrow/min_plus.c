@@ -3,13 +3,14 @@
 #include <math.h>
 #include <stddef.h>
 
-void sp_min_plus_portable(float *out, int width, const sp_min_plus_term *terms, int count)
+void sp_min_plus_portable(float *out, int width, sp_columns columns, const sp_min_plus_term *terms,
+                          int count)
 {
     for (int i = 0; i < SP_ROWS_AT_ONCE; i++, out += width) {
-        for (int j = 0; j < width; j++)
+        for (int j = columns.first; j < columns.end; j++)
             out[j] = INFINITY;
         for (int k = 0; k < count; k++)
-            for (int j = 0; j < width; j++) {
+            for (int j = columns.first; j < columns.end; j++) {
                 const float sum = terms[k].addends[i] + terms[k].row[j];
                 out[j] = sum < out[j] ? sum : out[j];
             }
@@ -21,9 +22,10 @@ void sp_min_plus_portable(float *out, int width, const sp_min_plus_term *terms, 
 
 #define DEFINE_KERNEL(name, instructions, vector, prefix)                                          \
     __attribute__((target(instructions))) static void name(                                        \
-        float *out, int width, const sp_min_plus_term *terms, int count)                           \
+        float *out, int width, sp_columns columns, const sp_min_plus_term *terms, int count)       \
     {                                                                                              \
-        for (ptrdiff_t j = 0, row = width; j < width; j += sizeof(vector) / sizeof(float)) {       \
+        for (ptrdiff_t j = columns.first, row = width; j < columns.end;                            \
+             j += sizeof(vector) / sizeof(float)) {                                                \
             vector a = prefix##_set1_ps(INFINITY), b = a, c = a, d = a;                            \
             for (const sp_min_plus_term *term = terms; term < terms + count; term++) {             \
                 const vector entries = prefix##_loadu_ps(term->row + j);                           \

@@ -9,9 +9,13 @@ typedef struct sp_min_plus_term {
     float addends[SP_ROWS_AT_ONCE];
 } sp_min_plus_term;
 
-/* out[i * width + j] = the least of addends[i] + row[j] over the terms. `width` is a multiple of
- * SP_FLOAT_LANES. */
-typedef void sp_min_plus_rows(float *out, int width, const sp_min_plus_term *terms, int count);
+typedef struct sp_columns {
+    int first, end; /* multiples of SP_FLOAT_LANES */
+} sp_columns;
+
+/* For j in `columns`, out[i * width + j] = the least of addends[i] + row[j] over the terms. */
+typedef void sp_min_plus_rows(float *out, int width, sp_columns columns,
+                              const sp_min_plus_term *terms, int count);
 
 /* The widest version that this processor runs. */
 sp_min_plus_rows *sp_min_plus_kernel(void);

@@ -8,6 +8,8 @@
 #include <math.h>
 
 enum { MOST_ROUNDS = 48, BLEND_PARTNERS = 6, MOST_UNSHARED_ENTRIES = 4 << 20 };
+/* Where this method suits, nothing that follows it gains as much from the work. */
+enum { BUDGETS = 8 };
 /* Costs are in units of the first choice's, and memory in units of the limit. */
 static const double FIRST_PENALTY = 30, PENALTY_GROWTH = 100, LAST_PENALTY = 3e5;
 /* Rounds are cheap, so they go on well past the gap that was asked for. */
@@ -271,7 +273,8 @@ bool sp_solve_narrow(sp_arena *arena, const sp_problem *problem, const sp_solve_
                 options,
                 .best = -1,
                 .penalty = FIRST_PENALTY,
-                .work_left = options->work_budget ? options->work_budget : INT64_MAX};
+                .work_left = options->work_budget ? sp_saturating_mul(options->work_budget, BUDGETS)
+                                                  : INT64_MAX};
     if (suits(s.arena, problem, &s.time_count))
         s.elimination = sp_elimination_create(s.arena, problem);
     const bool goes_on = s.elimination && solve_at_prices(&s, NULL);
