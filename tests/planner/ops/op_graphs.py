@@ -92,9 +92,11 @@ def graph_of(case, result_count, make_operand=summed):
     return graph
 
 
-def list_strategies(daemon, reference, mesh, make_operand=summed):
+def list_strategies(daemon, reference, mesh, make_operand=summed, rule=None):
     """One of each that differs in what the op itself does."""
     graph = graph_of(reference.case, len(reference.results), make_operand)
     request = planner_pb2.StrategiesRequest(graph=graph, mesh=mesh, node=NODE)
+    if rule:
+        request.graph_options.rules.add(op=reference.case["op"], rule=rule)
     listed = daemon.call("Planner/ListStrategies", request).strategies
     return [each for each in listed if each.strategy.outputs == each.computed_outputs]

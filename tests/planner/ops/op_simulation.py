@@ -73,6 +73,11 @@ def _deal(whole, text, mesh, reference):
     ]
 
 
+def _strided(shard):
+    """As a slice of a larger tensor is: its rows lie apart."""
+    return torch.cat([shard, shard], -1)[..., : shard.shape[-1]] if shard.dim() > 1 else shard
+
+
 class _Waiting(Exception):
     """A rank has reached an all-reduce whose result is not known yet."""
 
@@ -135,7 +140,11 @@ def simulate(reference, listed, mesh):
         at, calls = _positions(mesh).index(position), []
         rank = Rank(position, lambda *request: calls.append(request) or all_reduce(*request))
         sources = leaves(reference.case, [dealt[at].contiguous() for dealt in operands])
-        results = list(bind_strategy(strategy, *shapes, rank)(sources))
+        given = [
+            _strided(source) if "S" in text else source
+            for source, text in zip(sources, strategy.inputs, strict=True)
+        ]
+        results = list(bind_strategy(strategy, *shapes, rank)(given))
         forward_exchanges = len(calls)
         for result, dealt in zip(results, seeds, strict=True):
             assert dealt is None or result.requires_grad, "a rank would skip its backward"

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from op_cases import THOROUGH, ask_rules, assert_none, describe, stored_cases, table
 from op_graphs import flattened, fused, list_strategies, summed
 from op_samples import ELEMENTWISE_FAMILIES, X, call, f, functional_samples, samples
@@ -134,3 +135,21 @@ def test_a_wrong_strategy_is_caught(daemon, case, operand, spoil, complaint):
     spoil(listed)
     with pytest.raises(AssertionError, match=complaint):
         check_strategy(reference, listed, (2,))
+
+
+torch.library.define("tests::gated_linear", "(Tensor x, Tensor w, Tensor bias) -> Tensor")
+
+
+@torch.library.impl("tests::gated_linear", "CompositeImplicitAutograd")
+def gated_linear(x, w, bias):
+    return x @ (w[: len(w) // 2] * w[len(w) // 2 :].sigmoid()).T + bias
+
+
+def test_strategies_of_a_users_rule(daemon):
+    case = {"op": "tests.gated_linear.default"}
+    case["args"] = {"x": f(3, 5, 6), "w": f(14, 6), "bias": f(7)}
+    reference = Reference(case, draw_operands(case))
+    listed = list_strategies(daemon, reference, (2, 2), rule="... k, (2 n) k, +n -> ... n")
+    for each in listed:
+        check_strategy(reference, each, (2, 2))
+    assert {"RRS0+P1", "S0S1R", "RRR+P01"} <= {each.strategy.outputs[0] for each in listed}

@@ -123,6 +123,8 @@ def _kernel(name: str, arguments: Arguments) -> Kernel:
         raise ShardplanError(
             f"the plan calls {name}, which this process lacks; import the module that defines it"
         ) from None
+    if name == "aten.native_group_norm.default":  # it refuses a shard that is a view
+        return lambda given: op(**given | {"input": given["input"].contiguous()})
     positions = [key for key in arguments if isinstance(key, int)]
     if not positions:
         return lambda given: op(**given)
