@@ -39,8 +39,7 @@ def chunk(
 ) -> ChunkedModule:
     """A module with the model's weights and results, whose activations stay within `memory`.
 
-    It runs without gradients. `cluster` is the hardware that chunk sizes are chosen for; the
-    default is "cpu" for tensors on the CPU, and otherwise the daemon's.
+    It runs without gradients. `cluster` is the hardware that regions are chosen for.
     """
     if memory is None:
         raise InputError('chunk needs a budget, such as memory="256MiB"')
@@ -137,8 +136,6 @@ class ChunkedModule(nn.Module):
         request = analysis_pb2.ChunkRequest()
         request.CopyFrom(self._request)
         request.graph.CopyFrom(graph_message(exported))
-        if device.type == "cpu" and not request.HasField("cluster"):
-            request.cluster.profile = "cpu"
         response = daemon.call("Analysis/Chunk", request, analysis_pb2.ChunkResponse, self._server)
         return ChunkedProgram(response, exported, device)
 

@@ -2,44 +2,11 @@
 
 #include "base/checked.h"
 #include "daemon/planner/chunk/strides.h"
+#include "daemon/planner/chunk/temporaries.h"
 
 static double traffic_seconds(const sp_cluster *cluster, double bytes)
 {
     return sp_memory_seconds(cluster, bytes) - sp_memory_seconds(cluster, 0);
-}
-
-/* A slice of a causal attention's queries needs the mask that the whole call left implicit. */
-static bool needs_explicit_mask(const sp_chunk_step *step)
-{
-    for (int r = 0; r < step->rule->rewrite_count; r++)
-        if (step->rule->rewrites[r].kind == SP_REWRITE_CAUSAL_OFFSET &&
-            step->rule->rewrites[r].factors & step->shifted)
-            return true;
-    return false;
-}
-
-/* Queries by keys, as booleans and again in the queries' dtype. */
-static int64_t explicit_mask_bytes(const sp_program *program, const sp_chunk_step *step)
-{
-    const sp_chunk_tensor *query = &program->tensors[step->operands[0]];
-    const sp_chunk_tensor *key = &program->tensors[step->operands[1]];
-    return sp_saturating_mul(
-        sp_saturating_mul(query->size[query->rank - 2], key->size[key->rank - 2]),
-        1 + sp_dtype_bytes(query->dtype));
-}
-
-static int64_t kernel_scratch_bytes(const sp_chunk_step *step)
-{
-    int64_t total = 0;
-    for (int s = 0; s < step->rule->scratch_count; s++) {
-        const sp_scratch *scratch = &step->rule->scratch[s];
-        int64_t bytes = scratch->life == SP_SCRATCH_BACKWARD ? 0 : scratch->element_bytes;
-        for (int f = 0; f < step->rule->factor_count; f++)
-            if (scratch->factors >> f & 1)
-                bytes = sp_saturating_mul(bytes, step->factor_sizes[f]);
-        total = sp_saturating_add(total, bytes);
-    }
-    return total;
 }
 
 /* The flops that a causal kernel skips, and one with an explicit mask does not. */
@@ -63,15 +30,12 @@ static sp_step_usage measure_kernel(const sp_cluster *cluster, sp_program *progr
     for (int o = 0; o < step->output_count; o++)
         usage.made_bytes = sp_saturating_add(usage.made_bytes,
                                              sp_tensor_bytes(&program->tensors[step->outputs[o]]));
-    int64_t temporary = step->scratch_bytes;
+    int64_t temporary = 0;
     double read = 0;
     if (step->rule) {
-        temporary = sp_saturating_add(temporary, kernel_scratch_bytes(step));
-        temporary = sp_saturating_add(temporary, sp_operand_copy_bytes(program, step));
-        if (needs_explicit_mask(step)) {
-            temporary = sp_saturating_add(temporary, explicit_mask_bytes(program, step));
+        temporary = sp_temporary_bytes(program, step);
+        if (sp_needs_explicit_mask(step))
             usage.seconds += unskipped_seconds(cluster, program, step);
-        }
         for (int o = 0; o < step->operand_count; o++)
             if (!step->rule->operands[o].meta_only && !step->rule->operands[o].sparse_read)
                 read += (double)sp_tensor_bytes(&program->tensors[step->operands[o]]);

@@ -39,11 +39,10 @@ typedef struct sp_chunk_step {
     int signature; /* equal for steps that are alike */
     int operand_count, output_count;
     const int *operands, *outputs;
-    /* NULL for a loop, and for a step that only allocates its outputs and `scratch_bytes`. */
+    /* NULL for a loop, and for a step that only allocates its outputs. */
     const sp_rule *rule;
     int64_t *factor_sizes;
     sp_factor_set shifted;  /* factors of which the step already holds only a part */
-    int64_t scratch_bytes;  /* besides what the rule states */
     double startup_seconds; /* of each call, besides its launch */
     bool barrier;           /* never runs in a loop */
     bool ordered;           /* a barrier that keeps its order among others so marked */

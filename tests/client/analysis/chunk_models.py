@@ -20,6 +20,15 @@ def measured_peak(model, *args):
     return peak
 
 
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
 class Attention(nn.Module):
     """Self-attention along the last dimension but one, with the scores in memory."""
 

@@ -89,3 +89,24 @@ def test_a_budget_out_of_reach_says_what_blocks_it():
         shardplan.chunk(model, (x,), "512KiB")
     with pytest.raises(shardplan.InputError, match="needs a budget"):
         shardplan.chunk(model, (x,))
+
+
+KERNELS = {
+    "promotion": (lambda x: x + x.bfloat16(), (8, 64, 128)),
+    "upcast sum": (lambda x: (x > 0).sum(-1), (8, 64, 128)),
+    "dropout": (lambda x: F.dropout(x, 0.5), (8, 64, 128)),
+    "convolution": (
+        lambda x: F.conv2d(x, x[0, :, None, :3, :3].expand(-1, 16, -1, -1)),
+        (4, 16, 64, 64),
+    ),
+    "strided norm": (lambda x: F.layer_norm(x.transpose(0, 1), (128,)), (8, 64, 128)),
+    "einsum": (lambda x: torch.einsum("sic,sjd->ijcd", x, x).flatten(2), (8, 32, 8)),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_prediction_counts_the_copies_that_kernels_make(name):
+    function, shape = KERNELS[name]
+    x = torch.randn(shape)
+    whole = shardplan.chunk(chunk_models.Function(function), x, "1GiB")
+    assert whole.peak_bytes == pytest.approx(measured_peak(whole, x), rel=0.1)

@@ -9,6 +9,7 @@ import random
 
 import pytest
 import torch
+from chunk_models import Function
 from fx_peer import fx_partitions
 from torch import fx, nn
 
@@ -16,15 +17,6 @@ import shardplan
 
 SEEDS = range(int(os.environ.get("SHARDPLAN_RANDOM_GRAPHS", "12")))
 UNSUPPORTED = ["aten.sin.default", "aten.maximum.default", "aten.sort.default", "aten.mul_.Tensor"]
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def export(function, *args):

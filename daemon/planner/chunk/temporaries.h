@@ -1,0 +1,10 @@
+/* What a kernel holds while it runs, besides its operands and results. Where PyTorch's kernels for
+ * the CPU and for CUDA differ, the larger counts. */
+#pragma once
+
+#include "daemon/planner/chunk/program.h"
+
+/* Of a step that has a rule. The strides of its operands must be set. */
+int64_t sp_temporary_bytes(const sp_program *program, const sp_chunk_step *step);
+/* A slice of a causal attention's queries needs the mask that the whole call left implicit. */
+bool sp_needs_explicit_mask(const sp_chunk_step *step);
