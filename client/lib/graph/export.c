@@ -68,13 +68,12 @@ static bool describe_inputs(const sp_export_scope *scope, const sp_tree *specs,
     return true;
 }
 
-static const char *written_input(const sp_intern_table *by_target, const sp_tree *spec)
+static const char *written_input(sp_intern_table *by_target, const sp_tree *spec)
 {
     const char *target = sp_tree_text(spec, "buffer_name");
     if (!target && !(target = sp_tree_text(spec, "parameter_name")))
         return sp_tree_text(spec, "user_input_name");
-    const int number = sp_intern_find(by_target, target, strlen(target));
-    return number < 0 ? NULL : by_target->keys.items[number].value;
+    return *sp_intern_value(by_target, target, strlen(target));
 }
 
 /* A functionalised export returns what it writes along with the user's results. */

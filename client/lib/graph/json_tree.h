@@ -56,4 +56,4 @@ static inline const sp_tree *sp_tree_first(const sp_tree *tree)
 }
 
 #define SP_TREE_EACH(child, tree)                                                                  \
-    for (const sp_tree *child = sp_tree_first(tree); (child); (child) = (child)->next)
+    for (const sp_tree *(child) = sp_tree_first(tree); (child); (child) = (child)->next)

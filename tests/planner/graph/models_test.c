@@ -14,7 +14,7 @@ static int model_count;
 static const sp_meta *meta_named(const sp_intern_table *metas, const char *name)
 {
     const int number = sp_intern_find(metas, name, strlen(name));
-    if (number < 0)
+    if (number < 0 || !metas->keys.items)
         FAIL_TEST("the graph has no tensor '%s'", name);
     return metas->keys.items[number].value;
 }
