@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "base/stop.h"
 #include "client/lib/graph/graph_file.h"
+#include "proto/address.h"
 #include "proto/channel.h"
 #include "proto/server.h"
 #include "shardplan/v1/admin.pb-c.h"
@@ -10,10 +11,12 @@
 
 #include <dirent.h>
 #include <signal.h>
+#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define MAKE_PLAN "/shardplan.v1.Planner/MakePlan"
@@ -261,6 +264,24 @@ static void mixed_requests(int total)
     }
 }
 
+static pid_t start_daemon(char *program, const char *folder)
+{
+    char *command[] = {program,
+                       sp_format(arena, "--listen=%s", address),
+                       sp_format(arena, "--db=%s/db", folder),
+                       "--log-level=warning",
+                       "--idle-timeout=10",
+                       NULL};
+    sp_address socket;
+    pid_t daemon;
+    if (!sp_address_parse(address, &socket, &error) ||
+        posix_spawn(&daemon, program, NULL, NULL, command, environ) != 0)
+        exit(1);
+    while (sp_address_listening_process(&socket) < 0 && waitpid(daemon, NULL, WNOHANG) == 0)
+        usleep(1000);
+    return daemon;
+}
+
 int main(int count, char **words)
 {
     char folder[] = "/tmp/sp-bench-XXXXXX";
@@ -275,18 +296,14 @@ int main(int count, char **words)
     arena = sp_arena_create(0);
     models = words[2];
     address = sp_format(arena, "unix:%s/sock", folder);
-    const char *start = sp_format(arena,
-                                  "'%s' --listen %s --db %s/db --log-level warning --background "
-                                  "--idle-timeout 5",
-                                  words[1], address, folder);
-    if (system(start) != 0)
-        return 1;
+    const pid_t daemon = start_daemon(words[1], folder);
     pump = need(sp_pump_create(uv_default_loop(), &error));
     channel = need(sp_channel_open(address, &error));
     small_hits();
     mixed_requests(count > 3 ? (int)sp_max(10000, strtol(words[3], NULL, 10)) : 100000);
     status_while_busy();
     many_launchers_and_large_hits();
-    kill((pid_t)status()->pid, SIGTERM);
-    return system(sp_format(arena, "flock %s/sock.lock rm -r %s", folder, folder)) != 0;
+    kill(daemon, SIGTERM);
+    waitpid(daemon, NULL, 0);
+    return system(sp_format(arena, "rm -r %s", folder)) != 0;
 }
