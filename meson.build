@@ -7,7 +7,9 @@ add_project_arguments('-D_GNU_SOURCE', '-DSP_VERSION="@0@"'.format(meson.project
   '-ffp-contract=off', '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla',
   '-Wno-missing-field-initializers', language: 'c')
 if get_option('fuzzers')
-  add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+  # Clang alone objects to NULL + 0, which is where an empty list ends.
+  add_project_arguments('-fsanitize=fuzzer-no-link', '-fno-sanitize=pointer-overflow',
+    language: 'c')
 endif
 root_include = include_directories('.')
 

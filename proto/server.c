@@ -131,10 +131,15 @@ static void on_stopped(sp_completion *completion)
     count_completion(SP_CONTAINER_OF(completion, sp_rpc_server, stopped));
 }
 
-static grpc_server *create_core(size_t max_message_bytes)
+static grpc_server *create_core(const sp_rpc_server_options *options)
 {
+    grpc_resource_quota *quota = grpc_resource_quota_create("buffers");
+    grpc_resource_quota_resize(quota, options->buffer_bytes);
     grpc_arg arguments[] = {
-        sp_integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int)max_message_bytes),
+        {.type = GRPC_ARG_POINTER,
+         .key = GRPC_ARG_RESOURCE_QUOTA,
+         .value.pointer = {quota, grpc_resource_quota_arg_vtable()}},
+        sp_integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int)options->max_message_bytes),
         sp_integer_argument(GRPC_ARG_ALLOW_REUSEPORT, 0),
         sp_integer_argument(GRPC_ARG_ENABLE_CHANNELZ, 0),
         /* gRPC inflates a message before it checks the size. */
@@ -145,7 +150,10 @@ static grpc_server *create_core(size_t max_message_bytes)
         sp_integer_argument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                             SHORTEST_PING_INTERVAL_MS),
     };
-    return grpc_server_create(&(grpc_channel_args){SP_COUNT_OF(arguments), arguments}, NULL);
+    grpc_server *core =
+        grpc_server_create(&(grpc_channel_args){SP_COUNT_OF(arguments), arguments}, NULL);
+    grpc_resource_quota_unref(quota);
+    return core;
 }
 
 static int listen_with_tls(grpc_server *core, const sp_rpc_server_options *options)
@@ -174,7 +182,7 @@ sp_rpc_server *sp_rpc_server_start(sp_pump *pump, const sp_rpc_server_options *o
     server->pump = pump;
     server->options = *options;
     server->stopped.done = on_stopped;
-    server->core = create_core(options->max_message_bytes);
+    server->core = create_core(options);
     server->plain = grpc_insecure_server_credentials_create();
     grpc_server_register_completion_queue(server->core, sp_pump_queue(pump), NULL);
     if (options->tls_address && !(server->tls_port = listen_with_tls(server->core, options))) {

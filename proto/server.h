@@ -16,6 +16,8 @@ typedef struct sp_rpc_caller {
 
 typedef struct sp_rpc_server_options {
     size_t max_message_bytes;
+    /* For messages on their way in. gRPC checks a message's size only once it has all of it. */
+    size_t buffer_bytes;
     /* To listen with TLS: HOST:PORT and PEM texts. `client_roots` may be NULL. */
     const char *tls_address, *certificate_chain, *private_key, *client_roots;
     /* Must call sp_rpc_attach or sp_rpc_finish. */

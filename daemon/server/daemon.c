@@ -293,6 +293,7 @@ static int move_to_background(void)
     close(ready[child ? 1 : 0]);
     if (!child) {
         setsid();
+        unsetenv("NOTIFY_SOCKET"); /* it is the parent's service that systemd listens for */
         return ready[1];
     }
     if (read(ready[0], &(char){0}, 1) == 1)

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -25,10 +26,22 @@ bool sp_log_is_on(sp_log_level level)
     return (int)level <= lowest_priority;
 }
 
+/* The variable is inherited by processes whose stderr goes elsewhere. */
+static bool goes_to_journal(void)
+{
+    const char *stream = getenv("JOURNAL_STREAM");
+    struct stat file;
+    char own[48];
+    if (!stream || fstat(STDERR_FILENO, &file) != 0)
+        return false;
+    snprintf(own, sizeof own, "%ju:%ju", (uintmax_t)file.st_dev, (uintmax_t)file.st_ino);
+    return strcmp(stream, own) == 0;
+}
+
 /* journald stamps the time itself. */
 static size_t write_prefix(char *line, size_t size, sp_log_level level)
 {
-    if (getenv("JOURNAL_STREAM"))
+    if (goes_to_journal())
         return (size_t)snprintf(line, size, "<%d>", level);
     struct tm now;
     const size_t length = strftime(line, size, "%FT%TZ ", gmtime_r(&(time_t){time(NULL)}, &now));

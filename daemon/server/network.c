@@ -1,10 +1,11 @@
 #include "daemon/server/network.h"
 
+#include "base/checked.h"
 #include "base/file.h"
 
 #include <systemd/sd-daemon.h>
 
-enum { MAX_PEM_BYTES = 16 << 20 };
+enum { MAX_PEM_BYTES = 16 << 20, SPARE_BUFFER_BYTES = 64 << 20 };
 
 static bool check_plain(const sp_config *config, const sp_address *address, sp_error *error)
 {
@@ -138,9 +139,13 @@ static bool start_server(void *context, sp_error *error)
     sp_network *network = context;
     const sp_config *config = network->frame->config;
     const sp_address_name tls = sp_address_text(&network->tls);
-    sp_rpc_server_options options = {(size_t)config->max_message_size,
-                                     network->tls.host[0] ? tls.text : NULL, .accepted = on_call,
-                                     .stopped = on_stopped, .context = network};
+    sp_rpc_server_options options = {
+        (size_t)config->max_message_size,
+        (size_t)sp_max(config->queue_memory, 2 * config->max_message_size + SPARE_BUFFER_BYTES),
+        network->tls.host[0] ? tls.text : NULL,
+        .accepted = on_call,
+        .stopped = on_stopped,
+        .context = network};
     return read_pem(config->arena, config->tls_cert, &options.certificate_chain, error) &&
            read_pem(config->arena, config->tls_key, &options.private_key, error) &&
            read_pem(config->arena, config->tls_client_ca, &options.client_roots, error) &&

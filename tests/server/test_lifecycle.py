@@ -71,7 +71,7 @@ def test_systemd_hears_of_readiness_the_watchdog_reloads_and_the_stop(start_daem
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(path)
         manager.settimeout(60)
-        told = {"NOTIFY_SOCKET": path, "WATCHDOG_USEC": "150000", "JOURNAL_STREAM": "1:2"}
+        told = {"NOTIFY_SOCKET": path, "WATCHDOG_USEC": "150000"}
         service = start_daemon(env={**os.environ, **told})
 
         def next_news():
@@ -84,7 +84,17 @@ def test_systemd_hears_of_readiness_the_watchdog_reloads_and_the_stop(start_daem
         assert (next_news(), next_news()) == (b"RELOADING=1", b"READY=1")
         service.process.terminate()
         assert next_news() == b"STOPPING=1"
-    assert service.log.startswith("<6>listening")
+
+
+def test_lines_for_journald_start_with_their_priority(build_dir, tmp_path):
+    command = [build_dir / "shardpland", "--listen=127.0.0.1:0", "--idle-timeout=1ms", "--db"]
+    with open(tmp_path / "log", "w+") as log:
+        own = os.fstat(log.fileno())
+        for stream in (f"{own.st_dev}:{own.st_ino}", "1:2"):
+            environment = {**os.environ, "JOURNAL_STREAM": stream}
+            subprocess.run([*command, tmp_path / "db"], stderr=log, env=environment, check=True)
+        log.seek(0)
+        assert [line.startswith("<6>") for line in log] == [True] * 3 + [False] * 3
 
 
 def test_socket_activation_serves_a_call_that_came_before_the_start(daemon, build_dir):
