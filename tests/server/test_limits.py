@@ -1,7 +1,9 @@
 """Requests that are malformed or too large are refused, and the daemon serves on."""
 
 import random
+import re
 import socket
+from pathlib import Path
 
 import grpc
 from probing import is_cached, plan_request, probe, refusal
@@ -33,6 +35,15 @@ def test_a_message_past_the_limit_is_refused_without_retries(start_daemon, model
     daemon = start_daemon("--max-message-size", "16KiB")
     assert "size limit" in daemon.cli.error("plan", models / "gpt2.pt2", "--mesh", "2", timeout=60)
     assert daemon.call("Planner/MakePlan", plan_request()).plan.key
+
+
+def test_a_huge_message_is_refused_before_it_is_all_in_memory(start_daemon):
+    daemon = start_daemon("--max-message-size", "1MiB", "--queue-memory", "1MiB")
+    call = daemon.channel.unary_unary("/shardplan.v1.Planner/MakePlan")
+    assert refusal(call, bytes(300 << 20))[0] == "RESOURCE_EXHAUSTED"
+    assert refusal(call, bytes(1 << 16), compression=grpc.Compression.Gzip)[0] == "UNIMPLEMENTED"
+    status = Path(f"/proc/{daemon.status().pid}/status").read_text()
+    assert int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) < 200 << 10
 
 
 def test_messages_past_grpcs_default_of_4_mib_pass(start_probe):
