@@ -266,6 +266,13 @@ def test_a_stopped_worker_fails_the_job_at_its_deadline(daemon, workers, tmp_pat
     assert job.outputs == []
 
 
+def test_a_job_does_not_wait_for_a_worker_that_is_stuck_in_the_last(daemon, workers, tmp_path):
+    (victim,) = workers.start(1, "--allow", tmp_path)
+    victim.send_signal(signal.SIGSTOP)
+    short_job(tmp_path, deadline_seconds=0.1).fail(daemon, StatusCode.DEADLINE_EXCEEDED)
+    short_job(tmp_path).run(daemon)
+
+
 def test_jobs_show_in_status_queue_and_can_be_cancelled(daemon, workers, tmp_path):
     workers.start(2, "--allow", tmp_path, "--group", "io")
     first, second = long_job(tmp_path, group="io"), long_job(tmp_path, group="io")
@@ -358,6 +365,7 @@ def test_wrong_jobs_are_refused(daemon, workers, tmp_path):
         "absolute path": lambda job, _: setattr(job.files[0], "path", "in0"),
         "a header of 6": lambda job, _: setattr(job.files[1], "size", 3),
         "deadline_seconds": lambda job, _: setattr(job, "deadline_seconds", float("nan")),
+        "description": lambda job, _: setattr(job, "description", "x" * 20_000),
         "no dtype 'byte8'": lambda _, tensor: setattr(tensor, "dtype", "byte8"),
         "has no span": lambda _, tensor: tensor.shards[0].ClearField("span"),
         "no file 99": lambda _, tensor: setattr(tensor.shards[0].span, "file", 99),

@@ -15,6 +15,8 @@ typedef Shardplan__V1__TensorTransfers tensor_message;
 typedef Shardplan__V1__BoxTransfer box_message;
 typedef Shardplan__V1__Shard shard_message;
 
+enum { MOST_DESCRIPTION_BYTES = 16 << 10 };
+
 /* ---- Checks ---- */
 
 static bool check_file(const file_message *file, sp_error *error)
@@ -87,6 +89,9 @@ bool sp_job_check(const job_message *job, sp_job_extent *extent, sp_error *error
     *extent = (sp_job_extent){.ranks = 1};
     if (!isfinite(job->deadline_seconds) || job->deadline_seconds < 0)
         return sp_fail(error, SP_INVALID, "deadline_seconds must be a number, 0 or more");
+    if (strlen(job->description) > MOST_DESCRIPTION_BYTES)
+        return sp_fail(error, SP_INVALID, "the description may have %d bytes at most",
+                       MOST_DESCRIPTION_BYTES);
     for (size_t i = 0; i < job->n_files; i++)
         if (!check_file(job->files[i], error))
             return sp_fail_in(error, "file %zu", i);

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-enum { MOST_LOCAL_JOBS = 4, USUAL_LOCAL_WORKERS = 8, MOST_LOCAL_WORKERS = 64 };
+enum { MOST_LOCAL_JOBS = 4, USUAL_LOCAL_WORKERS = 8, MOST_LOCAL_WORKERS = 64, STUCK_SECONDS = 2 };
 
 static bool may_use_files(const sp_worker *worker, const Shardplan__V1__Job *message)
 {
@@ -25,12 +25,18 @@ static const char *group_of(const sp_job *job)
     return *job->message->group ? job->message->group : "default";
 }
 
+/* It neither lets go of a job that has ended nor answers: no job should wait for it. */
+static bool is_stuck(const sp_worker *worker)
+{
+    return worker->job_id && !worker->job && sp_now() - worker->heard_at > STUCK_SECONDS;
+}
+
 /* In a group that the job names, workers judge the files themselves, and say which they refuse. */
 static bool is_eligible(const sp_job *job, const sp_worker *worker)
 {
     if (job->local_workers || worker->started_for)
         return worker->started_for == job->id;
-    return !worker->registration->membership &&
+    return !worker->registration->membership && !is_stuck(worker) &&
            strcmp(worker->registration->group, group_of(job)) == 0 &&
            (*job->message->group || may_use_files(worker, job->message));
 }
@@ -56,6 +62,7 @@ static void send_assignment(void *context, Shardplan__V1__Assignment *assignment
     sp_job *job = context;
     sp_worker *worker = job->seats[assignment->rank].worker;
     worker->job = job;
+    worker->heard_at = sp_now();
     worker->job_id = job->id;
     worker->rank = (int)assignment->rank;
     job->seat_count++;
@@ -80,9 +87,9 @@ static bool start_local_workers(sp_job *job, sp_error *error)
     const char *server = sp_request_owner_address(job->call);
     if (*job->message->group || !server)
         return sp_fail(error, SP_NOT_FOUND,
-                       "no worker of the group '%s' is registered%s; start some with "
+                       "no worker of the group '%s' answers%s; start some with "
                        "`shardplan-worker --server ADDR --allow FOLDER%s`",
-                       group_of(job), *job->message->group ? "" : " that may use the job's files",
+                       group_of(job), *job->message->group ? "" : " and may use the job's files",
                        *job->message->group ? " --group NAME" : "");
     int local_jobs = 0;
     SP_FOR_EACH (link, &job->transfers->jobs)

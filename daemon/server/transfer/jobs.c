@@ -317,6 +317,8 @@ static void tick(uv_timer_t *ticker)
         else
             fail(job, &error, false);
     }
+    if (++transfers->ticks % TICKS_PER_SECOND == 0)
+        sp_jobs_dispatch(transfers); /* a worker that a job waits for may be stuck by now */
     sp_local_tick(transfers);
     if (sp_chain_is_empty(&transfers->jobs) && sp_chain_is_empty(&transfers->processes))
         uv_timer_stop(ticker);

@@ -11,7 +11,7 @@ typedef struct sp_job sp_job;
 
 typedef struct sp_transfers {
     sp_chain workers, jobs, processes;
-    uint64_t last_worker_id, last_job_id, jobs_done, jobs_failed;
+    uint64_t last_worker_id, last_job_id, jobs_done, jobs_failed, ticks;
     uv_timer_t ticker; /* runs while there are jobs or processes */
     int open_handles;
 } sp_transfers;
@@ -30,6 +30,7 @@ typedef struct sp_worker {
     uint64_t job_id;
     sp_job *job;
     int rank;
+    double heard_at;
 } sp_worker;
 
 /* ---- workers.c ---- */

@@ -106,6 +106,7 @@ bool sp_handle_worker_message(sp_request *call, const void *message, sp_error *e
         return register_worker(call, said->registration, error);
     if (!worker->job_id || said->job != worker->job_id)
         return true;
+    worker->heard_at = sp_now();
     if (worker->job)
         sp_job_hear(worker, said);
     if (said->kind_case == SHARDPLAN__V1__WORKER_MESSAGE__KIND_RELEASED) {

@@ -116,6 +116,11 @@ def redistribute_unusual_tensors():
     pending = rows.redistribute(mesh, [Replicate()], async_op=True)
     assert torch.equal(shardplan.redistribute(pending, [Shard(0)]).to_local(), rows.to_local())
 
+    compiled = torch.compile(
+        lambda x: shardplan.redistribute(x * 2, [Replicate()]), backend="eager"
+    )
+    assert torch.equal(compiled(rows).to_local(), 2 * whole)
+
     shuffled = DeviceMesh("cpu", [2, 0, 3, 1])
     part = whole.chunk(4)[[2, 0, 3, 1].index(dist.get_rank())]
     gathered = shardplan.redistribute(DTensor.from_local(part, shuffled, [Shard(0)]), [Replicate()])

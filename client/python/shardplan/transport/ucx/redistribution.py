@@ -28,6 +28,7 @@ class _Prepared(NamedTuple):
     needs_zeros: bool
 
 
+@torch._disable_dynamo
 def redistribute(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
     """As `tensor.redistribute(placements=placements)`, over UCX. Differentiable.
 
