@@ -15,7 +15,7 @@ enum { NUMBER_BITS = 43 };
 static const ucp_tag_t ABORT_TAG = (ucp_tag_t)1 << 63;
 
 enum { SLEEP_MILLISECONDS = 50 };
-/* A peer that has done its part may leave while its last bytes are still on their way. */
+/* A peer may leave while its last bytes, or its reason for giving up, are still on their way. */
 static const double LAST_WORDS_SECONDS = 0.1;
 static const double CLOSE_SECONDS = 0.25;
 
@@ -33,8 +33,7 @@ typedef struct posting {
     LIST_ENTRY(posting) link;
     sp_fabric *fabric;
     sp_parcel parcel;
-    void *request;
-    bool receives;
+    void *request; /* of a receive that can be cancelled */
 } posting;
 
 struct sp_fabric {
@@ -74,23 +73,21 @@ static void *duplicate(const void *bytes, size_t length)
 
 /* ---- Failures ---- */
 
-static void fail_with_peer(sp_fabric *fabric, int rank, ucs_status_t status)
+static void lose(sp_fabric *fabric, peer *other, ucs_status_t status)
 {
-    if (!fabric->failure.code)
-        sp_error_set(&fabric->failure, SP_ABORTED,
-                     "rank %d died, left or cannot be reached from rank %d (%s)", rank,
-                     fabric->rank, sp_ucx.ucs_status_string(status));
+    if (other->lost_at > 0)
+        return;
+    other->lost_at = sp_now();
+    other->loss = status;
+    fabric->any_lost = true;
 }
 
 static void on_peer_lost(void *context, ucp_ep_h endpoint, ucs_status_t status)
 {
     sp_fabric *fabric = context;
     for (peer *each = fabric->peers; each < fabric->peers + fabric->size; each++)
-        if (each->endpoint == endpoint) {
-            each->lost_at = sp_now();
-            each->loss = status;
-            fabric->any_lost = true;
-        }
+        if (each->endpoint == endpoint)
+            lose(fabric, each, status);
 }
 
 static void on_abort_heard(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
@@ -119,15 +116,18 @@ static void listen_for_abort(sp_fabric *fabric)
     fabric->listening = UCS_PTR_IS_PTR(request) ? request : NULL;
 }
 
-/* UCX never fails a receive whose sender has died, so that is done here. */
+/* Fails the messages of lost peers. UCX itself never fails a receive whose sender has died. */
 bool sp_fabric_healthy(sp_fabric *fabric, sp_error *error)
 {
     if (fabric->any_lost) {
         const double cutoff = sp_now() - LAST_WORDS_SECONDS;
         for (posting *each = LIST_FIRST(&fabric->posted); each; each = LIST_NEXT(each, link)) {
             const peer *other = &fabric->peers[each->parcel.peer];
-            if (other->lost_at > 0 && other->lost_at < cutoff)
-                fail_with_peer(fabric, each->parcel.peer, other->loss);
+            if (other->lost_at > 0 && other->lost_at < cutoff && !fabric->failure.code)
+                sp_error_set(&fabric->failure, SP_ABORTED,
+                             "rank %d died, left or cannot be reached from rank %d (%s)",
+                             each->parcel.peer, fabric->rank,
+                             sp_ucx.ucs_status_string(other->loss));
         }
     }
     if (fabric->failure.code)
@@ -159,14 +159,12 @@ static ucs_status_t reach(sp_fabric *fabric, peer *other)
     const ucs_status_t status = sp_ucx.ucp_ep_create(fabric->worker, &params, &other->endpoint);
     if (status != UCS_OK) {
         other->endpoint = NULL;
-        other->lost_at = sp_now();
-        other->loss = status;
-        fabric->any_lost = true;
+        lose(fabric, other, status);
     }
     return status;
 }
 
-static posting *post(sp_fabric *fabric, const sp_parcel *parcel, bool receives)
+static posting *post(sp_fabric *fabric, const sp_parcel *parcel)
 {
     (*parcel->pending)++;
     posting *entry = LIST_FIRST(&fabric->spare);
@@ -176,7 +174,7 @@ static posting *post(sp_fabric *fabric, const sp_parcel *parcel, bool receives)
         out_of_memory(&fabric->failure);
         return NULL;
     }
-    *entry = (posting){.fabric = fabric, .parcel = *parcel, .receives = receives};
+    *entry = (posting){.fabric = fabric, .parcel = *parcel};
     LIST_INSERT_HEAD(&fabric->posted, entry, link);
     return entry;
 }
@@ -184,10 +182,13 @@ static posting *post(sp_fabric *fabric, const sp_parcel *parcel, bool receives)
 static void settle(posting *entry, ucs_status_t status)
 {
     sp_fabric *fabric = entry->fabric;
+    if (status != UCS_OK && status != UCS_ERR_MESSAGE_TRUNCATED) {
+        entry->request = NULL; /* it stays posted, for sp_fabric_healthy to fail */
+        lose(fabric, &fabric->peers[entry->parcel.peer], status);
+        return;
+    }
     if (status == UCS_OK)
         (*entry->parcel.pending)--;
-    else if (status != UCS_ERR_MESSAGE_TRUNCATED)
-        fail_with_peer(fabric, entry->parcel.peer, status);
     else if (!fabric->failure.code)
         sp_error_set(&fabric->failure, SP_INVALID,
                      "rank %d sent another amount than the %zu bytes that rank %d expected; both "
@@ -239,7 +240,7 @@ uint64_t sp_fabric_next_receive(sp_fabric *fabric, int rank)
 
 void sp_fabric_send(sp_fabric *fabric, const sp_parcel *parcel)
 {
-    posting *entry = post(fabric, parcel, false);
+    posting *entry = post(fabric, parcel);
     if (!entry)
         return;
     peer *other = &fabric->peers[parcel->peer];
@@ -258,7 +259,7 @@ void sp_fabric_send(sp_fabric *fabric, const sp_parcel *parcel)
 
 void sp_fabric_receive(sp_fabric *fabric, const sp_parcel *parcel)
 {
-    posting *entry = post(fabric, parcel, true);
+    posting *entry = post(fabric, parcel);
     if (!entry)
         return;
     reach(fabric, &fabric->peers[parcel->peer]); /* what a lost peer sent may be here already */
@@ -407,7 +408,7 @@ static void cancel_receives(sp_fabric *fabric)
 {
     for (posting *each = LIST_FIRST(&fabric->posted), *next; each; each = next) {
         next = LIST_NEXT(each, link);
-        if (each->receives)
+        if (each->request)
             sp_ucx.ucp_request_cancel(fabric->worker, each->request);
     }
     if (fabric->listening)

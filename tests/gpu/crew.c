@@ -22,6 +22,15 @@ struct crew_board {
     char failures[MOST_MEMBERS][2048];
 };
 
+/* UCX 1.13 leaks a few bytes when it cannot attach to the memory of a peer that has gone. */
+// NOLINTBEGIN(bugprone-reserved-identifier): LeakSanitizer's hook
+const char *__lsan_default_suppressions(void);
+const char *__lsan_default_suppressions(void)
+{
+    return "leak:libuct.so";
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
 void meet(const member *self)
 {
     pthread_barrier_wait(&self->board->barrier);

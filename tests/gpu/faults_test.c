@@ -96,9 +96,16 @@ static void cancel_on_rank_1(member *self)
 {
     const part mine = part_of(self, self->arena, self->context);
     const prepared ready = prepare_parts(self, self->arena, &mine, 1);
-    if (self->rank == 1)
+    /* Rank 1 has never been in touch. It gives up once rank 0 is waiting for it. */
+    sp_run *run;
+    if (self->rank == 1) {
+        meet(self);
         sp_engine_cancel(self->engine);
-    const int status = sp_batch_run(ready.batch, ready.shards, NULL);
+    }
+    EXPECT(self, !sp_batch_start(ready.batch, ready.shards, NULL, &run));
+    if (self->rank == 0)
+        meet(self);
+    const int status = sp_run_wait(run);
     EXPECT(self, self->rank ? failed_with(status, SP_CANCELLED, "cancelled")
                             : failed_with(status, SP_ABORTED, "rank 1 failed: the transfer was"));
     meet(self);
