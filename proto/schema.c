@@ -14,6 +14,7 @@ const ProtobufCServiceDescriptor *const sp_schema_services[] = {
     &shardplan__v1__meta__descriptor,
     &shardplan__v1__planner__descriptor,
     &shardplan__v1__router__descriptor,
+    &shardplan__v1__solver__descriptor,
     &shardplan__v1__transfers__descriptor,
     NULL,
 };

@@ -14,7 +14,7 @@ enum { FINEST_SHIFT = 20, COST_BITS = 52, PRICE_BITS = 60 };
 
 typedef struct proof {
     sp_relaxation *relaxation;
-    const sp_model *model;
+    const sp_solver_model *model;
     int shift, price_shift;
     int64_t *prices_before; /* in units of 2^-(shift + price_shift) */
     int64_t *gifts;         /* placed like the messages */
@@ -33,7 +33,7 @@ static int64_t clamped(sp_wide value)
 /* Starts the total at what the capacities are worth. */
 static void round_prices(sp_arena *arena, proof *p)
 {
-    const sp_model *model = p->model;
+    const sp_solver_model *model = p->model;
     int exponent;
     frexp(p->relaxation->prices_before[model->point_count], &exponent);
     const int bits = (int)sp_min(PRICE_BITS - exponent, p->shift + 100);
@@ -76,7 +76,7 @@ static void take(proof *p, const sp_vertex *node, const sp_arc *arc)
 /* Fills `kept`, and returns its minimum over the living options. */
 static sp_wide tally(proof *p, const sp_vertex *node)
 {
-    const sp_model *model = p->model;
+    const sp_solver_model *model = p->model;
     for (int a = 0; a < node->options; a++)
         p->kept[a] = 0;
     for (int s = node->first_span; s < node->end_span; s++) {
@@ -134,7 +134,7 @@ static void visit(proof *p, int i, bool forward, const sp_wide *hopeless)
 
 int64_t sp_prove_bound(sp_arena *arena, sp_relaxation *relaxation, int64_t cutoff, bool prune)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     sp_meter *meter = &relaxation->effort->meter;
     if (cutoff <= model->constant)
         return cutoff;

@@ -38,7 +38,7 @@ typedef struct snapshot {
 
 struct sp_tree {
     sp_arena *arena, *scratch;
-    const sp_model *model;
+    const sp_solver_model *model;
     const sp_relaxation *root;
     sp_relaxation *relaxation;
     sp_walk *walk;
@@ -89,7 +89,7 @@ static void add_branch(sp_tree *tree, branch added)
 sp_tree *sp_tree_create(sp_arena *arena, const sp_relaxation *root, int64_t bound,
                         sp_relaxation *trial, sp_walk *walk)
 {
-    const sp_model *model = root->model;
+    const sp_solver_model *model = root->model;
     const int64_t bytes = model->option_slots + 4 * model->message_slots + 8 * model->point_count;
     const int snapshots = (int)sp_min(SNAPSHOT_BYTES / (bytes + 1) + 1, MOST_SNAPSHOTS);
     sp_tree *tree = SP_NEW(arena, sp_tree, 1);
@@ -108,7 +108,7 @@ sp_tree *sp_tree_create(sp_arena *arena, const sp_relaxation *root, int64_t boun
 
 static void save_state(sp_tree *tree, int index)
 {
-    const sp_model *model = tree->model;
+    const sp_solver_model *model = tree->model;
     const sp_relaxation *relaxation = tree->relaxation;
     const int place = tree->explored % tree->snapshot_count;
     snapshot *saved = &tree->snapshots[place];

@@ -10,7 +10,7 @@ enum { UNTOUCHED, FRONTIER, BLOCKED, INSIDE };
 /* Grows a tree from `root` at random places of its frontier. Returns the new size of `order`. */
 static int grow_tree(sp_walk *walk, int root, int count)
 {
-    const sp_model *model = walk->model;
+    const sp_solver_model *model = walk->model;
     int *frontier = walk->members, waiting = 0;
     walk->marks[root] = FRONTIER;
     walk->parent_arc[root] = -1;
@@ -53,7 +53,7 @@ static int grow_forest(sp_walk *walk)
 /* The node's own costs, and those of its edges to held nodes. */
 static void start_values(sp_walk *walk, int i)
 {
-    const sp_model *model = walk->model;
+    const sp_solver_model *model = walk->model;
     const sp_vertex *node = &model->nodes[i];
     const sp_kernels *kernels = walk->effort->kernels;
     float *values = walk->values + node->at;
@@ -106,7 +106,7 @@ static int best_option(sp_walk *walk, int i)
 
 void sp_walk_forest(sp_walk *walk, const double *prices, double factor)
 {
-    const sp_model *model = walk->model;
+    const sp_solver_model *model = walk->model;
     sp_meter *meter = &walk->effort->meter;
     if (!model->node_count)
         return;

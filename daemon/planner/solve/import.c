@@ -17,7 +17,7 @@ static const int64_t *at_most(sp_arena *arena, const int64_t *values, int64_t co
 }
 
 static void import_edges(sp_arena *arena, sp_arena *scratch, const sp_problem *problem,
-                         sp_model *model, sp_meter *meter)
+                         sp_solver_model *model, sp_meter *meter)
 {
     sp_intern_table matrices = {scratch};
     sp_model_edge *edges = SP_NEW(scratch, sp_model_edge, problem->edge_count);
@@ -45,7 +45,7 @@ static void import_edges(sp_arena *arena, sp_arena *scratch, const sp_problem *p
 }
 
 static void import_holds(sp_arena *arena, sp_arena *scratch, const sp_problem *problem,
-                         sp_model *model, sp_meter *meter)
+                         sp_solver_model *model, sp_meter *meter)
 {
     const sp_moments moments = sp_problem_moments(scratch, problem);
     int64_t *capacity = SP_NEW(scratch, int64_t, moments.count);
@@ -65,13 +65,13 @@ static void import_holds(sp_arena *arena, sp_arena *scratch, const sp_problem *p
     sp_timeline_build(arena, scratch, model, claims, count, capacity, moments.count, meter);
 }
 
-sp_model *sp_model_import(sp_arena *arena, const sp_problem *problem, sp_meter *meter)
+sp_solver_model *sp_model_import(sp_arena *arena, const sp_problem *problem, sp_meter *meter)
 {
     sp_arena *scratch = sp_arena_child(arena);
     int *option_counts = SP_NEW(scratch, int, problem->node_count);
     for (int i = 0; i < problem->node_count; i++)
         option_counts[i] = problem->nodes[i].option_count;
-    sp_model *model = sp_model_create(arena, problem->node_count, option_counts);
+    sp_solver_model *model = sp_model_create(arena, problem->node_count, option_counts);
     for (int i = 0; i < problem->node_count; i++)
         for (int a = 0; a < option_counts[i]; a++)
             model->cost[model->nodes[i].at + a] = sp_cost_capped(problem->nodes[i].cost[a]);

@@ -26,9 +26,9 @@ typedef struct edge_sum {
 
 typedef struct merging {
     sp_arena *arena, *scratch;
-    const sp_model *old;
+    const sp_solver_model *old;
     const sp_fate *fates;
-    sp_model *model;
+    sp_solver_model *model;
     int64_t too_dear;
     sp_intern_table sums, matrices;
     int64_t *entries, entry_capacity;
@@ -151,7 +151,7 @@ static term term_of(const merging *m, int arc_index)
     return (term){arc->matrix, m->fates[near].picks, m->fates[arc->to].picks, arc->flipped};
 }
 
-static void add_costs(sp_model *model, const sp_vertex *node, const int64_t *costs)
+static void add_costs(sp_solver_model *model, const sp_vertex *node, const int64_t *costs)
 {
     for (int a = 0; a < node->options; a++)
         model->cost[node->at + a] = sp_cost_add(model->cost[node->at + a], costs[a]);
@@ -183,7 +183,7 @@ static void merge_edges(merging *m, crossing *crossings, int count)
 
 static void merge_spans(merging *m)
 {
-    const sp_model *old = m->old;
+    const sp_solver_model *old = m->old;
     sp_claim *claims = SP_NEW(m->scratch, sp_claim, old->span_count);
     int *fixed = SP_NEW(m->scratch, int, old->node_count);
     int count = 0;
@@ -204,8 +204,8 @@ static void merge_spans(merging *m)
                       m->meter);
 }
 
-sp_model *sp_merge(sp_arena *arena, const sp_model *model, const sp_merger *merger, int64_t cutoff,
-                   sp_meter *meter)
+sp_solver_model *sp_merge(sp_arena *arena, const sp_solver_model *model, const sp_merger *merger,
+                          int64_t cutoff, sp_meter *meter)
 {
     sp_arena *scratch = sp_arena_child(arena);
     merging m = {arena,

@@ -18,5 +18,5 @@ typedef struct sp_merger {
 /* Parallel edges are added up, and what a row or column always costs moves to the nodes. Pairs
  * that alone would bring the cost to `cutoff` become forbidden. The result does not point into
  * `model`. */
-sp_model *sp_merge(sp_arena *arena, const sp_model *model, const sp_merger *merger, int64_t cutoff,
-                   sp_meter *meter);
+sp_solver_model *sp_merge(sp_arena *arena, const sp_solver_model *model, const sp_merger *merger,
+                          int64_t cutoff, sp_meter *meter);

@@ -4,9 +4,11 @@
 
 #include <string.h>
 
-sp_model *sp_model_create(sp_arena *arena, int node_count, const int *option_counts)
+enum { MOST_FETCHED_AHEAD = 1024 };
+
+sp_solver_model *sp_model_create(sp_arena *arena, int node_count, const int *option_counts)
 {
-    sp_model *model = SP_NEW(arena, sp_model, 1);
+    sp_solver_model *model = SP_NEW(arena, sp_solver_model, 1);
     model->node_count = node_count;
     model->nodes = SP_NEW(arena, sp_vertex, node_count);
     model->widest = SP_LANES;
@@ -21,7 +23,7 @@ sp_model *sp_model_create(sp_arena *arena, int node_count, const int *option_cou
 }
 
 /* Turns counts of earlier and later neighbours into ranges. */
-static void place_arcs(sp_model *model, const sp_model_edge *edges, int count)
+static void place_arcs(sp_solver_model *model, const sp_model_edge *edges, int count)
 {
     for (int e = 0; e < count; e++) {
         model->nodes[sp_max(edges[e].from, edges[e].to)].later_arc++;
@@ -36,7 +38,7 @@ static void place_arcs(sp_model *model, const sp_model_edge *edges, int count)
     }
 }
 
-static void place_messages(sp_model *model)
+static void place_messages(sp_solver_model *model)
 {
     for (int i = 0; i < model->node_count; i++) {
         const sp_vertex *node = &model->nodes[i];
@@ -51,7 +53,8 @@ static void place_messages(sp_model *model)
     }
 }
 
-void sp_model_connect(sp_arena *arena, sp_model *model, const sp_model_edge *edges, int count)
+void sp_model_connect(sp_arena *arena, sp_solver_model *model, const sp_model_edge *edges,
+                      int count)
 {
     place_arcs(model, edges, count);
     model->arcs = SP_NEW(arena, sp_arc, model->arc_count);
@@ -78,7 +81,7 @@ static const float *padded_rows(sp_arena *arena, const sp_arc *arc, int rows, in
     return padded;
 }
 
-static void vectorise_spans(sp_arena *arena, sp_model *model)
+static void vectorise_spans(sp_arena *arena, sp_solver_model *model)
 {
     int64_t slots = 0;
     for (const sp_vertex *node = model->nodes; node < model->nodes + model->node_count; node++)
@@ -92,7 +95,25 @@ static void vectorise_spans(sp_arena *arena, sp_model *model)
         }
 }
 
-void sp_model_vectorise(sp_arena *arena, sp_model *model, sp_meter *meter)
+static void link_sweep(sp_solver_model *model, bool forward)
+{
+    sp_arc *last = NULL;
+    for (int step = 0; step < model->node_count; step++) {
+        const sp_vertex *node = &model->nodes[forward ? step : model->node_count - 1 - step];
+        const int end = forward ? node->end_arc : node->later_arc;
+        for (int e = forward ? node->later_arc : node->first_arc; e < end; e++) {
+            sp_arc *arc = &model->arcs[e];
+            if (last && last->rows != arc->rows) {
+                last->upcoming = arc->rows;
+                last->upcoming_count = (int)sp_min(
+                    (int64_t)node->options * model->nodes[arc->to].width, MOST_FETCHED_AHEAD);
+            }
+            last = arc;
+        }
+    }
+}
+
+void sp_model_vectorise(sp_arena *arena, sp_solver_model *model, sp_meter *meter)
 {
     for (int i = 0; i < model->node_count && !sp_meter_cancelled(meter); i++) {
         const sp_vertex *node = &model->nodes[i];
@@ -107,10 +128,12 @@ void sp_model_vectorise(sp_arena *arena, sp_model *model, sp_meter *meter)
             arc->rows = *padded;
         }
     }
+    link_sweep(model, true);
+    link_sweep(model, false);
     vectorise_spans(arena, model);
 }
 
-sp_wide sp_model_cost(const sp_model *model, const int *choice)
+sp_wide sp_model_cost(const sp_solver_model *model, const int *choice)
 {
     sp_wide cost = model->constant;
     for (int i = 0; i < model->node_count; i++) {
@@ -122,7 +145,7 @@ sp_wide sp_model_cost(const sp_model *model, const int *choice)
     return cost;
 }
 
-void sp_model_headroom(const sp_model *model, const int *choice, int64_t *headroom)
+void sp_model_headroom(const sp_solver_model *model, const int *choice, int64_t *headroom)
 {
     memset(headroom, 0, (size_t)model->point_count * sizeof *headroom);
     for (int i = 0; i < model->node_count; i++)
@@ -165,7 +188,7 @@ sp_matrix *sp_matrix_create(sp_arena *arena, int rows, int columns, const int64_
     return matrix;
 }
 
-int64_t sp_model_cost_ceiling(const sp_model *model)
+int64_t sp_model_cost_ceiling(const sp_solver_model *model)
 {
     sp_wide total = (sp_wide)model->constant + 1;
     for (const sp_vertex *node = model->nodes; node < model->nodes + model->node_count; node++) {
@@ -176,7 +199,7 @@ int64_t sp_model_cost_ceiling(const sp_model *model)
     return sp_cost_capped(total);
 }
 
-double sp_model_cost_spread(const sp_model *model)
+double sp_model_cost_spread(const sp_solver_model *model)
 {
     double spread = 0;
     for (const sp_vertex *node = model->nodes; node < model->nodes + model->node_count; node++) {
@@ -188,7 +211,7 @@ double sp_model_cost_spread(const sp_model *model)
     return spread;
 }
 
-bool *sp_model_allowed(sp_arena *arena, const sp_model *model)
+bool *sp_model_allowed(sp_arena *arena, const sp_solver_model *model)
 {
     bool *allowed = SP_NEW(arena, bool, model->option_slots);
     for (const sp_vertex *node = model->nodes; node < model->nodes + model->node_count; node++)

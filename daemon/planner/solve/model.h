@@ -31,7 +31,10 @@ typedef struct sp_arc {
     bool flipped; /* this end picks the matrix's column */
     sp_matrix *matrix;
     const float *rows; /* [own option][padded option of `to`] */
-    int64_t inbox;     /* where the message from `to` lies in an array of messages */
+    /* The rows that a sweep reads next. Fetching them ahead hides most of its cache misses. */
+    const float *upcoming;
+    int upcoming_count;
+    int64_t inbox; /* where the message from `to` lies in an array of messages */
     int64_t outbox;
 } sp_arc;
 
@@ -50,7 +53,7 @@ typedef struct sp_vertex {
     int first_span, end_span; /* in order and disjoint */
 } sp_vertex;
 
-typedef struct sp_model {
+typedef struct sp_solver_model {
     int node_count, arc_count, span_count, point_count;
     int widest;
     int64_t option_slots, message_slots;
@@ -61,7 +64,7 @@ typedef struct sp_model {
     int64_t *cost;     /* per option */
     int64_t *capacity; /* per point; negative when nothing can fit */
     int64_t constant;  /* part of every choice's cost */
-} sp_model;
+} sp_solver_model;
 
 typedef struct sp_model_edge {
     int from, to; /* distinct; `from` picks the row */
@@ -71,24 +74,25 @@ typedef struct sp_model_edge {
 sp_matrix *sp_matrix_create(sp_arena *arena, int rows, int columns, const int64_t *cost);
 
 /* A model is made by these steps in order, then by sp_timeline_build. */
-sp_model *sp_model_create(sp_arena *arena, int node_count, const int *option_counts);
-void sp_model_connect(sp_arena *arena, sp_model *model, const sp_model_edge *edges, int count);
+sp_solver_model *sp_model_create(sp_arena *arena, int node_count, const int *option_counts);
+void sp_model_connect(sp_arena *arena, sp_solver_model *model, const sp_model_edge *edges,
+                      int count);
 
 /* Adds the float copies that the kernels read, where they are missing. */
-void sp_model_vectorise(sp_arena *arena, sp_model *model, sp_meter *meter);
+void sp_model_vectorise(sp_arena *arena, sp_solver_model *model, sp_meter *meter);
 
-sp_model *sp_model_import(sp_arena *arena, const sp_problem *problem, sp_meter *meter);
+sp_solver_model *sp_model_import(sp_arena *arena, const sp_problem *problem, sp_meter *meter);
 
 /* A forbidden pair counts as SP_FORBIDDEN, so that fewer of them compare as better. */
-sp_wide sp_model_cost(const sp_model *model, const int *choice);
+sp_wide sp_model_cost(const sp_solver_model *model, const int *choice);
 /* Capacity less load at each point. Nodes whose choice is negative take nothing. */
-void sp_model_headroom(const sp_model *model, const int *choice, int64_t *headroom);
+void sp_model_headroom(const sp_solver_model *model, const int *choice, int64_t *headroom);
 /* No allowed choice costs this much. */
-int64_t sp_model_cost_ceiling(const sp_model *model);
+int64_t sp_model_cost_ceiling(const sp_solver_model *model);
 /* How much dearer than the cheapest a typical option or pair is, summed over nodes and edges. */
-double sp_model_cost_spread(const sp_model *model);
+double sp_model_cost_spread(const sp_solver_model *model);
 /* A flag per option, set for those that are not forbidden. */
-bool *sp_model_allowed(sp_arena *arena, const sp_model *model);
+bool *sp_model_allowed(sp_arena *arena, const sp_solver_model *model);
 
 static inline int64_t sp_arc_cost(const sp_arc *arc, int own, int other)
 {

@@ -40,7 +40,7 @@ struct sp_pricer {
     double widest_usage;
 };
 
-sp_pricer *sp_pricer_create(sp_arena *arena, const sp_model *model)
+sp_pricer *sp_pricer_create(sp_arena *arena, const sp_solver_model *model)
 {
     sp_pricer *pricer = SP_NEW(arena, sp_pricer, 1);
     int64_t options = 0;
@@ -86,7 +86,7 @@ static int list_likely(const sp_relaxation *relaxation, int i, likely *list)
 
 static void expect_loads(sp_relaxation *relaxation)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     sp_pricer *p = relaxation->pricer;
     memset(p->overflow, 0, (size_t)(model->point_count + 1) * sizeof *p->overflow);
     int64_t work = model->point_count;
@@ -144,8 +144,8 @@ static void choose_active(sp_relaxation *relaxation)
 
 /* Adds the outer product of how one option's load departs from the node's mean. Both sides are
  * kept as steps from point to point, which are few. Returns the entries touched. */
-static int64_t add_departure(sp_pricer *p, const sp_model *model, const sp_vertex *node, int option,
-                             double weight)
+static int64_t add_departure(sp_pricer *p, const sp_solver_model *model, const sp_vertex *node,
+                             int option, double weight)
 {
     int places[SIDE], count = 0;
     double steps[SIDE];
@@ -174,7 +174,7 @@ static int64_t add_departure(sp_pricer *p, const sp_model *model, const sp_verte
 
 static void find_curvature(sp_relaxation *relaxation)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     sp_pricer *p = relaxation->pricer;
     const int64_t side = p->side;
     memset(p->curvature, 0, (size_t)(side * side) * sizeof *p->curvature);

@@ -4,7 +4,7 @@
 #include "daemon/planner/solve/relaxation.h"
 
 /* Working memory for the steps. */
-sp_pricer *sp_pricer_create(sp_arena *arena, const sp_model *model);
+sp_pricer *sp_pricer_create(sp_arena *arena, const sp_solver_model *model);
 
 /* One damped Newton step on the points that have a price or overflow most. Under the odds that the
  * beliefs give, the gradient is the expected overflow and the curvature is the covariance of the

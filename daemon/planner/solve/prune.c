@@ -6,7 +6,7 @@
 enum { DOMINANCE_EFFORT = 4, DOMINANCE_ALLOWANCE = 4096 };
 
 typedef struct propagation {
-    const sp_model *model;
+    const sp_solver_model *model;
     bool *alive;
     int *changed; /* a stack of nodes whose neighbours are to be looked at */
     int changed_count;
@@ -77,7 +77,7 @@ static int64_t least_usage(const bool *alive, const sp_vertex *node, const sp_oc
 /* What is left at each point when every node takes its least. Returns the smallest. */
 static int64_t find_room(const propagation *p, int64_t *room)
 {
-    const sp_model *model = p->model;
+    const sp_solver_model *model = p->model;
     for (int t = 0; t <= model->point_count; t++)
         room[t] = 0;
     for (const sp_vertex *node = model->nodes; node < model->nodes + model->node_count; node++)
@@ -121,7 +121,8 @@ static void drop_oversized(propagation *p, int i, const int64_t *room, int64_t t
     }
 }
 
-bool sp_prune_infeasible(sp_arena *scratch, const sp_model *model, bool *alive, sp_meter *meter)
+bool sp_prune_infeasible(sp_arena *scratch, const sp_solver_model *model, bool *alive,
+                         sp_meter *meter)
 {
     propagation p = {model, alive, SP_NEW(scratch, int, model->node_count),
                      .stacked = SP_NEW(scratch, bool, model->node_count), .meter = meter};
@@ -141,14 +142,14 @@ bool sp_prune_infeasible(sp_arena *scratch, const sp_model *model, bool *alive, 
 }
 
 typedef struct contest {
-    const sp_model *model;
+    const sp_solver_model *model;
     const bool *alive;
     const sp_vertex *node;
     const sp_arc *settled; /* an edge whose far end is given, or NULL */
     int64_t looks, most_looks;
 } contest;
 
-static contest start_contest(const sp_model *model, const bool *alive, const sp_vertex *node,
+static contest start_contest(const sp_solver_model *model, const bool *alive, const sp_vertex *node,
                              const sp_arc *settled)
 {
     int64_t entries = 0;
@@ -167,7 +168,7 @@ static contest start_contest(const sp_model *model, const bool *alive, const sp_
  * neighbour picks what favours `worse` most. */
 static bool always_wins(contest *c, int better, int worse, int64_t lead)
 {
-    const sp_model *model = c->model;
+    const sp_solver_model *model = c->model;
     for (int s = c->node->first_span; s < c->node->end_span; s++, c->looks++)
         if (model->spans[s].usage[better] > model->spans[s].usage[worse])
             return false;
@@ -190,7 +191,7 @@ static bool always_wins(contest *c, int better, int worse, int64_t lead)
     return true;
 }
 
-void sp_prune_dominated(const sp_model *model, bool *alive, sp_meter *meter)
+void sp_prune_dominated(const sp_solver_model *model, bool *alive, sp_meter *meter)
 {
     for (int i = 0; i < model->node_count && !sp_meter_spent(meter); i++) {
         const sp_vertex *node = &model->nodes[i];
@@ -239,8 +240,8 @@ static bool find_answer(contest *c, int given, int *answer)
     return true;
 }
 
-bool sp_find_answers(const sp_model *model, const bool *alive, const sp_arc *arc, int *answers,
-                     sp_meter *meter)
+bool sp_find_answers(const sp_solver_model *model, const bool *alive, const sp_arc *arc,
+                     int *answers, sp_meter *meter)
 {
     const sp_arc *back = &model->arcs[arc->reverse];
     const sp_vertex *leader = &model->nodes[back->to];

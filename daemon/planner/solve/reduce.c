@@ -13,7 +13,7 @@ static const double STALLED = 0.98;
 /* Nodes are grouped under leaders. A leader's option decides those of all its followers. */
 typedef struct grouping {
     sp_arena *arena;
-    const sp_model *model;
+    const sp_solver_model *model;
     const bool *alive;
     int *living; /* options per node */
     int *leader; /* -1: not in a group yet */
@@ -38,7 +38,7 @@ static bool worth_following(const grouping *g, int leader, const sp_arc *arc)
 
 static void gather_followers(grouping *g, int leader)
 {
-    const sp_model *model = g->model;
+    const sp_solver_model *model = g->model;
     const int options = g->living[leader];
     int count = 0;
     g->members[count++] = leader;
@@ -78,7 +78,7 @@ static int compare_keys(const void *left, const void *right)
 /* Nodes with more options lead first, since they can decide those with fewer. */
 static void form_groups(grouping *g)
 {
-    const sp_model *model = g->model;
+    const sp_solver_model *model = g->model;
     int64_t *order = SP_NEW(g->arena, int64_t, model->node_count);
     for (int i = 0; i < model->node_count; i++) {
         for (int a = 0; a < model->nodes[i].options; a++)
@@ -107,7 +107,7 @@ static const int *shared_picks(sp_intern_table *lists, const int *picks, int cou
     return lists->keys.items[number].bytes;
 }
 
-static sp_merger plan_merger(sp_arena *arena, const sp_model *model, const bool *alive,
+static sp_merger plan_merger(sp_arena *arena, const sp_solver_model *model, const bool *alive,
                              sp_fate *fates, sp_meter *meter)
 {
     const int count = model->node_count;
@@ -159,7 +159,7 @@ void sp_reduced_chain(sp_arena *arena, const sp_reduced *first, sp_reduced *seco
     second->fates = fates;
 }
 
-static bool reduce_once(sp_arena *arena, const sp_model *model, bool *alive, int64_t cutoff,
+static bool reduce_once(sp_arena *arena, const sp_solver_model *model, bool *alive, int64_t cutoff,
                         sp_reduced *reduced, sp_meter *meter)
 {
     if (!sp_prune_infeasible(arena, model, alive, meter))
@@ -172,12 +172,12 @@ static bool reduce_once(sp_arena *arena, const sp_model *model, bool *alive, int
     return reduced->model->constant < cutoff && !sp_meter_cancelled(meter);
 }
 
-static double size_of(const sp_model *model)
+static double size_of(const sp_solver_model *model)
 {
     return (double)model->sweep_work + (double)model->span_count * SP_VISIT_WORK;
 }
 
-bool sp_reduce(sp_arena *arena, const sp_model *source, bool *alive, int64_t cutoff,
+bool sp_reduce(sp_arena *arena, const sp_solver_model *source, bool *alive, int64_t cutoff,
                sp_reduced *reduced, sp_meter *meter)
 {
     sp_arena *owner = sp_arena_child(arena);
@@ -211,7 +211,7 @@ void sp_reduced_lift(const sp_reduced *reduced, const int *choice, int *source_c
 
 int *sp_reduced_project(sp_arena *arena, const sp_reduced *reduced, const int *source_choice)
 {
-    const sp_model *model = reduced->model;
+    const sp_solver_model *model = reduced->model;
     int *votes = SP_NEW(arena, int, model->option_slots);
     for (int i = 0; i < reduced->source_count; i++) {
         const sp_fate *fate = &reduced->fates[i];

@@ -4,14 +4,14 @@
 #include "daemon/planner/solve/merge.h"
 
 typedef struct sp_reduced {
-    sp_model *model; /* ready for the kernels */
+    sp_solver_model *model; /* ready for the kernels */
     int source_count;
     sp_fate *fates; /* of the source's nodes */
 } sp_reduced;
 
 /* Among the options that are `alive` (which it changes), keeps a best choice if that costs less
  * than `cutoff`. False when it finds that there is none, or is cancelled. */
-bool sp_reduce(sp_arena *arena, const sp_model *source, bool *alive, int64_t cutoff,
+bool sp_reduce(sp_arena *arena, const sp_solver_model *source, bool *alive, int64_t cutoff,
                sp_reduced *reduced, sp_meter *meter);
 
 /* The source's choice for a choice of the reduced model. Cost and feasibility are the same. */

@@ -16,19 +16,19 @@ static const double COLD = 0.03, COLD_OCTAVES = 2, COOLING = 8, PRICE_JITTER = 0
 static const double MOMENTUM = 0.5;
 
 typedef struct region {
-    const sp_model *whole;
+    const sp_solver_model *whole;
     const int *choice;
     int count;
     int *members; /* in the model's order */
     int *numbers; /* per node of the whole: its place among the members, or -1 */
-    sp_model *model;
+    sp_solver_model *model;
     const int *points; /* the whole's point for each of the model's */
 } region;
 
 /* Breadth first. A hub's many neighbours have little to do with each other, so only some join. */
 static void choose_members(sp_arena *arena, region *r, int size, sp_random *random)
 {
-    const sp_model *whole = r->whole;
+    const sp_solver_model *whole = r->whole;
     bool *inside = SP_NEW(arena, bool, whole->node_count);
     int *queue = r->members = SP_NEW(arena, int, size);
     const int seeds = 1 + sp_random_below(random, MOST_SEEDS);
@@ -60,7 +60,7 @@ static void choose_members(sp_arena *arena, region *r, int size, sp_random *rand
 /* Edges to the outside become node costs. */
 static void extract_graph(sp_arena *arena, region *r)
 {
-    const sp_model *whole = r->whole;
+    const sp_solver_model *whole = r->whole;
     int *option_counts = SP_NEW(arena, int, r->count);
     for (int m = 0; m < r->count; m++)
         option_counts[m] = whole->nodes[r->members[m]].options;
@@ -86,7 +86,7 @@ static void extract_graph(sp_arena *arena, region *r)
 /* The region may use what it uses now, and the headroom. */
 static void extract_memory(sp_arena *arena, region *r, const sp_walk *walk)
 {
-    const sp_model *whole = r->whole;
+    const sp_solver_model *whole = r->whole;
     int64_t *capacity = SP_NEW(arena, int64_t, whole->point_count + 1);
     SP_LIST(sp_claim) claims = {0};
     for (int m = 0; m < r->count; m++) {
@@ -123,7 +123,7 @@ static void price_memory(sp_arena *arena, region *r, const sp_relaxation *root, 
 
 static void inherit(sp_relaxation *relaxation, const region *r, const sp_relaxation *root)
 {
-    const sp_model *whole = r->whole, *model = r->model;
+    const sp_solver_model *whole = r->whole, *model = r->model;
     /* Both models list a node's later neighbours in the same order. */
     for (int m = 0; m < r->count; m++) {
         const sp_vertex *node = &whole->nodes[r->members[m]];

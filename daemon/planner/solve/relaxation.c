@@ -30,7 +30,7 @@ double sp_rough_log2(double x)
 
 static void free_all(sp_relaxation *relaxation)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     for (int64_t i = 0; i < model->node_count; i++) {
         relaxation->fixed[i] = -1;
         relaxation->free_arcs[2 * i] = model->nodes[i].later_arc - model->nodes[i].first_arc;
@@ -38,7 +38,8 @@ static void free_all(sp_relaxation *relaxation)
     }
 }
 
-sp_relaxation *sp_relaxation_create(sp_arena *arena, const sp_model *model, sp_effort *effort)
+sp_relaxation *sp_relaxation_create(sp_arena *arena, const sp_solver_model *model,
+                                    sp_effort *effort)
 {
     sp_relaxation *relaxation = SP_NEW(arena, sp_relaxation, 1);
     *relaxation = (sp_relaxation){
@@ -65,7 +66,7 @@ sp_relaxation *sp_relaxation_create(sp_arena *arena, const sp_model *model, sp_e
 
 void sp_relaxation_copy(sp_relaxation *to, const sp_relaxation *from)
 {
-    const sp_model *model = to->model;
+    const sp_solver_model *model = to->model;
     memcpy(to->alive, from->alive, (size_t)model->option_slots);
     memcpy(to->beliefs, from->beliefs, (size_t)model->option_slots * sizeof(float));
     memcpy(to->messages, from->messages, (size_t)model->message_slots * sizeof(float));
@@ -87,7 +88,7 @@ void sp_sum_prices(const double *prices, int count, double *prices_before)
 
 void sp_relaxation_refresh(sp_relaxation *relaxation)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     for (const sp_vertex *node = model->nodes; node < model->nodes + model->node_count; node++)
         for (int64_t at = node->at; at < node->at + node->width; at++)
             relaxation->costs[at] =
@@ -96,8 +97,8 @@ void sp_relaxation_refresh(sp_relaxation *relaxation)
     relaxation->effort->meter.work += model->option_slots * SP_SCALAR_WORK;
 }
 
-void sp_add_priced_usage(const sp_kernels *kernels, const sp_model *model, const sp_vertex *node,
-                         const double *prices_before, float *costs)
+void sp_add_priced_usage(const sp_kernels *kernels, const sp_solver_model *model,
+                         const sp_vertex *node, const double *prices_before, float *costs)
 {
     for (int s = node->first_span; s < node->end_span; s++) {
         const sp_occupancy *span = &model->spans[s];
@@ -109,7 +110,7 @@ void sp_add_priced_usage(const sp_kernels *kernels, const sp_model *model, const
 
 const float *sp_relaxation_belief(sp_relaxation *relaxation, int i)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     const sp_vertex *node = &model->nodes[i];
     const sp_kernels *kernels = relaxation->effort->kernels;
     float *belief = relaxation->beliefs + node->at;
@@ -160,7 +161,7 @@ static void extrapolate(sp_relaxation *relaxation, const sp_vertex *node)
 
 void sp_relaxation_visit(sp_relaxation *relaxation, int i, bool forward)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     const sp_vertex *node = &model->nodes[i];
     if (forward && node->later_arc < node->end_arc && relaxation->momentum > 0)
         extrapolate(relaxation, node);
@@ -180,6 +181,9 @@ void sp_relaxation_visit(sp_relaxation *relaxation, int i, bool forward)
         if (relaxation->fixed[arc->to] >= 0)
             continue;
         const int width = model->nodes[arc->to].width;
+        for (int ahead = 0; ahead < arc->upcoming_count; ahead += SP_LANES)
+            __builtin_prefetch(arc->upcoming + ahead);
+        __builtin_prefetch(relaxation->messages + arc->outbox, 1);
         effort->kernels->pass(&passing, relaxation->messages + arc->inbox, arc->rows,
                               relaxation->messages + arc->outbox, width);
         effort->meter.work += (int64_t)node->options * width + SP_VISIT_WORK;
@@ -188,7 +192,7 @@ void sp_relaxation_visit(sp_relaxation *relaxation, int i, bool forward)
 
 void sp_relaxation_fix(sp_relaxation *relaxation, int i, int option)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     const sp_vertex *node = &model->nodes[i];
     const float ceiling = 16 * message_ceiling(relaxation);
     relaxation->fixed[i] = option;

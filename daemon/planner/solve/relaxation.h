@@ -8,7 +8,7 @@
 typedef struct sp_pricer sp_pricer;
 
 typedef struct sp_relaxation {
-    const sp_model *model;
+    const sp_solver_model *model;
     sp_effort *effort;
     bool *alive;    /* per option */
     float *costs;   /* per option; SP_FLOAT_ABSENT unless alive */
@@ -27,7 +27,8 @@ typedef struct sp_relaxation {
     sp_pricer *pricer;
 } sp_relaxation;
 
-sp_relaxation *sp_relaxation_create(sp_arena *arena, const sp_model *model, sp_effort *effort);
+sp_relaxation *sp_relaxation_create(sp_arena *arena, const sp_solver_model *model,
+                                    sp_effort *effort);
 /* Takes over the state of another relaxation of the same model, in which nothing is fixed. */
 void sp_relaxation_copy(sp_relaxation *to, const sp_relaxation *from);
 /* To be called after changing `alive` or `prices`. */
@@ -48,8 +49,8 @@ void sp_relaxation_anneal(sp_relaxation *relaxation, double hot, double cold, in
 double sp_relaxation_heat(const sp_relaxation *relaxation, int node);
 
 /* What the node's options cost at the given running sums of prices. */
-void sp_add_priced_usage(const sp_kernels *kernels, const sp_model *model, const sp_vertex *node,
-                         const double *prices_before, float *costs);
+void sp_add_priced_usage(const sp_kernels *kernels, const sp_solver_model *model,
+                         const sp_vertex *node, const double *prices_before, float *costs);
 void sp_sum_prices(const double *prices, int count, double *prices_before);
 
 /* 2^x and its inverse, to three digits and the same on every processor. */

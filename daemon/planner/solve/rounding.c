@@ -20,7 +20,7 @@ typedef struct candidate {
 
 typedef struct rounding {
     sp_relaxation *relaxation;
-    const sp_model *model;
+    const sp_solver_model *model;
     int64_t *headroom; /* under the fixed nodes alone */
     int64_t tightest;  /* at most the least headroom */
     float *stakes;     /* per node: about what its edges cost when it is at odds with them */
@@ -32,7 +32,7 @@ typedef struct rounding {
 
 static float *find_stakes(sp_arena *arena, const sp_relaxation *relaxation)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     float *stakes = SP_NEW(arena, float, model->node_count);
     for (int i = 0; i < model->node_count; i++) {
         double sum = 0;
@@ -76,7 +76,7 @@ static int compare_candidates(const void *left, const void *right)
 /* Marks up to `wanted` free nodes as due, no two of them neighbours. Returns how many. */
 static int pick_nodes(rounding *r, int round, int wanted)
 {
-    const sp_model *model = r->model;
+    const sp_solver_model *model = r->model;
     int count = 0, picked = 0;
     for (int i = 0; i < model->node_count; i++)
         if (r->relaxation->fixed[i] < 0)
@@ -164,7 +164,7 @@ static void fix_due_nodes(rounding *r)
 
 bool sp_round(sp_arena *arena, sp_relaxation *relaxation, int rounds)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     const int count = model->node_count;
     sp_arena *scratch = sp_arena_child(arena);
     rounding r = {relaxation,

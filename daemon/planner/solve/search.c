@@ -54,7 +54,7 @@ typedef struct lane {
 } lane;
 
 struct sp_search {
-    const sp_model *model;
+    const sp_solver_model *model;
     const sp_solve_options *options;
     sp_standing standing;
     /* A dearer choice that differs from the best, and might pass it with the same care. */
@@ -77,7 +77,8 @@ static sp_effort new_effort(const sp_solve_options *options, int seed)
                        {(uint64_t)seed + 100 * (int)TUNE("SEED", 0)}};
 }
 
-sp_search *sp_search_create(sp_arena *arena, const sp_model *model, const sp_solve_options *options)
+sp_search *sp_search_create(sp_arena *arena, const sp_solver_model *model,
+                            const sp_solve_options *options)
 {
     sp_search *search = SP_NEW(arena, sp_search, 1);
     *search = (sp_search){model,
@@ -126,7 +127,7 @@ static void prove(lane *l, sp_relaxation *relaxation)
  * from below without memory; where memory makes most of the cost, that is far too low. */
 static void find_scale(lane *l, sp_relaxation *relaxation)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     for (int i = 0; i < 2 && !sp_meter_spent(&l->effort.meter); i++)
         sp_relaxation_iterate(relaxation);
     const int64_t bound = sp_prove_bound(l->arena, relaxation, cutoff_of(l), false);
@@ -171,7 +172,7 @@ static void settle(lane *l, const double *prices, double scale)
 static void round_whole(lane *l, int rounds)
 {
     sp_relaxation *trial = l->trial;
-    const sp_model *model = trial->model;
+    const sp_solver_model *model = trial->model;
     sp_arena *scratch = sp_arena_child(l->arena);
     const double *prices =
         sp_copy(scratch, trial->prices, (size_t)model->point_count, sizeof *prices);

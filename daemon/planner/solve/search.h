@@ -14,7 +14,7 @@ typedef struct sp_standing {
     bool interrupted;
 } sp_standing;
 
-sp_search *sp_search_create(sp_arena *arena, const sp_model *model,
+sp_search *sp_search_create(sp_arena *arena, const sp_solver_model *model,
                             const sp_solve_options *options);
 
 /* Gives the search a choice to work from. It need not be feasible. */

@@ -90,7 +90,7 @@ static bool try_narrow(solving *s)
 
 static bool run_search(solving *s, const sp_reduced *reduced, int64_t budget, sp_error *error)
 {
-    const sp_model *model = reduced->model;
+    const sp_solver_model *model = reduced->model;
     sp_search *search = sp_search_create(s->scratch, model, s->options);
     if (s->best.feasible)
         sp_search_hint(search, sp_reduced_project(s->scratch, reduced, s->choice));
@@ -122,7 +122,7 @@ static bool reduce_and_search(solving *s, sp_error *error)
     const int64_t budget = s->options->work_budget > 0 ? s->options->work_budget : INT64_MAX / 2;
     sp_meter meter = {&s->options->stop, .limit = budget};
     sp_arena *imported = sp_arena_child(s->scratch);
-    const sp_model *model = sp_model_import(imported, s->problem, &meter);
+    const sp_solver_model *model = sp_model_import(imported, s->problem, &meter);
     if (sp_meter_cancelled(&meter))
         return true;
     sp_reduced reduced;

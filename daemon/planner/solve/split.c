@@ -12,7 +12,7 @@ static const float UNLIKELY = 0.01F;
 
 typedef struct survey {
     const sp_relaxation *relaxation;
-    const sp_model *model;
+    const sp_solver_model *model;
     float *odds;      /* per option */
     double *tensions; /* per node */
     float *priced;    /* of the node last looked at */
@@ -102,7 +102,7 @@ static const bool *part_options(sp_arena *arena, const survey *s, int i)
 
 sp_split sp_choose_split(sp_arena *arena, const sp_relaxation *relaxation, double gap)
 {
-    const sp_model *model = relaxation->model;
+    const sp_solver_model *model = relaxation->model;
     sp_meter *meter = &relaxation->effort->meter;
     sp_arena *scratch = sp_arena_child(arena);
     survey s = {relaxation, model, SP_NEW(scratch, float, model->option_slots),

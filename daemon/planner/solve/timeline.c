@@ -19,7 +19,7 @@ typedef struct point_summary {
 
 typedef struct builder {
     sp_arena *scratch;
-    sp_model *model;
+    sp_solver_model *model;
     point_summary *points;
     SP_LIST(sp_claim) pieces; /* by node and point; disjoint; the least usage is 0 */
     int64_t *running, *before;
@@ -99,7 +99,7 @@ static void add_node(builder *b, int node, event *events, int count)
 static const int *keep_points(sp_arena *arena, builder *b, const int64_t *capacity, int count,
                               int *rank)
 {
-    sp_model *model = b->model;
+    sp_solver_model *model = b->model;
     int *origin = SP_NEW(b->scratch, int, count);
     int64_t *left = SP_NEW(b->scratch, int64_t, count);
     int64_t least = 0, most = 0;
@@ -124,7 +124,7 @@ static const int *keep_points(sp_arena *arena, builder *b, const int64_t *capaci
 
 static void keep_spans(sp_arena *arena, builder *b, const int *rank)
 {
-    sp_model *model = b->model;
+    sp_solver_model *model = b->model;
     model->spans = SP_NEW(arena, sp_occupancy, b->pieces.count);
     for (int i = 0, p = 0; i < model->node_count; i++) {
         sp_vertex *node = &model->nodes[i];
@@ -146,7 +146,7 @@ static void keep_spans(sp_arena *arena, builder *b, const int *rank)
     }
 }
 
-const int *sp_timeline_build(sp_arena *arena, sp_arena *scratch, sp_model *model,
+const int *sp_timeline_build(sp_arena *arena, sp_arena *scratch, sp_solver_model *model,
                              const sp_claim *claims, int claim_count, const int64_t *capacity,
                              int point_count, sp_meter *meter)
 {

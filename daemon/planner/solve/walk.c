@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-sp_walk *sp_walk_create(sp_arena *arena, const sp_model *model, sp_effort *effort)
+sp_walk *sp_walk_create(sp_arena *arena, const sp_solver_model *model, sp_effort *effort)
 {
     const int nodes = model->node_count, points = model->point_count;
     sp_walk *walk = SP_NEW(arena, sp_walk, 1);
@@ -45,7 +45,7 @@ void sp_walk_refresh(sp_walk *walk)
 
 void sp_walk_start(sp_walk *walk, const int *choice)
 {
-    const sp_model *model = walk->model;
+    const sp_solver_model *model = walk->model;
     memmove(walk->choice, choice, (size_t)model->node_count * sizeof *choice);
     walk->cost = sp_model_cost(model, choice);
     sp_model_headroom(model, choice, walk->headroom);
@@ -62,12 +62,12 @@ bool sp_walk_feasible(const sp_walk *walk)
     return walk->cost < SP_FORBIDDEN;
 }
 
-sp_incumbent sp_incumbent_create(sp_arena *arena, const sp_model *model)
+sp_incumbent sp_incumbent_create(sp_arena *arena, const sp_solver_model *model)
 {
     return (sp_incumbent){SP_NEW(arena, int, model->node_count), SP_FORBIDDEN};
 }
 
-void sp_incumbent_copy(sp_incumbent *to, const sp_incumbent *from, const sp_model *model)
+void sp_incumbent_copy(sp_incumbent *to, const sp_incumbent *from, const sp_solver_model *model)
 {
     to->cost = from->cost;
     memcpy(to->choice, from->choice, (size_t)model->node_count * sizeof(int));
@@ -108,7 +108,7 @@ static void weigh_usage(const sp_walk *walk, piece *p, int i)
 
 static piece find_piece(sp_walk *walk, const int *other, int seed)
 {
-    const sp_model *model = walk->model;
+    const sp_solver_model *model = walk->model;
     const int *choice = walk->choice;
     piece p = {other, walk->members, 1, .first = model->point_count};
     walk->members[0] = seed;

@@ -8,7 +8,7 @@
  * `rewards[t]` for each unit of headroom. Rewards let it free memory where that is cheap, to spend
  * it later where it saves more. */
 typedef struct sp_walk {
-    const sp_model *model;
+    const sp_solver_model *model;
     sp_effort *effort;
     int *choice;
     sp_wide cost;
@@ -30,11 +30,11 @@ typedef struct sp_incumbent {
     int64_t cost; /* SP_FORBIDDEN while there is none */
 } sp_incumbent;
 
-sp_incumbent sp_incumbent_create(sp_arena *arena, const sp_model *model);
-void sp_incumbent_copy(sp_incumbent *to, const sp_incumbent *from, const sp_model *model);
+sp_incumbent sp_incumbent_create(sp_arena *arena, const sp_solver_model *model);
+void sp_incumbent_copy(sp_incumbent *to, const sp_incumbent *from, const sp_solver_model *model);
 void sp_incumbent_offer(sp_incumbent *incumbent, const sp_walk *walk);
 
-sp_walk *sp_walk_create(sp_arena *arena, const sp_model *model, sp_effort *effort);
+sp_walk *sp_walk_create(sp_arena *arena, const sp_solver_model *model, sp_effort *effort);
 void sp_walk_start(sp_walk *walk, const int *choice);
 bool sp_walk_feasible(const sp_walk *walk);
 

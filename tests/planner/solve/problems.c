@@ -99,6 +99,21 @@ sp_problem random_problem(sp_arena *arena, sp_random *random, problem_shape shap
     return problem;
 }
 
+sp_problem small_problem(sp_arena *arena, int seed)
+{
+    static const int64_t most_costs[] = {3, 1000, INT64_C(1) << 40, SP_FORBIDDEN / 400};
+    static const double forbidden[] = {0, 0, 0.05, 0.2};
+    sp_random random = {(uint64_t)seed};
+    problem_shape shape = {.nodes = 1 + sp_random_below(&random, 10), .reach = 9};
+    shape.most_options = shape.nodes < 4 ? 20 : shape.nodes < 8 ? 6 : 4;
+    shape.edges_per_node = 3 * sp_random_unit(&random);
+    shape.most_cost = most_costs[sp_random_below(&random, SP_COUNT_OF(most_costs))];
+    shape.forbidden = forbidden[sp_random_below(&random, SP_COUNT_OF(forbidden))];
+    shape.one_to_one = 0.3 * sp_random_below(&random, 2);
+    shape.limit_share = sp_random_unit(&random);
+    return random_problem(arena, &random, shape);
+}
+
 int64_t plain_cost(const sp_problem *problem, const int *choice)
 {
     int64_t cost = 0;
@@ -145,8 +160,10 @@ exhaustive_answer search_exhaustively(sp_arena *arena, const sp_problem *problem
         if (cost >= answer.cost)
             continue;
         const int64_t peak = plain_peak(problem, choice);
-        if (peak <= problem->usage_limit)
+        if (peak <= problem->usage_limit) {
             answer.cost = cost;
+            answer.choice = sp_copy(arena, choice, (size_t)problem->node_count, sizeof *choice);
+        }
         if (answer.least_peak < 0 || peak < answer.least_peak)
             answer.least_peak = peak;
     } while (next_choice(problem, choice));

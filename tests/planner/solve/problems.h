@@ -17,9 +17,13 @@ typedef struct problem_shape {
 /* With self-loops, parallel edges, shared matrices, empty holds and several holds to a node. */
 sp_problem random_problem(sp_arena *arena, sp_random *random, problem_shape shape);
 
+/* Of every kind, and small enough for exhaustive search. */
+sp_problem small_problem(sp_arena *arena, int seed);
+
 typedef struct exhaustive_answer {
     int64_t cost;       /* SP_FORBIDDEN if nothing is feasible */
     int64_t least_peak; /* then, among the allowed choices; -1 if there is none */
+    const int *choice;  /* of that cost */
 } exhaustive_answer;
 
 /* These share no code with the solver. */
