@@ -21,7 +21,6 @@ H100 = SimpleNamespace(
 )
 PRETENDED = {
     "device_count": 8,
-    "current_device": 0,
     "get_device_name": H100.name,
     "get_device_capability": (H100.major, H100.minor),
     "get_device_properties": H100,
@@ -74,6 +73,9 @@ if __name__ == "__main__":
     with contextlib.ExitStack() as stack:
         for name, answer in PRETENDED.items():
             stack.enter_context(mock.patch(f"torch.cuda.{name}", lambda *_, a=answer, **__: a))
+        stack.enter_context(
+            mock.patch("torch.cpu.get_device_name", lambda *_: H100.name, create=True)
+        )
         seconds = measure()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     print(json.dumps({"seconds": seconds, "peak_bytes": peak}))

@@ -112,29 +112,61 @@ static part *price_parts(sp_arena *arena, const sp_problem *problem, int *parent
     return parts;
 }
 
-/* `changes` is zero before and after. */
-static bool take_if_it_fits(const part *taken, const int *a, const int *b, double limit,
-                            int time_count, double **usage, double **spare, double *changes)
+/* The usage of the blend so far. */
+typedef struct ledger {
+    const int *a, *b;
+    double limit;
+    int time_count;
+    double *usage, *spare;
+    double *changes; /* zero between calls */
+} ledger;
+
+static bool take_if_they_fit(ledger *l, const part *parts, size_t count)
 {
-    for (int h = 0; h < taken->holds.count; h++) {
-        const sp_problem_hold *hold = taken->holds.items[h];
-        changes[hold->start] += hold_change(hold, a, b);
-        changes[hold->end] -= hold_change(hold, a, b);
-    }
-    double change = 0, *next = *spare;
+    for (const part *taken = parts; taken < parts + count; taken++)
+        for (int h = 0; h < taken->holds.count; h++) {
+            const sp_problem_hold *hold = taken->holds.items[h];
+            l->changes[hold->start] += hold_change(hold, l->a, l->b);
+            l->changes[hold->end] -= hold_change(hold, l->a, l->b);
+        }
+    double change = 0, *next = l->spare;
     bool fits = true;
-    for (int time = 0; time < time_count; time++) {
-        change += changes[time];
-        changes[time] = 0;
-        next[time] = (*usage)[time] + change;
-        fits &= next[time] <= limit;
+    for (int time = 0; time < l->time_count; time++) {
+        change += l->changes[time];
+        l->changes[time] = 0;
+        next[time] = l->usage[time] + change;
+        fits &= next[time] <= l->limit;
     }
-    changes[time_count] = 0;
+    l->changes[l->time_count] = 0;
     if (fits) {
-        *spare = *usage;
-        *usage = next;
+        l->spare = l->usage;
+        l->usage = next;
     }
     return fits;
+}
+
+/* In order, and many at a time while they fit, since each try walks the whole step. */
+static bool take_parts(ledger *l, const part *parts, size_t count, int tightest_time,
+                       bool *is_taken)
+{
+    bool any = false;
+    size_t stride = count;
+    for (size_t p = 0, misses = 0; p < count && misses < MISSES_BEFORE_GIVING_UP;) {
+        stride = stride < count - p ? stride : count - p;
+        if (stride == 1 && l->usage[tightest_time] + parts[p].usage > l->limit) {
+            p++;
+        } else if (take_if_they_fit(l, parts + p, stride)) {
+            for (const size_t end = p + stride; p < end; p++)
+                any = is_taken[parts[p].root] = true;
+            stride *= 2;
+        } else if (stride > 1) {
+            stride /= 2;
+        } else {
+            p++;
+            misses++;
+        }
+    }
+    return any;
 }
 
 const int *sp_blend_parts(sp_arena *arena, const sp_problem *problem, int time_count,
@@ -149,19 +181,15 @@ const int *sp_blend_parts(sp_arena *arena, const sp_problem *problem, int time_c
             parts[count++] = parts[n];
     qsort(parts, count, sizeof *parts, compare_parts);
 
-    const double limit = (double)problem->usage_limit;
-    double *usage = sp_copy(arena, fitting->usage, (size_t)time_count, sizeof *usage);
-    double *spare = SP_NEW(arena, double, time_count);
-    double *changes = SP_NEW(arena, double, time_count + 1);
-    bool *is_taken = SP_NEW(arena, bool, problem->node_count), any = false;
-    for (size_t p = 0, misses = 0; p < count && misses < MISSES_BEFORE_GIVING_UP; p++) {
-        if (usage[other->peak_time] + parts[p].usage > limit)
-            continue;
-        is_taken[parts[p].root] =
-            take_if_it_fits(&parts[p], a, b, limit, time_count, &usage, &spare, changes);
-        any |= is_taken[parts[p].root];
-        misses += !is_taken[parts[p].root];
-    }
+    ledger l = {a,
+                b,
+                (double)problem->usage_limit,
+                time_count,
+                sp_copy(arena, fitting->usage, (size_t)time_count, sizeof(double)),
+                SP_NEW(arena, double, time_count),
+                SP_NEW(arena, double, time_count + 1)};
+    bool *is_taken = SP_NEW(arena, bool, problem->node_count);
+    const bool any = take_parts(&l, parts, count, other->peak_time, is_taken);
     int *blend = any ? SP_NEW(arena, int, problem->node_count) : NULL;
     for (int n = 0; blend && n < problem->node_count; n++)
         blend[n] = is_taken[root_of(parents, n)] ? b[n] : a[n];
