@@ -145,7 +145,7 @@ static int first_gradient_time(const accountant *a, int v)
 static void hold_parameter_copy(accountant *a, int v, holder copy)
 {
     const sp_value_flow *flow = &a->space->flow->values[v];
-    const sp_reader *first = flow->readers.items, *last = first + flow->readers.count - 1;
+    const sp_reader *first = flow->readers.items;
     const int bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
     const int64_t *copied =
         bytes_by_option(a, copy, bytes, false, 1 << SP_COPIED | 1 << SP_COPIED_TWICE);
@@ -154,21 +154,24 @@ static void hold_parameter_copy(accountant *a, int v, holder copy)
          SP_TEMPORARIES, SP_EITHER_WAY, copied);
     if (!sp_backward_reads_parameter(a->space, v))
         return;
-    int again = a->next_parameter_reader[flow->forward_end - 1];
-    const int block = last->kind == SP_READ_BY_NODE
-                          ? variable_of(a, a->space->op_variables[last->index])->block
-                          : -1;
+    const int again = sp_max(backward_time(a, a->next_parameter_reader[flow->forward_end - 1]),
+                             flow->forward_end);
+    /* A block that runs again needs all its parameters from the start of its backward. */
+    const sp_tensor_link *link =
+        &a->space->links.items[a->space->paths[v].last_links[flow->readers.count - 1]];
+    const int block = variable_of(a, link->to)->block;
     if (block >= 0)
-        again = sp_max(again, a->space->flow->block_last[block]);
-    again = sp_max(backward_time(a, again), flow->forward_end);
+        hold(a, link->to, (sp_span){backward_time(a, a->space->flow->block_last[block]), again},
+             SP_TEMPORARIES, SP_IF_RECOMPUTED,
+             bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
     hold(a, copy.variable, (sp_span){flow->forward_end, again}, SP_TEMPORARIES, SP_EITHER_WAY,
          bytes_by_option(a, copy, bytes, false, 1 << SP_COPIED));
     hold(a, copy.variable, (sp_span){again, backward_time(a, first->time) + 1}, SP_TEMPORARIES,
          SP_EITHER_WAY, copied);
 }
 
-/* The gradient of a gathered parameter is reduced while the parameter before it is in use, with a
- * buffer for what leaves and one for what arrives. */
+/* A gradient is reduced while the parameter before it is in use. An all-reduce works on a copy; a
+ * reduce-scatter has a buffer for what leaves and one for what arrives. */
 static void hold_reduction_buffers(accountant *a, int v, holder copy)
 {
     const sp_options *options = variable_of(a, copy.variable)->options;
@@ -180,11 +183,13 @@ static void hold_reduction_buffers(accountant *a, int v, holder copy)
         for (int o = 0; o < options->count; o++) {
             const sp_placed *gradient = copy.ports[o].gradient;
             const sp_axis_set axes = gradient ? sp_layout_axes(&gradient->layout, SP_PARTIAL) : 0;
-            if (!axes || sp_option_mode(options, o) == SP_NOT_COPIED)
+            if (!axes)
                 continue;
             const int64_t whole =
                 sp_min(sp_saturating_mul(gradient->elements, element_bytes), MOST_BYTES);
-            bytes[o] = 2 * (whole - whole / a->space->network.group[axes].size);
+            bytes[o] = sp_option_mode(options, o) == SP_NOT_COPIED
+                           ? whole
+                           : 2 * (whole - whole / a->space->network.group[axes].size);
         }
     }
     const int time = a->space->flow->values[v].readers.items[0].time;

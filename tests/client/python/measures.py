@@ -53,7 +53,7 @@ def local_bytes(tree):
 
 
 def peak_bytes(model, batch):
-    """The most that the allocator holds in a step with AdamW, the batch included."""
+    """The most that the allocator holds in a step with AdamW. The caller's batch is not in it."""
     # On local tensors, which takes the same memory and saves DTensor's slow first dispatch.
     shards = [local(parameter).detach() for parameter in model.parameters()]
     optimizer = torch.optim.AdamW(shards)
@@ -69,7 +69,7 @@ def peak_bytes(model, batch):
         model.zero_grad()
 
     step()
-    held = local_bytes([*model.parameters(), *model.buffers(), *optimizer.state.values(), batch])
+    held = local_bytes([*model.parameters(), *model.buffers(), *optimizer.state.values()])
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         step()
     events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
