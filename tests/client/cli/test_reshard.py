@@ -25,9 +25,9 @@ from checkpoints import (
 )
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
-from support.programs import BUILD_DIR, wait_until
 
 from client.python.ranks import Ranks
+from support.programs import BUILD_DIR, wait_until
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16),
