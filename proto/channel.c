@@ -158,7 +158,7 @@ sp_channel *sp_channel_open(const char *address, sp_error *error)
         return NULL;
     }
     *channel = (sp_channel){.arena = arena, .address = address};
-    grpc_init();
+    sp_core_start();
     if (sp_guard(connect_channel, channel, error))
         return channel;
     sp_channel_close(channel);
@@ -172,7 +172,6 @@ void sp_channel_close(sp_channel *channel)
     if (channel->core)
         grpc_channel_destroy(channel->core);
     sp_arena_destroy(channel->arena);
-    grpc_shutdown();
 }
 
 static grpc_call *create_call(sp_channel *channel, grpc_completion_queue *queue, const char *method)

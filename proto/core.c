@@ -1,8 +1,15 @@
 #include "proto/core.h"
 
 #include <grpc/byte_buffer_reader.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+
+void sp_core_start(void)
+{
+    static pthread_once_t started = PTHREAD_ONCE_INIT;
+    pthread_once(&started, grpc_init);
+}
 
 static void release_packet(void *packet)
 {

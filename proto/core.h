@@ -13,6 +13,10 @@
 #define SP_CONTAINER_OF(pointer, type, member)                                                     \
     ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 
+/* Starts gRPC for the rest of the process. We never call grpc_shutdown: after a large write it
+ * waits out a poller's 10 seconds. */
+void sp_core_start(void);
+
 /* The tag of a batch. `done` runs on the loop. */
 typedef struct sp_completion {
     void (*done)(struct sp_completion *completion);

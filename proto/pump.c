@@ -41,7 +41,6 @@ static void free_pump(uv_handle_t *wake)
 {
     sp_pump *pump = wake->data;
     grpc_completion_queue_destroy(pump->queue);
-    grpc_shutdown();
     pthread_mutex_destroy(&pump->lock);
     free(pump);
 }
@@ -74,7 +73,7 @@ sp_pump *sp_pump_create(uv_loop_t *loop, sp_error *error)
         sp_error_set(error, SP_EXHAUSTED, "out of memory");
         return NULL;
     }
-    grpc_init();
+    sp_core_start();
     pump->wake.data = pump;
     pump->last = &pump->first;
     pump->queue = grpc_completion_queue_create_for_next(NULL);

@@ -33,12 +33,10 @@ static int report(const sp_cli *cli, const sp_error *error)
     return EXIT_USAGE;
 }
 
-/* The channel is left to the process's end: gRPC's orderly shutdown takes longer than a cache hit.
- */
 int main(int argc, char **argv)
 {
     (void)argc;
-    static sp_cli cli;
+    static sp_cli cli; /* it lasts, with its arena and channel, until the process ends */
     cli = (sp_cli){sp_arena_create(0), argv + 1};
     sp_error error = {SP_EXHAUSTED, "out of memory"};
     return cli.arena && sp_guard(run, &cli, &error) ? EXIT_SUCCESS : report(&cli, &error);

@@ -16,6 +16,8 @@ enum {
     MEMORY_BYTES = 64 << 20,
     MAX_UNSAVED_BYTES = 16 << 20,
     FILTER_BITS = 1 << 23,
+    PRELOADED_ENTRIES = 1 << 14,
+    PRELOADED_BYTES = 512,
     LONGEST_SUMMARY = 200,
     WRITE_DELAY_NS = 250 * 1000 * 1000,
 };
@@ -110,7 +112,7 @@ static void count_unsaved(sp_cache *cache, resident *entry, bool unsaved)
     cache->unsaved_bytes[entry->blob.kind] += change * (int64_t)entry->contents->length;
 }
 
-typedef enum origin { UNSAVED, JUST_WRITTEN, JUST_READ } origin;
+typedef enum origin { UNSAVED, UNCHANGED, JUST_READ } origin;
 
 /* Returns whether so much is unsaved that the caller should write it. */
 static bool remember(sp_cache *cache, const sp_blob *blob, sp_packet *contents, origin state)
@@ -131,7 +133,7 @@ static bool remember(sp_cache *cache, const sp_blob *blob, sp_packet *contents, 
     if (old)
         forget(cache, old);
     count_unsaved(cache, entry, state == UNSAVED);
-    if (state != JUST_WRITTEN)
+    if (state != UNCHANGED)
         make_pending(cache, entry);
     const int64_t room = sp_min(cache->limit_bytes, MEMORY_BYTES) - weight_of(entry);
     if (room >= 0) {
@@ -171,21 +173,45 @@ static void on_added(void *context, const sp_blob *blob)
     pthread_mutex_unlock(&cache->lock);
 }
 
-static bool note_stored(void *cache, const sp_entry *entry, sp_error *error)
+/* The most recently used of the small meta entries: from the disk, one would cost more to read than
+ * to compute. */
+typedef struct warm_start {
+    sp_cache *cache;
+    int count;
+    sp_digest keys[PRELOADED_ENTRIES];
+} warm_start;
+
+static bool note_stored(void *context, const sp_entry *entry, sp_error *error)
 {
     (void)error;
-    on_added(cache, &entry->blob);
+    warm_start *start = context;
+    on_added(start->cache, &entry->blob);
+    if (start->count < PRELOADED_ENTRIES && entry->blob.contents.length <= PRELOADED_BYTES)
+        start->keys[start->count++] = entry->blob.key;
     return true;
 }
 
-static bool fill_filter(sp_store *store, void *context, sp_error *error)
+static bool preload(void *cache, const sp_entry *entry, sp_error *error)
 {
-    sp_cache *cache = context;
-    const bool filled = sp_store_list(store, 1U << SP_BLOB_META, note_stored, cache, error);
-    pthread_mutex_lock(&cache->lock);
-    cache->filter_is_filled = filled;
-    pthread_mutex_unlock(&cache->lock);
-    return filled;
+    (void)error;
+    sp_packet *contents = sp_packet_of_parts(&entry->blob.contents, 1);
+    if (contents)
+        remember(cache, &entry->blob, contents, UNCHANGED);
+    sp_packet_release(contents);
+    return true;
+}
+
+static bool warm_up(sp_store *store, void *context, sp_error *error)
+{
+    warm_start *start = context;
+    if (!sp_store_list(store, 1U << SP_BLOB_META, note_stored, start, error))
+        return false;
+    pthread_mutex_lock(&start->cache->lock);
+    start->cache->filter_is_filled = true;
+    pthread_mutex_unlock(&start->cache->lock);
+    while (start->count)
+        sp_store_get(store, &start->keys[--start->count], preload, start->cache, error);
+    return true;
 }
 
 static void on_warning(void *context, const char *message)
@@ -275,8 +301,13 @@ static bool wait_for_batch(sp_cache *cache)
 
 static void *write_behind(void *cache)
 {
-    sp_error ignored; /* every miss then asks the store */
-    sp_cache_with_store(cache, fill_filter, cache, &ignored);
+    sp_error ignored; /* without the filter, every miss asks the store */
+    warm_start *start = calloc(1, sizeof *start);
+    if (start) {
+        start->cache = cache;
+        sp_cache_with_store(cache, warm_up, start, &ignored);
+    }
+    free(start);
     while (wait_for_batch(cache))
         flush(cache);
     return NULL;
@@ -444,7 +475,7 @@ void sp_cache_put_packet(sp_cache *cache, const sp_blob *blob, sp_packet *conten
     write_pending(cache);
     int64_t added;
     if (!sp_store_write(cache->store, &entry, 1, SP_REPLACE_EXISTING, &added, &logged) || added)
-        remember(cache, blob, contents, JUST_WRITTEN);
+        remember(cache, blob, contents, UNCHANGED);
     unlock_disk(cache);
 }
 
