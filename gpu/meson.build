@@ -1,6 +1,8 @@
 # The kernels are worth optimising even in a debug build: tests move real amounts of data.
+# With a sanitizer that takes most of a minute, and vectorises nothing.
+kernel_options = get_option('b_sanitize') == 'none' ? ['optimization=3'] : []
 cpu_kernels_lib = static_library('sp_cpu_kernels', files('kernels/cpu.c', 'kernels/cpu_reduce.c'),
-  dependencies: base_dep, gnu_symbol_visibility: 'hidden', override_options: ['optimization=3'])
+  dependencies: base_dep, gnu_symbol_visibility: 'hidden', override_options: kernel_options)
 
 # nvcc is called directly, so that C compiler options (sanitizers, warnings) never reach it.
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
