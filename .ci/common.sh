@@ -15,8 +15,8 @@ TEST_PACKAGES=("${PYTHON_PACKAGES[@]}" clang g++ iproute2 libclang-rt-14-dev ope
 LINT_PACKAGES=("${PYTHON_PACKAGES[@]}" clang-format clang-tidy git shellcheck)
 
 # For the builds with sanitizers.
-CHECKED=(-Dbuildtype=debug -Doptimization=1 -Dwerror=true -Dcuda=disabled -Db_lundef=false
-    -Dc_args=-fno-sanitize-recover=all)
+CHECKED=(-Ddebug=false -Doptimization=1 -Dwerror=true -Dcuda=disabled -Db_lundef=false
+    "-Dc_args=-g1 -fno-sanitize-recover=all")
 export UBSAN_OPTIONS=print_stacktrace=1
 
 say() {
