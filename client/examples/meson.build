@@ -1,1 +1,2 @@
 executable('plan', 'plan.c', dependencies: libshardplan_dep)
+executable('launcher', 'launcher.c', dependencies: libshardplan_dep)

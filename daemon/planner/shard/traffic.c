@@ -5,8 +5,9 @@
 
 #include <math.h>
 
-/* Small gradients are reduced together, in buckets of PyTorch's default size. */
-static const double BUCKET_BYTES = 25 << 20;
+/* Small parameters and gradients travel together, as in the runtime's buckets.py: a bucket has
+ * PyTorch's default size, or a share of what a device stores if that is less. */
+static const double BUCKET_BYTES = 25 << 20, BUCKET_SHARE = 1.0 / 8;
 
 static double elements_of(const sp_graph *graph, int v)
 {
@@ -28,10 +29,11 @@ sp_overlap sp_find_overlap(const sp_space *space)
         elements += elements_of(graph, v);
         bytes += elements_of(graph, v) * sp_dtype_bytes(graph->values[v].meta->dtype);
     }
-    overlap.bucket_bytes = fmin(bytes, BUCKET_BYTES);
+    overlap.bucket_bytes = fmin(BUCKET_SHARE * bytes, BUCKET_BYTES);
 
     /* No strategy beats the unsplit one by more than the number of devices. */
     const double devices = sp_mesh_devices(&space->network.mesh);
+    overlap.sharded_bucket_bytes = fmin(BUCKET_SHARE * bytes / devices, BUCKET_BYTES);
     const double launch = space->settings->cluster.launch_seconds;
     for (int n = 0; n < graph->node_count && elements > 0; n++) {
         const sp_strategy *unsplit =
@@ -68,6 +70,12 @@ sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
     pricing.backward = sp_prices_of(space->ports, home, reduce_bytes);
     pricing.bucket_members = fmax(1, floor(overlap->bucket_bytes / fmax(1, elements * bytes)));
     pricing.bucketed = sp_prices_of(space->ports, home, reduce_bytes * (int)pricing.bucket_members);
+    pricing.sharded_members =
+        fmax(1, floor(overlap->sharded_bucket_bytes / fmax(1, elements * bytes)));
+    pricing.sharded_forward =
+        sp_prices_of(space->ports, home, bytes * (int)pricing.sharded_members);
+    pricing.sharded_backward =
+        sp_prices_of(space->ports, home, reduce_bytes * (int)pricing.sharded_members);
     if (link->reader->time > overlap->first_reader) {
         pricing.forward_window = overlap->forward_seconds_per_element * elements;
         pricing.backward_window = overlap->backward_seconds_per_element * elements;
@@ -94,6 +102,16 @@ static double exposed(const sp_cluster *cluster, double seconds, double window)
     return seconds - cluster->overlap * fmin(seconds, window);
 }
 
+static double gradient_seconds(const sp_link_pricing *pricing, bool is_used_as_stored,
+                               const sp_placed *from, const sp_placed *to)
+{
+    if (!pricing->is_parameter)
+        return sp_price(pricing->backward, from, to);
+    if (is_used_as_stored)
+        return sp_price(pricing->bucketed, from, to) / pricing->bucket_members;
+    return sp_price(pricing->sharded_backward, from, to) / pricing->sharded_members;
+}
+
 sp_link_seconds sp_time_link(const sp_space *space, const sp_link_pricing *pricing, sp_port offered,
                              sp_port wanted, sp_copy_mode mode)
 {
@@ -101,14 +119,15 @@ sp_link_seconds sp_time_link(const sp_space *space, const sp_link_pricing *prici
         return (sp_link_seconds){INFINITY, INFINITY};
     const double microbatches = space->settings->microbatches;
     const bool has_gradient = offered.gradient && wanted.gradient;
-    const double forward = sp_price(pricing->forward, offered.layout, wanted.layout);
+    const double forward = pricing->is_parameter
+                               ? sp_price(pricing->sharded_forward, offered.layout, wanted.layout) /
+                                     pricing->sharded_members
+                               : sp_price(pricing->forward, offered.layout, wanted.layout);
     /* A parameter that is used as stored gathers its gradient over the microbatches first. */
     const bool reduces_once = pricing->is_parameter && offered.layout == wanted.layout;
-    const double backward = !has_gradient ? 0
-                            : reduces_once
-                                ? sp_price(pricing->bucketed, wanted.gradient, offered.gradient) /
-                                      pricing->bucket_members
-                                : sp_price(pricing->backward, wanted.gradient, offered.gradient);
+    const double backward =
+        has_gradient ? gradient_seconds(pricing, reduces_once, wanted.gradient, offered.gradient)
+                     : 0;
     if (!pricing->is_parameter)
         return (sp_link_seconds){microbatches * forward, microbatches * backward};
 

@@ -9,18 +9,18 @@
 typedef struct sp_overlap {
     double forward_seconds_per_element, backward_seconds_per_element;
     int first_reader; /* nothing runs before this node's parameters, or after their gradients */
-    double bucket_bytes;
+    double bucket_bytes, sharded_bucket_bytes; /* of parameters used as stored, and of others */
 } sp_overlap;
 
 sp_overlap sp_find_overlap(const sp_space *space);
 
 /* All that the seconds of a link depend on besides its ports. No padding: it is part of keys. */
 typedef struct sp_link_pricing {
-    sp_route_prices *forward, *backward, *bucketed;
+    sp_route_prices *forward, *backward, *bucketed, *sharded_forward, *sharded_backward;
     int64_t kind; /* sp_link_kind */
     int64_t is_parameter, may_copy_twice;
     int64_t cast_bytes; /* read and written for each element of a stored shard */
-    double bucket_members, forward_window, backward_window;
+    double bucket_members, sharded_members, forward_window, backward_window;
 } sp_link_pricing;
 
 sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,

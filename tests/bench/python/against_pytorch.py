@@ -1,6 +1,6 @@
 """A step under our plan beside PyTorch's DDP, FSDP2 and tensor-parallel API, on 2 processes.
 
-PYTHONPATH=client/python:tests/client/python python tests/bench/python/against_pytorch.py
+PYTHONPATH=tests/client/python:client/python python tests/bench/python/against_pytorch.py
 
 A step is forward, backward and AdamW's update. A peer that needs more memory than the case allows
 is timed but does not count.
@@ -38,10 +38,10 @@ class Case:
 
 
 CASES = {
-    "long batch": Case(width=128, hidden=512, heads=4, layers=4, batch=32, length=64),
+    "long batch": Case(width=256, hidden=1024, heads=4, layers=2, batch=32, length=64),
     "wide layers": Case(width=1024, hidden=4096, heads=16, layers=2, batch=2, length=16),
     "tight memory": Case(
-        width=384, hidden=384, heads=6, layers=8, batch=32, length=64, memory=215 << 20
+        width=384, hidden=384, heads=6, layers=6, batch=16, length=64, memory=95 << 20
     ),
 }
 
@@ -97,10 +97,14 @@ def contenders(case, **options):
 
 def race(name, rounds, **options):
     models = contenders(CASES[name], **options)
+    limited = CASES[name].memory is not None
     seconds = timing.time_steps(models, rounds, update=True)
     return {
-        contender: (statistics.median(seconds[contender]), measures.peak_bytes(*models[contender]))
-        for contender in models
+        contender: (
+            statistics.median(seconds[contender]),
+            measures.peak_bytes(*model) if limited else 0,
+        )
+        for contender, model in models.items()
     }
 
 
@@ -108,8 +112,9 @@ def report(name, results):
     limit = CASES[name].memory or float("inf")
     print(name)
     for contender, (seconds, peak) in results.items():
+        memory = f"{peak / 2**20:7.1f} MiB" if peak else ""
         note = "  over the limit" if peak > limit else ""
-        print(f"  {contender:10} {seconds * 1e3:7.1f} ms {peak / 2**20:7.1f} MiB{note}")
+        print(f"  {contender:10} {seconds * 1e3:7.1f} ms {memory}{note}")
     ours, _ = results.pop("shardplan")
     best, peer = min((seconds, peer) for peer, (seconds, peak) in results.items() if peak <= limit)
     print(f"  ours / {peer}: {ours / best:.2f}", flush=True)

@@ -1,7 +1,7 @@
 """Trains every family under every kind of plan, on both meshes and transports, and compares
 numbers and bytes. The tests run a part of this product.
 
-PYTHONPATH=client/python:tests/client/python python tests/bench/python/every_plan.py --seeds 10
+PYTHONPATH=tests/client/python:client/python python tests/bench/python/every_plan.py --seeds 10
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Predicted peak memory beside the allocator's, for every family and kind of plan.
 
-PYTHONPATH=client/python:tests/client/python python tests/bench/python/peak_memory.py
+PYTHONPATH=tests/client/python:client/python python tests/bench/python/peak_memory.py
 """
 
 import argparse

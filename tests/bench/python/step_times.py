@@ -1,6 +1,6 @@
 """Calibrates this machine, then compares how predicted and measured step times rank.
 
-PYTHONPATH=client/python:tests/client/python python tests/bench/python/step_times.py
+PYTHONPATH=tests/client/python:client/python python tests/bench/python/step_times.py
 """
 
 import argparse

@@ -10,11 +10,19 @@ from ranks import device_mesh
 from shardplan.calibrate import measure
 
 
+def _adamw(model):
+    """The tensor-parallel API leaves some parameters plain, and a fused update cannot mix them."""
+    by_type = {}
+    for parameter in model.parameters():
+        by_type.setdefault(type(parameter), []).append(parameter)
+    return torch.optim.AdamW([{"params": group} for group in by_type.values()], fused=True)
+
+
 def time_steps(models, rounds, update=False):
     """By name, the seconds of a step in each round, on the slowest rank. `models`
     holds (module, batch). They take turns, so that a change in the machine's speed hits all."""
     seconds = torch.zeros(len(models), rounds + 1, dtype=torch.float64)
-    optimizers = [torch.optim.AdamW(model.parameters()) for model, _ in models.values()]
+    optimizers = [_adamw(model) for model, _ in models.values()]
     for turn in range(rounds + 1):
         for index, (model, batch) in enumerate(models.values()):
             dist.barrier()

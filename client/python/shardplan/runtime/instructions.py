@@ -106,17 +106,17 @@ class Convert(Instruction):
 
 @dataclass(kw_only=True)
 class Prefetch(Instruction):
-    edge: ParameterEdge
+    bucket: Bucket
 
     def run(self, frame: Frame) -> None:
-        frame.flow.prefetch(self.edge)
+        frame.flow.prefetch(self.bucket)
 
 
 @dataclass(kw_only=True)
 class Fetch(Instruction):
     edge: ParameterEdge
-    # The next edge to gather, which starts when this one has arrived.
-    upcoming: ParameterEdge | None = None
+    # For a bucket's first edge: the next bucket, which starts when this one has arrived.
+    upcoming: Bucket = ()
 
     def run(self, frame: Frame) -> None:
         value = frame.slots[self.edge.slot] = frame.flow.fetch(self.edge, self.upcoming)

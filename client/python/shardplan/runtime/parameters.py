@@ -1,6 +1,7 @@
 """A parameter's way to its ops, and its gradient's way back, beside the compute.
 
-Edges from parameters are grouped into buckets in order of use. A bucket has two autograd nodes:
+Edges from parameters are grouped into buckets in order of use. One bucket is gathered while the one
+before it is in use. A bucket of gradients has two autograd nodes:
 `_StartReduction`, made just before its first use, and `_FinishReduction`, made a bucket or more
 earlier. Autograd runs the newest node first, so the backward of the ops in between runs while the
 bucket's gradients are on their way.
@@ -29,6 +30,7 @@ class ParameterEdge:
     tensor: int
     slot: int
     route: Route
+    shape: Shape
     local_shape: Shape
     dtype: torch.dtype
     requires_grad: bool
@@ -56,7 +58,8 @@ class ParameterFlow:
         self._parameters = parameters
         self._accumulation = accumulation
         self._hold = accumulation.hold
-        self._gathers: dict[ParameterEdge, Transfer] = {}
+        self._gathering: tuple[Bucket, Transfer] | None = None
+        self._gathered: dict[ParameterEdge, torch.Tensor] = {}
         self._tokens: dict[Bucket, torch.Tensor] = {}
         self._handles: dict[ParameterEdge, torch.Tensor] = {}
         self._reductions: dict[Bucket, tuple[list[ParameterEdge], Transfer]] = {}
@@ -66,20 +69,23 @@ class ParameterFlow:
     def stored(self, edge: ParameterEdge) -> torch.Tensor:
         return self._parameters[edge.tensor]._local_tensor.detach()
 
-    def start_gather(self, edge: ParameterEdge) -> Transfer:
-        source = edge.route.outbound(self.stored(edge))
-        return Transfer(self._transport, [edge.route.forward], [source])
+    def start_gather(self, bucket: Bucket) -> Transfer:
+        sources = [edge.route.outbound(self.stored(edge)) for edge in bucket]
+        return Transfer(self._transport, [edge.route.forward for edge in bucket], sources)
 
-    def prefetch(self, edge: ParameterEdge) -> None:
-        self._gathers[edge] = self.start_gather(edge)
+    def prefetch(self, bucket: Bucket) -> None:
+        self._gathering = (bucket, self.start_gather(bucket)) if bucket else None
 
-    def fetch(self, edge: ParameterEdge, upcoming: ParameterEdge | None) -> torch.Tensor:
+    def fetch(self, edge: ParameterEdge, upcoming: Bucket) -> torch.Tensor:
         handle = self._handles.pop(edge, None)
         if not edge.route.changes_values:
             return self.stored(edge) if handle is None else handle
-        gathered = self._gathers.pop(edge).finish()
-        if upcoming is not None:
+        if edge not in self._gathered:
+            assert self._gathering is not None
+            bucket, transfer = self._gathering
+            self._gathered.update(zip(bucket, transfer.finish(), strict=True))
             self.prefetch(upcoming)
+        gathered = [self._gathered.pop(edge)]
         return gathered[0] if handle is None else _Attach.apply(handle, gathered)
 
     def expect(self, bucket: Bucket) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,14 +9,13 @@ import torch
 
 from shardplan.chunking_loops import Loop, RunLoop
 from shardplan.layout import Layout, Shape
+from shardplan.runtime.buckets import Buckets
 from shardplan.runtime.call import Call, Rank
 from shardplan.runtime.instructions import (
     Compute,
     Convert,
     Fetch,
     Instruction,
-    OpenBucket,
-    Prefetch,
     RecomputedBlock,
     assign_frees,
 )
@@ -29,11 +26,6 @@ from shardplan.sizes import evaluate
 from shardplan.transport.move import Move, moves_of
 from shardplan.v1 import chunk_pb2, plan_pb2
 
-# Gradients are reduced in buckets of this size, or of this share of a rank's parameters,
-# whichever is less. A plan's peak counts each gradient's buffers, but not its wait in a bucket.
-_BUCKET_BYTES = 25 << 20
-_BUCKET_SHARE = 1 / 8
-
 
 @dataclass(frozen=True)
 class Program:
@@ -41,7 +33,7 @@ class Program:
 
     instructions: Sequence[Instruction]
     # Edges that are gathered again, in the order in which backward needs them.
-    backward_gathers: Sequence[ParameterEdge]
+    backward_gathers: Sequence[Bucket]
     draws_random_numbers: bool
 
 
@@ -68,9 +60,9 @@ def lower(plan: plan_pb2.Plan, rank: Rank) -> Program:
     kept = {operand_slot(plan, operand) for operand in _results(plan)}
     everything = [step for _, steps in blocks for step in steps]
     assign_frees(everything, kept)
-    fetches = [step for step in everything if isinstance(step, Fetch)]
-    instructions = _chain_prefetches(fetches)
-    openings = _bucket_openings(everything, _bucket_limit(plan))
+    buckets = Buckets(plan, blocks)
+    instructions = buckets.chain_prefetches()
+    openings = buckets.openings()
     for recomputed, steps in blocks:
         body: list[Instruction] = []
         for step in steps:
@@ -83,7 +75,7 @@ def lower(plan: plan_pb2.Plan, rank: Rank) -> Program:
             ]
         instructions += body
     draws = any(isinstance(step, Compute) and step.is_random for step in everything)
-    return Program(instructions, _backward_order(blocks, fetches), draws)
+    return Program(instructions, buckets.backward_gathers(), draws)
 
 
 def _results(plan: plan_pb2.Plan) -> list[plan_pb2.Operand]:
@@ -207,71 +199,12 @@ class _Lowering:
             dtype if kind.stored_dtype not in ("", kind.dtype) else None,
             getattr(torch, reduce_dtype) if reduce_dtype and backward else None,
         )
-        local_shape = Layout.parse(layout).local_shape(self._shape(tensor), self._rank.position)
+        shape = self._shape(tensor)
+        local_shape = Layout.parse(layout).local_shape(shape, self._rank.position)
         again = gather_again and route.changes_values
         if again:
             self._gathered_again.add(slot)
-        edge = ParameterEdge(tensor, slot, route, local_shape, dtype, kind.requires_grad, again)
-        return Fetch(outputs=[slot], edge=edge)
-
-
-def _chain_prefetches(fetches: Sequence[Fetch]) -> list[Instruction]:
-    """Makes each gather start the next, and returns what starts the first."""
-    gathers = [fetch for fetch in fetches if fetch.edge.route.changes_values]
-    for fetch, upcoming in itertools.pairwise(gathers):
-        fetch.upcoming = upcoming.edge
-    return [Prefetch(edge=fetch.edge) for fetch in gathers[:1]]
-
-
-def _gradient_bytes(edge: ParameterEdge) -> int:
-    """From the whole shape, since all ranks must make the same buckets."""
-    if all(move.is_local for move in edge.route.backward):
-        return 0
-    return math.prod(edge.route.backward[0].shape) * edge.dtype.itemsize
-
-
-def _bucket_limit(plan: plan_pb2.Plan) -> float:
-    kinds = (plan.types[index] for index in plan.tensors)
-    stored = sum(
-        math.prod(kind.local_shape) * getattr(torch, kind.dtype).itemsize
-        for kind in kinds
-        if kind.kind == kind.PARAMETER
-    )
-    return min(_BUCKET_BYTES, _BUCKET_SHARE * int(stored))
-
-
-def _bucket_openings(steps: Sequence[Instruction], limit: float) -> dict[ParameterEdge, OpenBucket]:
-    """By each bucket's first edge. One op's parameters share a bucket, since their gradients come
-    together. A reduction gets a bucket's time for each of its steps."""
-    buckets: list[Bucket] = []
-    filled, is_full = 0, True
-    for step in steps:
-        if isinstance(step, Compute):
-            is_full = not buckets or filled > limit
-        elif isinstance(step, Fetch) and step.edge.requires_grad:
-            if is_full:
-                buckets.append(())
-                filled, is_full = 0, False
-            buckets[-1] += (step.edge,)
-            filled += _gradient_bytes(step.edge)
-    trained = [edge for bucket in buckets for edge in bucket]
-    lead = max([1, *(sum(not move.is_local for move in edge.route.backward) for edge in trained)])
-    return {
-        bucket[0]: OpenBucket(
-            bucket=bucket, expected=buckets[index + lead if index else 0 : index + lead + 1]
+        edge = ParameterEdge(
+            tensor, slot, route, shape, local_shape, dtype, kind.requires_grad, again
         )
-        for index, bucket in enumerate(buckets)
-    }
-
-
-def _backward_order(
-    blocks: Sequence[tuple[bool, Sequence[Instruction]]], fetches: Sequence[Fetch]
-) -> list[ParameterEdge]:
-    edges = {fetch.edge.slot: fetch.edge for fetch in fetches if fetch.edge.gather_again}
-    needed = [
-        slot
-        for recomputed, steps in reversed(blocks)
-        for step in (steps if recomputed else reversed(steps))
-        for slot in step.inputs
-    ]
-    return [edges[slot] for slot in dict.fromkeys(needed) if slot in edges]
+        return Fetch(outputs=[slot], edge=edge)

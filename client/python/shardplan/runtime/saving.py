@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from shardplan.runtime.parameters import ParameterEdge, ParameterFlow
+from shardplan.runtime.parameters import Bucket, ParameterFlow
 from shardplan.transport import Transfer
 
 # A packed tensor: call it to get the tensor.
@@ -39,32 +39,54 @@ def before_backward_of(tensors: Iterable[torch.Tensor], action: Callable[[], Any
 
 
 class _SecondGather:
-    def __init__(self, flow: ParameterFlow, edge: ParameterEdge) -> None:
-        self._flow, self._edge = flow, edge
-        self._transfer: Transfer | None = None
-        self.upcoming: _SecondGather | None = None
+    """One edge's copy. It lives as long as the saved tensors that view it."""
 
-    def start(self) -> Transfer:
-        if self._transfer is None:
-            self._transfer = self._flow.start_gather(self._edge)
-        return self._transfer
+    tensor: torch.Tensor
+
+    def __init__(self, bucket: _SecondBucket) -> None:
+        self._bucket = bucket
 
     def get(self) -> torch.Tensor:
-        (gathered,) = self.start().finish()
-        upcoming, self.upcoming = self.upcoming, None
-        if upcoming is not None:
-            upcoming.start()
-        return gathered
+        self._bucket.finish()
+        return self.tensor
+
+
+class _SecondBucket:
+    def __init__(self, flow: ParameterFlow, edges: Bucket) -> None:
+        self._flow, self.edges = flow, edges
+        self._transfer: Transfer | None = None
+        self.members: list[weakref.ref[_SecondGather]] = []
+        self.upcoming: _SecondBucket | None = None
+
+    def start(self) -> None:
+        if self._transfer is None and self.members:
+            self._transfer = self._flow.start_gather(self.edges)
+
+    def finish(self) -> None:
+        self.start()
+        if self._transfer is None:
+            return
+        for member, tensor in zip(self.members, self._transfer.finish(), strict=True):
+            if (gather := member()) is not None:
+                gather.tensor = tensor
+        self._transfer, self.members = None, []
+        if self.upcoming is not None:
+            self.upcoming.start()
 
 
 class GatheredCopies:
     """Packs any view of a gathered parameter as a way to gather it again."""
 
-    def __init__(self, flow: ParameterFlow, backward_order: Sequence[ParameterEdge]) -> None:
-        self._by_slot = {edge.slot: _SecondGather(flow, edge) for edge in backward_order}
+    def __init__(self, flow: ParameterFlow, backward_order: Sequence[Bucket]) -> None:
+        self._by_slot: dict[int, _SecondGather] = {}
         self._by_storage: dict[StorageWeakRef, tuple[_SecondGather, int]] = {}
-        for gather, upcoming in itertools.pairwise(self._by_slot.values()):
-            gather.upcoming = upcoming
+        buckets = [_SecondBucket(flow, edges) for edges in backward_order]
+        for bucket, upcoming in itertools.pairwise(buckets):
+            bucket.upcoming = upcoming
+        for bucket in buckets:
+            for edge in bucket.edges:
+                gather = self._by_slot[edge.slot] = _SecondGather(bucket)
+                bucket.members.append(weakref.ref(gather))
 
     def track(self, slot: int, gathered: torch.Tensor) -> None:
         if slot in self._by_slot:

@@ -75,6 +75,8 @@ class ProcessGroupTransport(Transport):
 
     def _all_reduce(self, group: _Group, sources: list[torch.Tensor], reduction: str) -> Wait:
         size, shapes = len(group.members), [source.shape for source in sources]
+        if size == 2 and not self.uses_plain_collectives:
+            return self._swap_and_reduce(group, sources, reduction)
         flat = _flatten(sources, sources[0])
         self.bytes_sent += 2 * (size - 1) / size * flat.nbytes
         work = dist.all_reduce(flat, _REDUCE_OPS[reduction], group.handle, async_op=True)
@@ -84,6 +86,21 @@ class ProcessGroupTransport(Transport):
             if reduction == "mean":
                 flat.div_(size)
             return _unflatten(flat, shapes)
+
+        return wait
+
+    def _swap_and_reduce(self, group: _Group, sources: list[torch.Tensor], reduction: str) -> Wait:
+        """An all-reduce of two: the same bytes in one round, where gloo's ring takes several."""
+        ours, shapes = _packed(sources, sources[0]), [source.shape for source in sources]
+        theirs = torch.empty_like(ours)
+        self.bytes_sent += ours.nbytes
+        counts = [0 if member == group.own else ours.numel() for member in group.members]
+        work = dist.all_to_all_single(theirs, ours, counts, counts, group.handle, async_op=True)
+
+        def wait() -> list[torch.Tensor]:
+            work.wait()
+            _COMBINE[reduction](theirs, ours, out=theirs)
+            return _unflatten(theirs.div_(2) if reduction == "mean" else theirs, shapes)
 
         return wait
 
@@ -100,10 +117,10 @@ class ProcessGroupTransport(Transport):
 
     def _all_gather(self, group: _Group, batch: list[tuple[Schedule, torch.Tensor]]) -> Wait:
         shards = [source for _, source in batch]
-        outgoing = shards[0].reshape(-1) if len(batch) == 1 else _flatten(shards, shards[0])
+        outgoing = _packed(shards, shards[0])
         incoming = outgoing.new_empty(len(group.members) * outgoing.numel())
         self.bytes_sent += incoming.nbytes - outgoing.nbytes
-        work = dist.all_gather_into_tensor(incoming, outgoing.contiguous(), group.handle, True)
+        work = dist.all_gather_into_tensor(incoming, outgoing, group.handle, True)
         schedules = [s for s, _ in batch]
 
         def wait() -> list[torch.Tensor]:
@@ -178,9 +195,14 @@ class ProcessGroupTransport(Transport):
 def _departures(batch: list[tuple[Schedule, torch.Tensor]], members: list[int]) -> torch.Tensor:
     """What goes to these members, one after the other."""
     pieces = [take(source, s.sends[member].source) for member in members for s, source in batch]
-    if len(pieces) == 1 and pieces[0].is_contiguous():
-        return pieces[0].view(-1)
-    return _flatten(pieces, batch[0][1])
+    return _packed(pieces, batch[0][1])
+
+
+def _packed(tensors: list[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+    """For reading only: it may be the one tensor itself."""
+    if len(tensors) == 1 and tensors[0].is_contiguous():
+        return tensors[0].view(-1)
+    return _flatten(tensors, like)
 
 
 def _arrivals(
