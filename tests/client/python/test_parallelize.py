@@ -282,7 +282,7 @@ def test_frozen_and_tied_parameters(mesh, _):
 def test_torch_compile_gives_the_same_step(mesh, _):
     model, args = regressor()
     sharded = shardplan.parallelize(model, args, mesh, pins=MIXED)
-    compiled = torch.compile(sharded, backend="aot_eager")
+    compiled = torch.compile(sharded, backend="aot_eager", fullgraph=True)
     for _ in range(2):
         loss, expected = compiled(*args), model(*args)
         assert isinstance(loss, DTensor)
@@ -290,6 +290,25 @@ def test_torch_compile_gives_the_same_step(mesh, _):
         loss.backward(), expected.backward()
     assert_same_gradients(sharded, model)
     assert_same_state(sharded, model)
+    with torch.no_grad():
+        assert_close(compiled.eval()(*args), model.eval()(*args))
+
+
+@on_ranks
+def test_torch_compile_keeps_dropout_masks_and_second_gathers(mesh, _):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 12), nn.Dropout(), nn.Linear(12, 3)).double()
+    x, outcomes = batch(8)[0], []
+    sharded = shardplan.parallelize(model, (x,), mesh, baseline="fsdp", gather_again="always")
+    for module in (sharded, torch.compile(sharded, backend="aot_eager", fullgraph=True)):
+        torch.manual_seed(1)
+        before = sharded._transport.bytes_sent
+        result = module(x).to_local()
+        result.square().sum().backward()
+        sent = sharded._transport.bytes_sent - before
+        outcomes.append([sent, result, *(p.grad.to_local() for p in sharded.parameters())])
+        sharded.zero_grad()
+    torch.testing.assert_close(*outcomes)
 
 
 @torch.library.custom_op("shardplan_tests::running_sum", mutates_args=())

@@ -3,6 +3,7 @@
 import itertools
 
 import families
+import measures
 import plans
 import pytest
 
@@ -51,4 +52,20 @@ def test_three_steps_equal_the_unsharded_model(ranks, family, kind, mesh, transp
     ],
 )
 def test_saving_memory_keeps_the_numbers(ranks, family, kind, options):
-    ranks.run(train_and_compare, family, kind, (2, 2), "torch", **options)
+    summary, *_ = ranks.run(train_and_compare, family, kind, (2, 2), "torch", **options)
+    assert bool(summary["recomputed_blocks"]) == ("recompute" in options)
+
+
+def train_with_plain_collectives(family, kind):
+    model, batch = plans.sharded(family, kind, (2, 2))
+    model._transport.uses_plain_collectives = True
+    with measures.SentBytes() as sent:
+        measures.loss_of(model(**batch)).backward()
+    assert compare_training(model, (), batch, steps=1) <= 1e-9
+    return model.plan.message.traffic_bytes, sent.bytes
+
+
+@pytest.mark.parametrize("kind", ["fsdp", 7])
+def test_the_collectives_chosen_for_nccl_give_the_same_numbers_and_bytes(ranks, kind):
+    results = ranks.run(train_with_plain_collectives, "gpt2", kind)
+    assert results[0][0] == round(sum(sent for _, sent in results))
