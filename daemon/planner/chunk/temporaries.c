@@ -53,10 +53,10 @@ static int64_t bytes_as(const sp_chunk_tensor *tensor, sp_dtype dtype)
 static int64_t pointwise_bytes(const sp_program *program, const sp_chunk_step *step)
 {
     const sp_chunk_tensor *result = &program->tensors[step->outputs[0]];
-    /* Dropout's noise. */
+    /* Dropout's mask, as booleans and promoted. */
     if (has_rewrite(step->rule, SP_REWRITE_RANDOM, ~(sp_factor_set)0) &&
         !step->rule->operands[0].no_gradient)
-        return sp_tensor_bytes(result);
+        return sp_tensor_bytes(result) + sp_chunk_tensor_elements(result);
     int64_t bytes = 0;
     int read = 0;
     for (int o = 0; o < step->operand_count; o++) {
@@ -91,6 +91,23 @@ static int64_t convolution_bytes(const sp_program *program, const sp_chunk_step 
     return sp_max(operands, sp_tensor_bytes(&program->tensors[step->outputs[0]]));
 }
 
+/* One thread's tile of scores and results, and a mask whose rows are not dense. */
+static int64_t fused_attention_bytes(const sp_program *program, const sp_chunk_step *step)
+{
+    const sp_chunk_tensor *query = &program->tensors[step->operands[0]];
+    const sp_chunk_tensor *key = &program->tensors[step->operands[1]];
+    if (query->rank != 4 || key->rank != 4)
+        return 0;
+    const int64_t length = query->size[2];
+    const int64_t rows = sp_min(length, length >= 768 ? 256 : length >= 192 ? 64 : 32);
+    const int64_t columns = sp_min(key->size[2], 512) + query->size[3] + 2;
+    const int64_t tile = sp_saturating_mul(rows * sp_max(4, sp_dtype_bytes(query->dtype)), columns);
+    const sp_chunk_tensor *mask = &program->tensors[step->operands[step->operand_count - 1]];
+    const bool copied =
+        step->operand_count == 4 && mask->rank > 0 && mask->stride[mask->rank - 1] > 1;
+    return sp_saturating_add(tile, copied ? sp_tensor_bytes(mask) : 0);
+}
+
 /* The kind of kernel is told by the kinds of its factors. */
 static int64_t conversion_bytes(const sp_program *program, const sp_chunk_step *step)
 {
@@ -103,10 +120,9 @@ static int64_t conversion_bytes(const sp_program *program, const sp_chunk_step *
         needs_whole |=
             rule->factors[f].kind == SP_FACTOR_WHOLE || rule->factors[f].kind == SP_FACTOR_SYNC;
     }
-    if (rule->flops > 0)
-        return reduces && needs_whole && step->operand_count > 1 ? convolution_bytes(program, step)
-                                                                 : 0;
-    if (needs_whole)
+    if (rule->flops > 0 && needs_whole && step->operand_count > 1)
+        return reduces ? convolution_bytes(program, step) : fused_attention_bytes(program, step);
+    if (rule->flops > 0 || needs_whole)
         return 0;
     if (reduces)
         return step->operand_count == 1 ? reduction_bytes(program, step) : 0;

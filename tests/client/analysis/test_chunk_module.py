@@ -100,6 +100,7 @@ KERNELS = {
         (4, 16, 64, 64),
     ),
     "strided norm": (lambda x: F.layer_norm(x.transpose(0, 1), (128,)), (8, 64, 128)),
+    "strided mask": (lambda x: F.scaled_dot_product_attention(x, x, x, x.mT), (4, 8, 128, 128)),
     "einsum": (lambda x: torch.einsum("sic,sjd->ijcd", x, x).flatten(2), (8, 32, 8)),
 }
 
