@@ -75,7 +75,7 @@ static int length_of(const reader *r, place list)
 static int refuse(reader *r, const char *problem)
 {
     r->refused = true;
-    if (r->depth)
+    if (r->depth && r->place < LIMIT)
         return sp_fail(r->error, SP_INVALID, "%s[%d] %s", places[r->place].path,
                        length_of(r, r->place), problem);
     return sp_fail(r->error, SP_INVALID, "%s %s", places[r->place].path, problem);

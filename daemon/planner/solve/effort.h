@@ -10,15 +10,3 @@ typedef struct sp_effort {
     sp_meter meter;
     sp_random random;
 } sp_effort;
-
-double sp_tune(const char *name, double fallback);
-#define TUNE(name, fallback)                                                                       \
-    ({                                                                                             \
-        static double v_;                                                                          \
-        static int s_;                                                                             \
-        if (!s_) {                                                                                 \
-            v_ = sp_tune(name, fallback);                                                          \
-            s_ = 1;                                                                                \
-        }                                                                                          \
-        v_;                                                                                        \
-    })

@@ -224,12 +224,17 @@ void sp_relaxation_iterate(sp_relaxation *relaxation)
     relaxation->steps++;
 }
 
+void sp_relaxation_set_temperature(sp_relaxation *relaxation, double temperature)
+{
+    relaxation->temperature =
+        temperature * relaxation->scale / (double)sp_max(relaxation->model->node_count, 1);
+}
+
 void sp_relaxation_anneal(sp_relaxation *relaxation, double hot, double cold, int iterations)
 {
-    const double unit = relaxation->scale / (double)sp_max(relaxation->model->node_count, 1);
     const double halvings = sp_rough_log2(hot / cold);
     for (int i = 1; i <= iterations && !sp_meter_spent(&relaxation->effort->meter); i++) {
-        relaxation->temperature = unit * hot * sp_rough_exp2(-halvings * i / iterations);
+        sp_relaxation_set_temperature(relaxation, hot * sp_rough_exp2(-halvings * i / iterations));
         sp_relaxation_iterate(relaxation);
     }
 }

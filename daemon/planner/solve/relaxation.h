@@ -42,7 +42,9 @@ void sp_relaxation_fix(sp_relaxation *relaxation, int node, int option);
 
 /* A sweep forward, one back, and a step of the prices. */
 void sp_relaxation_iterate(sp_relaxation *relaxation);
-/* Iterates while the temperature falls geometrically. Both ends are in units of scale per node. */
+/* In units of the scale per node. */
+void sp_relaxation_set_temperature(sp_relaxation *relaxation, double temperature);
+/* Iterates while the temperature, in the same units, falls geometrically. */
 void sp_relaxation_anneal(sp_relaxation *relaxation, double hot, double cold, int iterations);
 
 /* The temperature at which the node's belief gives the odds of its options. */

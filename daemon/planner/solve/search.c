@@ -1,7 +1,7 @@
 /*           prover                                  improver
  * epoch 0   anneals the root relaxation, rounds it  anneals one of its own briefly, rounds it
- * epoch 1   anneals the root further                revisits regions of the best choice
- * later     branch and bound                        the same, or of the tree's best when stuck */
+ * epoch 1   anneals the root further                dives from the root, and rounds that
+ * later     branch and bound                        revisits regions of a choice, or dives again */
 #include "daemon/planner/solve/search.h"
 
 #include "base/checked.h"
@@ -11,17 +11,19 @@
 #include "daemon/planner/solve/polish.h"
 #include "daemon/planner/solve/region.h"
 #include "daemon/planner/solve/rounding.h"
+#include "daemon/planner/solve/split.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
 enum { PROVER, IMPROVER };
 enum { FIRST_EPOCH, DEEPENING_EPOCH };
+typedef enum task { START_AFRESH, IMPROVE_BEST, CHALLENGE } task;
 
 /* Lengths, in the work of one sweep over the model. */
 enum { EPOCH_SWEEPS = 220, SPELL_SWEEPS = 100, SWEEPS_PER_ITERATION = 2 };
 enum { POLISH_SWEEPS = 6, SMALLEST_REGION = 30, REGION_OCTAVES = 6 };
+enum { SHALLOWEST_DIVE = 4, DIVE_DEPTHS = 3, ROUNDS_AFTER_DIVE = 12 };
 /* Epochs lengthen as the search goes on, so that a small model's lanes seldom wait. */
 static const int64_t LONG_EPOCH_WORK = 500000000;
 
@@ -33,7 +35,8 @@ typedef struct schedule {
 static const schedule FIRST_SCHEDULES[] = {
     [PROVER] = {1, 0.02, 60, 16}, [IMPROVER] = {1, 0.02, 42, 24}};
 static const schedule DEEPENING = {0.07, 0.003, 120};
-static const double ANNEALING_MOMENTUM = 0.9, ROUNDING_MOMENTUM = 0.3, ROUNDING_TEMPERATURE = 0.01;
+static const double ANNEALING_MOMENTUM = 0.9, DIVING_MOMENTUM = 0.8, ROUNDING_MOMENTUM = 0.3,
+                    ROUNDING_TEMPERATURE = 0.01;
 /* An epoch that closes less than this share of the gap has not got far. */
 static const double STUCK = 0.01;
 /* Good choices cost far less than typical ones, but seldom less than this share. */
@@ -59,7 +62,7 @@ struct sp_search {
     sp_standing standing;
     /* A dearer choice that differs from the best, and might pass it with the same care. */
     sp_incumbent challenger;
-    bool challenging; /* the improver has the challenger in this epoch */
+    task task; /* the improver's, in this epoch */
     int64_t cutoff;
     int epoch;
     sp_effort effort;
@@ -72,9 +75,7 @@ static sp_effort new_effort(const sp_solve_options *options, int seed)
 {
     const sp_kernels *sets[SP_KERNEL_SETS];
     sp_kernels_available(sets);
-    return (sp_effort){sets[0],
-                       {&options->stop, .limit = INT64_MAX},
-                       {(uint64_t)seed + 100 * (int)TUNE("SEED", 0)}};
+    return (sp_effort){sets[0], {&options->stop, .limit = INT64_MAX}, {(uint64_t)seed}};
 }
 
 sp_search *sp_search_create(sp_arena *arena, const sp_solver_model *model,
@@ -177,7 +178,7 @@ static void round_whole(lane *l, int rounds)
     const double *prices =
         sp_copy(scratch, trial->prices, (size_t)model->point_count, sizeof *prices);
     trial->momentum = ROUNDING_MOMENTUM;
-    trial->temperature = ROUNDING_TEMPERATURE * trial->scale / (double)sp_max(model->node_count, 1);
+    sp_relaxation_set_temperature(trial, ROUNDING_TEMPERATURE);
     if (sp_round(scratch, trial, affordable(l, 3 * rounds) / 3)) {
         sp_walk_start(l->walk, trial->fixed);
         sp_incumbent_offer(&l->found, l->walk);
@@ -222,15 +223,25 @@ static void spend_spell(lane *l)
     settle(l, root->prices, root->scale);
 }
 
+static void start_afresh(lane *l)
+{
+    sp_relaxation *trial = l->trial;
+    sp_relaxation_copy(trial, l->search->root);
+    trial->momentum = DIVING_MOMENTUM;
+    sp_relaxation_set_temperature(trial, ROUNDING_TEMPERATURE);
+    const double gap = fmin((double)(cutoff_of(l) - l->bound), trial->scale);
+    sp_dive(l->arena, trial, gap,
+            SHALLOWEST_DIVE + sp_random_below(&l->effort.random, DIVE_DEPTHS));
+    round_whole(l, ROUNDS_AFTER_DIVE);
+}
+
 static void improve(lane *l)
 {
     while (should_go_on(l))
-        if (l->found.cost < SP_FORBIDDEN) {
+        if (l->found.cost < SP_FORBIDDEN)
             spend_spell(l);
-        } else {
-            sp_relaxation_copy(l->trial, l->search->root);
-            round_whole(l, FIRST_SCHEDULES[l->role].rounds);
-        }
+        else
+            start_afresh(l);
 }
 
 static void branch_and_bound(lane *l)
@@ -278,27 +289,41 @@ static void fuse_into_best(sp_search *search, const sp_incumbent *other)
     sp_incumbent_offer(best, walk);
 }
 
-/* The improver stays with the best choice while that gains, and with the challenger while its pace
- * would take it past the best soon. */
-static void assign_improver(sp_search *search, int64_t best_before)
+/* Whether the challenger that the improver just had may well pass the best in another epoch. */
+static bool is_promising(const sp_search *search, int64_t cost)
 {
-    const sp_incumbent *improved = &search->lanes[IMPROVER].found,
-                       *proved = &search->lanes[PROVER].found;
+    const sp_standing *standing = &search->standing;
+    const int64_t behind = cost - standing->best.cost;
+    const int64_t pace = search->task == CHALLENGE ? search->challenger.cost - cost
+                                                   : (standing->best.cost - standing->bound) / 8;
+    return behind > 0 && behind < pace;
+}
+
+/* The improver stays with the best choice while that gains. Then it takes the other tasks in turn.
+ */
+static task next_task(sp_search *search, int64_t best_before)
+{
+    const sp_incumbent *improved = &search->lanes[IMPROVER].found;
+    const sp_incumbent *branched = &search->lanes[PROVER].found;
     sp_incumbent *challenger = &search->challenger;
     const int64_t best = search->standing.best.cost;
-    if (search->challenging) {
-        const bool promising =
-            improved->cost > best && improved->cost - best < challenger->cost - improved->cost;
-        sp_incumbent_copy(challenger, improved, search->model);
-        if (promising)
-            return;
-        challenger->cost = SP_FORBIDDEN;
-    }
-    if (proved->cost > best && proved->cost < challenger->cost)
-        sp_incumbent_copy(challenger, proved, search->model);
+    if (search->epoch == FIRST_EPOCH)
+        return START_AFRESH;
     const bool stuck =
         (double)(best_before - best) < STUCK * (double)(best - search->standing.bound);
-    search->challenging = stuck && !search->challenging && challenger->cost < SP_FORBIDDEN;
+    if (search->task != IMPROVE_BEST && is_promising(search, improved->cost)) {
+        sp_incumbent_copy(challenger, improved, search->model);
+        return CHALLENGE;
+    }
+    if (search->task == CHALLENGE)
+        challenger->cost = SP_FORBIDDEN;
+    if (branched->cost > best && branched->cost < challenger->cost)
+        sp_incumbent_copy(challenger, branched, search->model);
+    if (!stuck || search->task == CHALLENGE || search->epoch == DEEPENING_EPOCH)
+        return IMPROVE_BEST;
+    if (search->task == IMPROVE_BEST)
+        return START_AFRESH;
+    return challenger->cost < SP_FORBIDDEN ? CHALLENGE : IMPROVE_BEST;
 }
 
 static void share_findings(sp_search *search)
@@ -316,13 +341,7 @@ static void share_findings(sp_search *search)
     }
     if (search->epoch == FIRST_EPOCH && standing->best.cost < SP_FORBIDDEN)
         search->root->scale = fmax(1, (double)(standing->best.cost - search->model->constant));
-    if (TUNE("LOG", 0))
-        printf("epoch %d: best %ld (%ld %ld%s) bound %ld work %.2f %.2f scale %g\n", search->epoch,
-               standing->best.cost, search->lanes[0].found.cost, search->lanes[1].found.cost,
-               search->challenging ? " ch" : "", standing->bound,
-               search->lanes[0].effort.meter.work * 1e-9, search->lanes[1].effort.meter.work * 1e-9,
-               search->root->scale);
-    assign_improver(search, best_before);
+    search->task = next_task(search, best_before);
 }
 
 bool sp_search_advance(sp_search *search, int64_t cutoff, int64_t allowance, sp_error *error)
@@ -339,9 +358,9 @@ bool sp_search_advance(sp_search *search, int64_t cutoff, int64_t allowance, sp_
         l->bound = standing->bound;
         l->found.cost = SP_FORBIDDEN;
     }
-    if (search->epoch > FIRST_EPOCH)
+    if (search->task != START_AFRESH)
         sp_incumbent_copy(&search->lanes[IMPROVER].found,
-                          search->challenging ? &search->challenger : &standing->best,
+                          search->task == CHALLENGE ? &search->challenger : &standing->best,
                           search->model);
     if (!sp_crew_run(run_lane, contexts, search->options->threads, error))
         return false;
@@ -354,9 +373,4 @@ bool sp_search_advance(sp_search *search, int64_t cutoff, int64_t allowance, sp_
 const sp_standing *sp_search_standing(const sp_search *search)
 {
     return &search->standing;
-}
-__attribute__((weak)) double sp_tune(const char *name, double fallback)
-{
-    (void)name;
-    return fallback;
 }

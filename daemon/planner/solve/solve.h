@@ -38,7 +38,7 @@ typedef struct sp_problem {
 typedef struct sp_solve_options {
     /* The search ends when cost - bound <= gap * cost. */
     double gap;
-    /* It also ends after this much work, counted in matrix entries visited, so that the answer
+    /* It also ends after this much work, counted as in meter.h, so that the answer
      * depends on neither the clock nor the thread count. 0: no budget. */
     int64_t work_budget;
     sp_stop stop;

@@ -6,6 +6,11 @@
 #include <math.h>
 #include <string.h>
 
+enum { ITERATIONS_PER_LEVEL = 14 };
+
+/* A dive leans towards the favoured side by this much more than its odds. */
+static const double LEANING = 0.15;
+
 /* Tension counts a whole edge at both of its ends, and so overstates what a split gains. */
 static const double TENSION_WEIGHT = 0.2, MOST_OF_GAP_PER_PAIR = 0.1;
 static const float UNLIKELY = 0.01F;
@@ -127,7 +132,27 @@ sp_split sp_choose_split(sp_arena *arena, const sp_relaxation *relaxation, doubl
     }
     if (split.node >= 0)
         split.favoured = part_options(arena, &s, split.node);
+    for (int a = 0; split.node >= 0 && a < model->nodes[split.node].options; a++)
+        split.odds += split.favoured[a] ? s.odds[model->nodes[split.node].at + a] : 0;
     meter->work += 2 * model->sweep_work + 4 * SP_SCALAR_WORK * model->option_slots;
     sp_arena_destroy(scratch);
     return split;
+}
+
+void sp_dive(sp_arena *arena, sp_relaxation *relaxation, double gap, int depth)
+{
+    sp_effort *effort = relaxation->effort;
+    for (int level = 0; level < depth && !sp_meter_spent(&effort->meter); level++) {
+        const sp_split split = sp_choose_split(arena, relaxation, gap);
+        if (split.node < 0)
+            return;
+        const sp_vertex *node = &relaxation->model->nodes[split.node];
+        const bool side = sp_random_unit(&effort->random) < split.odds + LEANING;
+        for (int a = 0; a < node->options; a++)
+            relaxation->alive[node->at + a] &= split.favoured[a] == side;
+        sp_relaxation_refresh(relaxation);
+        relaxation->steps = 0;
+        for (int i = 0; i < ITERATIONS_PER_LEVEL; i++)
+            sp_relaxation_iterate(relaxation);
+    }
 }
