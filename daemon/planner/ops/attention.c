@@ -60,8 +60,8 @@ static void account_memory(sp_builder *b, attention *a, sp_factor_set rows)
         const sp_factor_set scores = sp_rule_factors_of(&a->scores);
         const int bytes = sp_dtype_bytes(accumulator);
         sp_rule_save_like(b, &a->scores, accumulator);
-        sp_rule_save_like(b, a->q, accumulator);
-        sp_rule_save_like(b, a->k, accumulator);
+        sp_rule_intermediate(b, sp_rule_factors_of(a->q), bytes);
+        sp_rule_intermediate(b, sp_rule_factors_of(a->k), bytes);
         sp_rule_save(a->v);
         sp_rule_scratch(b, scores, sp_rule_has_backward(b) ? bytes : 2 * bytes, SP_SCRATCH_FORWARD);
         sp_rule_scratch(b, scores, 2 * bytes, SP_SCRATCH_BACKWARD);

@@ -106,6 +106,7 @@ static void all_pairs_rule(sp_builder *b)
     sp_rule_align(b, both[1], both[1]->rank - 1, both[0], both[0]->rank - 1);
     sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
     sp_rule_save(y);
+    sp_rule_temporary_like(b, y, y->dtype);
 }
 
 static const sp_op_row rows[] = {

@@ -61,7 +61,7 @@ static void elementwise_loss_rule(sp_builder *b)
         sp_rule_save_like(b, &losses, dtype);
     reduce_plain_losses(b, &losses, b->variant & FROM_LOGITS ? both[1]->dtype : dtype);
     if (read_reduction(b) != LOSS_NONE)
-        sp_rule_scratch(b, sp_rule_factors_of(&losses), sp_dtype_bytes(dtype), SP_SCRATCH_FORWARD);
+        sp_rule_temporary_like(b, &losses, dtype);
 }
 
 /* Each rank adds up the terms of its own classes, and of its own rows if those are summed. */

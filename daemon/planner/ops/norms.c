@@ -64,8 +64,14 @@ static void layer_norm_rule(sp_builder *b)
         return;
     }
     sp_rule_save_like(b, &rows, sp_accumulator_dtype(x->dtype));
+    /* Where no kernel fuses it: the normalised input, and a narrow input's wide copies. */
+    const sp_dtype wide = sp_accumulator_dtype(x->dtype);
     if (affine[0] && affine[0]->requires_grad)
-        sp_rule_save_like(b, x, sp_accumulator_dtype(x->dtype));
+        sp_rule_save_like(b, x, wide);
+    else
+        sp_rule_temporary_like(b, x, wide);
+    for (int i = 0; i < 2 && sp_dtype_bytes(x->dtype) < sp_dtype_bytes(wide); i++)
+        sp_rule_temporary_like(b, x, i ? x->dtype : wide);
 }
 
 static void check_running_statistic(sp_builder *b, const sp_tensor *t)

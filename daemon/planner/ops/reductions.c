@@ -252,6 +252,7 @@ static void logsumexp_rule(sp_builder *b)
     sp_tensor *y = b->outputs.items[0];
     sp_rule_save(x);
     sp_rule_save(y);
+    sp_rule_temporary_like(b, x, y->dtype); /* the exponentials */
     if (synchronised)
         sp_rule_split_softmax(b, x, __builtin_ctz(dims), "logsumexp");
 }

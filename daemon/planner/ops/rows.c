@@ -31,7 +31,7 @@ static void softmax_rule(sp_builder *b)
     sp_rule_save(
         sp_rule_along(b, x, dtype, 1U << dim, synchronised ? SP_FACTOR_SYNC : SP_FACTOR_WHOLE));
     if (dtype != x->dtype)
-        sp_rule_scratch(b, sp_rule_factors_of(x), sp_dtype_bytes(dtype), SP_SCRATCH_FORWARD);
+        sp_rule_temporary_like(b, x, dtype);
     if (synchronised)
         sp_rule_split_softmax(b, x, dim, b->variant & LOGARITHM ? "log_softmax" : "softmax");
 }

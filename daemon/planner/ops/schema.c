@@ -13,8 +13,8 @@
 static const sp_parameter_type types[] = {
     {"Tensor", "a tensor", SP_ARG_TENSOR, KIND(TENSOR) | NUMBERS},
     {"Scalar", "a number", SP_ARG_NONE, NUMBERS},
-    {"int", "an integer", SP_ARG_INT, KIND(INT)},
-    {"SymInt", "an integer", SP_ARG_INT, KIND(INT)},
+    {"int", "an integer", SP_ARG_INT, KIND(INT) | KIND(BOOL)},
+    {"SymInt", "an integer", SP_ARG_INT, KIND(INT) | KIND(BOOL)},
     {"float", "a number", SP_ARG_FLOAT, NUMBERS},
     {"bool", "true or false", SP_ARG_BOOL, KIND(BOOL) | KIND(INT)},
     {"str", "a string", SP_ARG_STRING, KIND(STRING)},
@@ -126,6 +126,8 @@ static bool convert(const sp_parameter_type *type, const sp_call *call, sp_argum
         *value = (sp_argument){.kind = SP_ARG_FLOAT, .real = (double)value->integer.value};
     else if (type->kind == SP_ARG_FLOAT && value->kind == SP_ARG_BOOL)
         *value = (sp_argument){.kind = SP_ARG_FLOAT, .real = value->flag};
+    else if (type->kind == SP_ARG_INT && value->kind == SP_ARG_BOOL)
+        *value = (sp_argument){.kind = SP_ARG_INT, .integer = sp_constant(value->flag)};
     else if (type->kind == SP_ARG_BOOL && value->kind == SP_ARG_INT)
         *value = (sp_argument){.kind = SP_ARG_BOOL, .flag = value->integer.value != 0};
     else if (type->kind == SP_ARG_DEVICE)

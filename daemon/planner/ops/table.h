@@ -43,8 +43,10 @@ typedef struct sp_family {
     X(einsum)                                                                                      \
     X(attention)                                                                                   \
     X(convolutions)                                                                                \
-    X(pooling) X(norms) X(lookups) X(selections) X(scatters) X(losses) X(recurrent) X(distances)   \
-        X(matrices) X(spectra) X(queries)
+    X(pooling)                                                                                     \
+    X(norms)                                                                                       \
+    X(lookups) X(selections) X(scatters) X(losses) X(recurrent) X(distances) X(matrices)           \
+        X(spectra) X(queries)
 
 #define SP_DECLARE_FAMILY(name) extern const sp_family sp_##name##_family;
 SP_FAMILIES(SP_DECLARE_FAMILY)

@@ -278,5 +278,6 @@ static const sp_op_row rows[] = {
     {"atleast_3d(Tensor self)", at_least_rule, 3},
     {"as_strided(Tensor self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None)",
      strided_view_rule},
+    {"matrix_H(Tensor self)", t_rule},
 };
 SP_FAMILY(views, "Transposes and broadcasts", rows);

@@ -129,7 +129,7 @@ for offset in (-9, -1, 0, 2, 9):
 # Views and reshapes
 add("transpose.int swapaxes swapdims movedim.int moveaxis.int", X3, 0, 2)
 add("movedim.intlist moveaxis.intlist", X3, [0, 1], [2, 0])
-add("t numpy_T mT mH adjoint", X)
+add("t numpy_T mT mH matrix_H adjoint", X)
 add("atleast_1d atleast_2d atleast_3d", f(5))
 add("permute", X3, [1, 2, 0])
 add("unsqueeze", X, 1)

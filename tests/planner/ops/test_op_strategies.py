@@ -24,15 +24,13 @@ def check_cases(daemon, cases, mesh, make_operand=summed, keep=lambda listed: li
         reference = values is not None and Reference(case, values)
         if not reference or not reference.results:
             continue
-        for listed in keep(list_strategies(daemon, reference, mesh, make_operand)):
-            count += 1
-            try:
+        doing = "listing"
+        try:
+            for listed in keep(list_strategies(daemon, reference, mesh, make_operand)):
+                count, doing = count + 1, f"{listed.strategy.inputs} to {listed.strategy.outputs}"
                 check_strategy(reference, listed, mesh)
-            except Exception as error:
-                why = str(error).partition("\n")[0]
-                layouts = f"{listed.strategy.inputs} to {listed.strategy.outputs}"
-                faults.append(f"{describe(case)} as {layouts}: {why}")
-                break
+        except Exception as error:
+            faults.append(f"{describe(case)}, {doing}: {' '.join(str(error).split())[:200]}")
     assert_none(faults)
     print(f"{count} strategies on {mesh}")
     return count
