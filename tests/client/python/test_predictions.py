@@ -6,9 +6,16 @@ import plans
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardplan
+
+
+def backward_from_every_result(results):
+    """A plan's traffic has a way back for each, the logits beside a loss included."""
+    shards = [result.to_local() for result in pytree.tree_leaves(results) if result.requires_grad]
+    torch.autograd.backward(shards, [torch.ones_like(shard) for shard in shards])
 
 
 def count_bytes(family, kind, mesh, microbatches=1, **options):
@@ -17,8 +24,8 @@ def count_bytes(family, kind, mesh, microbatches=1, **options):
     with measures.SentBytes() as sent:
         for _ in range(microbatches - 1):
             with model.no_sync():
-                measures.loss_of(model(**batch)).backward()
-        measures.loss_of(model(**batch)).backward()
+                backward_from_every_result(model(**batch))
+        backward_from_every_result(model(**batch))
     counted = sent.bytes if sent.collectives else model._transport.bytes_sent - before
     return model.plan.message.traffic_bytes, counted
 

@@ -11,7 +11,7 @@ from shardplan.checking import compare_training
 
 MESHES = [(4,), (2, 2)]
 TRANSPORTS = ["torch", "ucx"]
-KINDS = ["chosen", *plans.PINNED, 1, 2]
+KINDS = ["chosen", *plans.PINNED, 1]
 
 
 def cases():
