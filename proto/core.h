@@ -22,7 +22,16 @@ typedef struct sp_completion {
     void (*done)(struct sp_completion *completion);
     bool succeeded;
     struct sp_completion *next;
+    atomic_bool started;
 } sp_completion;
+
+/* Hands a completion to gRPC. gRPC's own locks already order this before the pump's use of it, but
+ * TSan cannot see those. */
+static inline void *sp_completion_tag(sp_completion *completion)
+{
+    atomic_store(&completion->started, true);
+    return completion;
+}
 
 grpc_completion_queue *sp_pump_queue(const sp_pump *pump);
 /* A pump does not close while it is held. */

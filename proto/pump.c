@@ -27,6 +27,7 @@ static void *wait_for_completions(void *context)
         if (event.type != GRPC_OP_COMPLETE)
             continue;
         sp_completion *completion = event.tag;
+        (void)atomic_load(&completion->started);
         pthread_mutex_lock(&pump->lock);
         completion->succeeded = event.success;
         completion->next = NULL;

@@ -39,7 +39,8 @@ struct sp_rpc {
 
 static void start_batch(sp_rpc *rpc, const grpc_op *ops, size_t count, sp_completion *completion)
 {
-    if (grpc_call_start_batch(rpc->call, ops, count, completion, NULL) == GRPC_CALL_OK)
+    if (grpc_call_start_batch(rpc->call, ops, count, sp_completion_tag(completion), NULL) ==
+        GRPC_CALL_OK)
         rpc->batches++;
     else
         sp_rpc_cancel(rpc);

@@ -9,12 +9,8 @@
 #include "shardplan/v1/transfer.pb-c.h"
 
 const ProtobufCServiceDescriptor *const sp_schema_services[] = {
-    &shardplan__v1__admin__descriptor,
-    &shardplan__v1__analysis__descriptor,
-    &shardplan__v1__meta__descriptor,
-    &shardplan__v1__planner__descriptor,
-    &shardplan__v1__router__descriptor,
-    &shardplan__v1__solver__descriptor,
-    &shardplan__v1__transfers__descriptor,
-    NULL,
+    &shardplan__v1__admin__descriptor,     &shardplan__v1__analysis__descriptor,
+    &shardplan__v1__meta__descriptor,      &shardplan__v1__planner__descriptor,
+    &shardplan__v1__router__descriptor,    &shardplan__v1__solver__descriptor,
+    &shardplan__v1__transfers__descriptor, NULL,
 };

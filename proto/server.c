@@ -59,7 +59,7 @@ static void offer(slot *free_slot)
     grpc_metadata_array_init(&free_slot->headers);
     if (grpc_server_request_call(server->core, &free_slot->call, &free_slot->details,
                                  &free_slot->headers, queue, queue,
-                                 &free_slot->filled) == GRPC_CALL_OK)
+                                 sp_completion_tag(&free_slot->filled)) == GRPC_CALL_OK)
         server->outstanding++;
 }
 
@@ -215,7 +215,8 @@ void sp_rpc_server_adopt(sp_rpc_server *server, int socket)
 void sp_rpc_server_stop(sp_rpc_server *server)
 {
     server->stopping = true;
-    grpc_server_shutdown_and_notify(server->core, sp_pump_queue(server->pump), &server->stopped);
+    grpc_server_shutdown_and_notify(server->core, sp_pump_queue(server->pump),
+                                    sp_completion_tag(&server->stopped));
 }
 
 void sp_rpc_server_disconnect(sp_rpc_server *server)
