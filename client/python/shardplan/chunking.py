@@ -158,7 +158,8 @@ class ChunkedProgram:
         symbols = {f"s{index}": symbol.value for index, symbol in enumerate(plan.names.symbols)}
         self._rank = Rank(Position((1,), (0,)), _no_all_reduce, device, symbols)
         self._results = Results(exported)
-        self._constants, self._state = {}, {}
+        self._constants: dict[int, Any] = {}
+        self._state: dict[int, Callable[[nn.Module], Any]] = {}
         for tensor, target in enumerate(plan.names.targets):
             kind = self._types[tensor]
             if kind.kind == kind.CONSTANT:
