@@ -235,7 +235,8 @@ void sp_rule_view(sp_builder *b, sp_tensor *x, sp_alias alias)
 
 void sp_rule_add_once(sp_builder *b, const sp_tensor *t, sp_factor_set factors)
 {
-    if (t && sp_is_floating(t->dtype) && !t->is_number)
+    const bool sums_floats = b->outputs.count == 0 || sp_is_floating(b->outputs.items[0]->dtype);
+    if (t && sp_is_floating(t->dtype) && sums_floats && !t->is_number)
         sp_rule_rewrite(b, SP_REWRITE_ADD_ONCE, factors, t->name);
     else if (t) /* an integer cannot be divided among the ranks */
         sp_rule_keep_whole(b, factors);

@@ -27,26 +27,13 @@ typedef struct sp_family {
     int count;
 } sp_family;
 
-#define SP_FAMILIES(X)                                                                             \
-    X(pointwise)                                                                                   \
-    X(comparisons)                                                                                 \
-    X(activations)                                                                                 \
-    X(casts)                                                                                       \
-    X(factories)                                                                                   \
-    X(views)                                                                                       \
-    X(reshapes)                                                                                    \
-    X(slices)                                                                                      \
-    X(joins)                                                                                       \
-    X(reductions)                                                                                  \
-    X(rows)                                                                                        \
-    X(products)                                                                                    \
-    X(einsum)                                                                                      \
-    X(attention)                                                                                   \
-    X(convolutions)                                                                                \
-    X(pooling)                                                                                     \
-    X(norms)                                                                                       \
-    X(lookups) X(selections) X(scatters) X(losses) X(recurrent) X(distances) X(matrices)           \
-        X(spectra) X(queries)
+/* clang-format off */
+#define SP_FAMILIES(X) \
+    X(pointwise) X(comparisons) X(activations) X(casts) X(factories) X(views) X(reshapes) \
+    X(slices) X(joins) X(reductions) X(rows) X(products) X(einsum) X(attention) X(convolutions) \
+    X(pooling) X(norms) X(lookups) X(selections) X(scatters) X(losses) X(recurrent) X(distances) \
+    X(matrices) X(spectra) X(queries)
+/* clang-format on */
 
 #define SP_DECLARE_FAMILY(name) extern const sp_family sp_##name##_family;
 SP_FAMILIES(SP_DECLARE_FAMILY)

@@ -290,6 +290,7 @@ add(SDPA, Q, KV, KV, dropout_p=0.5)
 add("conv1d", f(2, 8, 10), f(8, 1, 3), f(8), groups=8)
 add("conv1d", f(5, 7), f(6, 5, 3))
 add("conv2d", f(3, 8, 4, 4), f(12, 4, 2, 2), f(12), [2, 1], [1, 0], groups=2)
+add("conv2d.padding", i(4, 5, 5), i(1, 4, 2, 3), given([3.0], "float64"))
 add("conv3d", f(3, 5, 3, 3, 3), f(6, 5, 2, 2, 2), f(6))
 for n in (1, 2, 3):
     add(f"conv{n}d.padding", f(3, 4, *[3] * n), f(5, 4, *[3] * n), f(5), [1] * n, "same")
