@@ -162,6 +162,7 @@ sp_parameter_groups sp_group_parameters(sp_arena *arena, const sp_plan_message *
         const int number = sp_intern(&known, key, strlen(key), &added);
         if (added)
             *SP_PUSH(arena, &groups) = group;
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): each key has its group */
         groups.items[number].count++;
     }
     return groups;

@@ -98,6 +98,7 @@ static bool keep_indexed(sp_arena *arena, const sp_tree *map, const sp_intern_ta
         for (int at = 0; at < header->boxes.count; at++) {
             const sp_stored_box box = header->boxes.items[at];
             const int key = sp_intern_find(&wanted, box.name, strlen(box.name));
+            /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a key was found */
             if (key >= 0 && wanted.keys.items[key].value == &checkpoint->files.items[index])
                 found[key] = true;
             else if (key >= 0 && !header->sharded)

@@ -97,7 +97,7 @@ bool sp_strides_of_views(sp_program *program, const sp_chunk_step *step)
 /* Dense strides, with the dimensions of higher `weight` outside. */
 static void lay_out_by(sp_chunk_tensor *tensor, const int64_t *weight)
 {
-    int order[SP_MAX_RANK];
+    int order[SP_MAX_RANK] = {0};
     for (int d = 0; d < tensor->rank; d++) {
         int at = d;
         for (; at > 0 && weight[order[at - 1]] < weight[d]; at--)

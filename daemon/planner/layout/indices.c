@@ -110,6 +110,7 @@ sp_span sp_indices_run(const sp_indices *indices, int64_t position)
     sp_span run = {0, indices->count - position};
     for (int at = 0; at < indices->part_count; at++) {
         const struct sp_index_part *part = &indices->part[at];
+        /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the position is held */
         const int64_t blocks = position / part->held_inner, digit = blocks % part->held.length;
         position %= part->held_inner;
         run.begin +=
@@ -141,6 +142,7 @@ int sp_index_holder(const sp_distribution *tensor, int dim, int64_t index)
             digit = index / split->inner % held.length;
         }
         const int ways = tensor->mesh->size[axes[at]];
+        /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the span holds the index */
         const int coordinate = (int)((digit - held.begin) / sp_ceil_div(held.length, ways));
         held = chunk(held, ways, coordinate);
         rank += coordinate * sp_mesh_stride(tensor->mesh, axes[at]);

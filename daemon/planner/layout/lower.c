@@ -307,6 +307,7 @@ static cell cell_at(const segment_list *sides, const int *at, int dims)
     cell made = {0};
     for (int dim = 0; dim < dims; dim++) {
         const segment *side = &sides[dim].items[at[dim]];
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): no side is empty */
         made.holder += side->holder;
         made.wanter += side->wanter;
         made.box.offset[dim] = side->span.begin;

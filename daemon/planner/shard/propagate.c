@@ -41,6 +41,7 @@ static const sp_layout *layouts_of(sp_arena *arena, const sp_port *ports, int co
 {
     sp_layout *layouts = SP_NEW(arena, sp_layout, count);
     for (int i = 0; i < count; i++) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): there are `count` ports */
         const sp_placed *placed = gradients ? ports[i].gradient : ports[i].layout;
         if (placed || unread)
             layouts[i] = placed ? placed->layout : unread[i];

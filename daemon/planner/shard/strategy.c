@@ -311,6 +311,7 @@ void sp_list_strategies(sp_port_table *table, const sp_op_site *site, sp_breadth
                 .seen = {table->arena},
                 .list = list};
     for (int i = 0; i < rule->operand_count; i++)
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the site has them all */
         l.homes[i] = sp_layouts_of(table, &site->operands[i]->shape);
     for (int i = 0; i < rule->output_count; i++)
         l.homes[rule->operand_count + i] = sp_layouts_of(table, &site->outputs[i]->shape);
