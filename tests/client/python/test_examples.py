@@ -11,9 +11,9 @@ import pytest
 import torch
 import transformers
 from ranks import device_mesh
-from support.programs import ROOT
 
 import shardplan
+from support.programs import ROOT
 
 PRETRAINED = "distilbert/distilgpt2"
 TEXT = "A plan says how to shard every tensor, and where to redistribute it. " * 4
