@@ -57,6 +57,26 @@ bool sp_handle_list_strategies(sp_request *request, const void *message, sp_erro
     return true;
 }
 
+/* Unless the caller binds symbols, they get the values that the plan was made for. */
+static bool parse_as_planned(sp_arena *arena, sp_bytes packed, const sp_graph_options *options,
+                             const Shardplan__V1__PlanNames *names, const sp_graph **graph,
+                             sp_error *error)
+{
+    if (!sp_graph_parse(arena, packed, options, graph, error))
+        return false;
+    if (options->binding_count || !names)
+        return true;
+    sp_binding *bindings = SP_NEW(arena, sp_binding, names->n_symbols);
+    sp_graph_options bound = *options;
+    bound.bindings = bindings;
+    for (int i = 0; i < (int)names->n_symbols && i < sp_symbol_count((*graph)->symbols); i++) {
+        const sp_symbol *symbol = sp_symbol_at((*graph)->symbols, i);
+        if (symbol->has_hint && symbol->hint != names->symbols[i]->value)
+            bindings[bound.binding_count++] = (sp_binding){symbol->name, names->symbols[i]->value};
+    }
+    return !bound.binding_count || sp_graph_parse(arena, packed, &bound, graph, error);
+}
+
 bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *error)
 {
     sp_arena *arena = sp_request_arena(request);
@@ -72,7 +92,7 @@ bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *e
     if (!sp_plan_check_indices(asked->plan, error) ||
         !sp_options_decode(arena, asked->plan->options, asked->graph_options, asked->plan->cluster,
                            &options, error) ||
-        !sp_graph_parse(arena, packed_graph, &options.graph, &graph, error) ||
+        !parse_as_planned(arena, packed_graph, &options.graph, asked->plan->names, &graph, error) ||
         !sp_plan_decode(arena, asked->plan, graph, &plan, error) ||
         !sp_plan_matches_graph(arena, asked->plan, &plan, error) ||
         !sp_verify_plan(arena, &plan, NULL, error))

@@ -98,6 +98,14 @@ def test_verify_refuses_another_graph_and_a_cut_off_file(cli, models, save):
     assert f"{path}: it is not a whole JSON file" in cli.error("explain", path)
 
 
+def test_verify_takes_a_dynamic_graph_at_the_planned_sizes(cli, models, tmp_path):
+    graph = models / "gpt2-dynamic.pt2"
+    batch = cli.json("meta", graph)["tensors"]["input_ids"]["shape"][0]
+    cli("plan", graph, "--mesh", "4", "--bind", f"{batch}=12", "-o", tmp_path / "plan.json")
+    cli("verify", graph, tmp_path / "plan.json")
+    assert "shape" in cli.error("verify", graph, tmp_path / "plan.json", "--bind", f"{batch}=16")
+
+
 def test_a_terminal_shows_progress(cli, models):
     ours, theirs = pty.openpty()
     options = ("--mesh", "8x8", "--memory", "16GiB", "--no-cache")
