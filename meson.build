@@ -27,6 +27,8 @@ shardpland = executable('shardpland', 'daemon/server/main.c', dependencies: serv
 worker = executable('shardplan-worker', 'gpu/worker/main.c', dependencies: worker_dep,
   install: true)
 alias_target('programs', shardplan, shardpland, worker, engine_lib, libshardplan)
+# What an analyser needs before anything is compiled.
+alias_target('generated', messages, standard_messages)
 subdir('daemon/packaging')
 
 if get_option('tests')
