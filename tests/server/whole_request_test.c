@@ -2,7 +2,6 @@
 #include "base/checked.h"
 #include "client/lib/shardplan.h"
 #include "daemon/server/daemon.h"
-#include "proto/address.h"
 #include "tests/support/test.h"
 
 #include <ftw.h>
@@ -159,12 +158,12 @@ static void many_threads_plan_while_the_cache_and_the_settings_change(void **sta
         assert_int_equal(pthread_create(&threads[i], NULL, ask_many, &firsts[i]), 0);
     }
     pthread_kill(daemon_thread, SIGHUP);
-    for (int i = 0; i < SP_COUNT_OF(threads); i++) {
-        void *failure;
-        pthread_join(threads[i], &failure);
-        if (failure)
-            FAIL_TEST("%s", (char *)failure);
-    }
+    void *failures[SP_COUNT_OF(threads)];
+    for (int i = 0; i < SP_COUNT_OF(threads); i++)
+        pthread_join(threads[i], &failures[i]);
+    for (int i = 0; i < SP_COUNT_OF(threads); i++)
+        if (failures[i])
+            FAIL_TEST("%s", (char *)failures[i]);
 }
 
 static int remove_file(const char *path, const struct stat *file, int kind, struct FTW *place)
@@ -180,13 +179,13 @@ int main(int count, char **words)
     snprintf(address, sizeof address, "unix:%s/sock", folder);
     snprintf(database, sizeof database, "%s/db", folder);
     setenv("SHARDPLAN_RETRY_SECONDS", "0", true);
-    sp_address socket;
-    sp_address_parse(address, &socket, &(sp_error){0});
     int status = 1;
     pthread_create(&daemon_thread, NULL, serve, &status);
-    for (int tries = 0; tries < 3000 && sp_address_listening_process(&socket) < 0; tries++)
-        usleep(10000);
     client = shardplan_connect(address, NULL);
+    char *answer = NULL;
+    for (const double give_up = sp_now() + 60; !answer && sp_now() < give_up; usleep(10000))
+        answer = shardplan_call(client, "Admin/GetStatus", NULL, NULL);
+    free(answer);
 
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_library_plans_calls_and_names_faults),
