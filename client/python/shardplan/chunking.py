@@ -183,7 +183,7 @@ class ChunkedProgram:
         for write in plan.writes:
             slots[write.target].copy_(slots[write.source.tensor])
         return self._results.unflatten(
-            [slots[output.tensor] if output.tensor >= 0 else None for output in plan.outputs]
+            [slots[output.tensor] for output in plan.outputs if output.tensor >= 0]
         )
 
     def _step(self, step: chunk_pb2.ChunkStep) -> tuple[LocalOp, list[int], list[int]]:

@@ -49,7 +49,7 @@ class _Port(NamedTuple):
         """A view of the chunk, whose dimension is still in three parts if `outer` is not 1."""
         if self.outer == 1:
             return tensor.narrow(self.dim, span.start * self.inner, span.size * self.inner)
-        parts = tensor.unflatten(self.dim, (self.outer, span.extent, self.inner))
+        parts: torch.Tensor = tensor.unflatten(self.dim, (self.outer, span.extent, self.inner))
         return parts.narrow(self.dim + 1, span.start, span.size)
 
     def take(self, tensor: torch.Tensor, span: Span) -> torch.Tensor:

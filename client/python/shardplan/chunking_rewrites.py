@@ -139,7 +139,7 @@ def _class_loss(call: Call, _: _Sliced) -> None:
 
 def divide_fraction(call: Call, fraction: torch.Tensor) -> torch.Tensor:
     """The mean, or this rank's term of it where ranks share the rows."""
-    loss, weight = fraction
+    loss, weight = fraction[0], fraction[1]
     if axes := tuple(call.input_layout(1).split_axes):
         weight = call.rank.all_reduce(weight, axes, "sum")
     return loss / weight

@@ -36,7 +36,8 @@ class LanguageHead(nn.Module):
         self.head = nn.Linear(8, 500)
 
     def forward(self, hidden, *, labels):
-        return {"loss": F.cross_entropy(self.head(hidden).flatten(0, 1), labels.flatten())}
+        loss = F.cross_entropy(self.head(hidden).flatten(0, 1), labels.flatten())
+        return {"rows": len(hidden), "loss": loss}
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
