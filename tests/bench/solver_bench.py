@@ -19,7 +19,7 @@ from pathlib import Path
 from support.problems import cost_and_peak, solve_with_highs, to_message
 from support.programs import BUILD_DIR, Daemon, messages
 
-OWN_PROBLEMS = ["attention-eager,2x4,80GiB", "gpt2,8,2GiB", "llama3-8b,8,70GiB", "gpt2,2x4,2GiB"]
+OWN_PROBLEMS = ["attention-eager,2x4,80GiB", "gpt2,8,80GiB", "gpt2,8,16GiB", "gpt2,2x4,16GiB"]
 
 
 def peak_mib(daemon):

@@ -17,6 +17,9 @@ enum { STAGES = 2, ITERATIONS = 12, BRANCHES_PER_ROUNDING = 2, ROUNDS = 12, POLI
  * share of the scale. */
 static const double HOT = 0.3, COLD = 0.1, WIDEST_GAP = 0.1;
 static const double MOMENTUM = 0.8;
+/* A bound this share of the gap below the parent's calls for a restart. */
+static const double SETBACK = 0.3, RESTART_HOT = 10;
+enum { RESTART_ITERATIONS = 36 };
 
 /* A part of the search space: its parent's, with some of one node's options. */
 typedef struct branch {
@@ -164,21 +167,37 @@ static bool propagate(sp_tree *tree)
     return open;
 }
 
-/* Raises the branch's bound. The temperature follows the gap that is left to close. */
-static int64_t tighten(sp_tree *tree, int64_t bound)
+/* Proves a bound for the branch. The temperature follows the gap that is left above `known`. */
+static int64_t tighten(sp_tree *tree, int64_t known, double hot, int iterations)
 {
     sp_relaxation *relaxation = tree->relaxation;
     relaxation->momentum = MOMENTUM;
-    for (int stage = 0; bound < tree->cutoff; stage++) {
+    int64_t bound = 0;
+    for (int stage = 0; bound < tree->cutoff; stage++, hot = HOT) {
         if (!propagate(tree))
             return tree->cutoff;
         if (stage == STAGES)
             break;
-        const double gap = gap_above(tree, bound) / relaxation->scale;
-        sp_relaxation_anneal(relaxation, HOT * gap, COLD * gap, ITERATIONS);
+        const double gap = gap_above(tree, sp_max(known, bound)) / relaxation->scale;
+        sp_relaxation_anneal(relaxation, hot * gap, COLD * gap, iterations);
         bound = sp_max(bound, sp_prove_bound(tree->scratch, relaxation, tree->cutoff, true));
     }
     return bound;
+}
+
+/* A split can throw the prices far off, and the branch's descendants would inherit that. One that
+ * proves clearly less than its parent did starts again from the root's state, hotter and longer. */
+static int64_t bound_branch(sp_tree *tree, int64_t inherited)
+{
+    sp_relaxation *relaxation = tree->relaxation;
+    const int64_t bound = tighten(tree, inherited, HOT, ITERATIONS);
+    if ((double)(inherited - bound) <= SETBACK * gap_above(tree, inherited) ||
+        sp_meter_spent(&relaxation->effort->meter))
+        return sp_max(inherited, bound);
+    sp_relaxation start = *tree->root;
+    start.alive = sp_copy(tree->scratch, relaxation->alive, (size_t)tree->model->option_slots, 1);
+    sp_relaxation_copy(relaxation, &start);
+    return sp_max(inherited, tighten(tree, inherited, RESTART_HOT, RESTART_ITERATIONS));
 }
 
 static void look_for_choice(sp_tree *tree, sp_incumbent *found)
@@ -214,7 +233,7 @@ bool sp_tree_step(sp_tree *tree, int64_t cutoff, sp_incumbent *found)
     sp_arena_reset(tree->scratch);
     const int index = take_lowest(tree);
     load_state(tree, index);
-    const int64_t bound = tighten(tree, tree->branches.items[index].bound);
+    const int64_t bound = bound_branch(tree, tree->branches.items[index].bound);
     tree->branches.items[index].bound = bound;
     if (bound >= tree->cutoff)
         return true;

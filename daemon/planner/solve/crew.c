@@ -1,42 +1,30 @@
 #include "daemon/planner/solve/crew.h"
 
-#include "base/arena.h"
-
 #include <pthread.h>
 
-typedef struct shift {
-    bool (*job)(void *context, sp_error *error);
+typedef struct second_job {
+    sp_crew_job *job;
     void *context;
-    pthread_t thread;
-    bool threaded, done;
+    bool done;
     sp_error error;
-} shift;
+} second_job;
 
-static void *work(void *context)
+static void *run_beside(void *context)
 {
-    shift *own = context;
-    own->done = sp_guard(own->job, own->context, &own->error);
+    second_job *second = context;
+    second->done = second->job(second->context, true, &second->error);
     return NULL;
 }
 
-bool sp_crew_run(bool (*job)(void *context, sp_error *error), void *const contexts[SP_CREW_SIZE],
-                 int threads, sp_error *error)
+bool sp_crew_run(sp_crew_job *job, void *const contexts[SP_CREW_SIZE], int threads, sp_error *error)
 {
-    shift shifts[SP_CREW_SIZE];
-    for (int s = 0; s < SP_CREW_SIZE; s++) {
-        shifts[s] = (shift){job, contexts[s]};
-        shifts[s].threaded =
-            s > 0 && s < threads && pthread_create(&shifts[s].thread, NULL, work, &shifts[s]) == 0;
-    }
-    for (int s = 0; s < SP_CREW_SIZE; s++)
-        if (shifts[s].threaded)
-            pthread_join(shifts[s].thread, NULL);
-        else
-            work(&shifts[s]);
-    for (int s = 0; s < SP_CREW_SIZE; s++)
-        if (!shifts[s].done) {
-            *error = shifts[s].error;
-            return false;
-        }
-    return true;
+    second_job second = {job, contexts[1]};
+    pthread_t thread;
+    if (threads < 2 || pthread_create(&thread, NULL, run_beside, &second) != 0)
+        return job(contexts[0], false, error) && job(contexts[1], false, error);
+    const bool done = job(contexts[0], true, error);
+    pthread_join(thread, NULL);
+    if (done && !second.done)
+        *error = second.error;
+    return done && second.done;
 }

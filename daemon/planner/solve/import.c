@@ -76,7 +76,7 @@ sp_solver_model *sp_model_import(sp_arena *arena, const sp_problem *problem, sp_
         for (int a = 0; a < option_counts[i]; a++)
             model->cost[model->nodes[i].at + a] = sp_cost_capped(problem->nodes[i].cost[a]);
     import_edges(arena, scratch, problem, model, meter);
-    if (problem->usage_limit != SP_NO_LIMIT)
+    if (problem->usage_limit != SP_NO_LIMIT && !sp_meter_cancelled(meter))
         import_holds(arena, scratch, problem, model, meter);
     sp_arena_destroy(scratch);
     return model;

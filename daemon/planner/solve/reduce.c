@@ -165,9 +165,13 @@ static bool reduce_once(sp_arena *arena, const sp_solver_model *model, bool *ali
     if (!sp_prune_infeasible(arena, model, alive, meter))
         return false;
     sp_prune_dominated(model, alive, meter);
+    if (sp_meter_cancelled(meter))
+        return false;
     reduced->source_count = model->node_count;
     reduced->fates = SP_NEW(arena, sp_fate, model->node_count);
     const sp_merger merger = plan_merger(arena, model, alive, reduced->fates, meter);
+    if (sp_meter_cancelled(meter))
+        return false;
     reduced->model = sp_merge(arena, model, &merger, cutoff, meter);
     return reduced->model->constant < cutoff && !sp_meter_cancelled(meter);
 }

@@ -53,6 +53,8 @@ typedef struct lane {
     sp_tree *tree;
     sp_incumbent found; /* in this epoch, starting from what the lane was given */
     int64_t bound;
+    atomic_bool *ready; /* by role: the lane would not keep the other waiting for long */
+    bool side_by_side;
     int64_t epoch_end; /* on the meter */
 } lane;
 
@@ -69,6 +71,7 @@ struct sp_search {
     sp_relaxation *root;
     sp_walk *walk;
     lane lanes[SP_CREW_SIZE];
+    atomic_bool ready[SP_CREW_SIZE];
 };
 
 static sp_effort new_effort(const sp_solve_options *options, int seed)
@@ -92,6 +95,7 @@ sp_search *sp_search_create(sp_arena *arena, const sp_solver_model *model,
         lane *l = &search->lanes[role];
         *l = (lane){search, role, sp_arena_child(arena), new_effort(options, role),
                     .found = sp_incumbent_create(arena, model)};
+        l->ready = search->ready;
         l->trial = sp_relaxation_create(arena, model, &l->effort);
         l->walk = sp_walk_create(arena, model, &l->effort);
     }
@@ -110,12 +114,26 @@ static int64_t cutoff_of(const lane *l)
     return sp_min(l->search->cutoff, l->found.cost);
 }
 
+/* Against the clock the answer varies anyway, so a lane works on rather than wait for the other.
+ * The improver, whose steps are short, stops last. */
+static bool epoch_lasts(lane *l)
+{
+    const sp_solve_options *options = l->search->options;
+    if (l->effort.meter.work < l->epoch_end)
+        return true;
+    if (options->work_budget || options->stop.deadline <= 0 || !l->side_by_side)
+        return false;
+    if (l->role == IMPROVER)
+        l->ready[IMPROVER] = true;
+    return !l->ready[l->role == IMPROVER ? PROVER : IMPROVER];
+}
+
 static bool should_go_on(lane *l)
 {
     const int64_t cutoff = cutoff_of(l),
                   best = sp_min(l->search->standing.best.cost, l->found.cost);
     const double tolerated = best < SP_FORBIDDEN ? l->search->options->gap * (double)cutoff : 0;
-    return !sp_meter_spent(&l->effort.meter) && l->effort.meter.work < l->epoch_end &&
+    return !sp_meter_spent(&l->effort.meter) && epoch_lasts(l) &&
            (double)(cutoff - l->bound) > tolerated;
 }
 
@@ -253,7 +271,7 @@ static void branch_and_bound(lane *l)
     l->bound = sp_max(l->bound, sp_tree_bound(l->tree));
 }
 
-static bool run_lane(void *context, sp_error *error)
+static bool run_epoch(void *context, sp_error *error)
 {
     (void)error;
     lane *l = context;
@@ -270,6 +288,16 @@ static bool run_lane(void *context, sp_error *error)
         improve(l);
     }
     return true;
+}
+
+/* A lane that fails must release the other too. */
+static bool run_lane(void *context, bool side_by_side, sp_error *error)
+{
+    lane *l = context;
+    l->side_by_side = side_by_side;
+    const bool done = sp_guard(run_epoch, l, error);
+    l->ready[l->role] = true;
+    return done;
 }
 
 /* Each of the two choices takes what pays from the other. */
@@ -356,6 +384,7 @@ bool sp_search_advance(sp_search *search, int64_t cutoff, int64_t allowance, sp_
         l->effort.meter.limit = l->effort.meter.work + allowance / SP_CREW_SIZE + 1;
         l->epoch_end = search->epoch == FIRST_EPOCH ? INT64_MAX : l->effort.meter.work + length;
         l->bound = standing->bound;
+        l->ready[role] = false;
         l->found.cost = SP_FORBIDDEN;
     }
     if (search->task != START_AFRESH)

@@ -1,6 +1,6 @@
 /* The search on a reduced model, in epochs. In an epoch each of two lanes does a set amount of work
- * on its own; between epochs they share what they found. The threads only decide whether the lanes
- * run at the same time, never what they do. */
+ * on its own; between epochs they share what they found. Under a work budget, threads only decide
+ * whether the lanes run at the same time, never what they do. */
 #pragma once
 
 #include "daemon/planner/solve/walk.h"

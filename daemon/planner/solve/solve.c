@@ -63,7 +63,8 @@ static bool is_settled(const solving *s)
 
 static bool try_leanest(solving *s, sp_error *error)
 {
-    if (s->best.feasible || s->tried_leanest || s->problem->usage_limit == SP_NO_LIMIT)
+    if (s->best.feasible || s->tried_leanest || s->problem->usage_limit == SP_NO_LIMIT ||
+        sp_stop_cancelled(&s->options->stop))
         return true;
     s->tried_leanest = true;
     const int *choice;
@@ -121,6 +122,8 @@ static bool reduce_and_search(solving *s, sp_error *error)
 {
     const int64_t budget = s->options->work_budget > 0 ? s->options->work_budget : INT64_MAX / 2;
     sp_meter meter = {&s->options->stop, .limit = budget};
+    if (sp_meter_cancelled(&meter))
+        return true;
     sp_arena *imported = sp_arena_child(s->scratch);
     const sp_solver_model *model = sp_model_import(imported, s->problem, &meter);
     if (sp_meter_cancelled(&meter))
@@ -148,7 +151,8 @@ bool sp_solve(sp_arena *arena, const sp_problem *problem, const sp_solve_options
         s.choice = SP_NEW(arena, int, problem->node_count);
         for (int start = 0; start < options->start_count; start++)
             consider(&s, options->starts[start]);
-        done = (is_settled(&s) || try_narrow(&s) || reduce_and_search(&s, error)) &&
+        done = (is_settled(&s) || sp_stop_cancelled(&options->stop) || try_narrow(&s) ||
+                reduce_and_search(&s, error)) &&
                try_leanest(&s, error);
     }
     sp_arena_destroy(s.scratch);
