@@ -35,7 +35,8 @@ SP_ENGINE_API int sp_engine_create(int device, size_t staging_bytes, sp_engine *
 SP_ENGINE_API void sp_engine_destroy(sp_engine *engine);
 /* What the peers need to reach this engine. */
 SP_ENGINE_API const void *sp_engine_address(const sp_engine *engine, size_t *length);
-/* Makes the engine `rank` of `size`, given every rank's address. It talks to nobody yet. */
+/* Makes the engine `rank` of `size`, given every rank's address. It waits for nobody, but fails
+ * if a peer on this host is gone already. */
 SP_ENGINE_API int sp_engine_connect(sp_engine *engine, int rank, int size,
                                     const void *const *addresses, const size_t *lengths);
 /* Breaks the engine, from any thread: its runs end as cancelled. The peers are told then, or when

@@ -14,13 +14,16 @@
 enum { NUMBER_BITS = 43 };
 static const ucp_tag_t ABORT_TAG = (ucp_tag_t)1 << 63;
 
+/* An address is the kernel's boot id, which tells hosts apart, and then UCX's own. */
+enum { HOST_ID_BYTES = 36 };
+
 enum { SLEEP_MILLISECONDS = 50 };
 /* A peer may leave while its last bytes, or its reason for giving up, are still on their way. */
 static const double LAST_WORDS_SECONDS = 0.1;
 static const double CLOSE_SECONDS = 0.25;
 
 typedef struct peer {
-    void *address;
+    void *address; /* UCX's */
     ucp_ep_h endpoint;
     void *closing; /* a request that says goodbye or closes the endpoint */
     uint64_t sends, receives;
@@ -40,7 +43,7 @@ struct sp_fabric {
     ucp_context_h context;
     ucp_worker_h worker;
     int events; /* readable when the armed worker has work */
-    bool takes_cuda, any_lost;
+    bool takes_cuda, connected, any_lost;
     void *address;
     size_t address_length;
     int rank, size;
@@ -80,6 +83,12 @@ static void lose(sp_fabric *fabric, peer *other, ucs_status_t status)
     other->lost_at = sp_now();
     other->loss = status;
     fabric->any_lost = true;
+}
+
+static void word_loss(const sp_fabric *fabric, int rank, sp_error *error)
+{
+    sp_error_set(error, SP_ABORTED, "rank %d died, left or cannot be reached from rank %d (%s)",
+                 rank, fabric->rank, sp_ucx.ucs_status_string(fabric->peers[rank].loss));
 }
 
 static void on_peer_lost(void *context, ucp_ep_h endpoint, ucs_status_t status)
@@ -124,10 +133,7 @@ bool sp_fabric_healthy(sp_fabric *fabric, sp_error *error)
         for (posting *each = LIST_FIRST(&fabric->posted); each; each = LIST_NEXT(each, link)) {
             const peer *other = &fabric->peers[each->parcel.peer];
             if (other->lost_at > 0 && other->lost_at < cutoff && !fabric->failure.code)
-                sp_error_set(&fabric->failure, SP_ABORTED,
-                             "rank %d died, left or cannot be reached from rank %d (%s)",
-                             each->parcel.peer, fabric->rank,
-                             sp_ucx.ucs_status_string(other->loss));
+                word_loss(fabric, each->parcel.peer, &fabric->failure);
         }
     }
     if (fabric->failure.code)
@@ -312,6 +318,17 @@ static bool open_context(sp_fabric *fabric, sp_error *error)
     return true;
 }
 
+/* Without one, all hosts are taken for the same, which only connects them sooner. */
+static void read_host_id(void *id)
+{
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file)
+        return;
+    if (fread(id, HOST_ID_BYTES, 1, file) != 1)
+        memset(id, 0, HOST_ID_BYTES);
+    fclose(file);
+}
+
 static bool open_worker(sp_fabric *fabric, sp_error *error)
 {
     const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -324,7 +341,11 @@ static bool open_worker(sp_fabric *fabric, sp_error *error)
         !check(sp_ucx.ucp_worker_get_address(fabric->worker, &address, &fabric->address_length),
                "give an address", error))
         return false;
-    fabric->address = duplicate(address, fabric->address_length);
+    if ((fabric->address = calloc(1, HOST_ID_BYTES + fabric->address_length))) {
+        read_host_id(fabric->address);
+        memcpy((char *)fabric->address + HOST_ID_BYTES, address, fabric->address_length);
+        fabric->address_length += HOST_ID_BYTES;
+    }
     sp_ucx.ucp_worker_release_address(fabric->worker, address);
     listen_for_abort(fabric);
     return fabric->address || out_of_memory(error);
@@ -356,6 +377,20 @@ bool sp_fabric_takes_cuda(const sp_fabric *fabric)
     return fabric->takes_cuda;
 }
 
+/* UCX 1.13 can crash on the first message of a peer whose shared memory is gone. So this attaches
+ * to it before any message is looked at, and if that is too late, none ever is. */
+static bool reach_neighbours(sp_fabric *fabric, const void *const *addresses, sp_error *error)
+{
+    for (int rank = 0; rank < fabric->size; rank++)
+        if (rank != fabric->rank && memcmp(addresses[rank], fabric->address, HOST_ID_BYTES) == 0 &&
+            reach(fabric, &fabric->peers[rank]) != UCS_OK) {
+            word_loss(fabric, rank, error);
+            return false;
+        }
+    fabric->connected = true;
+    return true;
+}
+
 bool sp_fabric_connect(sp_fabric *fabric, int rank, int size, const void *const *addresses,
                        const size_t *lengths, sp_error *error)
 {
@@ -365,16 +400,17 @@ bool sp_fabric_connect(sp_fabric *fabric, int rank, int size, const void *const 
         return sp_fail(error, SP_INVALID, "there is no rank %d of %d; at most %d are possible",
                        rank, size, SP_MAX_RANKS);
     for (int i = 0; i < size; i++)
-        if (!lengths[i])
+        if (lengths[i] <= HOST_ID_BYTES)
             return sp_fail(error, SP_INVALID, "rank %d has no address", i);
     if (!(fabric->peers = calloc((size_t)size, sizeof *fabric->peers)))
         return out_of_memory(error);
     fabric->rank = rank;
     fabric->size = size;
     for (int i = 0; i < size; i++)
-        if (!(fabric->peers[i].address = duplicate(addresses[i], lengths[i])))
+        if (!(fabric->peers[i].address = duplicate((const char *)addresses[i] + HOST_ID_BYTES,
+                                                   lengths[i] - HOST_ID_BYTES)))
             return out_of_memory(error);
-    return true;
+    return reach_neighbours(fabric, addresses, error);
 }
 
 static bool all_settled(const sp_fabric *fabric)
@@ -470,9 +506,12 @@ static void flush_endpoints(sp_fabric *fabric)
 
 void sp_fabric_close(sp_fabric *fabric)
 {
-    if (fabric->worker) {
+    if (fabric->worker && fabric->connected) {
         flush_endpoints(fabric);
         destroy_worker(fabric);
+    } else if (fabric->worker) {
+        cancel_receives(fabric);
+        sp_ucx.ucp_worker_destroy(fabric->worker);
     }
     if (fabric->context)
         sp_ucx.ucp_cleanup(fabric->context);

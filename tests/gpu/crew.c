@@ -73,6 +73,7 @@ static _Noreturn void live(member self, const crew *plan)
     setenv("UCX_NET_DEVICES", "lo", 1);
     self.arena = sp_arena_create(0);
     connect_member(&self, plan);
+    meet(&self);
     plan->body(&self);
     sp_engine_destroy(self.engine);
     sp_arena_destroy(self.arena);
@@ -92,6 +93,9 @@ static int await_survivors(const crew *plan, pid_t *pids, int *status)
         if (rank < survivors ? *status != 0 : !WIFSIGNALED(*status))
             return rank;
         ended += rank < survivors;
+        for (int other = 0; rank >= survivors && other < survivors; other++)
+            if (pids[other])
+                kill(pids[other], SIGCONT);
     }
     return -1;
 }

@@ -22,7 +22,8 @@ typedef struct crew {
     const char *transports; /* UCX_TLS */
     size_t staging_bytes;
     bool simulated_gpu;
-    /* This many of the last ranks end by a signal, or are killed once the others have ended. */
+    /* This many of the last ranks end by a signal, or are killed once the others have ended.
+     * A victim's death wakes the others, if they have stopped themselves. */
     int victims;
 } crew;
 

@@ -92,11 +92,63 @@ static void a_stopped_peer_is_named_at_the_deadline(void **state)
               2);
 }
 
+/* Rank 0 is stopped from before rank 1's first messages until after its death. */
+static void die_in_the_first_contact(member *self)
+{
+    const part mine = part_of(self, self->arena, self->context);
+    const prepared ready = prepare_parts(self, self->arena, &mine, 1);
+    meet(self);
+    if (self->rank == 0) {
+        raise(SIGSTOP);
+        EXPECT(self,
+               failed_with(sp_batch_run(ready.batch, ready.shards, NULL), SP_ABORTED, "rank 1"));
+        sp_batch_free(ready.batch);
+        return;
+    }
+    sp_run *run;
+    usleep(20000);
+    EXPECT(self, !sp_batch_start(ready.batch, ready.shards, NULL, &run));
+    while (!sp_engine_sent_bytes(self->engine))
+        usleep(100);
+    usleep(5000);
+    raise(SIGKILL);
+}
+
+static void a_peer_that_dies_in_its_first_contact_is_named(void **state)
+{
+    (void)state;
+    const change gather = change_of("2048x1024", "2", "S0R", NULL, "RR");
+    for (int i = 0; i < SP_COUNT_OF(transports); i++)
+        run_crew(&(crew){2, die_in_the_first_contact, &gather, transports[i], .victims = 1});
+}
+
+static void connect_to_an_engine_that_is_gone(member *self)
+{
+    sp_engine *engines[2];
+    const void *addresses[2];
+    size_t lengths[2];
+    for (int rank = 0; rank < 2; rank++) {
+        EXPECT(self, !sp_engine_create(SP_ENGINE_CPU, 0, &engines[rank]));
+        const void *address = sp_engine_address(engines[rank], &lengths[rank]);
+        addresses[rank] = sp_copy(self->arena, address, lengths[rank], 1);
+    }
+    sp_engine_destroy(engines[1]);
+    EXPECT(self, failed_with(sp_engine_connect(engines[0], 0, 2, addresses, lengths), SP_ABORTED,
+                             "rank 1 died, left"));
+    sp_engine_destroy(engines[0]);
+}
+
+static void a_neighbour_that_is_gone_fails_the_connecting(void **state)
+{
+    (void)state;
+    run_crew(&(crew){1, connect_to_an_engine_that_is_gone, NULL, "sm"});
+}
+
 static void cancel_on_rank_1(member *self)
 {
     const part mine = part_of(self, self->arena, self->context);
     const prepared ready = prepare_parts(self, self->arena, &mine, 1);
-    /* Rank 1 has never been in touch. It gives up once rank 0 is waiting for it. */
+    /* Rank 1 gives up once rank 0 is waiting for it. */
     sp_run *run;
     if (self->rank == 1) {
         meet(self);
@@ -207,6 +259,8 @@ int main(void)
         cmocka_unit_test(a_receiver_that_dies_is_named),
         cmocka_unit_test(a_death_in_mid_run_fails_every_peer),
         cmocka_unit_test(a_stopped_peer_is_named_at_the_deadline),
+        cmocka_unit_test(a_peer_that_dies_in_its_first_contact_is_named),
+        cmocka_unit_test(a_neighbour_that_is_gone_fails_the_connecting),
         cmocka_unit_test(a_rank_that_gives_up_tells_its_peers_why),
         cmocka_unit_test(ranks_that_run_different_lists_get_an_error),
         cmocka_unit_test(wrong_lists_are_refused_and_the_engine_goes_on),

@@ -39,7 +39,7 @@ class Workers:
         finally:
             for process in self.processes:
                 process.kill()
-        assert statuses <= {0, -signal.SIGKILL}
+        assert statuses <= {0, -signal.SIGKILL}, statuses
 
     def __enter__(self):
         return self

@@ -129,6 +129,7 @@ class Worker:
         peers = [transfer_pb2.Peer.FromString(packed) for _, packed in sorted(everyone)]
         rank = self._members.index(dist.get_rank())
         self.engine.connect(rank, [peer.address for peer in peers])
+        gather_objects(mesh, None)  # no rank may leave before all have connected
         self.hosts = host_numbers(peers)
         registration = transfer_pb2.Registration(
             group=f"mesh of {peers[0].host}:{peers[0].pid}",
