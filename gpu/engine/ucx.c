@@ -16,11 +16,15 @@ static const char *const settings[][2] = {
     /* Without it, endpoints that report a dead peer silently use TCP in place of shared memory. */
     {"UCX_MM_ERROR_HANDLING", "y"},
     {"UCX_KEEPALIVE_INTERVAL", "200ms"},
-    /* Such endpoints copy messages in segments, and larger ones are faster. Over TCP one holds a
-     * whole message. Shared ones grow fewer at a time, to take no more of /dev/shm than usual. */
-    {"UCX_TCP_RX_SEG_SIZE", "1040k"},
+    /* Such endpoints copy messages in segments, and larger ones are faster. Shared ones grow
+     * fewer at a time, to take no more of /dev/shm than usual. */
+    {"UCX_TCP_TX_SEG_SIZE", "132k"},
+    {"UCX_TCP_RX_SEG_SIZE", "132k"},
     {"UCX_MM_SEG_SIZE", "32k"},
     {"UCX_MM_RX_BUFS_GROW", "128"},
+    /* No sends straight from the caller's memory: if the peer dies during one, UCX 1.13 completes
+     * it twice and aborts the process. */
+    {"UCX_TCP_MAX_IOV", "0"},
     /* MM_ERROR_HANDLING is unused when UCX_TLS leaves shared memory out. */
     {"UCX_WARN_UNUSED_ENV_VARS", "n"},
     /* UCX logs to stdout by default, where it would spoil a program's output. */

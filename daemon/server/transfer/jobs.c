@@ -15,7 +15,7 @@ enum {
     TICKS_PER_SECOND = 1000 / SP_TICK_MS,
     /* An ending job waits for its workers to clean up, but not for one that has missed beats. */
     MISSED_BEATS_TICKS = 600 / SP_TICK_MS,
-    ENDING_TICKS = 1500 / SP_TICK_MS,
+    ENDING_TICKS = 1000 / SP_TICK_MS,
 };
 
 static sp_job *find_job(const sp_transfers *transfers, uint64_t id)
