@@ -16,7 +16,7 @@ enum { STAGES = 2, ITERATIONS = 12, BRANCHES_PER_ROUNDING = 2, ROUNDS = 12, POLI
 /* Temperatures, in units of the gap per node. Until a choice is known, the gap is taken to be this
  * share of the scale. */
 static const double HOT = 0.3, COLD = 0.1, WIDEST_GAP = 0.1;
-static const double MOMENTUM = 0.8;
+static const double MOMENTUM = 0.7;
 /* A bound this share of the gap below the parent's calls for a restart. */
 static const double SETBACK = 0.3, RESTART_HOT = 10;
 enum { RESTART_ITERATIONS = 36 };

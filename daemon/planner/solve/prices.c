@@ -5,7 +5,8 @@
 #include <math.h>
 #include <string.h>
 
-static const double LEAST_DAMPING = 0.01, AFTER_OVERSHOOT = 0.6, AFTER_UNDERSHOOT = 1.1;
+static const double LEAST_DAMPING = 0.01, SWINGING = 0.1, AFTER_OVERSHOOT = 0.6,
+                    AFTER_UNDERSHOOT = 1.1;
 /* The share of all prices by which one may move in a step. */
 static const double REACH = 0.3;
 /* Neighbouring points have almost the same load; this keeps their prices apart. */
@@ -241,6 +242,9 @@ static void adapt_damping(sp_relaxation *relaxation)
         agreement += p->last_step[t] * p->overflow[t];
         p->last_step[t] = 0;
     }
+    /* When damping does not end the swings, the messages' momentum is feeding them. */
+    if (agreement < 0 && relaxation->damping < SWINGING)
+        relaxation->steps = 0;
     relaxation->damping *= agreement < 0 ? AFTER_OVERSHOOT : AFTER_UNDERSHOOT;
     relaxation->damping = fmin(fmax(relaxation->damping, LEAST_DAMPING), 1);
 }

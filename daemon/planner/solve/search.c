@@ -33,10 +33,12 @@ typedef struct schedule {
 } schedule;
 
 static const schedule FIRST_SCHEDULES[] = {
-    [PROVER] = {1, 0.02, 60, 16}, [IMPROVER] = {1, 0.02, 42, 24}};
+    [PROVER] = {2, 0.02, 60, 16}, [IMPROVER] = {1, 0.02, 42, 24}};
 static const schedule DEEPENING = {0.07, 0.003, 120};
 static const double ANNEALING_MOMENTUM = 0.9, DIVING_MOMENTUM = 0.8, ROUNDING_MOMENTUM = 0.3,
                     ROUNDING_TEMPERATURE = 0.01;
+/* A smaller share of the scale hides no other layout, and a slow rounding does more than a dive. */
+static const double GAP_FOR_DIVING = 0.01;
 /* An epoch that closes less than this share of the gap has not got far. */
 static const double STUCK = 0.01;
 /* Good choices cost far less than typical ones, but seldom less than this share. */
@@ -64,6 +66,8 @@ struct sp_search {
     sp_standing standing;
     /* A dearer choice that differs from the best, and might pass it with the same care. */
     sp_incumbent challenger;
+    /* Each lane's latest other choice. Some of its pieces may pay once memory can be traded. */
+    sp_incumbent donors[SP_CREW_SIZE];
     task task; /* the improver's, in this epoch */
     int64_t cutoff;
     int epoch;
@@ -96,6 +100,7 @@ sp_search *sp_search_create(sp_arena *arena, const sp_solver_model *model,
         *l = (lane){search, role, sp_arena_child(arena), new_effort(options, role),
                     .found = sp_incumbent_create(arena, model)};
         l->ready = search->ready;
+        search->donors[role] = sp_incumbent_create(arena, model);
         l->trial = sp_relaxation_create(arena, model, &l->effort);
         l->walk = sp_walk_create(arena, model, &l->effort);
     }
@@ -226,10 +231,14 @@ static void spend_spell(lane *l)
     const sp_relaxation *root = l->search->root;
     sp_random *random = &l->effort.random;
     sp_walk_start(l->walk, l->found.choice);
-    if (sp_random_unit(random) < SHARE_OF_LOOSE_SPELLS)
+    if (sp_random_unit(random) < SHARE_OF_LOOSE_SPELLS) {
         sp_walk_loosen(l->walk, root->prices);
-    else
+        for (int role = 0; role < SP_CREW_SIZE && l->search->task == IMPROVE_BEST; role++)
+            if (l->search->donors[role].cost < SP_FORBIDDEN)
+                sp_walk_fuse(l->walk, l->search->donors[role].choice);
+    } else {
         sp_walk_tighten(l->walk);
+    }
     const int64_t end = l->effort.meter.work + SPELL_SWEEPS * root->model->sweep_work;
     do {
         const double size =
@@ -248,9 +257,11 @@ static void start_afresh(lane *l)
     trial->momentum = DIVING_MOMENTUM;
     sp_relaxation_set_temperature(trial, ROUNDING_TEMPERATURE);
     const double gap = fmin((double)(cutoff_of(l) - l->bound), trial->scale);
-    sp_dive(l->arena, trial, gap,
-            SHALLOWEST_DIVE + sp_random_below(&l->effort.random, DIVE_DEPTHS));
-    round_whole(l, ROUNDS_AFTER_DIVE);
+    const bool dives = gap > GAP_FOR_DIVING * trial->scale;
+    if (dives)
+        sp_dive(l->arena, trial, gap,
+                SHALLOWEST_DIVE + sp_random_below(&l->effort.random, DIVE_DEPTHS));
+    round_whole(l, dives ? ROUNDS_AFTER_DIVE : 3 * ROUNDS_AFTER_DIVE);
 }
 
 static void improve(lane *l)
@@ -323,7 +334,7 @@ static bool is_promising(const sp_search *search, int64_t cost)
     const sp_standing *standing = &search->standing;
     const int64_t behind = cost - standing->best.cost;
     const int64_t pace = search->task == CHALLENGE ? search->challenger.cost - cost
-                                                   : (standing->best.cost - standing->bound) / 8;
+                                                   : (standing->best.cost - standing->bound) / 3;
     return behind > 0 && behind < pace;
 }
 
@@ -366,6 +377,8 @@ static void share_findings(sp_search *search)
         standing->interrupted |= l->effort.meter.interrupted;
         standing->bound = sp_max(standing->bound, l->bound);
         fuse_into_best(search, &l->found);
+        if (l->found.cost < SP_FORBIDDEN && (l->role == PROVER || search->task != IMPROVE_BEST))
+            sp_incumbent_copy(&search->donors[l->role], &l->found, search->model);
     }
     if (search->epoch == FIRST_EPOCH && standing->best.cost < SP_FORBIDDEN)
         search->root->scale = fmax(1, (double)(standing->best.cost - search->model->constant));
