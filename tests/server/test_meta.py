@@ -256,6 +256,23 @@ def test_bad_options_are_explained(cli, models, options, status, message):
     assert message in cli.error("meta", models / "gpt2.pt2", *options, status=status)
 
 
+def one_node_graph(op):
+    x = {"name": "x", "meta": {"dtype": "float32", "shape": [{"value": 4}]}}
+    node = {"op": op, "results": [{"name": "y"}], "arguments": [{"item": {"tensor": "x"}}]}
+    return json.dumps({"bodies": [{"inputs": [x], "nodes": [node], "outputs": [{"tensor": "y"}]}]})
+
+
+def test_a_graph_may_leave_out_the_default_overload(cli):
+    keys = {
+        cli.json("plan", "-", "--mesh", "2", input=one_node_graph(op))["key"]
+        for op in ("aten.relu.default", "aten.relu", "torch.ops.aten.relu")
+    }
+    assert len(keys) == 1
+    refusal = cli.error("meta", "-", input=one_node_graph("aten.mul"))
+    assert "name one overload of aten.mul" in refusal
+    assert "aten.mul.Tensor" in refusal
+
+
 def test_the_cache_tells_types_and_distributions_apart_and_survives_a_restart(start_daemon, models):
     daemon = start_daemon()
     calls = [

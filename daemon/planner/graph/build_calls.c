@@ -185,8 +185,17 @@ static const inference *infer_by_rule(sp_graph_builder *builder, const sp_draft_
 static bool no_rule(sp_graph_builder *builder, const char *op, const char *problem)
 {
     sp_suggestion suggestion = {op};
-    for (int i = 0; strncmp(op, "aten.", strlen("aten.")) == 0 && i < sp_op_count(); i++)
-        sp_suggestion_offer(&suggestion, sp_op_name(sp_op_at(i)));
+    sp_text overloads = {builder->arena};
+    const size_t length = strlen(op);
+    for (int i = 0; strncmp(op, "aten.", strlen("aten.")) == 0 && i < sp_op_count(); i++) {
+        const char *known = sp_op_name(sp_op_at(i));
+        if (strncmp(known, op, length) == 0 && known[length] == '.')
+            sp_text_printf(&overloads, "%s%s", overloads.length ? ", " : "", known);
+        sp_suggestion_offer(&suggestion, known);
+    }
+    if (overloads.length)
+        return sp_fail(builder->error, SP_INVALID, "name one overload of %s: %s", op,
+                       sp_text_string(&overloads));
     return sp_fail(builder->error, SP_UNSUPPORTED, "the op %s has no rule, and %s%s", op, problem,
                    sp_suggestion_text(builder->arena, &suggestion));
 }

@@ -32,12 +32,10 @@ static bool no_such_op(sp_arena *arena, const char *name, sp_error *error)
 
 static bool read_op(call_reader *in, const Shardplan__V1__OpCall *message)
 {
-    const char *name = sp_op_decode(message->op);
+    const char *name = sp_op_decode(in->arena, message->op);
     if (*message->rule)
         return (in->call.op = sp_op_from_text(in->arena, name, message->rule, in->error));
-    return (in->call.op = sp_op_find(name)) ||
-           (in->call.op = sp_op_find(sp_format(in->arena, "%s.default", name))) ||
-           no_such_op(in->arena, name, in->error);
+    return (in->call.op = sp_op_find(name)) || no_such_op(in->arena, name, in->error);
 }
 
 static bool read_operands(call_reader *in, const Shardplan__V1__OpCall *message)

@@ -1,6 +1,7 @@
 #include "daemon/server/meta/graph_decode.h"
 
 #include "base/text.h"
+#include "daemon/planner/ops/ops.h"
 #include "proto/wire.h"
 
 #include <string.h>
@@ -38,10 +39,15 @@ bool sp_dtype_decode(const char *name, sp_dtype *dtype, sp_error *error)
                              "'%s' is no dtype; use PyTorch's name, such as float32", name);
 }
 
-const char *sp_op_decode(const char *name)
+const char *sp_op_decode(sp_arena *arena, const char *name)
 {
     static const char prefix[] = "torch.ops.";
-    return strncmp(name, prefix, sizeof prefix - 1) == 0 ? name + sizeof prefix - 1 : name;
+    if (strncmp(name, prefix, sizeof prefix - 1) == 0)
+        name += sizeof prefix - 1;
+    if (strchr(name, '.') != strrchr(name, '.'))
+        return name;
+    const char *with_overload = sp_format(arena, "%s.default", name);
+    return sp_op_find(with_overload) ? with_overload : name;
 }
 
 sp_source_symbol sp_symbol_decode(const Shardplan__V1__Symbol *message)

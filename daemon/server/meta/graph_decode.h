@@ -19,8 +19,8 @@ sp_graph_options sp_graph_options_decode(sp_arena *arena,
                                          const Shardplan__V1__GraphOptions *message);
 
 bool sp_dtype_decode(const char *name, sp_dtype *dtype, sp_error *error);
-/* Without "torch.ops." */
-const char *sp_op_decode(const char *name);
+/* Without "torch.ops."; "aten.relu" becomes "aten.relu.default". */
+const char *sp_op_decode(sp_arena *arena, const char *name);
 sp_source_symbol sp_symbol_decode(const Shardplan__V1__Symbol *message);
 
 /* For plans: tensors become Item.operand, and symbolic sizes are spelt canonically. */

@@ -215,7 +215,7 @@ static void read_node(parser *in, sp_bytes message, sp_source_node *node)
         if (wire.tag == SP_BYTES_TAG(1))
             node->name = read_text(in, wire.contents);
         else if (wire.tag == SP_BYTES_TAG(2))
-            node->op = sp_op_decode(read_text(in, wire.contents));
+            node->op = sp_op_decode(in->arena, read_text(in, wire.contents));
         else if (wire.tag == SP_BYTES_TAG(3))
             read_argument(in, wire.contents, items++, &arguments[node->argument_count++]);
         else if (wire.tag == SP_BYTES_TAG(4))
