@@ -20,6 +20,10 @@ typedef struct comparison {
     SP_LIST(entry) entries;
 } comparison;
 
+typedef struct comparisons {
+    comparison parameters, inputs, nodes; /* buffers and constants count as inputs */
+} comparisons;
+
 static void note(comparison *c, int side, const char *name, const char *group, const char *value)
 {
     bool added;
@@ -34,15 +38,19 @@ static bool differs(const entry *e)
     return !e->value[0] || !e->value[1] || strcmp(e->value[0], e->value[1]) != 0;
 }
 
-static void collect(sp_arena *arena, const sp_plan_message *plan, int side, comparison *parameters,
-                    comparison *nodes)
+static void collect(sp_arena *arena, const sp_plan_message *plan, int side, comparisons *all)
 {
-    for (size_t t = 0; t < plan->n_tensors; t++)
-        if (sp_type_of(plan, t)->kind == SHARDPLAN__V1__TENSOR_TYPE__KIND__PARAMETER)
-            note(parameters, side, sp_tensor_label(plan, t),
-                 sp_name_pattern(arena, sp_tensor_label(plan, t)), sp_type_of(plan, t)->layout);
+    for (size_t t = 0; t < plan->n_tensors; t++) {
+        const Shardplan__V1__TensorType *type = sp_type_of(plan, t);
+        if (type->kind == SHARDPLAN__V1__TENSOR_TYPE__KIND__COMPUTED)
+            continue;
+        const bool is_parameter = type->kind == SHARDPLAN__V1__TENSOR_TYPE__KIND__PARAMETER;
+        const char *label = sp_tensor_label(plan, t);
+        note(is_parameter ? &all->parameters : &all->inputs, side, label,
+             sp_name_pattern(arena, label), type->layout);
+    }
     for (size_t n = 0; n < plan->n_nodes; n++)
-        note(nodes, side, plan->names->nodes[n],
+        note(&all->nodes, side, plan->names->nodes[n],
              sp_format(arena, "%s%s%s", sp_name_pattern(arena, sp_module_of(plan, n)),
                        *sp_module_of(plan, n) ? ": " : "", sp_strategy_of(plan, n)->op),
              sp_strategy_of(plan, n)->name);
@@ -66,8 +74,7 @@ static void write_changes(sp_json *json, const char *key, const comparison *c)
     sp_json_end_object(json);
 }
 
-static void write_diff(sp_json *json, const sp_plan_message *const plans[2],
-                       const comparison *parameters, const comparison *nodes)
+static void write_diff(sp_json *json, const sp_plan_message *const plans[2], const comparisons *all)
 {
     sp_json_begin_object(json, NULL);
     sp_json_begin_array(json, "step_seconds");
@@ -75,8 +82,9 @@ static void write_diff(sp_json *json, const sp_plan_message *const plans[2],
     sp_json_double(json, NULL, plans[1]->step_seconds);
     sp_json_end_array(json);
     sp_json_ints(json, "peak_bytes", (int64_t[]){plans[0]->peak_bytes, plans[1]->peak_bytes}, 2);
-    write_changes(json, "parameters", parameters);
-    write_changes(json, "nodes", nodes);
+    write_changes(json, "parameters", &all->parameters);
+    write_changes(json, "inputs", &all->inputs);
+    write_changes(json, "nodes", &all->nodes);
     sp_json_end_object(json);
 }
 
@@ -143,20 +151,21 @@ bool sp_run_diff(sp_cli *cli, sp_error *error)
 {
     sp_arena *arena = sp_cli_arena(cli);
     const sp_plan_message *plans[2];
-    comparison parameters = {{arena}}, nodes = {{arena}};
+    comparisons all = {{{arena}}, {{arena}}, {{arena}}};
     for (int side = 0; side < 2; side++) {
         sp_plan_file file;
         if (!sp_plan_file_read(cli, sp_cli_argument(cli, side), &file, error))
             return false;
         plans[side] = file.response.plan;
-        collect(arena, plans[side], side, &parameters, &nodes);
+        collect(arena, plans[side], side, &all);
     }
     if (sp_cli_json(cli)) {
-        write_diff(sp_cli_json(cli), plans, &parameters, &nodes);
+        write_diff(sp_cli_json(cli), plans, &all);
         return true;
     }
     print_figures(cli, plans);
-    print_changes(cli, "parameters' layouts", &parameters);
-    print_changes(cli, "nodes' strategies", &nodes);
+    print_changes(cli, "parameters' layouts", &all.parameters);
+    print_changes(cli, "inputs' and buffers' layouts", &all.inputs);
+    print_changes(cli, "nodes' strategies", &all.nodes);
     return true;
 }

@@ -11,6 +11,17 @@
 
 enum { COSTLIEST_NODES = 10 };
 
+static bool reads(const sp_plan_message *plan, size_t node, const char *name)
+{
+    for (size_t i = 0; i < plan->nodes[node]->n_operands; i++) {
+        const size_t tensor = (size_t)plan->nodes[node]->operands[i]->tensor;
+        if (strcmp(plan->names->tensors[tensor], name) == 0 ||
+            strcmp(sp_tensor_label(plan, tensor), name) == 0)
+            return true;
+    }
+    return false;
+}
+
 static bool find_node(sp_arena *arena, const sp_plan_message *plan, const char *name, size_t *node,
                       sp_error *error)
 {
@@ -23,6 +34,12 @@ static bool find_node(sp_arena *arena, const sp_plan_message *plan, const char *
             return true;
         sp_suggestion_offer(&suggestion, plan->names->nodes[*node]);
     }
+    for (size_t n = 0; n < plan->n_nodes; n++)
+        if (reads(plan, n, name))
+            return sp_fail(error, SP_INVALID,
+                           "'%s' is an input or a parameter, and only ops have strategies; name a "
+                           "node that reads it, such as '%s'",
+                           name, plan->names->nodes[n]);
     return sp_fail(error, SP_INVALID, "the plan has no node '%s'%s", name,
                    sp_suggestion_text(arena, &suggestion));
 }

@@ -55,6 +55,18 @@ def test_diff_names_what_changed(cli, save):
     assert "parameters' layouts differ" in cli("diff", by_rows, whole).stdout
 
 
+def test_diff_names_an_input_whose_layout_changed(cli, save):
+    by_rows, whole = save("a.json", "--pin", "x=S0R"), save("b.json", "--pin", "x=RR")
+    assert cli.json("diff", by_rows, whole)["inputs"] == {"x": ["S0R", "RR"]}
+    assert "1 of 1 inputs' and buffers' layouts differ" in cli("diff", by_rows, whole).stdout
+
+
+def test_explain_points_from_a_stored_tensor_to_its_reader(cli, save):
+    path = save("plan.json")
+    for name, reader in (("x", "linear"), ("fc2.weight", "linear_1"), ("p_fc2_bias", "linear_1")):
+        assert f"reads it, such as '{reader}'" in cli.error("explain", path, "--node", name)
+
+
 def test_the_printed_json_is_completed_from_the_cache(cli, models, tmp_path):
     path = tmp_path / "summary.json"
     path.write_text(cli("plan", models / "mlp.pt2", "--mesh", "4", "--json").stdout)
