@@ -3,9 +3,6 @@
 #include "base/checked.h"
 #include "daemon/planner/shard/op_cost.h"
 
-/* No device holds this much, and any number of such holds can still be added up. */
-static const int64_t MOST_BYTES = INT64_C(1) << 46;
-
 enum { ANY_MODE = ~0 };
 
 typedef struct accountant {
@@ -47,7 +44,7 @@ static const int64_t *bytes_by_option(accountant *a, holder who, int element_byt
     for (int o = 0; o < options->count; o++) {
         const sp_placed *placed = of_gradient ? who.ports[o].gradient : who.ports[o].layout;
         if (placed && modes >> sp_option_mode(options, o) & 1)
-            bytes[o] = sp_min(sp_saturating_mul(placed->elements, element_bytes), MOST_BYTES);
+            bytes[o] = sp_min(sp_saturating_mul(placed->elements, element_bytes), SP_MOST_BYTES);
     }
     *known = bytes;
     return bytes;
@@ -186,7 +183,7 @@ static void hold_reduction_buffers(accountant *a, int v, holder copy)
             if (!axes)
                 continue;
             const int64_t whole =
-                sp_min(sp_saturating_mul(gradient->elements, element_bytes), MOST_BYTES);
+                sp_min(sp_saturating_mul(gradient->elements, element_bytes), SP_MOST_BYTES);
             bytes[o] = sp_option_mode(options, o) == SP_NOT_COPIED
                            ? whole
                            : 2 * (whole - whole / a->space->network.group[axes].size);
@@ -275,7 +272,7 @@ static const int64_t *scratch_by_option(accountant *a, const sp_rule *rule,
     if (!*known) {
         int64_t *bytes = *known = SP_NEW(a->space->arena, int64_t, options->count);
         for (int o = 0; o < options->count; o++)
-            bytes[o] = sp_min(MOST_BYTES, sp_scratch_bytes(rule, &options->strategies[o],
+            bytes[o] = sp_min(SP_MOST_BYTES, sp_scratch_bytes(rule, &options->strategies[o],
                                                            &a->space->network.mesh, life));
     }
     return *known;

@@ -3,6 +3,9 @@
 
 #include "daemon/planner/shard/space.h"
 
+/* A hold counts as at most this, which no device has, so that holds can be added up. */
+#define SP_MOST_BYTES (INT64_C(1) << 46)
+
 typedef enum sp_hold_case { SP_EITHER_WAY, SP_IF_KEPT, SP_IF_RECOMPUTED } sp_hold_case;
 
 typedef struct sp_hold {

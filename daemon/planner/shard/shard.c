@@ -20,7 +20,15 @@ static int64_t rounded_up(int64_t bytes)
     double unit = 1;
     while (unit * 1024 <= (double)bytes)
         unit *= 1024;
-    return bytes < INT64_MAX / 2 ? (int64_t)(ceil((double)bytes * 10 / unit) * unit / 10) : bytes;
+    return (int64_t)(ceil((double)bytes * 10 / unit) * unit / 10);
+}
+
+static bool is_countable(sp_arena *arena, int64_t peak_bytes, sp_error *error)
+{
+    return peak_bytes < SP_MOST_BYTES ||
+           sp_fail(error, SP_INFEASIBLE,
+                   "no plan fits: the best found needs %s or more on a device. Check the graph's sizes, or use more devices.",
+                   sp_bytes_text(arena, SP_MOST_BYTES));
 }
 
 static bool explain_no_fit(const sp_model *model, const sp_staged *staged, sp_error *error)
@@ -38,6 +46,8 @@ static bool explain_no_fit(const sp_model *model, const sp_staged *staged, sp_er
                        "writes in place must be pinned as the op can use it");
     const sp_plan measured =
         least->chunked ? *least->chunked : sp_measure_memory(model, least->decisions);
+    if (!is_countable(space->arena, measured.peak_bytes, error))
+        return false;
     sp_text parts = {space->arena};
     for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
         if (measured.memory_at_peak.bytes[kind])
@@ -89,6 +99,8 @@ bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **
         return explain_no_fit(model, &staged, error);
     sp_plan *made =
         staged.best.chunked ? staged.best.chunked : sp_extract_plan(model, staged.best.decisions);
+    if (!is_countable(arena, made->peak_bytes, error))
+        return false;
     if (!finish(model, &staged, made, error) ||
         !sp_verify_plan(arena, made, request->pins, error)) {
         error->code = SP_INTERNAL;

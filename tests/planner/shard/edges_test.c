@@ -93,6 +93,18 @@ static void an_output_that_cannot_be_whole_is_split(void **state)
     assert_contains(error.message, "no plan fits 16 MiB on mesh 8; the smallest peak found is");
 }
 
+static void a_tensor_beyond_any_device_is_refused_under_any_limit(void **state)
+{
+    const sp_graph *graph =
+        test_graph(*state, "input x f32[536870912,536870912]; y = mm(x, x); return y", NULL);
+    sp_plan_settings settings = test_settings();
+    for (int unlimited = 0; unlimited < 2; unlimited++, settings.memory_bytes = INT64_MAX) {
+        sp_error error;
+        assert_null(try_plan(*state, graph, "8", "", settings, &error));
+        assert_contains(error.message, "needs 64 TiB or more on a device");
+    }
+}
+
 static void an_axis_of_one_device_has_no_collectives(void **state)
 {
     const sp_graph *graph = test_model(*state, "tiny-with-weights", NULL);
@@ -130,6 +142,7 @@ int main(void)
         ARENA_TEST(a_tied_weight_is_stored_once_and_pinned_by_either_name),
         ARENA_TEST(three_readers_share_one_gather),
         ARENA_TEST(an_output_that_cannot_be_whole_is_split),
+        ARENA_TEST(a_tensor_beyond_any_device_is_refused_under_any_limit),
         ARENA_TEST(an_axis_of_one_device_has_no_collectives),
         ARENA_TEST(an_unknown_op_runs_replicated),
     };
