@@ -102,7 +102,7 @@ struct sp_request {
 };
 
 /* call.c */
-void sp_call_accept(void *frame, sp_rpc *rpc, const sp_rpc_caller *caller);
+void sp_call_accept(void *context, sp_rpc *rpc, const sp_rpc_caller *caller);
 /* Sends `answer`, if there is one, and the status. */
 void sp_call_finish(sp_call *call, sp_packet *answer, const sp_error *status);
 

@@ -109,7 +109,9 @@ static bool read_address(sp_listener *listener)
             address->path[0] = '@';
         return true;
     }
-    address->port = ntohs(((struct sockaddr_in *)&name)->sin_port);
+    struct sockaddr_in internet; /* IPv6 has its port in the same place */
+    memcpy(&internet, &name, sizeof internet);
+    address->port = ntohs(internet.sin_port);
     return getnameinfo((struct sockaddr *)&name, size, address->host, sizeof address->host, NULL, 0,
                        NI_NUMERICHOST) == 0;
 }

@@ -11,5 +11,5 @@ typedef struct sp_scrapes {
 } sp_scrapes;
 
 /* An sp_connection_sink. */
-void sp_scrapes_accept(void *scrapes, int socket);
+void sp_scrapes_accept(void *context, int socket);
 void sp_scrapes_close(sp_scrapes *scrapes);

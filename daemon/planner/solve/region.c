@@ -134,7 +134,7 @@ static void inherit(sp_relaxation *relaxation, const region *r, const sp_relaxat
                 memcpy(relaxation->messages + (own++)->inbox, root->messages + arc->inbox,
                        (size_t)node->width * sizeof(float));
     }
-    for (int t = 0, own = 0; t < whole->point_count && model->point_count; t++) {
+    for (int t = 0, own = 0; t < whole->point_count && model->point_count && r->points; t++) {
         while (own + 1 < model->point_count && r->points[own + 1] - t < t - r->points[own])
             own++;
         relaxation->prices[own] += root->prices[t];

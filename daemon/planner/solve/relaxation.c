@@ -108,23 +108,24 @@ void sp_add_priced_usage(const sp_kernels *kernels, const sp_solver_model *model
     }
 }
 
-const float *sp_relaxation_belief(sp_relaxation *relaxation, int i)
+const float *sp_relaxation_belief(sp_relaxation *relaxation, int node)
 {
     const sp_solver_model *model = relaxation->model;
-    const sp_vertex *node = &model->nodes[i];
+    const sp_vertex *vertex = &model->nodes[node];
     const sp_kernels *kernels = relaxation->effort->kernels;
-    float *belief = relaxation->beliefs + node->at;
-    const float *costs = relaxation->costs + node->at;
-    if (node->end_span > node->first_span) {
-        costs = memcpy(belief, costs, (size_t)node->width * sizeof *belief);
-        sp_add_priced_usage(kernels, model, node, relaxation->prices_before, belief);
+    float *belief = relaxation->beliefs + vertex->at;
+    const float *costs = relaxation->costs + vertex->at;
+    if (vertex->end_span > vertex->first_span) {
+        costs = memcpy(belief, costs, (size_t)vertex->width * sizeof *belief);
+        sp_add_priced_usage(kernels, model, vertex, relaxation->prices_before, belief);
     }
-    const int arcs = node->end_arc - node->first_arc;
+    const int arcs = vertex->end_arc - vertex->first_arc;
     kernels->gather(belief, costs,
-                    relaxation->messages + (arcs ? model->arcs[node->first_arc].inbox : 0), arcs,
-                    node->width);
+                    relaxation->messages + (arcs ? model->arcs[vertex->first_arc].inbox : 0), arcs,
+                    vertex->width);
     relaxation->effort->meter.work +=
-        SP_VISIT_WORK + (int64_t)node->width * (arcs + 2 * (node->end_span - node->first_span));
+        SP_VISIT_WORK +
+        (int64_t)vertex->width * (arcs + 2 * (vertex->end_span - vertex->first_span));
     return belief;
 }
 
@@ -159,23 +160,23 @@ static void extrapolate(sp_relaxation *relaxation, const sp_vertex *node)
     relaxation->effort->meter.work += count;
 }
 
-void sp_relaxation_visit(sp_relaxation *relaxation, int i, bool forward)
+void sp_relaxation_visit(sp_relaxation *relaxation, int node, bool forward)
 {
     const sp_solver_model *model = relaxation->model;
-    const sp_vertex *node = &model->nodes[i];
-    if (forward && node->later_arc < node->end_arc && relaxation->momentum > 0)
-        extrapolate(relaxation, node);
+    const sp_vertex *vertex = &model->nodes[node];
+    if (forward && vertex->later_arc < vertex->end_arc && relaxation->momentum > 0)
+        extrapolate(relaxation, vertex);
     const sp_passing passing = {
-        .belief = sp_relaxation_belief(relaxation, i),
-        .options = node->options,
-        .width = node->width,
-        .share = 1.0F / (float)chains_through(relaxation, i),
+        .belief = sp_relaxation_belief(relaxation, node),
+        .options = vertex->options,
+        .width = vertex->width,
+        .share = 1.0F / (float)chains_through(relaxation, node),
         .temperature = (float)relaxation->temperature,
         .ceiling = message_ceiling(relaxation),
         .scratch = relaxation->scratch,
     };
-    const sp_arc *arc = model->arcs + (forward ? node->later_arc : node->first_arc);
-    const sp_arc *end = model->arcs + (forward ? node->end_arc : node->later_arc);
+    const sp_arc *arc = model->arcs + (forward ? vertex->later_arc : vertex->first_arc);
+    const sp_arc *end = model->arcs + (forward ? vertex->end_arc : vertex->later_arc);
     sp_effort *effort = relaxation->effort;
     for (; arc < end && !sp_meter_interrupted(&effort->meter); arc++) {
         if (relaxation->fixed[arc->to] >= 0)
@@ -186,17 +187,17 @@ void sp_relaxation_visit(sp_relaxation *relaxation, int i, bool forward)
         __builtin_prefetch(relaxation->messages + arc->outbox, 1);
         effort->kernels->pass(&passing, relaxation->messages + arc->inbox, arc->rows,
                               relaxation->messages + arc->outbox, width);
-        effort->meter.work += (int64_t)node->options * width + SP_VISIT_WORK;
+        effort->meter.work += (int64_t)vertex->options * width + SP_VISIT_WORK;
     }
 }
 
-void sp_relaxation_fix(sp_relaxation *relaxation, int i, int option)
+void sp_relaxation_fix(sp_relaxation *relaxation, int node, int option)
 {
     const sp_solver_model *model = relaxation->model;
-    const sp_vertex *node = &model->nodes[i];
+    const sp_vertex *vertex = &model->nodes[node];
     const float ceiling = 16 * message_ceiling(relaxation);
-    relaxation->fixed[i] = option;
-    for (int e = node->first_arc; e < node->end_arc; e++) {
+    relaxation->fixed[node] = option;
+    for (int e = vertex->first_arc; e < vertex->end_arc; e++) {
         const sp_arc *arc = &model->arcs[e];
         const int64_t width = model->nodes[arc->to].width;
         const float *row = arc->rows + option * width;
@@ -204,7 +205,7 @@ void sp_relaxation_fix(sp_relaxation *relaxation, int i, int option)
         for (int b = 0; b < width; b++)
             message[b] = row[b] < ceiling ? row[b] : ceiling;
         memcpy(relaxation->previous + arc->outbox, message, (size_t)width * sizeof *message);
-        relaxation->free_arcs[2 * arc->to + (arc->to < i)]--;
+        relaxation->free_arcs[2 * arc->to + (arc->to < node)]--;
         relaxation->effort->meter.work += width + SP_VISIT_WORK;
     }
 }

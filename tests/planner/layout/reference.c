@@ -144,7 +144,7 @@ bool holds_index(const sp_layout *layout, const sp_extents *shape, const sp_mesh
             if (split->outer != outer || split->inner != inner) {
                 outer = split->outer;
                 inner = split->inner;
-                size = length / outer / inner;
+                size = outer && inner ? length / outer / inner : 0;
                 digit = size ? index / inner % size : 0;
             }
             const int64_t chunk = sp_ceil_div(size, mesh->size[axis]);
