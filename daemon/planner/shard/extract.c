@@ -151,12 +151,12 @@ static void extract_value(extractor *e, int v)
     }
 }
 
-static void add_memory(const sp_model *model, sp_decisions decisions, sp_plan *plan)
+static void add_memory(const sp_space *space, const sp_hold_list *holds, sp_decisions decisions,
+                       sp_plan *plan)
 {
-    const sp_space *space = model->space;
     sp_arena *scratch = sp_arena_child(space->arena);
     const sp_memory *memory =
-        sp_memory_over_time(scratch, space, &model->holds, decisions.choice, decisions.recomputed);
+        sp_memory_over_time(scratch, space, holds, decisions.choice, decisions.recomputed);
     const int64_t times =
         space->settings->inference ? space->graph->node_count + 1 : space->flow->end_of_step;
     const int64_t spans = sp_min(times, TIMELINE_SPANS);
@@ -177,7 +177,7 @@ static void add_memory(const sp_model *model, sp_decisions decisions, sp_plan *p
 sp_plan sp_measure_memory(const sp_model *model, sp_decisions decisions)
 {
     sp_plan measured = {0};
-    add_memory(model, decisions, &measured);
+    add_memory(model->space, &model->holds, decisions, &measured);
     return measured;
 }
 
@@ -206,7 +206,9 @@ sp_plan *sp_extract_plan(const sp_model *model, sp_decisions decisions)
     for (int v = 0; v < graph->value_count; v++)
         extract_value(&e, v);
     plan->step_seconds = plan->compute_seconds + e.traffic_seconds;
-    add_memory(model, decisions, plan);
+    const sp_hold_list holds =
+        sp_trim_holds(arena, space, &model->holds, decisions.choice, decisions.recomputed);
+    add_memory(space, &holds, decisions, plan);
     sp_find_alternatives(model, decisions, plan);
     sp_guard_plan(plan);
     return plan;

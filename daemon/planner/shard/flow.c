@@ -23,6 +23,30 @@ static const sp_meta *const *metas_of(sp_arena *arena, const sp_graph *graph, co
     return metas;
 }
 
+/* Fused attention, the one product that saves its result, writes it with the heads inside the
+ * sequence. A view of the same rank and order lies the same way. */
+static bool puts_heads_inside(const sp_op_site *site, bool views_attention)
+{
+    if (site->outputs[0]->shape.rank != 4)
+        return false;
+    if (!site->is_whole_view)
+        return site->rule->flops > 0 && site->rule->outputs[0].saved;
+    return views_attention && site->rule->alias != SP_ALIAS_STRIDED;
+}
+
+/* After attention, this transpose is contiguous, so merging the heads copies nothing. */
+static bool swaps_heads_and_sequence(const sp_rule *rule)
+{
+    static const int order[] = {0, 2, 1, 3};
+    for (int d = 0; d < 4; d++) {
+        const sp_dim_factors *from = &rule->operands[0].dim[order[d]];
+        const sp_dim_factors *to = &rule->outputs[0].dim[d];
+        if (to->count != from->count || to->factor[0] != from->factor[0])
+            return false;
+    }
+    return rule->outputs[0].rank == 4;
+}
+
 static void trace_forward(sp_arena *arena, sp_flow *flow, int n)
 {
     const sp_node *node = &flow->graph->nodes[n];
@@ -46,11 +70,15 @@ static void trace_forward(sp_arena *arena, sp_flow *flow, int n)
         sp_shape_elements(flow->graph->symbols, &site->operands[0]->shape).value ==
             sp_shape_elements(flow->graph->symbols, &site->outputs[0]->shape).value;
     site->passes_partial_gradient = !from_inputs;
+    const bool views_attention =
+        site->is_whole_view && flow->values[node->operands[0]].has_heads_inside;
     for (int i = 0; i < node->output_count; i++) {
         sp_value_flow *output = &flow->values[node->outputs[i]];
         output->from_inputs = from_inputs;
         output->may_be_partial = makes_partials(rule, site->may_be_partial);
-        output->is_dense = !site->is_view || (reads_dense && rule->alias != SP_ALIAS_STRIDED);
+        output->is_dense = !site->is_view || (reads_dense && rule->alias != SP_ALIAS_STRIDED) ||
+                           (views_attention && swaps_heads_and_sequence(rule));
+        output->has_heads_inside = i == 0 && puts_heads_inside(site, views_attention);
     }
 }
 

@@ -25,6 +25,7 @@ typedef struct sp_value_flow {
     bool may_be_partial;
     bool from_inputs; /* it depends on the user's inputs */
     bool is_dense;
+    bool has_heads_inside; /* [batch, heads, sequence, width] as fused attention lays it out */
 } sp_value_flow;
 
 typedef struct sp_flow {

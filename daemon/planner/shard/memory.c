@@ -336,6 +336,54 @@ sp_hold_list sp_list_holds(const sp_space *space)
     return a.holds;
 }
 
+static bool is_view_op(const sp_space *space, const sp_variable *variable)
+{
+    return variable->kind == SP_OP && space->flow->sites[variable->subject].is_view;
+}
+
+/* By copy and by view: until when somebody reads its memory without having copied it. */
+static const int *find_last_uses(sp_arena *arena, const sp_space *space, const int *choice,
+                                 const bool *recomputed)
+{
+    int *last_use = SP_NEW(arena, int, space->variables.count);
+    /* Every link out of a variable comes after those into it. */
+    for (int l = space->links.count - 1; l >= 0; l--) {
+        const sp_tensor_link *link = &space->links.items[l];
+        const sp_variable *from = &space->variables.items[link->from];
+        const sp_variable *to = &space->variables.items[link->to];
+        const bool enters_recomputed =
+            to->block >= 0 && to->block != from->block && recomputed[to->block];
+        if (enters_recomputed)
+            last_use[link->to] = space->flow->end_of_step;
+        int end = link->reader->time + 1;
+        if (link->offered[choice[link->from]].layout == link->wanted[choice[link->to]].layout) {
+            const bool passes_on =
+                to->kind == SP_COPY || (is_view_op(space, to) && link->reader->operand == 0);
+            end = sp_max(end,
+                         passes_on || enters_recomputed ? last_use[link->to] : link->reader->end);
+        }
+        last_use[link->from] = sp_max(last_use[link->from], end);
+    }
+    return last_use;
+}
+
+sp_hold_list sp_trim_holds(sp_arena *arena, const sp_space *space, const sp_hold_list *holds,
+                           const int *choice, const bool *recomputed)
+{
+    const int *last_use = find_last_uses(arena, space, choice, recomputed);
+    sp_hold_list trimmed = {0};
+    for (int h = 0; h < holds->count; h++) {
+        sp_hold held = holds->items[h];
+        const sp_variable *variable = &space->variables.items[held.variable];
+        if (held.kind == SP_ACTIVATIONS && last_use[held.variable] &&
+            (variable->kind == SP_COPY || is_view_op(space, variable)))
+            held.span.end = sp_min(held.span.end, last_use[held.variable]);
+        if (!sp_span_is_empty(held.span))
+            *SP_PUSH(arena, &trimmed) = held;
+    }
+    return trimmed;
+}
+
 int64_t sp_memory_total(const sp_memory *memory)
 {
     int64_t total = 0;

@@ -19,6 +19,11 @@ typedef struct sp_hold {
 typedef SP_LIST(sp_hold) sp_hold_list;
 
 sp_hold_list sp_list_holds(const sp_space *space);
+/* A hold follows one variable's choice, so it keeps a copy or a view's base for as long as any
+ * reader might need it. With all choices known, it ends where every reader has a copy of its own.
+ */
+sp_hold_list sp_trim_holds(sp_arena *arena, const sp_space *space, const sp_hold_list *holds,
+                           const int *choice, const bool *recomputed);
 
 int64_t sp_memory_total(const sp_memory *memory);
 /* What is held at each time of the step. `recomputed` is by block. */

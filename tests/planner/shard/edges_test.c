@@ -130,6 +130,32 @@ static void an_unknown_op_runs_replicated(void **state)
     assert_contains(moves_of(*state, plan, "a"), "S0R>RR gather");
 }
 
+static int64_t activations_at_peak(const sp_plan *plan)
+{
+    return plan->memory_at_peak.bytes[SP_ACTIVATIONS];
+}
+
+static void merging_heads_after_attention_copies_nothing(void **state)
+{
+    const sp_plan *plan =
+        plan_of(*state,
+                "input x f32[64,4,256,64] grad; param w f32[256,256];"
+                "a = scaled_dot_product_attention(x, x, x); t = transpose.int(a, 1, 2);"
+                "m = reshape(t, [64,256,256]); y = linear(m, w); loss = sum(y); return loss",
+                "1", "");
+    /* x and a, of 16 MiB each, and attention's statistics. */
+    assert_int_equal(activations_at_peak(plan) >> 20, 32);
+}
+
+static void a_copy_goes_when_its_view_is_copied_again(void **state)
+{
+    const char *graph = "input x f32[4096,4096] grad; param w f32[4096,65536];"
+                        "e = exp(x); t = t(e); y = mm(t, w); loss = sum(y); return loss";
+    const sp_plan *plan = plan_of(*state, graph, "4", "x=S0R e=S0R t=RR w=RR y=S0R");
+    /* A quarter each of x, of e and of what mm saves; nothing of the whole t. */
+    assert_int_equal(activations_at_peak(plan) >> 20, 48);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -145,6 +171,8 @@ int main(void)
         ARENA_TEST(a_tensor_beyond_any_device_is_refused_under_any_limit),
         ARENA_TEST(an_axis_of_one_device_has_no_collectives),
         ARENA_TEST(an_unknown_op_runs_replicated),
+        ARENA_TEST(merging_heads_after_attention_copies_nothing),
+        ARENA_TEST(a_copy_goes_when_its_view_is_copied_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
