@@ -16,6 +16,9 @@ from shardplan.v1 import plan_pb2
 # prices buckets of the same size.
 _BUCKET_BYTES = 25 << 20
 _BUCKET_SHARE = 1 / 8
+# Activations go as the gradients come, so where they make the peak, buckets of gradients can be
+# larger and fewer: up to this share of them.
+_ACTIVATION_SHARE = 1 / 16
 
 
 class Buckets:
@@ -31,7 +34,9 @@ class Buckets:
             for kind in kinds
             if kind.kind == kind.PARAMETER
         )
-        self._limit = min(_BUCKET_BYTES, _BUCKET_SHARE * stored)
+        self._gather_limit = min(_BUCKET_BYTES, _BUCKET_SHARE * stored)
+        room = _ACTIVATION_SHARE * plan.memory_at_peak.activations
+        self._reduction_limit = min(_BUCKET_BYTES, max(self._gather_limit, room))
         self._blocks = blocks
         steps = [step for _, stretch in blocks for step in stretch]
         self._fetches = {step.edge: step for step in steps if isinstance(step, Fetch)}
@@ -75,9 +80,10 @@ class Buckets:
         """One op's parameters stay together, since it needs them, and makes their gradients, at
         one moment."""
         buckets: list[Bucket] = []
+        limit = self._reduction_limit if backward else self._gather_limit
         filled = math.inf
         for edges in filter(None, by_op):
-            if filled >= self._limit:
+            if filled >= limit:
                 buckets.append(())
                 filled = 0
             buckets[-1] += tuple(edges)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,6 +34,23 @@ class _Group:
     # By rank in the process group, the member's row-major index; and this rank's.
     members: list[int]
     own: int
+
+
+class _Collective:
+    """A call in flight. Its buffers are the caller's alone once it is waited for: gloo's thread
+    would keep them until it is next scheduled, well into the ops that follow."""
+
+    def __init__(
+        self, function: Callable[..., Any], buffers: Sequence[torch.Tensor], *arguments: Any
+    ) -> None:
+        self._aliases = [buffer.data for buffer in buffers]
+        self._work = function(*self._aliases, *arguments, async_op=True)
+
+    def wait(self) -> None:
+        self._work.wait()
+        for alias in self._aliases:
+            alias.data = alias.new_empty(0)
+        del self._work
 
 
 class ProcessGroupTransport(Transport):
@@ -79,7 +97,7 @@ class ProcessGroupTransport(Transport):
             return self._swap_and_reduce(group, sources, reduction)
         flat = _flatten(sources, sources[0])
         self.bytes_sent += 2 * (size - 1) / size * flat.nbytes
-        work = dist.all_reduce(flat, _REDUCE_OPS[reduction], group.handle, async_op=True)
+        work = _Collective(dist.all_reduce, [flat], _REDUCE_OPS[reduction], group.handle)
 
         def wait() -> list[torch.Tensor]:
             work.wait()
@@ -95,7 +113,7 @@ class ProcessGroupTransport(Transport):
         theirs = torch.empty_like(ours)
         self.bytes_sent += ours.nbytes
         counts = [0 if member == group.own else ours.numel() for member in group.members]
-        work = dist.all_to_all_single(theirs, ours, counts, counts, group.handle, async_op=True)
+        work = _Collective(dist.all_to_all_single, [theirs, ours], counts, counts, group.handle)
 
         def wait() -> list[torch.Tensor]:
             work.wait()
@@ -120,7 +138,7 @@ class ProcessGroupTransport(Transport):
         outgoing = _packed(shards, shards[0])
         incoming = outgoing.new_empty(len(group.members) * outgoing.numel())
         self.bytes_sent += incoming.nbytes - outgoing.nbytes
-        work = dist.all_gather_into_tensor(incoming, outgoing, group.handle, True)
+        work = _Collective(dist.all_gather_into_tensor, [incoming, outgoing], group.handle)
         schedules = [s for s, _ in batch]
 
         def wait() -> list[torch.Tensor]:
@@ -141,7 +159,7 @@ class ProcessGroupTransport(Transport):
         incoming = outgoing.new_empty(outgoing.numel() // len(group.members))
         self.bytes_sent += outgoing.nbytes - incoming.nbytes
         op, shapes = _REDUCE_OPS[reduction], [s.target_shape for s, _ in batch]
-        work = dist.reduce_scatter_tensor(incoming, outgoing, op, group.handle, True)
+        work = _Collective(dist.reduce_scatter_tensor, [incoming, outgoing], op, group.handle)
 
         def wait() -> list[torch.Tensor]:
             work.wait()
@@ -162,19 +180,19 @@ class ProcessGroupTransport(Transport):
         receive_counts = _counts(group, [s.receives for s in schedules])
         incoming = outgoing.new_empty(sum(receive_counts))
         self.bytes_sent += outgoing.nbytes
-        works = []
+        work = None
         if others:
             counts = receive_counts, send_counts
-            works.append(dist.all_to_all_single(incoming, outgoing, *counts, group.handle, True))
+            work = _Collective(dist.all_to_all_single, [incoming, outgoing], *counts, group.handle)
         kept = [take(source, s.sends[group.own].source) for s, source in batch]
         if reduction is not None:
             # The sums start as copies, so that the larger sources can go.
-            kept = [part.clone(memory_format=torch.contiguous_format) for part in kept]
+            kept = [_own_copy(part, source) for part, (_, source) in zip(kept, batch, strict=True)]
 
         def wait() -> list[torch.Tensor]:
             # The work holds what was sent, which goes before the results come.
-            while works:
-                works.pop().wait()
+            if work is not None:
+                work.wait()
             arrivals = _arrivals(incoming, schedules, others)
             if reduction is not None:
                 for index, _, value in arrivals:
@@ -190,6 +208,13 @@ class ProcessGroupTransport(Transport):
             return results
 
         return wait
+
+
+def _own_copy(part: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """A part that was picked by indices is a copy already."""
+    if part.untyped_storage()._cdata == source.untyped_storage()._cdata:
+        return part.clone(memory_format=torch.contiguous_format)
+    return part.contiguous()
 
 
 def _departures(batch: list[tuple[Schedule, torch.Tensor]], members: list[int]) -> torch.Tensor:
