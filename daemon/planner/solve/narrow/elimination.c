@@ -80,7 +80,8 @@ static const sp_cost_table *own_table(const sp_elimination *e, sp_intern_table *
     return table;
 }
 
-sp_elimination *sp_elimination_create(sp_arena *arena, const sp_problem *problem)
+sp_elimination *sp_elimination_create(sp_arena *arena, const sp_problem *problem,
+                                      const sp_stop *stop)
 {
     sp_elimination *e = SP_NEW(arena, sp_elimination, 1);
     *e = (sp_elimination){arena, problem,
@@ -90,12 +91,12 @@ sp_elimination *sp_elimination_create(sp_arena *arena, const sp_problem *problem
     sp_intern_table known = {arena}, lists = {arena};
     for (int n = 0; n < problem->node_count; n++) {
         e->open[n] = open_options(&known, &lists, &problem->nodes[n]);
-        if (!e->open[n]->count)
+        if (!e->open[n]->count || sp_stop_cancelled(stop))
             return NULL;
     }
     for (int i = 0; i < problem->edge_count; i++) {
         const sp_problem_edge *edge = &problem->edges[i];
-        if (edge->from == edge->to)
+        if (edge->from == edge->to || sp_stop_cancelled(stop))
             return NULL;
         sp_order_add_edge(e->order, (int)sp_min(edge->from, edge->to),
                           (int)sp_max(edge->from, edge->to));
@@ -103,8 +104,11 @@ sp_elimination *sp_elimination_create(sp_arena *arena, const sp_problem *problem
     sp_order_extend(e->order);
     if (e->order->nodes_left * 2 > problem->node_count)
         return NULL;
-    for (int i = 0; i < problem->edge_count; i++)
+    for (int i = 0; i < problem->edge_count; i++) {
+        if (sp_stop_cancelled(stop))
+            return NULL;
         e->own_tables[i] = own_table(e, &known, &problem->edges[i]);
+    }
     return e;
 }
 

@@ -16,8 +16,9 @@ typedef struct sp_open_options {
 
 typedef struct sp_elimination sp_elimination;
 
-/* NULL if the problem has a loop edge, or a node with no open option. */
-sp_elimination *sp_elimination_create(sp_arena *arena, const sp_problem *problem);
+/* NULL if the problem has a loop edge, or a node with no open option; or when cancelled. */
+sp_elimination *sp_elimination_create(sp_arena *arena, const sp_problem *problem,
+                                      const sp_stop *stop);
 const sp_open_options *sp_elimination_options(const sp_elimination *elimination, int node);
 
 typedef struct sp_eliminated {

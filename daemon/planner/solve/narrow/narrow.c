@@ -276,7 +276,7 @@ bool sp_solve_narrow(sp_arena *arena, const sp_problem *problem, const sp_solve_
                 .work_left = options->work_budget ? sp_saturating_mul(options->work_budget, BUDGETS)
                                                   : INT64_MAX};
     if (suits(s.arena, problem, &s.time_count))
-        s.elimination = sp_elimination_create(s.arena, problem);
+        s.elimination = sp_elimination_create(s.arena, problem, &options->stop);
     const bool goes_on = s.elimination && solve_at_prices(&s, NULL);
     if (s.best >= 0) {
         s.cost_unit = fmax((double)s.candidates.items[0].cost, 1);
