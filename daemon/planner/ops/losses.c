@@ -75,7 +75,7 @@ static void split_classes(sp_builder *b, const sp_tensor *x, const sp_tensor *ro
                     (read_reduction(b) == LOSS_MEAN ? summed : 0) | sp_only(classes), NULL, 0,
                     logits ? "logits" : "log_probabilities");
     /* Each row's maximum and sum of exponentials; in backward, the sum of its gradient. */
-    for (int i = 0; logits && i < 3; i++)
+    for (int i = 0; logits && i < 2 + x->requires_grad; i++)
         sp_rule_exchange(b, sp_only(classes), sp_rule_factors_of(rows), 1,
                          sp_accumulator_dtype(x->dtype), .backward = i == 2);
 }
