@@ -142,8 +142,11 @@ class ParameterFlow:
         parameter = self._parameters[edge.tensor]
         if all(move.is_local for move in edge.route.backward):
             local = self._own(local)
-        # DTensor.from_local would cost more than many a small model's whole backward.
-        return DTensor(local.to(parameter.dtype), parameter._spec, requires_grad=False)
+        if local.dtype != parameter.dtype:
+            local = local.to(parameter.dtype)
+        # DTensor.from_local would cost more than many a small model's whole backward, and
+        # __init__, which does nothing, as much as __new__.
+        return DTensor.__new__(DTensor, local, parameter._spec, requires_grad=False)
 
 
 class _FinishReduction(torch.autograd.Function):

@@ -1,5 +1,8 @@
 """The transport on the launcher's own process groups (NCCL, gloo)."""
 
+import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardplan.layout import put, take
+from shardplan.layout import Shape, put, take
 from shardplan.transport import Transport, Wait
 from shardplan.transport.groups import axis_sets, group_ranks, process_group
 from shardplan.transport.move import Move, Piece, Schedule, schedule
@@ -262,6 +265,19 @@ def _flatten(tensors: list[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
     return flat
 
 
-def _unflatten(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
-    parts = flat.split_with_sizes([torch.Size(shape).numel() for shape in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+def _unflatten(flat: torch.Tensor, shapes: Sequence[Shape]) -> list[torch.Tensor]:
+    start = flat.storage_offset()
+    return [
+        flat.as_strided(shape, strides, start + offset)
+        for shape, strides, offset in _places(tuple(shapes))
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _places(shapes: tuple[Shape, ...]) -> list[tuple[Shape, Shape, int]]:
+    """The shape, strides and offset of each tensor, laid one after the other."""
+    offsets = itertools.accumulate(map(math.prod, shapes), initial=0)
+    return [
+        (tuple(shape), torch._prims_common.make_contiguous_strides_for(shape), offset)
+        for shape, offset in zip(shapes, offsets, strict=False)
+    ]
