@@ -1,13 +1,11 @@
 """Whole models train to the unsharded model's numbers, whatever the plan."""
 
-import copy
 import itertools
 
 import families
 import measures
 import plans
 import pytest
-import torch
 
 from shardplan.checking import compare_training
 
@@ -71,33 +69,3 @@ def train_with_plain_collectives(family, kind):
 def test_the_collectives_chosen_for_nccl_give_the_same_numbers_and_bytes(ranks, kind):
     results = ranks.run(train_with_plain_collectives, "gpt2", kind)
     assert results[0][0] == round(sum(sent for _, sent in results))
-
-
-def read_losses(transport):
-    model, batch = plans.sharded("gpt2", "ddp", (4,), transport=transport)
-    whole, _, _ = plans.exported("gpt2")
-
-    def after_backward(loss):
-        loss.backward()
-        assert type(loss._local_tensor) is torch.Tensor
-        return loss.item()
-
-    readers = [
-        after_backward,
-        lambda loss: loss.item(),
-        lambda loss: loss.full_tensor().item(),
-        lambda loss: (loss * 2).detach().to_local().item() / 2,
-        torch.no_grad()(lambda loss: loss.to_local().tolist()),
-        torch.no_grad()(lambda loss: float(loss.full_tensor().numpy())),
-        torch.no_grad()(lambda loss: float(f"{loss.to_local():.15f}")),
-        torch.no_grad()(lambda loss: copy.copy(loss.to_local()).item()),
-    ]
-    unread = model(**batch)
-    values = [read(model(**batch)) for read in readers]
-    return [*values, unread.item()], whole(**batch).item()
-
-
-@pytest.mark.parametrize("transport", ["torch", "ucx"])
-def test_a_loss_has_arrived_however_it_is_read(ranks, transport):
-    for values, expected in ranks.run(read_losses, transport):
-        assert values == pytest.approx([expected] * len(values), rel=1e-9)

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from shardplan.runtime.arrival import Arrival
 from shardplan.runtime.call import Rank
 from shardplan.runtime.parameters import Bucket, ParameterEdge, ParameterFlow
-from shardplan.runtime.route import Route
+from shardplan.runtime.route import Mover, Route
 from shardplan.runtime.saving import (
     GatheredCopies,
     Recomputation,
@@ -23,7 +22,6 @@ from shardplan.runtime.saving import (
     unpack,
 )
 from shardplan.runtime.strategy import LocalOp
-from shardplan.transport import Transfer, Transport
 
 
 @dataclass
@@ -31,13 +29,11 @@ class Frame:
     """The state of one forward pass."""
 
     slots: dict[int, torch.Tensor]
-    mover: Transport
+    mover: Mover
     flow: ParameterFlow
     copies: GatheredCopies
     # Runs an instruction that draws random numbers.
     run_seeded: Callable[[Compute, list[torch.Tensor]], Sequence[torch.Tensor]]
-    # By slot, the results that are still on their way. None: all must have arrived.
-    arrivals: dict[int, Arrival] | None
 
 
 @dataclass(kw_only=True)
@@ -106,22 +102,6 @@ class Convert(Instruction):
 
     def run(self, frame: Frame) -> None:
         frame.slots[self.outputs[0]] = self.route.apply(frame.slots[self.inputs[0]], frame.mover)
-
-
-@dataclass(kw_only=True)
-class ConvertResult(Convert):
-    """For a slot that only the caller reads. A loss is reduced beside backward."""
-
-    def run(self, frame: Frame) -> None:
-        source, slot = frame.slots[self.inputs[0]], self.outputs[0]
-        is_loss = source.dim() == 0 and source.requires_grad and torch.is_grad_enabled()
-        # Ranks may read it at different points, so it must have no second step to start.
-        if frame.arrivals is None or not is_loss or len(self.route.forward) != 1:
-            super().run(frame)
-            return
-        transfer = Transfer(frame.mover, [self.route.forward], [source.detach()])
-        frame.slots[slot] = Route((), self.route.backward).apply(source, frame.mover).clone()
-        frame.arrivals[slot] = Arrival(transfer, frame.slots[slot])
 
 
 @dataclass(kw_only=True)

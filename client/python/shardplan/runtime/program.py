@@ -14,7 +14,6 @@ from shardplan.runtime.call import Call, Rank
 from shardplan.runtime.instructions import (
     Compute,
     Convert,
-    ConvertResult,
     Fetch,
     Instruction,
     RecomputedBlock,
@@ -108,11 +107,6 @@ class _Lowering:
                 steps += self._provide(operand.tensor, operand.redistribution)
             steps.append(self._compute(index, node, repeats))
         last = [step for o in _results(plan) for step in self._provide(o.tensor, o.redistribution)]
-        read = {slot for step in last for slot in step.inputs}
-        read |= {operand_slot(plan, write.source) for write in plan.writes}
-        for index, step in enumerate(last):
-            if isinstance(step, Convert) and step.outputs[0] not in read:
-                last[index] = ConvertResult(**vars(step))
         return [*blocks, (False, last)]
 
     def _shape(self, tensor: int) -> Shape:

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 from shardplan.errors import InputError
 from shardplan.layout import Layout, Shape
 from shardplan.runtime import boundary
-from shardplan.runtime.arrival import Arrival
 from shardplan.runtime.call import Rank
 from shardplan.runtime.instructions import Compute, Frame, run_all
 from shardplan.runtime.parameters import Accumulation, ParameterFlow
@@ -28,8 +27,6 @@ _KEPT_PROGRAMS = 64
 
 
 class Runner:
-    defers_losses = True
-
     def __init__(
         self, plan: plan_pb2.Plan, transport: Transport, constants: Mapping[str, torch.Tensor]
     ) -> None:
@@ -38,7 +35,6 @@ class Runner:
         self.constants = constants
         self.device = local_device(transport.mesh)
         self.accumulation = Accumulation({})
-        self._arrivals: dict[int, Arrival] = {}
         self._types = [plan.types[index] for index in plan.tensors]
         kinds = plan_pb2.TensorType
         self._buffers = self._targets(kinds.BUFFER)
@@ -52,9 +48,6 @@ class Runner:
 
     def run(self, values: Sequence[DTensor], arguments: Sequence[Any]) -> list[DTensor]:
         """The results that are tensors. `values` are those of `self.state`, in its order."""
-        # A loss that nobody read still has a transfer, whose memory must outlive it.
-        while self._arrivals:
-            self._arrivals.popitem()[1].finish()
         state = dict(zip(self.state, values, strict=True))
         symbols = bind_symbols(self.plan, arguments)
         program = self._program(tuple(symbols.items()))
@@ -72,8 +65,7 @@ class Runner:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(copies.pack, unpack))
             stack.callback(copies.end_forward)
             slots = self._initial_slots(state, arguments)
-            arrivals = self._arrivals if self.defers_losses else None
-            frame = Frame(slots, self.transport, flow, copies, run_seeded, arrivals)
+            frame = Frame(slots, self.transport, flow, copies, run_seeded)
             run_all(program.instructions, frame)
         self._write(frame, state, arguments)
         outputs = [output for output in self.plan.outputs if output.tensor >= 0]
@@ -154,13 +146,10 @@ class Runner:
     def _result(
         self, frame: Frame, output: plan_pb2.Operand, symbols: Mapping[str, int]
     ) -> DTensor:
-        slot = operand_slot(self.plan, output)
-        local = frame.slots[slot]
+        local = frame.slots[operand_slot(self.plan, output)]
         layout = operand_layout(self.plan, output)
         shape: Shape = tensor_shape(self._types[output.tensor], symbols)
         result: DTensor = boundary.HandOut.apply(
             local, layout, shape, self.transport.mesh, frame.mover, frame.flow.claimed_storages
         )
-        if slot in self._arrivals:
-            self._arrivals[slot].guard(result)
         return result

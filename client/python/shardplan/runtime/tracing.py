@@ -40,8 +40,6 @@ def _number(held: Any) -> int:
 class TracedRunner(Runner):
     """`no_sync` holds nothing back here: a graph cannot keep gradients for a later call."""
 
-    defers_losses = False
-
     def __init__(self, eager: Runner) -> None:
         super().__init__(eager.plan, _TracedTransport(eager.transport), eager.constants)
         self.eager = eager
