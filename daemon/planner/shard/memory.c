@@ -273,7 +273,7 @@ static const int64_t *scratch_by_option(accountant *a, const sp_rule *rule,
         int64_t *bytes = *known = SP_NEW(a->space->arena, int64_t, options->count);
         for (int o = 0; o < options->count; o++)
             bytes[o] = sp_min(SP_MOST_BYTES, sp_scratch_bytes(rule, &options->strategies[o],
-                                                           &a->space->network.mesh, life));
+                                                              &a->space->network.mesh, life));
     }
     return *known;
 }

@@ -27,7 +27,8 @@ static bool is_countable(sp_arena *arena, int64_t peak_bytes, sp_error *error)
 {
     return peak_bytes < SP_MOST_BYTES ||
            sp_fail(error, SP_INFEASIBLE,
-                   "no plan fits: the best found needs %s or more on a device. Check the graph's sizes, or use more devices.",
+                   "no plan fits: the best found needs %s or more on a device. Check the graph's "
+                   "sizes, or use more devices.",
                    sp_bytes_text(arena, SP_MOST_BYTES));
 }
 
