@@ -174,6 +174,9 @@ static int remove_file(const char *path, const struct stat *file, int kind, stru
 
 int main(int count, char **words)
 {
+    /* Without TZ, libzip's mktime has glibc free and copy the zone's name at every call, under a
+     * lock that TSan cannot see. */
+    setenv("TZ", "UTC", true);
     if (!mkdtemp(folder))
         return 1;
     snprintf(address, sizeof address, "unix:%s/sock", folder);
