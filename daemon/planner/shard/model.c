@@ -1,5 +1,7 @@
 #include "daemon/planner/shard/model.h"
 
+#include "base/disjoint_sets.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -192,32 +194,23 @@ static void tie_cases(poser *p, int from, int to)
     *SP_PUSH(p->arena, &p->edges) = (sp_problem_edge){from, to, *known};
 }
 
-static int root_of(int *parents, int variable)
-{
-    while (parents[variable] != variable)
-        variable = parents[variable] = parents[parents[variable]];
-    return variable;
-}
-
 /* Parts of a block that no link joins must still be recomputed together. */
 static void tie_loose_parts(poser *p)
 {
     const sp_space *space = p->model->space;
-    int *parents = SP_NEW(p->arena, int, space->variables.count);
-    for (int v = 0; v < space->variables.count; v++)
-        parents[v] = v;
+    int *parents = sp_sets_create(p->arena, space->variables.count);
     for (int l = 0; l < space->links.count; l++) {
         const sp_tensor_link *link = &space->links.items[l];
         if (variable_of(p->model, link->from)->block == variable_of(p->model, link->to)->block)
-            parents[root_of(parents, link->from)] = root_of(parents, link->to);
+            parents[sp_set_root(parents, link->from)] = sp_set_root(parents, link->to);
     }
     for (int v = 0, previous = -1; v < space->variables.count; v++) {
         if (variable_of(p->model, v)->block < 0)
             continue;
         if (previous >= 0 &&
             variable_of(p->model, previous)->block == variable_of(p->model, v)->block &&
-            root_of(parents, previous) != root_of(parents, v)) {
-            parents[root_of(parents, previous)] = root_of(parents, v);
+            sp_set_root(parents, previous) != sp_set_root(parents, v)) {
+            parents[sp_set_root(parents, previous)] = sp_set_root(parents, v);
             tie_cases(p, previous, v);
         }
         previous = v;

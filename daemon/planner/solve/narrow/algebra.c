@@ -35,11 +35,6 @@ void **sp_algebra_recall(sp_algebra *algebra, sp_algebra_operation operation, co
     return sp_intern_value(&algebra->known, key, sizeof key);
 }
 
-static float *row_of(const sp_cost_table *table, int row)
-{
-    return table->entries + (size_t)row * (size_t)table->stride;
-}
-
 const sp_cost_vector *sp_add_vectors(sp_algebra *algebra, const sp_cost_vector *a,
                                      const sp_cost_vector *b)
 {
@@ -80,7 +75,7 @@ static const sp_cost_table *laid_out(sp_algebra *algebra, sp_table_view view)
         turned->roundings = table->roundings;
         for (int i = 0; i < turned->rows; i++)
             for (int j = 0; j < turned->columns; j++)
-                row_of(turned, i)[j] = row_of(table, j)[i];
+                sp_table_row(turned, i)[j] = sp_table_row(table, j)[i];
     }
     return *known;
 }
@@ -99,7 +94,7 @@ const sp_cost_vector *sp_eliminate_leaf(sp_algebra *algebra, const sp_cost_vecto
         entries[j] = INFINITY;
     for (int k = 0; k < table->rows; k++) {
         const double addend = own ? own->entries[k] : 0;
-        const float *row = row_of(table, k);
+        const float *row = sp_table_row(table, k);
         for (int j = 0; j < table->columns && addend < INFINITY; j++)
             entries[j] = addend + row[j] < entries[j] ? addend + row[j] : entries[j];
     }
@@ -111,9 +106,9 @@ const sp_cost_vector *sp_eliminate_leaf(sp_algebra *algebra, const sp_cost_vecto
 static sp_columns open_columns(const sp_cost_table *table, int row)
 {
     int first = 0, end = table->columns;
-    while (first < end && row_of(table, row)[first] == INFINITY)
+    while (first < end && sp_table_row(table, row)[first] == INFINITY)
         first++;
-    while (first < end && row_of(table, row)[end - 1] == INFINITY)
+    while (first < end && sp_table_row(table, row)[end - 1] == INFINITY)
         end--;
     return (sp_columns){first / SP_FLOAT_LANES * SP_FLOAT_LANES,
                         (int)sp_ceil_div(end, SP_FLOAT_LANES) * SP_FLOAT_LANES};
@@ -138,11 +133,11 @@ static void multiply(sp_algebra *algebra, const sp_cost_vector *own, sp_table_vi
             }
             if (!is_open)
                 continue;
-            terms[count++].row = row_of(right, k);
+            terms[count++].row = sp_table_row(right, k);
             reached = (sp_columns){(int)sp_min(reached.first, open[k].first),
                                    (int)sp_max(reached.end, open[k].end)};
         }
-        algebra->kernel(row_of(product, i), product->stride, reached, terms, (int)count);
+        algebra->kernel(sp_table_row(product, i), product->stride, reached, terms, (int)count);
         algebra->work +=
             (count * (reached.end - reached.first) / SP_FLOAT_LANES + own->count) * SP_ROWS_AT_ONCE;
     }

@@ -12,6 +12,11 @@ typedef struct sp_cost_table {
     float *entries;
 } sp_cost_table;
 
+static inline float *sp_table_row(const sp_cost_table *table, int row)
+{
+    return table->entries + (size_t)row * (size_t)table->stride;
+}
+
 /* In doubles, since a vector may sum up a whole model. */
 typedef struct sp_cost_vector {
     int count, roundings;

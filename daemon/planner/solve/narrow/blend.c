@@ -1,6 +1,7 @@
 #include "daemon/planner/solve/narrow/blend.h"
 
 #include "base/checked.h"
+#include "base/disjoint_sets.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -54,25 +55,16 @@ typedef struct part {
     SP_LIST(const sp_problem_hold *) holds;
 } part;
 
-static int root_of(int *parents, int node)
-{
-    while (parents[node] != node)
-        node = parents[node] = parents[parents[node]];
-    return node;
-}
-
 /* Two changes are apart if together they cost what they cost one by one. */
 static int *join_dependent_changes(sp_arena *arena, const sp_problem *problem, const int *a,
                                    const int *b)
 {
-    int *parents = SP_NEW(arena, int, problem->node_count);
-    for (int n = 0; n < problem->node_count; n++)
-        parents[n] = n;
+    int *parents = sp_sets_create(arena, problem->node_count);
     for (int e = 0; e < problem->edge_count; e++) {
         const sp_problem_edge *edge = &problem->edges[e];
         if (edge_cost(problem, edge, a, a) + edge_cost(problem, edge, b, b) !=
             edge_cost(problem, edge, a, b) + edge_cost(problem, edge, b, a))
-            parents[root_of(parents, edge->from)] = root_of(parents, edge->to);
+            parents[sp_set_root(parents, edge->from)] = sp_set_root(parents, edge->to);
     }
     return parents;
 }
@@ -92,18 +84,18 @@ static part *price_parts(sp_arena *arena, const sp_problem *problem, int *parent
     part *parts = SP_NEW(arena, part, problem->node_count);
     for (int n = 0; n < problem->node_count; n++) {
         parts[n].root = n;
-        parts[root_of(parents, n)].cost += node_change(problem, n, a, b);
+        parts[sp_set_root(parents, n)].cost += node_change(problem, n, a, b);
     }
     for (int e = 0; e < problem->edge_count; e++) {
         const sp_problem_edge *edge = &problem->edges[e];
-        const int from = root_of(parents, edge->from), to = root_of(parents, edge->to);
+        const int from = sp_set_root(parents, edge->from), to = sp_set_root(parents, edge->to);
         const double halfway = edge_cost(problem, edge, from == to ? a : b, a);
         parts[from].cost += halfway - edge_cost(problem, edge, a, a);
         parts[to].cost += edge_cost(problem, edge, b, b) - halfway;
     }
     for (int h = 0; h < problem->hold_count; h++) {
         const sp_problem_hold *hold = &problem->holds[h];
-        part *owner = &parts[root_of(parents, hold->node)];
+        part *owner = &parts[sp_set_root(parents, hold->node)];
         if (owner->cost < 0 && hold_change(hold, a, b) != 0) {
             *SP_PUSH(arena, &owner->holds) = hold;
             owner->usage += covers(hold, other->peak_time) ? hold_change(hold, a, b) : 0;
@@ -192,7 +184,7 @@ const int *sp_blend_parts(sp_arena *arena, const sp_problem *problem, int time_c
     const bool any = take_parts(&l, parts, count, other->peak_time, is_taken);
     int *blend = any ? SP_NEW(arena, int, problem->node_count) : NULL;
     for (int n = 0; blend && n < problem->node_count; n++)
-        blend[n] = is_taken[root_of(parents, n)] ? b[n] : a[n];
+        blend[n] = is_taken[sp_set_root(parents, n)] ? b[n] : a[n];
     return blend;
 }
 

@@ -3,11 +3,6 @@
 #include <float.h>
 #include <math.h>
 
-static const float *row_of(const sp_cost_table *table, int row)
-{
-    return table->entries + (size_t)row * (size_t)table->stride;
-}
-
 /* A row may forbid half of the columns, as it does where options come in two exclusive cases. */
 static double row_loss(const float *row, const sp_cost_vector *minima)
 {
@@ -31,7 +26,7 @@ const sp_obliging *sp_obliging_rows(sp_algebra *algebra, const sp_cost_table *ta
     sp_obliging *obliging = *known = SP_NEW(algebra->arena, sp_obliging, 1);
     *obliging = (sp_obliging){DBL_MAX, rows};
     for (int i = 0; i < table->rows; i++) {
-        rows->entries[i] = row_loss(row_of(table, i), minima);
+        rows->entries[i] = row_loss(sp_table_row(table, i), minima);
         obliging->loss = fmin(obliging->loss, rows->entries[i]);
     }
     for (int i = 0; i < table->rows; i++)
@@ -48,7 +43,7 @@ const sp_cost_vector *sp_row_remainders(sp_algebra *algebra, const sp_cost_table
     sp_cost_vector *remainders = *known = sp_cost_vector_new(algebra->arena, table->rows);
     remainders->roundings = table->roundings;
     for (int i = 0; i < table->rows; i++) {
-        const float *row = row_of(table, i);
+        const float *row = sp_table_row(table, i);
         double least = INFINITY;
         for (int j = 0; j < table->columns; j++)
             least = row[j] - taken->entries[j] < least ? row[j] - taken->entries[j] : least;
@@ -66,6 +61,6 @@ const sp_cost_vector *sp_softened_column(sp_algebra *algebra, const sp_cost_tabl
     sp_cost_vector *softened = *known = sp_cost_vector_new(algebra->arena, table->rows);
     for (int i = 0; i < table->rows; i++)
         softened->entries[i] =
-            fmin(fmax(row_of(table, i)[column] - taken->entries[column], 0), most);
+            fmin(fmax(sp_table_row(table, i)[column] - taken->entries[column], 0), most);
     return softened;
 }

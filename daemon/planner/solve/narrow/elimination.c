@@ -33,7 +33,7 @@ typedef struct run {
     const sp_cost_table **tables;
     const int *earlier; /* the choice that cut edges are fitted to, or NULL */
     bool obliging_only; /* a cut edge's lower end takes only options that suit every reader */
-    int steps_done, roundings;
+    int roundings;
     double total, bound;
 } run;
 
@@ -71,7 +71,7 @@ static const sp_cost_table *own_table(const sp_elimination *e, sp_intern_table *
     sp_cost_table *table = *slot = sp_cost_table_new(e->arena, rows->count, columns->count);
     for (int i = 0; i < rows->count; i++) {
         const int64_t *costs = edge->cost + (size_t)rows->options[i] * (turned ? 1 : stride);
-        float *row = table->entries + (size_t)i * (size_t)table->stride;
+        float *row = sp_table_row(table, i);
         for (int j = 0; j < columns->count; j++) {
             const int64_t cost = costs[(size_t)columns->options[j] * (turned ? stride : 1)];
             row[j] = cost < SP_FORBIDDEN ? (float)cost : INFINITY;
@@ -214,11 +214,11 @@ static bool eliminate_all(run *r, const sp_cost_vector *const *own_costs, int64_
     sp_order *order = r->e->order;
     memcpy(r->vectors, own_costs, sizeof *own_costs * (size_t)problem->node_count);
     memcpy(r->tables, r->e->own_tables, sizeof *r->tables * (size_t)problem->edge_count);
-    r->steps_done = 0;
+    int steps_done = 0;
     r->total = 0;
     for (int64_t checked_at = r->algebra->work;;) {
-        for (; r->steps_done < order->steps.count; r->steps_done++) {
-            take_step(r, &order->steps.items[r->steps_done]);
+        for (; steps_done < order->steps.count; steps_done++) {
+            take_step(r, &order->steps.items[steps_done]);
             if (r->algebra->work - checked_at < 1 << 20)
                 continue;
             checked_at = r->algebra->work;
