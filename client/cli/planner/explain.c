@@ -54,6 +54,9 @@ static const char *reason_for(sp_arena *arena, const sp_plan_message *plan, size
     const Shardplan__V1__PlanNode *node = plan->nodes[n];
     if (sp_strategy_of(plan, n)->fallback)
         return "Its op has no rule, so it runs replicated.";
+    sp_opaque_part part;
+    if (sp_opaque_part_of(plan, n, &part))
+        return sp_format(arena, "It runs eagerly: %s.", part.reason);
     if (!node->n_alternatives)
         return "No other strategy goes with its neighbours'.";
     const Shardplan__V1__Alternative *next = plan->alternatives[node->alternatives[0]];

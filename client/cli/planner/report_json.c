@@ -78,6 +78,24 @@ static void write_baselines(sp_json *json, const sp_plan_message *plan)
     sp_json_end_object(json);
 }
 
+static void write_opaque_parts(sp_json *json, const sp_plan_message *plan)
+{
+    sp_json_begin_array(json, "opaque");
+    for (size_t n = 0; n < plan->n_nodes; n++) {
+        sp_opaque_part part;
+        if (!sp_opaque_part_of(plan, n, &part))
+            continue;
+        sp_json_begin_object(json, NULL);
+        sp_json_string(json, "node", plan->names->nodes[n]);
+        sp_json_string(json, "module", sp_module_of(plan, n));
+        sp_json_string(json, "reason", part.reason);
+        sp_json_double(json, "flops", part.flops);
+        sp_json_bool(json, "may_split_rows", part.may_split_rows);
+        sp_json_end_object(json);
+    }
+    sp_json_end_array(json);
+}
+
 static void write_details(sp_json *json, const sp_plan_response *response)
 {
     const sp_plan_message *plan = response->plan;
@@ -125,6 +143,7 @@ void sp_json_plan_keys(sp_json *json, const sp_plan_response *response)
         if (sp_strategy_of(plan, n)->fallback)
             sp_json_string(json, NULL, plan->names->nodes[n]);
     sp_json_end_array(json);
+    write_opaque_parts(json, plan);
     sp_json_regions(json, "chunks", plan->chunking, plan->names);
     write_baselines(json, plan);
     write_details(json, response);

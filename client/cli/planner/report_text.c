@@ -113,6 +113,19 @@ static void print_times(sp_cli *cli, const sp_plan_message *plan)
     sp_table_print(table, 2);
 }
 
+static void print_opaque_parts(sp_cli *cli, const sp_plan_message *plan)
+{
+    size_t count = 0;
+    sp_opaque_part part;
+    for (size_t n = 0; n < plan->n_nodes; n++)
+        if (sp_opaque_part_of(plan, n, &part) && count++ < SHOWN_NAMES)
+            sp_cli_print(cli, "%s  %s: %s\n", count == 1 ? "\nThese run eagerly:\n" : "",
+                         *sp_module_of(plan, n) ? sp_module_of(plan, n) : plan->names->nodes[n],
+                         part.reason);
+    if (count > SHOWN_NAMES)
+        sp_cli_print(cli, "  and %zu more\n", count - SHOWN_NAMES);
+}
+
 static void print_caveats(sp_cli *cli, const sp_plan_message *plan)
 {
     size_t fallbacks = 0;
@@ -151,5 +164,6 @@ void sp_print_plan(sp_cli *cli, const sp_plan_response *response)
     }
     print_memory(cli, plan);
     print_times(cli, plan);
+    print_opaque_parts(cli, plan);
     print_caveats(cli, plan);
 }

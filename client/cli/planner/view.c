@@ -34,6 +34,29 @@ const char *sp_module_of(const sp_plan_message *plan, size_t node)
     return plan->names->modules[plan->names->node_modules[node]];
 }
 
+bool sp_opaque_part_of(const sp_plan_message *plan, size_t node, sp_opaque_part *part)
+{
+    const Shardplan__V1__Strategy *strategy = sp_strategy_of(plan, node);
+    if (strcmp(strategy->op, "shardplan.opaque.default") != 0)
+        return false;
+    *part = (sp_opaque_part){.reason = ""};
+    for (size_t i = 0; i < strategy->n_arguments; i++) {
+        const Shardplan__V1__Argument *argument = strategy->arguments[i];
+        if (argument->kind_case == SHARDPLAN__V1__ARGUMENT__KIND_LIST) {
+            for (size_t j = 0; j < argument->list->n_items; j++)
+                part->may_split_rows |=
+                    argument->list->items[j]->kind_case == SHARDPLAN__V1__ITEM__KIND_FLAG &&
+                    argument->list->items[j]->flag;
+        } else if (argument->kind_case == SHARDPLAN__V1__ARGUMENT__KIND_ITEM) {
+            if (argument->item->kind_case == SHARDPLAN__V1__ITEM__KIND_TEXT)
+                part->reason = argument->item->text;
+            if (argument->item->kind_case == SHARDPLAN__V1__ITEM__KIND_REAL)
+                part->flops = argument->item->real;
+        }
+    }
+    return true;
+}
+
 const char *sp_tensor_label(const sp_plan_message *plan, size_t tensor)
 {
     return *plan->names->targets[tensor] ? plan->names->targets[tensor]

@@ -17,6 +17,16 @@ const char *sp_module_of(const sp_plan_message *plan, size_t node);
 /* Its attribute, if it has one; else its name. */
 const char *sp_tensor_label(const sp_plan_message *plan, size_t tensor);
 
+/* A node that the client runs eagerly. */
+typedef struct sp_opaque_part {
+    const char *reason;
+    double flops;
+    bool may_split_rows;
+} sp_opaque_part;
+
+/* False if the node is none. */
+bool sp_opaque_part_of(const sp_plan_message *plan, size_t node, sp_opaque_part *part);
+
 /* "8x8"; "scalar" for no numbers. */
 const char *sp_sizes_text(sp_arena *arena, const int64_t *sizes, size_t count);
 /* A scalar's layout is empty; this makes it "whole". */

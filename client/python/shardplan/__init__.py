@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from shardplan.options import Options
     from shardplan.parallel import ParallelModule, parallelize
     from shardplan.partitioning import partition
-    from shardplan.planning import Plan, plan
+    from shardplan.planning import plan
+    from shardplan.plans import Plan
     from shardplan.transport.ucx.redistribution import redistribute
     from shardplan.transport.ucx.state_dicts import receive_state_dict, send_state_dict
 
@@ -24,7 +25,7 @@ _MODULE_OF = {
     "Layout": "layout",
     "Options": "options",
     "ParallelModule": "parallel",
-    "Plan": "planning",
+    "Plan": "plans",
     "check": "checking",
     "parallelize": "parallel",
     "plan": "planning",

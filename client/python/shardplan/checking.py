@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,12 +15,18 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from shardplan import trees
+from shardplan.copying import copy_model
 from shardplan.errors import InputError, MismatchError
-from shardplan.export import as_arguments, copy_modules, is_on_meta
+from shardplan.lending import local_of
 from shardplan.options import Options, Pins
-from shardplan.parallel import ParallelModule, PlanSource, parallelize
+from shardplan.parallel import ParallelModule, parallelize
+from shardplan.planning import PlanSource
+from shardplan.randomness import first_ranks_numbers, host_generators, restoring, torch_generators
 from shardplan.runtime.boundary import layout_of
+from shardplan.signature import as_arguments
 from shardplan.state import named_state
+from shardplan.summary import OPAQUE_OP
 from shardplan.transport import Transport
 from shardplan.transport.groups import gather_objects, local_device
 from shardplan.v1 import plan_pb2
@@ -30,7 +37,8 @@ if TYPE_CHECKING:
 # By the bytes of the narrowest float that a gradient passes through.
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 1e-1, 1: 5e-1}
 # A gradient that is 0 in exact arithmetic, such as a key's bias, holds only rounding noise. So no
-# tensor's scale counts as less than this share of the largest of its kind.
+# tensor's scale counts as less than this share of the largest gradient, or for a weight, of the
+# largest step.
 _LEAST_SCALE = 1e-2
 _STEP_LENGTH = 1e-2
 _NAMED_MISMATCHES = 5
@@ -59,7 +67,7 @@ def check(
     """Trains a sharded and an unsharded copy of `model` for `steps` steps with dropout off, and
     compares results, gradients, buffers and weights. Returns the largest relative error, or raises
     MismatchError. The other arguments are those of `parallelize`."""
-    if isinstance(model, nn.Module) and is_on_meta(model):
+    if isinstance(model, nn.Module) and any(t.is_meta for t in named_state(model).values()):
         raise InputError("check needs the model's values, and this one is on the meta device")
     if steps < 1:
         raise InputError(f"steps must be at least 1, not {steps}")
@@ -98,14 +106,21 @@ def compare_training(
         with _WithoutDropout(), autocast, torch.set_grad_enabled(not plan.options.inference):
             return reference(*args, **kwargs)
 
+    def run_sharded(*args: Any, **kwargs: Any) -> Any:
+        has_parts = any(strategy.op == OPAQUE_OP for strategy in plan.strategies)
+        with _WithoutDropout() if has_parts else contextlib.nullcontext():
+            return sharded(*args, **kwargs)
+
     worst = 0.0
     for step in range(1, steps + 1):
         whole = pytree.tree_map_only(torch.Tensor, lambda t: _whole(t).to(device), (args, kwargs))
-        expected = _forward_and_backward(run_reference, reference, whole)
-        actual = _forward_and_backward(sharded, sharded, (args, kwargs))
-        _descend(reference, sharded)
+        generators = [*torch_generators(device), *host_generators()]
+        with restoring(generators), first_ranks_numbers(transport.mesh, []):
+            expected = _forward_and_backward(run_reference, reference, whole)
+        actual = _forward_and_backward(run_sharded, sharded, (args, kwargs))
+        largest_step = _descend(reference, sharded)
         expected["value"], actual["value"] = named_state(reference), named_state(sharded)
-        errors = dict(_errors(expected, actual, transport))
+        errors = dict(_errors(expected, actual, largest_step, transport))
         worst = max(worst, _judge(gather_objects(transport.mesh, errors), limit, step))
     return worst
 
@@ -128,6 +143,11 @@ def _turn_dropout_off(plan: plan_pb2.Plan) -> None:
         strategy = plan.strategies[node.strategy]
         if all(rewrite.kind != rewrite.RANDOM for rewrite in strategy.rewrites):
             continue
+        if (
+            strategy.op == "aten.rand.default"
+            and not plan.types[plan.tensors[node.outputs[0]]].shape
+        ):
+            continue  # the coin of a layer drop; a result that it decides will show
         wanted = "p" if "dropout" in strategy.op else "dropout_p"
         rates = [argument for argument in strategy.arguments if argument.name == wanted]
         if not rates:
@@ -143,6 +163,9 @@ class _WithoutDropout(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
+        # A plan's own ops have had their rates set to 0.
+        if isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
         if "dropout" in getattr(func, "__name__", ""):
             return args[0] if args else kwargs["input"]
         position = _DROPOUT_POSITIONS.get(func)
@@ -158,7 +181,16 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _unsharded_copy(model: nn.Module) -> nn.Module:
-    return copy_modules(model, lambda tensor: _whole(tensor.detach()).clone())
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        whole = _whole(tensor.detach()).clone()
+        if isinstance(tensor, nn.Parameter):
+            whole = nn.Parameter(whole, tensor.requires_grad)
+            for hook in (tensor._backward_hooks or {}).values():
+                whole.register_hook(hook)
+        vars(whole).update(vars(tensor))
+        return whole
+
+    return copy_model(model, copy, share=False).model
 
 
 def _forward_and_backward(
@@ -186,8 +218,9 @@ def _forward_and_backward(
 
 
 def _tensors_in(tree: Any) -> list[tuple[str, torch.Tensor]]:
-    leaves = pytree.tree_leaves_with_path(tree)
-    return [(pytree.keystr(path), leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
+    leaves, form = trees.flatten(tree)
+    names = ["".join(f"[{key!r}]" for key in path) for path in trees.paths(form)]
+    return [(name, x) for name, x in zip(names, leaves, strict=True) if isinstance(x, torch.Tensor)]
 
 
 def _direction(result: torch.Tensor) -> torch.Tensor:
@@ -197,28 +230,28 @@ def _direction(result: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _descend(reference: nn.Module, sharded: nn.Module) -> None:
-    """A short step of SGD. Adam would blow the rounding noise of a zero gradient up to a step."""
+def _descend(reference: nn.Module, sharded: nn.Module) -> float:
+    """A short step of SGD, and the most that it moves a number. Adam would blow the rounding noise
+    of a zero gradient up to a step."""
     grads = [p.grad for p in reference.parameters() if p.grad is not None]
-    rate = _STEP_LENGTH / max(1.0, math.hypot(*(float(grad.norm()) for grad in grads)))
+    rate = _STEP_LENGTH / max(1.0, math.hypot(*(float(grad.to_dense().norm()) for grad in grads)))
     for parameter in (*reference.parameters(), *sharded.parameters()):
         if parameter.grad is not None:
-            _local(parameter).sub_(_local(parameter.grad), alpha=rate)
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+            local_of(parameter).sub_(local_of(parameter.grad), alpha=rate)
+    return rate * max(map(_largest, grads), default=0.0)
 
 
 def _errors(
     expected: Mapping[str, Mapping[str, torch.Tensor | None]],
     actual: Mapping[str, Mapping[str, torch.Tensor | None]],
+    largest_step: float,
     transport: Transport,
 ) -> Iterator[tuple[str, float]]:
     """Of this rank's shards, so that replicas that drift apart are seen too."""
     for kind, tensors in expected.items():
         scales = {name: _largest(t) for name, t in tensors.items() if t is not None}
-        least = _LEAST_SCALE * max(scales.values(), default=0) if kind == "gradient" else 0
+        largest = {"gradient": max(scales.values(), default=0), "value": largest_step}
+        least = _LEAST_SCALE * largest.get(kind, 0)
         for name, whole in tensors.items():
             difference = _difference(whole, actual[kind].get(name), transport)
             scale = max(scales.get(name, 0), least) or 1.0
@@ -226,7 +259,7 @@ def _errors(
 
 
 def _largest(tensor: torch.Tensor) -> float:
-    magnitudes = tensor.detach().abs() if _is_inexact(tensor.dtype) else torch.ones(1)
+    magnitudes = tensor.detach().to_dense().abs() if _is_inexact(tensor.dtype) else torch.ones(1)
     return float(magnitudes.nan_to_num(0, 0).max()) if tensor.numel() else 0.0
 
 
@@ -236,8 +269,8 @@ def _difference(
 ) -> float:
     if whole is None or actual is None:
         return 0.0 if whole is actual else math.inf
-    expected = layout_of(actual, transport.mesh).shard(whole, transport.position)
-    local = _local(actual).to(expected.device)
+    expected = layout_of(actual, transport.mesh).shard(whole.to_dense(), transport.position)
+    local = local_of(actual).to(expected.device)
     if local.shape != expected.shape or local.dtype != expected.dtype:
         return math.inf
     differs = (local != expected) & ~(local.isnan() & expected.isnan())

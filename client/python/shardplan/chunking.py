@@ -15,13 +15,13 @@ from torch.utils import _pytree as pytree
 from shardplan import daemon
 from shardplan.chunking_loops import Loop, last_uses
 from shardplan.errors import InputError
-from shardplan.export import as_arguments, export_model
+from shardplan.export import Results, export_model
 from shardplan.graph import graph_message
 from shardplan.layout import Position
 from shardplan.options import Options, plan_request
 from shardplan.runtime.call import Call, Rank
 from shardplan.runtime.strategy import LocalOp, bind_strategy
-from shardplan.signature import Results
+from shardplan.signature import as_arguments
 from shardplan.v1 import analysis_pb2, chunk_pb2
 
 _KEPT_PROGRAMS = 32

@@ -1,117 +1,91 @@
-"""Exports a model, whether its tensors are real, on the meta device or sharded."""
+"""torch.export, for `chunk`, and for plans that were made from an export."""
 
-import copy
-import itertools
-import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed.tensor import DTensor
 from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
+from shardplan.capture.failures import describe
+from shardplan.capture.subject import Example, Subject
+from shardplan.capture.tape import TensorType
+from shardplan.copying import copy_model
 from shardplan.errors import InputError
+from shardplan.trees import unflatten
 
 
 def export_model(
-    model: nn.Module | ExportedProgram,
-    args: Sequence[Any] | torch.Tensor | None,
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
+    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> ExportedProgram:
     """The export as it is, with no decomposition."""
-    if isinstance(model, ExportedProgram):
-        return model
-    if not isinstance(model, nn.Module):
-        raise InputError(f"expected an nn.Module or an ExportedProgram, not {type(model).__name__}")
-    on_meta = is_on_meta(model)
+    on_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
 
     def example(tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, DTensor) or on_meta:
-            device = "meta" if on_meta else tensor.device
-            return _blank(tensor, tensor.dtype, torch.device(device))
         # A new object: export takes a tensor that is passed twice for one input.
-        return tensor.detach().requires_grad_(tensor.requires_grad)
+        made = torch.empty_like(tensor, device="meta") if on_meta else tensor.detach()
+        return made.requires_grad_(tensor.requires_grad)
 
-    return _export(model, args, kwargs, dynamic_shapes, example)
+    arguments = pytree.tree_map_only(torch.Tensor, example, (tuple(args), dict(kwargs)))
+    return _export(model, arguments, None, "Change that line, or leave that module out")
 
 
 def export_without_values(
-    model: nn.Module,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    dynamic_shapes: Any,
-    device: torch.device,
-    dtypes: Mapping[int, torch.dtype],
+    subject: Subject, example: Example, dynamic_shapes: Any
 ) -> ExportedProgram:
-    """Exports as if the model's tensors were whole and on `device`. `dtypes` overrides theirs, by
-    id. Unlike on the meta device, constants that forward makes keep their values."""
+    """As if the model's tensors were whole."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
-    def fake(tensor: torch.Tensor) -> torch.Tensor:
+    def fake(shape: Any, dtype: torch.dtype, requires_grad: bool) -> torch.Tensor:
         with mode:
-            return _blank(tensor, dtypes.get(id(tensor), tensor.dtype), device)
-
-    return _export(copy_modules(model, fake), args, kwargs, dynamic_shapes, fake)
-
-
-def as_arguments(args: Sequence[Any] | torch.Tensor | None) -> tuple[Any, ...]:
-    if isinstance(args, Mapping):
-        raise InputError("args must be a tuple of the model's arguments; pass a dict as kwargs=")
-    return (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-
-
-def is_on_meta(model: nn.Module) -> bool:
-    return any(tensor.is_meta for tensor in itertools.chain(model.parameters(), model.buffers()))
-
-
-def copy_modules(model: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
-    """A copy of the module tree with other parameters and buffers. Ties are kept, and all other
-    attributes are shared with the original."""
-    copies: dict[int, Any] = {
-        id(module): object.__new__(type(module)) for module in model.modules()
-    }
-    for parameter in model.parameters():
-        copies[id(parameter)] = nn.Parameter(replace(parameter), parameter.requires_grad)
-    for buffer in model.buffers():
-        copies[id(buffer)] = replace(buffer)
-
-    def translate(value: Any) -> Any:
-        if isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, translate(value.__self__))
-        if type(value) in (list, set):
-            return type(value)(copies.get(id(item), item) for item in value)
-        if isinstance(value, dict):
-            value = copy.copy(value)
-            value.update(
-                {key: copies[id(item)] for key, item in value.items() if id(item) in copies}
+            return torch.empty(
+                shape, dtype=dtype, device=subject.device, requires_grad=requires_grad
             )
-            return value
-        return copies.get(id(value), value)
 
-    for module in model.modules():
-        vars(copies[id(module)]).update({k: translate(v) for k, v in vars(module).items()})
-    root: nn.Module = copies[id(model)]
-    return root
+    def stand_in(stored: torch.Tensor) -> torch.Tensor:
+        made = fake(stored.shape, subject.dtype_of(stored), stored.requires_grad)
+        is_parameter = subject.state[id(stored)].is_parameter
+        return nn.Parameter(made, stored.requires_grad) if is_parameter else made
+
+    leaves = [
+        fake(leaf.shape, leaf.dtype, flag) if isinstance(leaf, TensorType) else leaf
+        for leaf, flag in zip(example.leaves, example.requires_grad, strict=True)
+    ]
+    model = copy_model(subject.model, stand_in, share=False).model
+    way_out = "The plan was made from an export; make it with shardplan.plan(model) instead"
+    return _export(model, unflatten(leaves, example.form), dynamic_shapes, way_out)
 
 
-def _blank(like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.empty(like.shape, dtype=dtype, device=device, requires_grad=like.requires_grad)
+def _export(model: nn.Module, arguments: Any, dynamic_shapes: Any, way_out: str) -> ExportedProgram:
+    try:
+        with torch.enable_grad():
+            return torch.export.export(
+                model, *arguments, dynamic_shapes=dynamic_shapes, strict=False
+            )
+    except Exception as error:
+        raise InputError(
+            f"torch.export cannot trace the model: {describe(error)}. {way_out}"
+        ) from error
 
 
-def _export(
-    model: nn.Module,
-    args: Sequence[Any] | torch.Tensor | None,
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    example: Callable[[torch.Tensor], torch.Tensor],
-) -> ExportedProgram:
-    arguments = (as_arguments(args), dict(kwargs or {}))
-    examples, keyword_examples = pytree.tree_map_only(torch.Tensor, example, arguments)
-    with torch.enable_grad():
-        return torch.export.export(
-            model, examples, keyword_examples, dynamic_shapes=dynamic_shapes, strict=False
-        )
+class Results:
+    """The form of an export's results, and those among them that are no tensors."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        specs = program.graph_signature.output_specs
+        arguments = [spec.arg for spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+        self._constants = [
+            (index, getattr(argument, "value", None))
+            for index, argument in enumerate(arguments)
+            if not isinstance(argument, TensorArgument)
+        ]
+        self._spec = program.call_spec.out_spec
+
+    def unflatten(self, tensors: Sequence[torch.Tensor]) -> Any:
+        leaves: list[Any] = list(tensors)
+        for index, constant in self._constants:
+            leaves.insert(index, constant)
+        return pytree.tree_unflatten(leaves, self._spec)

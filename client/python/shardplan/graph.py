@@ -20,7 +20,8 @@ _INPUT_KINDS = {
     InputKind.BUFFER: graph_pb2.Input.BUFFER,
     InputKind.CONSTANT_TENSOR: graph_pb2.Input.CONSTANT,
 }
-_UNBOUNDED = -(2**63)
+Sizes = Sequence[int | torch.SymInt]
+UNBOUNDED = -(2**63)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -85,7 +86,7 @@ def _add_results(message: graph_pb2.Node, node: Node | None, name: str, value: A
             taker = takers.get(index)
             _add_results(message, taker, taker.name if taker else f"{name}_unused_{index}", item)
     elif isinstance(value, torch.Tensor):
-        _set_meta(message.results.add(name=name).meta, value, requires_grad=False)
+        _set_meta_of(message.results.add(name=name).meta, value, requires_grad=False)
     elif isinstance(value, _NUMBERS):
         result = message.results.add(name=name, is_scalar=True)
         if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
@@ -94,7 +95,8 @@ def _add_results(message: graph_pb2.Node, node: Node | None, name: str, value: A
         message.results.add()
 
 
-def _set_item(graph: graph_pb2.Graph, item: graph_pb2.Item, value: Any, user: Node) -> None:
+def set_plain_item(item: graph_pb2.Item, value: Any) -> bool:
+    """False if the value is no constant that a graph can hold."""
     match value:
         case None:
             item.none = True
@@ -110,6 +112,15 @@ def _set_item(graph: graph_pb2.Graph, item: graph_pb2.Item, value: Any, user: No
             item.device = str(value)
         case torch.dtype() | torch.layout() | torch.memory_format():
             setattr(item, type(value).__name__, str(value).removeprefix("torch."))
+        case _:
+            return False
+    return True
+
+
+def _set_item(graph: graph_pb2.Graph, item: graph_pb2.Item, value: Any, user: Node) -> None:
+    if set_plain_item(item, value):
+        return
+    match value:
         case Node(op="get_attr") if isinstance(_attribute(value), GraphModule):
             item.body = _add_body(graph, _attribute(value))
         case Node() if isinstance(value.meta.get("val"), torch.Tensor):
@@ -136,25 +147,30 @@ def _set_size(size: graph_pb2.Size, value: int | torch.SymInt) -> None:
         size.expression = sympy.srepr(expression)
 
 
-def _set_meta(meta: graph_pb2.TensorMeta, tensor: torch.Tensor, requires_grad: bool) -> None:
-    meta.dtype = str(tensor.dtype).removeprefix("torch.")
+def _set_meta_of(meta: graph_pb2.TensorMeta, tensor: torch.Tensor, requires_grad: bool) -> None:
+    strides = tensor.stride() if tensor.layout == torch.strided else None
+    set_meta(meta, tensor.dtype, tensor.shape, strides)
     meta.requires_grad = requires_grad
-    for size in tensor.shape:
+
+
+def set_meta(
+    meta: graph_pb2.TensorMeta, dtype: torch.dtype, shape: Sizes, strides: Sizes | None
+) -> None:
+    meta.dtype = str(dtype).removeprefix("torch.")
+    for size in shape:
         if isinstance(size, int):
             meta.shape.add(value=size)
         else:
             _set_size(meta.shape.add(), size)
-    meta.strides = _strides(tensor)
+    meta.strides = graph_pb2.TensorMeta.UNKNOWN if strides is None else _strides(shape, strides)
 
 
-def _strides(tensor: torch.Tensor) -> graph_pb2.TensorMeta.Strides:
+def _strides(shape: Sizes, steps: Sizes) -> graph_pb2.TensorMeta.Strides:
     """Whether it is contiguous at the example's sizes. Asking torch would record guards."""
-    if tensor.layout != torch.strided:
-        return graph_pb2.TensorMeta.UNKNOWN
-    numbers = [n if isinstance(n, int) else n.node.hint for n in (*tensor.shape, *tensor.stride())]
+    numbers = [n if isinstance(n, int) else n.node.hint for n in (*shape, *steps)]
     if None in numbers:
         return graph_pb2.TensorMeta.UNKNOWN
-    sizes, strides = numbers[: tensor.dim()], numbers[tensor.dim() :]
+    sizes, strides = numbers[: len(shape)], numbers[len(shape) :]
     dense = 0 in sizes or all(
         sizes[dim] == 1 or strides[dim] == math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))
     )
@@ -173,7 +189,7 @@ def _describe_inputs(body: graph_pb2.Body, program: ExportedProgram) -> None:
         message.target = spec.target or ""
         value = node.meta.get("val")
         if isinstance(value, torch.Tensor):
-            _set_meta(message.meta, value, value.requires_grad)
+            _set_meta_of(message.meta, value, value.requires_grad)
         elif isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
             _set_size(message.scalar, value)
         if spec.target in state:
@@ -199,7 +215,7 @@ def _add_symbols(graph: graph_pb2.Graph, program: ExportedProgram) -> None:
     """Ranges and example values, each by expression. The daemon solves for the symbols."""
     for expression, bounds in program.range_constraints.items():
         if bounds.is_int:
-            message = graph.symbols.add(name=str(expression), min=_UNBOUNDED)
+            message = graph.symbols.add(name=str(expression), min=UNBOUNDED)
             if bounds.lower.is_Integer:
                 message.min = int(bounds.lower)
             if bounds.upper.is_Integer:
@@ -208,4 +224,4 @@ def _add_symbols(graph: graph_pb2.Graph, program: ExportedProgram) -> None:
         value = node.meta.get("val")
         for size in value.shape if isinstance(value, torch.Tensor) else [value]:
             if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
-                graph.symbols.add(name=str(size.node.expr), min=_UNBOUNDED, hint=size.node.hint)
+                graph.symbols.add(name=str(size.node.expr), min=UNBOUNDED, hint=size.node.hint)

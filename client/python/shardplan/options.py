@@ -16,6 +16,8 @@ from shardplan.sizes import parse_bytes
 from shardplan.v1 import cluster_pb2, planner_pb2
 
 Pins = Mapping[str, str | Layout]
+# Module path or glob -> how it treats the rows of its arguments; or just the paths.
+Opaque = Mapping[str, Literal["auto", "rows", "whole"]] | Sequence[str]
 Choice = Literal["auto", "never", "always"]
 
 
@@ -36,6 +38,7 @@ class Options(TypedDict, total=False):
     baseline: Literal["ddp", "fsdp", "hsdp", "tp"]
     random_seed: int
     rules: Mapping[str, str]
+    opaque: Opaque
     time_limit: float
     no_cache: bool
     server: str
@@ -75,7 +78,7 @@ def _set_option(request: planner_pb2.PlanRequest, name: str, value: object) -> N
             request.time_limit_seconds = value
         case "no_cache", bool():
             request.no_cache = value
-        case "server", str():
+        case ("server", str()) | ("opaque", _):
             pass
         case "cluster" | "rules" | "time_limit" | "no_cache" | "server", _:
             raise TypeError("wrong type")

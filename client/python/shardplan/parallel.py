@@ -3,40 +3,40 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import re
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-from torch.export import ExportedProgram
 
-from shardplan.agreement import check_given_plan, common_plan
+from shardplan.agreement import Board, together
+from shardplan.calls import Caller, LocalCaller
+from shardplan.compiling import Compilation
+from shardplan.copying import copy_model
 from shardplan.errors import InputError
-from shardplan.export import as_arguments, export_model, export_without_values, is_on_meta
-from shardplan.graph import graph_message
-from shardplan.layout import Layout
+from shardplan.lending import local_of
+from shardplan.local_batches import LocalBatches, check_pad_values
 from shardplan.options import Options, Pins, plan_request
-from shardplan.planning import Plan, export_digest
+from shardplan.planning import Planner, PlanSource, declared_opacity, load_plan
+from shardplan.plans import Plan
 from shardplan.runtime.boundary import layout_of
-from shardplan.runtime.runner import Runner
-from shardplan.runtime.tracing import TracedRunner, run_in_graph
-from shardplan.signature import Arguments, Results
-from shardplan.state import named_state, shard_model, stored_types
+from shardplan.signature import (
+    Signature,
+    WholeBatches,
+    as_arguments,
+    declared_dimensions,
+    planned_dimensions,
+)
+from shardplan.state import ModelCopy, Unset, stored_as
 from shardplan.transport import Transport, open_transport
-from shardplan.transport.groups import local_device
-from shardplan.v1 import graph_pb2, plan_pb2, planner_pb2
+from shardplan.variants import Variants
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-PlanSource = Plan | str | os.PathLike[str]
-# What an export bakes in: each module's training flag, and which tensors need gradients.
-_ModeKey = tuple[tuple[bool, ...], tuple[bool, ...], tuple[bool, ...]]
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def parallelize(
@@ -51,6 +51,8 @@ def parallelize(
     plan: PlanSource | None = None,
     eval_plan: PlanSource | None = None,
     dynamic_shapes: Any = None,
+    batch: Literal["global", "local"] = "global",
+    pad_values: Mapping[str, float] | None = None,
     **options: Unpack[Options],
 ) -> ParallelModule:
     """Returns the model sharded over `mesh`; `model` itself is left as it is. All ranks of the mesh
@@ -59,27 +61,59 @@ def parallelize(
         raise InputError(f"model must be an nn.Module, not {type(model).__name__}")
     if not isinstance(mesh, DeviceMesh):
         raise InputError(f"mesh must be a DeviceMesh from init_device_mesh, not {mesh!r}")
-    if any(isinstance(tensor, DTensor) for tensor in model.parameters()):
-        raise InputError("the model is sharded already")
-    args, kwargs = as_arguments(args), dict(kwargs or {})
-    request = plan_request(mesh.shape, memory, pins, {"cluster": _cluster_of(mesh), **options})
-    planner = _Planner(mesh, request, options.get("server"), dynamic_shapes, _load(eval_plan))
-    given = _load(plan)
-    mover = open_transport(transport, mesh, planner.server)
-    if is_on_meta(model):
-        program = export_without_values(model, args, kwargs, dynamic_shapes, local_device(mesh), {})
-    else:
-        program = export_model(model, args, kwargs, dynamic_shapes)
-    arguments = Arguments(model, args, kwargs)
-    leaves = arguments.flatten(args, kwargs)
-    first_plan = planner.first_plan(program, leaves, given)
-    module = ParallelModule(model, first_plan, mover, arguments, planner)
-    module._add_mode(module._mode_key(leaves), first_plan, program)
-    return module
+    if batch not in ("global", "local"):
+        raise InputError(f'batch must be "global" or "local", not {batch!r}')
+    args, kwargs, local = as_arguments(args), dict(kwargs or {}), batch == "local"
+    pads = check_pad_values(pad_values, local)
+    mover = open_transport(transport, mesh, options.get("server"))
+    signature = Signature(model, args, kwargs)
+    leaves, form = signature.flatten(args, kwargs, strict=True)
+    request, given, given_for_eval, model_copy, opacity, dynamic = together(
+        mesh,
+        lambda: (
+            plan_request(mesh.shape, memory, pins, {"cluster": _cluster_of(mesh), **options}),
+            load_plan(plan),
+            load_plan(eval_plan),
+            ModelCopy(model, mesh),
+            declared_opacity(model, options.get("opaque"), local=local),
+            declared_dimensions(signature, model, leaves, form, dynamic_shapes),
+        ),
+    )
+    if given is not None:
+        request.options.CopyFrom(given.message.options)
+        request.cluster.CopyFrom(given.message.cluster)
+        dynamic = dynamic or planned_dimensions(given.message)
+    planner = Planner(mesh, request, options.get("server"), model_copy.subject)
+    variants = Variants(planner, mover, opacity)
+    variants.eval_plan, variants.dynamic_shapes = given_for_eval, dynamic_shapes
+    names, caller = signature.names(form), Caller(variants, signature, Board(mesh))
+    if local:
+        varying = [(names[place], dim) for place, dim in dynamic]
+        caller = LocalCaller(
+            variants, signature, caller.board, LocalBatches(model, signature, mover, pads, varying)
+        )
+    caller.dynamic, caller.whole_batches = dynamic, WholeBatches(names, leaves, form, dynamic)
+    with torch.inference_mode(False), torch.set_grad_enabled(not request.options.inference):
+        unset = _start(caller, model_copy, args, kwargs, given)
+    return ParallelModule(caller, unset, _hooks_of(model, model_copy.subject.model))
 
 
-def _load(source: PlanSource | None) -> Plan | None:
-    return source if source is None or isinstance(source, Plan) else Plan.load(source)
+def _start(
+    caller: Caller, model_copy: ModelCopy, args: Any, kwargs: Any, given: Plan | None
+) -> Unset:
+    """Gets the first plan, and shards the model as it says."""
+    variants, call = caller.variants, caller.call_of(args, kwargs)
+    variant, plan = variants.add(call, None, given)
+    unset = model_copy.shard(plan.message, variants.transport)
+    variant.capture.guard.renew_parameters()
+    variants.planner.is_first = False
+    if given is not None:
+        variants.check_given(given, variant.capture)
+    variants.execute_by(variant, plan, call)
+    caller.latest_plan = plan
+    if variant.capture.trace is not None:
+        caller.whole_batches.unread = {p for p, t in enumerate(plan.message.inputs) if t < 0}
+    return unset
 
 
 def _cluster_of(mesh: DeviceMesh) -> str:
@@ -89,222 +123,122 @@ def _cluster_of(mesh: DeviceMesh) -> str:
     return next((profile for profile in ("h200", "a100") if profile in name), "h100")
 
 
-class _Planner:
-    """Gets the plan of each mode. The first one settles how tensors are stored."""
-
-    def __init__(
-        self,
-        mesh: DeviceMesh,
-        request: planner_pb2.PlanRequest,
-        server: str | None,
-        dynamic_shapes: Any,
-        eval_plan: Plan | None,
-    ) -> None:
-        self.server, self.dynamic_shapes = server, dynamic_shapes
-        self._mesh, self._request, self._eval_plan = mesh, request, eval_plan
-        self._by_graph: dict[tuple[str, tuple[bool, ...]], Plan] = {}
-
-    def first_plan(self, program: ExportedProgram, leaves: list[Any], given: Plan | None) -> Plan:
-        graph = graph_message(program)
-        if given is None:
-            names = program.graph_signature.user_inputs
-            sharded = {
-                str(name): layout_of(leaf, self._mesh)
-                for name, leaf in zip(names, leaves, strict=True)
-                if isinstance(leaf, DTensor) and not layout_of(leaf, self._mesh).partials
-            }
-            pins = [(pin.glob, pin.layout) for pin in self._request.options.pins]
-            given = self._ask(graph, _exact_pins(program, sharded) + pins)
-        else:
-            check_given_plan(self._mesh, given, graph)
-            self._request.options.CopyFrom(given.message.options)
-            self._request.cluster.CopyFrom(given.message.cluster)
-        self._by_graph[_identity(graph)] = given
-        return given
-
-    def later_plan(self, program: ExportedProgram, model: nn.Module) -> Plan:
-        graph = graph_message(program)
-        if _identity(graph) not in self._by_graph:
-            if self._eval_plan is not None and not model.training:
-                check_given_plan(self._mesh, self._eval_plan, graph)
-                plan = self._eval_plan
-            else:
-                stored = {name: layout_of(t, self._mesh) for name, t in named_state(model).items()}
-                # A family of plans need not hold every stored layout; the pins say enough.
-                self._request.options.ClearField("baseline")
-                plan = self._ask(graph, _exact_pins(program, stored))
-            self._by_graph[_identity(graph)] = plan
-        return self._by_graph[_identity(graph)]
-
-    def _ask(self, graph: graph_pb2.Graph, pins: list[tuple[str, str]]) -> Plan:
-        request = planner_pb2.PlanRequest()
-        request.CopyFrom(self._request)
-        request.graph.CopyFrom(graph)
-        request.options.ClearField("pins")
-        for glob, layout in pins:
-            request.options.pins.add(glob=glob, layout=layout)
-        return common_plan(self._mesh, request, self.server)
-
-
-def _identity(graph: graph_pb2.Graph) -> tuple[str, tuple[bool, ...]]:
-    return export_digest(graph), tuple(given.meta.requires_grad for given in graph.bodies[0].inputs)
-
-
-def _exact_pins(program: ExportedProgram, layouts: Mapping[str, Layout]) -> list[tuple[str, str]]:
-    """Pins for the inputs, parameters and buffers among `layouts` that the graph reads."""
-    placeholders = program.graph.find_nodes(op="placeholder")
-    specs = program.graph_signature.input_specs
-    names = [
-        spec.target or node.name
-        for node, spec in zip(placeholders, specs, strict=True)
-        if node.users
-    ]
+def _hooks_of(original: nn.Module, sharded: nn.Module) -> list[tuple[Any, Any, int]]:
+    """For each hook: the table that its handle knows, the copy's table, and its key."""
     return [
-        (re.sub(r"[*?[\\]", r"\\\g<0>", name), str(layouts[name]))
-        for name in names
-        if name in layouts and layouts[name].dims
+        (vars(theirs)[name], vars(ours)[name], key)
+        for theirs, ours in zip(original.modules(), sharded.modules(), strict=True)
+        for name in _HOOK_TABLES
+        for key in vars(theirs)[name]
     ]
-
-
-@dataclass
-class _Mode:
-    plan: Plan
-    runner: Runner
-    traced: TracedRunner
-    results: Results
-    # For each of the runner's state: the table of its module that holds it, and its name there.
-    state: list[tuple[dict[str, Any], str]]
 
 
 class ParallelModule(nn.Module):
     """A model that runs by a plan. Its parameters and buffers are DTensors under their original
     names, and attributes such as `config` are the model's."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        plan: Plan,
-        transport: Transport,
-        arguments: Arguments,
-        planner: _Planner,
-    ) -> None:
+    def __init__(self, caller: Caller, unset: Unset, hooks: list[tuple[Any, Any, int]]) -> None:
         super().__init__()
-        sharded = shard_model(model, plan.message, transport)
-        # Not a submodule, so that names have no prefix.
-        vars(self)["_model"] = sharded
-        self._parameters, self._buffers = sharded._parameters, sharded._buffers
-        self._modules = sharded._modules
-        self._non_persistent_buffers_set = sharded._non_persistent_buffers_set
-        self.training = sharded.training
-        self._transport, self._arguments, self._planner = transport, arguments, planner
-        self._exported_dtypes = {name: t.dtype for name, t in named_state(model).items()}
-        self._members = list(sharded.modules())
-        self._modes: list[_Mode] = []
-        self._mode_numbers: dict[_ModeKey, int] = {}
-        self._latest_plan = plan
-        self._hold_gradients = False
+        model = caller.variants.planner.subject.model
+        # The model is no submodule, so that names have no prefix.
+        own = {"_model": model, "_caller": caller, "_unset": unset, "_carried_hooks": hooks}
+        shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+        vars(self).update(own, **{name: vars(model)[name] for name in shared})
+        vars(self).update(
+            _transport=caller.variants.transport, _compilation=Compilation(caller, unset)
+        )
+        del vars(self)["training"]
+
+    _model: nn.Module
+    _caller: Caller
+    _transport: Transport
 
     @property
     def plan(self) -> Plan:
         """The plan that the last call ran by. train() and eval() may each have their own."""
-        return self._latest_plan
+        return self._caller.latest_plan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        leaves = self._arguments.flatten(args, kwargs)
-        number = self._mode_number(self._mode_key(leaves))
-        mode = self._modes[number]
-        self._latest_plan = mode.plan
-        state = [table[name] for table, name in mode.state]
         if torch.compiler.is_compiling():
-            return mode.results.unflatten(run_in_graph(mode.traced.number, state, leaves))
-        mode.runner.accumulation.hold = self._hold_gradients
-        return mode.results.unflatten(mode.runner.run(state, leaves))
+            return self._compilation.forward(self, args, kwargs)
+        return self._call_eagerly(args, kwargs)
+
+    def _call_eagerly(self, args: Any, kwargs: Any) -> Any:
+        self._unset.require_loaded(self._model)
+        for theirs, ours, key in self._carried_hooks:
+            if key not in theirs:
+                ours.pop(key, None)
+        return self._caller(args, kwargs)
 
     def train(self, mode: bool = True) -> ParallelModule:
         self._model.train(mode)
-        self.training = mode
         return self
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """For all microbatches of a step but the last. The gradients of parameters that are used as
-        stored stay unreduced, and reach `.grad` with the next backward of a call made outside."""
-        before, self._hold_gradients = self._hold_gradients, True
+        """For all microbatches of a step but the last. In a backward pass inside it, the gradients
+        of parameters that are used as stored stay partial sums."""
+        held = self._caller.variants.held
+        before, held.holding = held.holding, True
         try:
             yield
         finally:
-            self._hold_gradients = before
+            held.holding = before
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own, with its extra state and hooks, between this module's hooks."""
+        prefix, keep_vars = kwargs.get("prefix", ""), kwargs.get("keep_vars", False)
+        for hook in self._state_dict_pre_hooks.values():
+            hook(self, prefix, keep_vars)
+        state = self._model.state_dict(*args, **kwargs)
+        for hook in self._state_dict_hooks.values():
+            state = hook(self, state, prefix, {"version": self._version}) or state
+        return state
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(*args, **kwargs)
+        self._model._load_from_state_dict(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_"):
-                raise
-            return getattr(self._model, name)
+        if name in ("_model", "_compiled_call_impl") or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._model, name)
 
-    def _mode_key(self, leaves: Sequence[Any]) -> _ModeKey:
-        members = self._members
-        return (
-            tuple([member.training for member in members]),
-            tuple(
-                [p.requires_grad for m in members for p in m._parameters.values() if p is not None]
-            ),
-            tuple([isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves]),
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name in vars(self) or hasattr(ParallelModule, name) or "_model" not in vars(self)
+        if is_own:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            object.__delattr__(self, name)
+        else:
+            delattr(self._model, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModule:
+        """Makes no call to other ranks. The copy's first call captures it, and needs no daemon."""
+        mesh, subject = self._transport.mesh, self._caller.variants.planner.subject
+        recast = {}
+
+        def clone(tensor: torch.Tensor) -> torch.Tensor:
+            own_mesh = getattr(tensor, "device_mesh", None)
+            made = memo[id(tensor)] = stored_as(
+                tensor, local_of(tensor).detach().clone(), layout_of(tensor, mesh), own_mesh
+            )
+            recast[id(made)] = tensor.dtype, subject.dtype_of(tensor)
+            return made
+
+        twin = dataclasses.replace(
+            subject, model=copy_model(self._model, clone, share=False).model, recast=recast
         )
+        memo[id(self._model)] = twin.model
+        made = memo[id(self)] = ParallelModule(self._caller.copy_for(twin), Unset(mesh), [])
+        for name in _HOOK_TABLES:
+            vars(made)[name].update(vars(self)[name])
+        return made
 
-    @torch.compiler.assume_constant_result
-    def _mode_number(self, key: _ModeKey) -> int:
-        numbers = self._mode_numbers
-        if key not in numbers:
-            # A plan also serves where fewer tensors need gradients than it was made for.
-            covering = (number for other, number in numbers.items() if _covers(other, key))
-            if (found := next(covering, None)) is not None:
-                numbers[key] = found
-            else:
-                self._plan_mode(key)
-        return numbers[key]
-
-    def _plan_mode(self, key: _ModeKey) -> None:
-        state = named_state(self._model)
-        dtypes = {id(state[name]): dtype for name, dtype in self._exported_dtypes.items()}
-        with torch.inference_mode(False):
-            program = export_without_values(
-                self._model,
-                *self._arguments.examples(key[2]),
-                self._planner.dynamic_shapes,
-                local_device(self._transport.mesh),
-                dtypes,
-            )
-            self._add_mode(key, self._planner.later_plan(program, self._model), program)
-
-    def _add_mode(self, key: _ModeKey, plan: Plan, program: ExportedProgram) -> None:
-        runner = Runner(plan.message, self._transport, program.constants)
-        types = stored_types(plan.message, self._model)
-        state = []
-        for target in runner.state.values():
-            path, _, name = target.rpartition(".")
-            owner = self._model.get_submodule(path)
-            table: dict[str, Any] = (
-                owner._parameters if name in owner._parameters else owner._buffers
-            )
-            self._check_stored(target, table[name], types[id(table[name])])
-            state.append((table, name))
-        self._mode_numbers[key] = len(self._modes)
-        self._modes.append(_Mode(plan, runner, TracedRunner(runner), Results(program), state))
-
-    def _check_stored(self, name: str, tensor: torch.Tensor, kind: plan_pb2.TensorType) -> None:
-        stored = layout_of(tensor, self._transport.mesh)
-        if stored != Layout.parse(kind.layout):
-            raise InputError(f"'{name}' is stored as {stored}, but this plan has {kind.layout}")
-        if (
-            tensor.requires_grad
-            and not kind.requires_grad
-            and not self.plan.message.options.inference
-        ):
-            raise InputError(f"'{name}' requires a gradient, but the plan was made without one")
-
-
-def _covers(planned: _ModeKey, wanted: _ModeKey) -> bool:
-    same_parameters = planned[:2] == wanted[:2]
-    return same_parameters and all(a or not b for a, b in zip(planned[2], wanted[2], strict=True))
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise InputError("a sharded model cannot be pickled; save its state_dict()")

@@ -1,92 +1,48 @@
-"""Plans: asking for one, reading it, and keeping it in a file."""
+"""From a model and an example to a capture and a plan that all ranks agree on."""
 
 from __future__ import annotations
 
-import hashlib
-import json
+import dataclasses
+import fnmatch
 import os
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from google.protobuf import json_format
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.export import ExportedProgram
 
-from shardplan import daemon
-from shardplan.errors import InputError
-from shardplan.export import export_model
+from shardplan.agreement import of_all_ranks, on_first_rank, require_same, together
+from shardplan.capture import Capture, capture, set_aside
+from shardplan.capture.failures import Untraceable
+from shardplan.capture.message import digest_of
+from shardplan.capture.part import Part
+from shardplan.capture.sizes import Dynamic, Shapes
+from shardplan.capture.subject import Example, Subject
+from shardplan.capture.tape import TensorType, memory_order
+from shardplan.capture.tracer import Opacity
+from shardplan.errors import InputError, ShardplanError
+from shardplan.export import export_without_values
 from shardplan.graph import graph_message
-from shardplan.options import Options, Pins, mesh_sizes, plan_request
-from shardplan.summary import summarize
-from shardplan.v1 import graph_pb2, plan_pb2, planner_pb2
+from shardplan.layout import Layout
+from shardplan.lending import values_of
+from shardplan.options import Opaque, Options, Pins, mesh_sizes, plan_request
+from shardplan.plans import Plan, export_digest, request_plan
+from shardplan.runtime.boundary import layout_of
+from shardplan.signature import Signature, as_arguments, declared_dimensions
+from shardplan.state import ModelCopy
+from shardplan.summary import OPAQUE_OP
+from shardplan.trees import Form
+from shardplan.v1 import plan_pb2, planner_pb2
 
 if TYPE_CHECKING:
-    from torch import nn
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.export import ExportedProgram
     from typing_extensions import Unpack
 
-_FORMAT_VERSION = 1
-
-
-class Plan:
-    """How to run one graph on one mesh."""
-
-    def __init__(self, response: planner_pb2.PlanResponse, export_digest: str = "") -> None:
-        if response.plan.format_version > _FORMAT_VERSION:
-            raise InputError(
-                f"the plan has format version {response.plan.format_version}, and this package "
-                f"reads {_FORMAT_VERSION}; upgrade shardplan"
-            )
-        self._response = response
-        self._export_digest = export_digest
-
-    @property
-    def message(self) -> plan_pb2.Plan:
-        """The Plan message of plan.proto."""
-        return self._response.plan
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `shardplan plan --json` prints."""
-        return summarize(self._response)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the file that `shardplan plan -o` would. It appears whole or not at all."""
-        document = self.to_dict()
-        document["export_digest"] = self._export_digest
-        document["plan"] = json_format.MessageToDict(self.message, preserving_proto_field_name=True)
-        target = Path(path)
-        scratch = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
-        try:
-            scratch.write_text(json.dumps(document) + "\n", encoding="utf-8")
-            scratch.replace(target)
-        finally:
-            scratch.unlink(missing_ok=True)
-
-    @staticmethod
-    def load(path: str | os.PathLike[str]) -> Plan:
-        """Reads a file from `Plan.save` or `shardplan plan -o`."""
-        try:
-            document = json.loads(Path(path).read_bytes())
-            if not isinstance(document, dict) or not isinstance(document.get("plan"), dict):
-                raise ValueError('it has no "plan" key; write one with `shardplan plan -o`')
-            response = planner_pb2.PlanResponse(
-                cached=document.get("cached", False),
-                planning_seconds=document.get("planning_seconds", 0),
-            )
-            json_format.ParseDict(document["plan"], response.plan, ignore_unknown_fields=True)
-        except (OSError, TypeError, ValueError, RecursionError, json_format.ParseError) as error:
-            raise InputError(f"cannot read the plan {os.fspath(path)}: {error}") from None
-        return Plan(response, str(document.get("export_digest", "")))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._response.SerializeToString(), self._export_digest)
-
-    def __repr__(self) -> str:
-        message = self.message
-        return (
-            f"<Plan {message.key[:12]} on mesh {'x'.join(map(str, message.mesh))}: "
-            f"{message.step_seconds * 1e3:.3g} ms a step, {message.peak_bytes / 2**20:.1f} MiB>"
-        )
+PlanSource = Plan | str | os.PathLike[str]
+_REFUSED_NODE = re.compile(r"node '([^']+)'(?: \([^)]*\))?: (.*?)(?: \(on rank \d+\))?", re.DOTALL)
 
 
 def plan(
@@ -102,27 +58,282 @@ def plan(
 ) -> Plan:
     """Plans a model for a mesh. It needs no process group, and the model may be on `meta`."""
     request = plan_request(mesh_sizes(mesh), memory, pins, options)
-    request.graph.CopyFrom(graph_message(export_model(model, args, kwargs, dynamic_shapes)))
-    return request_plan(request, options.get("server"))
+    if isinstance(model, ExportedProgram):
+        request.graph.CopyFrom(graph_message(model))
+        return request_plan(request, options.get("server"), export_digest(request.graph))
+    if not isinstance(model, nn.Module):
+        raise InputError(f"expected an nn.Module or an ExportedProgram, not {type(model).__name__}")
+    args, kwargs = as_arguments(args), kwargs or {}
+    subject, signature = ModelCopy(model, None).subject, Signature(model, args, kwargs)
+    leaves, form = signature.flatten(args, kwargs, strict=True)
+    dynamic = declared_dimensions(signature, model, leaves, form, dynamic_shapes)
+    example = example_of(subject, leaves, form, signature.names(form), dynamic)
+    planner = Planner(None, request, options.get("server"), subject)
+    opacity = declared_opacity(model, options.get("opaque"), local=False)
+    with torch.set_grad_enabled(not request.options.inference):
+        return planner.capture_and_plan(example, opacity, {})[1]
 
 
-def request_plan(request: planner_pb2.PlanRequest, server: str | None) -> Plan:
-    response = daemon.call("Planner/MakePlan", request, planner_pb2.PlanResponse, server)
-    return Plan(response, export_digest(request.graph))
+def load_plan(source: PlanSource | None) -> Plan | None:
+    return source if source is None or isinstance(source, Plan) else Plan.load(source)
 
 
-def export_digest(graph: graph_pb2.Graph) -> str:
-    """Tells one export from another without a daemon. Devices and sizes are left out: the first do
-    not matter, and the second are checked against the plan with a better message."""
-    hasher = hashlib.sha256()
-    for body in graph.bodies:
-        for node in body.nodes:
-            items = [item for a in node.arguments for item in (a.item, *a.list.items)]
-            if node.results:
-                values = [item.ListFields() for item in items if not item.device]
-                hasher.update(repr((node.op, [v for set_ in values for _, v in set_])).encode())
-    return hasher.hexdigest()
+def example_of(
+    subject: Subject, leaves: Sequence[Any], form: Form, names: list[str], dynamic: Dynamic
+) -> Example:
+    def described(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if leaf.layout != torch.strided or leaf.is_nested:
+            raise InputError(f"an argument is a {leaf.layout} tensor; pass dense ones")
+        order = memory_order(leaf.shape, leaf.stride())
+        return TensorType.dense(leaf.shape, leaf.dtype, subject.device, order)
+
+    tensors = [leaf if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
+    return Example(
+        leaves=list(map(described, leaves)),
+        form=form,
+        names=names,
+        requires_grad=[t is not None and t.requires_grad for t in tensors],
+        values=[None if t is None else values_of(t) for t in tensors],
+        dynamic=dynamic,
+        repeats=repeats_in(leaves),
+    )
 
 
-def _unpickle(response: bytes, digest: str) -> Plan:
-    return Plan(planner_pb2.PlanResponse.FromString(response), digest)
+def repeats_in(leaves: Sequence[Any]) -> dict[int, int]:
+    first: dict[int, int] = {}
+    places = [(place, leaf) for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    return {p: first[id(t)] for p, t in places if first.setdefault(id(t), p) != p}
+
+
+def declared_opacity(model: nn.Module, opaque: Opaque | None, *, local: bool) -> Opacity:
+    if isinstance(opaque, str) or not isinstance(opaque, Mapping | Sequence | None):
+        raise InputError(
+            'opaque must list module paths, or be a dict such as {"*.experts": "rows"}'
+        )
+    words = dict(opaque) if isinstance(opaque, Mapping) else dict.fromkeys(opaque or (), "auto")
+    paths, declared = [path for path, _ in model.named_modules()], {}
+    for glob, word in words.items():
+        if word not in ("auto", "rows", "whole"):
+            raise InputError(f'opaque: {glob!r} has {word!r}; use "auto", "rows" or "whole"')
+        found = [p for p in paths if p == glob or (p and fnmatch.fnmatchcase(p, str(glob)))]
+        if not found:
+            raise InputError(f"opaque: {glob!r} matches no module, such as {paths[-1]!r}")
+        declared |= dict.fromkeys(found, word)
+    return Opacity(dict.fromkeys(declared, "opaque= names it"), declared, local)
+
+
+def _module_parts(made: Capture) -> dict[str, Part]:
+    nodes = made.trace.tape.nodes if made.trace else []
+    parts = [node.op for node in nodes if isinstance(node.op, Part) and node.op.is_module]
+    return {made.subject.paths[id(part.scope[-1])]: part for part in parts}
+
+
+class Planner:
+    """Without a mesh it works alone. Otherwise all ranks call each method together."""
+
+    def __init__(
+        self,
+        mesh: DeviceMesh | None,
+        request: planner_pb2.PlanRequest,
+        server: str | None,
+        subject: Subject,
+    ) -> None:
+        self.mesh, self.request, self.server, self.subject = mesh, request, server, subject
+        # The first plan settles how tensors are stored.
+        self.is_first = True
+
+    def capture(self, example: Example, opacity: Opacity) -> Capture:
+        """What is opaque on one rank, as for a hook that only it has, is so on all."""
+        for _ in range(len(list(self.subject.model.modules())) + 2):
+            made = together(
+                self.mesh, lambda: capture(self.subject, example, opacity, is_first=self.is_first)
+            )  # noqa: B023
+            parts = _module_parts(made)
+            reasons = (
+                {"": made.whole.reason} if made.whole else {p: x.reason for p, x in parts.items()}
+            )
+            effects = {path for path, part in parts.items() if part.behaviour.has_effects}
+            habits = made.whole and made.whole.habits
+            everyone = of_all_ranks(self.mesh, (reasons, effects, habits, made.opacity.may_try))
+            if all((r.keys(), e) == (reasons.keys(), effects) for r, e, _, _ in everyone):
+                break
+            opacity = dataclasses.replace(
+                made.opacity,
+                reasons={p: why for r, *_ in reversed(everyone) for p, why in r.items()},
+                with_effects=set().union(*(e for _, e, _, _ in everyone)),
+                may_try=all(may_try for *_, may_try in everyone),
+            )
+        if made.whole is not None:
+            # A rank that found how to join the batches has seen what the others have missed.
+            known = [habits for _, _, habits, _ in everyone if habits]
+            made.whole.habits = min(known, key=lambda habits: (habits.runs_apart, not habits.sums))
+        return made
+
+    def capture_and_plan(
+        self, example: Example, opacity: Opacity, layouts: Mapping[str, Layout], choose: Any = None
+    ) -> tuple[Capture, Plan]:
+        """`choose` may give a plan for a capture in the daemon's place, or a reason why the whole
+        model must run eagerly. What the daemon cannot plan becomes opaque."""
+        failed_kinds: set[Any] = set()
+        while True:
+            made = self.capture(example, opacity)
+            opacity, chosen = made.opacity, choose and choose(made)
+            if isinstance(chosen, str):
+                opacity = apart(opacity, chosen)
+                continue
+            try:
+                return made, chosen or self.ask(made, example.shapes, layouts)
+            except ShardplanError as error:
+                failure = self._refused_node(made, error)
+                if failure is None:
+                    raise
+            if made.trace is not None and made.trace.sizes.symbols:
+                example = dataclasses.replace(example, dynamic={})
+            else:
+                set_aside(self.subject, opacity, failure, set(opacity.reasons), failed_kinds)
+
+    def _refused_node(self, made: Capture, error: ShardplanError) -> Untraceable | None:
+        match = _REFUSED_NODE.fullmatch(str(error))
+        if match is None or made.trace is None:
+            return None
+        node = next((node for node in made.trace.tape.nodes if node.name == match[1]), None)
+        ruled = [rule.op for rule in self.request.graph_options.rules]
+        if node is None or any(f"{node.op}.".startswith(f"{op}.") for op in ruled):
+            return None
+        return Untraceable(f"the planner refuses its {node.name}: {match[2]}", node.scope)
+
+    def ask(self, made: Capture, shapes: Shapes, layouts: Mapping[str, Layout]) -> Plan:
+        """`layouts` are those of the sharded arguments, by name."""
+        request = planner_pb2.PlanRequest()
+        request.CopyFrom(self.request)
+        own = [(pin.glob, pin.layout) for pin in request.options.pins] if self.is_first else []
+        request.options.ClearField("pins")
+        for glob, layout in self._exact_pins(made, layouts) + own:
+            request.options.pins.add(glob=glob, layout=layout)
+        ranks = torch.Size(request.mesh).numel()
+        if made.whole and made.whole.units and ranks > 1 and not request.options.random_seed:
+            request.options.baseline = "ddp" if request.options.baseline == "ddp" else "fsdp"
+        question = digest_of(request.SerializeToString(deterministic=True))
+        require_same(self.mesh, model_or_arguments=_identity(made, shapes), options=question)
+
+        def ask_daemon() -> Plan:
+            request.graph.CopyFrom(made.graph(shapes, ranks))
+            answer = request_plan(request, self.server, "/".join(made.digests))
+            if any(s.op == OPAQUE_OP and s.fallback for s in answer.message.strategies):
+                raise ShardplanError(
+                    "the model has parts that run eagerly, and this daemon is too old to plan "
+                    "them; upgrade shardpland"
+                )
+            return answer
+
+        return on_first_rank(self.mesh, ask_daemon)
+
+    def _exact_pins(self, made: Capture, layouts: Mapping[str, Layout]) -> list[tuple[str, str]]:
+        """For the sharded arguments, and after the first plan the stored tensors, that are read."""
+        if made.trace is not None:
+            tape = made.trace.tape
+            read = [
+                v for v in (*tape.arguments, *tape.state) if v and (v.is_read or v in tape.results)
+            ]
+            sources = [(v.name, v.storage.source) for v in read]
+            names = {s.target if s.fetch else name: s.target for name, s in sources if s}
+        else:
+            units = made.whole.units if made.whole else []
+            names = {held.name: held.name for unit in units for held in unit.members}
+        known = dict(layouts)
+        if self.mesh is not None and not self.is_first:
+            known |= {h.name: layout_of(h.tensor, self.mesh) for h in self.subject.state.values()}
+        return [
+            (re.sub(r"[*?[\\]", r"\\\g<0>", name), str(known[target]))
+            for name, target in names.items()
+            if target in known and known[target].dims
+        ]
+
+    def accept(self, given: Plan, made: Capture, dynamic_shapes: Any) -> dict[str, torch.Tensor]:
+        """Checks a plan of the user's. Returns the constants of the export that it is for, if it
+        was made from one."""
+        message, mesh = given.message, self.mesh
+        digest = digest_of(message.SerializeToString(deterministic=True))
+        require_same(mesh, plan=digest, model_or_arguments=_identity(made, made.example.shapes))
+        if mesh is not None and tuple(message.mesh) != tuple(mesh.shape):
+            raise InputError(f"the plan is for mesh {tuple(message.mesh)}, not {tuple(mesh.shape)}")
+        if "/" not in given._export_digest:
+            return together(mesh, lambda: self._accept_export(given, made, dynamic_shapes))
+        if not is_for(given, made):
+            raise _another_graph()
+        return {}
+
+    def _accept_export(
+        self, given: Plan, made: Capture, dynamic_shapes: Any
+    ) -> dict[str, torch.Tensor]:
+        message = given.message
+        parts = (
+            [n.op for n in made.trace.tape.nodes if isinstance(n.op, Part)] if made.trace else []
+        )
+        if made.trace is None or parts:
+            what = f"{parts[0].label}: {parts[0].reason}" if parts else made.opacity.reasons[""]
+            raise InputError(
+                f"the plan was made from an export, which loses a part of this model ({what}). Make "
+                "it with shardplan.plan(model)"
+            )
+        tensors = sum(output.tensor >= 0 for output in message.outputs)
+        if (len(message.inputs), tensors) != (
+            len(made.example.leaves),
+            len(made.trace.tape.results),
+        ):
+            raise _another_graph()
+        has_constants = any(kind.kind == plan_pb2.TensorType.CONSTANT for kind in message.types)
+        if not given._export_digest and not has_constants:
+            return {}
+        program = export_without_values(self.subject, made.example, dynamic_shapes)
+        if given._export_digest not in ("", export_digest(graph_message(program))):
+            raise _another_graph()
+        return {name: t for name, t in program.constants.items() if isinstance(t, torch.Tensor)}
+
+
+def apart(opacity: Opacity, reason: str) -> Opacity:
+    """The whole model runs eagerly, each rank on its own rows."""
+    return dataclasses.replace(opacity, reasons={"": reason}, declared={"": "rows"})
+
+
+def opacity_of(given: Plan, opacity: Opacity) -> Opacity:
+    """With the modules that are opaque in a plan, which may have been made without values."""
+    reasons = {}
+    for part in given.to_dict()["opaque"] if "/" in given._export_digest else ():
+        if not part["node"].startswith("function"):
+            reasons["" if part["node"].startswith("model") else part["module"]] = part["reason"]
+    return dataclasses.replace(opacity, reasons=reasons | opacity.reasons)
+
+
+def is_for(given: Plan, made: Capture) -> bool:
+    """Without gradients, it does not matter where a plan would have had them."""
+    ops, _, modes = given._runs_as.partition("/")
+    return ops == made.digests[0] and (modes == made.digests[1] or not torch.is_grad_enabled())
+
+
+def _another_graph() -> InputError:
+    return InputError(
+        "the plan is for another graph: the model, its arguments' shapes, its train() or "
+        "eval() mode or the version of torch has changed since. Make the plan again"
+    )
+
+
+def _identity(made: Capture, shapes: Shapes) -> str:
+    subject = made.subject
+    state = [
+        (h.name, h.tensor.shape, h.tensor.dtype, h.tensor.requires_grad)
+        for h in subject.state.values()
+    ]
+    dtypes = [leaf.dtype for leaf in made.example.leaves if isinstance(leaf, TensorType)]
+    arguments = (shapes, dtypes, made.example.requires_grad) if made.trace else None
+    return digest_of((made.digests, state, arguments))
+
+
+def sharded_layouts(
+    leaves: Sequence[Any], names: Sequence[str], mesh: DeviceMesh
+) -> dict[str, Layout]:
+    pairs = zip(names, leaves, strict=True)
+    layouts = {name: layout_of(leaf, mesh) for name, leaf in pairs if isinstance(leaf, DTensor)}
+    return {name: layout for name, layout in layouts.items() if not layout.partials}

@@ -1,23 +1,39 @@
-"""Shards a model's parameters and buffers as a plan stores them."""
+"""The sharded copy of a model: its parameters and buffers, as a plan stores them."""
 
-import contextlib
+from __future__ import annotations
+
+import functools
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
+from shardplan.capture.subject import Original, Subject
+from shardplan.copying import copy_model, storage_of
 from shardplan.errors import InputError
-from shardplan.export import copy_modules
+from shardplan.initial_values import whole_values
 from shardplan.layout import Layout
-from shardplan.runtime.boundary import as_dtensor
+from shardplan.lending import local_of, with_marks
+from shardplan.runtime.boundary import layout_of, like_stored, take_in
 from shardplan.summary import named_tensors
 from shardplan.transport import Transport
-from shardplan.transport.groups import broadcast_object, first_rank, local_device, process_group
+from shardplan.transport.groups import (
+    broadcast_object,
+    first_rank,
+    gather_objects,
+    local_device,
+    process_group,
+)
 from shardplan.v1 import plan_pb2
+
+_NAMED = 5
 
 
 def named_state(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -28,6 +44,78 @@ def named_state(model: nn.Module) -> dict[str, torch.Tensor]:
             model.named_buffers(remove_duplicate=False),
         )
     )
+
+
+def stored_as(
+    like: torch.Tensor, local: torch.Tensor, layout: Layout, mesh: DeviceMesh | None
+) -> torch.Tensor:
+    """A parameter or buffer with the shape and the marks of `like`."""
+    made = local.detach()
+    if mesh is not None:
+        strides = torch._prims_common.make_contiguous_strides_for(like.shape)
+        placements = (
+            layout.to_placements(mesh.shape) if layout.split_axes else (Replicate(),) * mesh.ndim
+        )
+        spec = DTensorSpec(mesh, placements, TensorMeta(like.shape, strides, local.dtype))
+        made = DTensor.__new__(DTensor, made, spec, requires_grad=False)
+    return with_marks(made.requires_grad_(like.requires_grad), like)
+
+
+class ModelCopy:
+    """It starts with views of the original's tensors, for the first capture, and is then sharded
+    in place, so that all that leads to its tensors stays good."""
+
+    def __init__(self, model: nn.Module, mesh: DeviceMesh | None) -> None:
+        state = named_state(model)
+        _refuse_what_cannot_be_sharded(state)
+        homes = [t.device for t in state.values() if not t.is_meta] or [torch.device("cpu")]
+        device = homes[0] if mesh is None else local_device(mesh)
+        self._original, self._stand_ins = model, {}
+
+        def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+            made = stored_as(tensor, tensor, Layout.whole(tensor.dim()), mesh)
+            return self._stand_ins.setdefault(id(tensor), made)
+
+        self._stand_ins: dict[int, torch.Tensor]
+        copy = copy_model(model, stand_in, device=device)
+        self._attributes = copy.attributes
+        self.subject = Subject(
+            copy.model, device, Original(model), copy.has_aliases, mesh is not None
+        )
+
+    def shard(self, plan: plan_pb2.Plan, transport: Transport) -> Unset:
+        """Values are those of the mesh's first rank."""
+        mesh, device = transport.mesh, self.subject.device
+        types = stored_types(plan, self._original)
+        seed, unset = broadcast_object(mesh, torch.initial_seed()), Unset(mesh)
+        for name, tensor, whole in whole_values(self._original, device, seed):
+            kind, stored = types.get(id(tensor)), self._stand_ins[id(tensor)]
+            layout = Layout.parse(kind.layout) if kind else Layout.whole(tensor.dim())
+            dtype = getattr(torch, kind.stored_dtype or kind.dtype) if kind else tensor.dtype
+            values = torch.zeros_like(tensor, device=device) if whole is None else whole
+            if not tensor.is_meta:
+                broadcast_values(values, mesh)
+            local = layout.shard(values, transport.position)
+            local = local.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            torch.utils.swap_tensors(stored, stored_as(tensor, local, layout, mesh))
+            self.subject.recast[id(stored)] = dtype, tensor.dtype
+            carry_hooks(tensor, stored, transport)
+            if whole is None:
+                unset.add(name, stored)
+        for attribute in self._attributes:
+            broadcast_values(attribute, mesh)
+        unset.warn()
+        return unset
+
+
+def broadcast_values(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
+    if mesh.size() == 1 or tensor.numel() == 0:
+        return
+    values = tensor.detach().to(local_device(mesh)).contiguous()
+    group = process_group(mesh, range(mesh.ndim))
+    dist.broadcast(values.view(-1).view(torch.uint8), first_rank(mesh), group)
+    if values.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(values)
 
 
 def stored_types(plan: plan_pb2.Plan, model: nn.Module) -> dict[int, plan_pb2.TensorType]:
@@ -49,96 +137,112 @@ def stored_types(plan: plan_pb2.Plan, model: nn.Module) -> dict[int, plan_pb2.Te
     return types
 
 
-def shard_model(model: nn.Module, plan: plan_pb2.Plan, transport: Transport) -> nn.Module:
-    """A copy of the model that holds DTensors. Values are those of the mesh's first rank."""
-    mesh, device = transport.mesh, local_device(transport.mesh)
-    types = stored_types(plan, model)
-    group = process_group(mesh, range(mesh.ndim))
-    shards = {}
-    for tensor, whole in _whole_values(model, device, broadcast_object(mesh, torch.initial_seed())):
-        kind = types.get(id(tensor))
-        layout = Layout.parse(kind.layout) if kind else Layout.whole(tensor.dim())
-        dtype = getattr(torch, kind.stored_dtype or kind.dtype) if kind else tensor.dtype
-        if not tensor.is_meta and mesh.size() > 1 and whole.numel() > 0:
-            dist.broadcast(whole.view(-1).view(torch.uint8), first_rank(mesh), group)
-        local = layout.shard(whole, transport.position).to(dtype, copy=True)
-        shards[id(tensor)] = as_dtensor(local, layout, tuple(tensor.shape), mesh)
-    return copy_modules(model, lambda tensor: shards[id(tensor)])
+def make_whole(buffer: torch.Tensor, transport: Transport) -> None:
+    """In place, for code that runs eagerly and so reads and writes it directly."""
+    if isinstance(buffer, DTensor) and layout_of(buffer, transport.mesh).split_axes:
+        whole = Layout.whole(buffer.dim())
+        values = take_in(buffer.detach(), whole, transport.mesh, transport)
+        torch.utils.swap_tensors(buffer, stored_as(buffer, values, whole, transport.mesh))
 
 
-def _whole_values(
-    model: nn.Module, device: torch.device, seed: int
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each parameter and buffer with a whole copy of its values, a module's worth at a time."""
-    scratch = copy_modules(model, lambda tensor: torch.empty_like(tensor, device="meta"))
-    seen: set[int] = set()
-    uninitialised = []
-    for index, (path, module) in enumerate(model.named_modules()):
-        own = {**module._parameters, **module._buffers}
-        new = {name: t for name, t in own.items() if t is not None and id(t) not in seen}
-        seen.update(map(id, new.values()))
-        initial = {}
-        if any(tensor.is_meta for tensor in new.values()):
-            with _seeded(device, seed + index):
-                initial = _initialise(scratch, path, device)
-        for name, tensor in new.items():
-            if not tensor.is_meta:
-                whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-                yield tensor, whole.copy_(tensor.detach())
-                continue
-            if initial[name] is None:
-                uninitialised.append(f"{path}.{name}".lstrip("."))
-            value = initial.pop(name)
-            yield tensor, torch.zeros_like(tensor, device=device) if value is None else value
-    if uninitialised:
-        warnings.warn(
-            f"shardplan: no reset_parameters() sets {', '.join(uninitialised[:5])}"
-            f"{' and more' if len(uninitialised) > 5 else ''}; they are zero until you load them",
-            stacklevel=2,
+def carry_hooks(source: torch.Tensor, stored: torch.Tensor, transport: Transport) -> None:
+    for key, hook in (source._backward_hooks or {}).items():
+        if not isinstance(source, DTensor):
+            hook = functools.partial(_on_whole_gradient, source._backward_hooks, key, transport)
+        stored.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        stored.register_post_accumulate_grad_hook(hook)
+
+
+def _on_whole_gradient(
+    hooks: dict[int, Callable[..., Any]], key: int, transport: Transport, grad: torch.Tensor | None
+) -> torch.Tensor | None:
+    """The hook was written for the unsharded parameter, and its handle may have removed it."""
+    if grad is None or key not in hooks:
+        return None
+    whole = take_in(grad, Layout.whole(grad.dim()), transport.mesh, transport).clone()
+    changed = hooks[key](whole)
+    part = layout_of(grad, transport.mesh).shard(
+        whole if changed is None else changed, transport.position
+    )
+    return like_stored(grad, part.clone(memory_format=torch.contiguous_format))
+
+
+def _refuse_what_cannot_be_sharded(state: dict[str, torch.Tensor]) -> None:
+    sharers: dict[int, dict[int, tuple[str, torch.Tensor]]] = {}
+    for name, tensor in state.items():
+        if isinstance(tensor, DTensor):
+            raise InputError("the model is sharded already")
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(f"'{name}' is lazy; call the model once before it is sharded")
+        if tensor.layout != torch.strided or hasattr(tensor, "__tensor_flatten__"):
+            raise InputError(f"'{name}' is not a plain dense tensor, so it cannot be sharded")
+        sharers.setdefault(storage_of(tensor), {}).setdefault(id(tensor), (name, tensor))
+    for group in sharers.values():
+        for (first, a), (second, b) in itertools.combinations(group.values(), 2):
+            if (a.requires_grad or b.requires_grad) and _overlap(a, b):
+                raise InputError(
+                    f"'{first}' and '{second}' are two tensors over the same memory, and would be "
+                    "sharded apart. Tie them as one Parameter, and transpose or slice it in forward"
+                )
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def span(tensor: torch.Tensor) -> range:
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
         )
+        start, width = int(tensor.storage_offset()), tensor.element_size()
+        return range(start * width, (start + last + 1) * width if tensor.numel() else 0)
+
+    a, b = span(first), span(second)
+    if max(a.start, b.start) >= min(a.stop, b.stop):
+        return False
+    if first.element_size() != second.element_size():
+        return True
+    marks = torch.zeros(max(a.stop, b.stop) // first.element_size(), dtype=torch.bool, device="cpu")
+    marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())
 
 
-@contextlib.contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
-    devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-        torch.default_generator.manual_seed(seed % 2**63)
-        if devices:
-            torch.get_device_module(device).manual_seed(seed % 2**63)
-        yield
+class Unset:
+    """The tensors of a meta model whose values are unknown. They must be loaded before it runs."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+        self._tensors: dict[str, tuple[torch.Tensor, tuple[int, int]]] = {}
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        self._tensors[name] = tensor, (tensor._version, local_of(tensor)._version)
+
+    def warn(self) -> None:
+        if self._tensors:
+            warnings.warn(
+                f"shardplan: no reset_parameters() sets {_listed(list(self._tensors))}; load them "
+                "before the first call",
+                stacklevel=4,
+            )
+
+    def require_loaded(self, model: nn.Module) -> None:
+        if not self._tensors:
+            return
+        state = named_state(model)
+        untouched = {
+            name
+            for name, (tensor, versions) in self._tensors.items()
+            if state.get(name) is tensor
+            and versions == (tensor._version, local_of(tensor)._version)
+            and not local_of(tensor).any()
+        }
+        everywhere = untouched.intersection(*gather_objects(self._mesh, untouched))
+        if names := [name for name in self._tensors if name in everywhere]:
+            raise InputError(
+                f"the values of {_listed(names)} are unknown: the model was built on the meta "
+                "device, and no reset_parameters() repeats what set them. Load or fill them before "
+                "the first call, or set them in reset_parameters()"
+            )
+        self._tensors.clear()
 
 
-@torch.no_grad()
-def _initialise(
-    scratch: nn.Module, path: str, device: torch.device
-) -> dict[str, torch.Tensor | None]:
-    """Runs the model's own initialisers with just one module's tensors real. Those of its
-    ancestors run too, since they may set a child's weights. None: nothing set that tensor."""
-    parts = path.split(".") if path else []
-    lineage = [scratch.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1)]
-    module = lineage[0]
-    tables: list[dict[str, Any]] = [module._parameters, module._buffers]
-    originals = [dict(table) for table in tables]
-    blanks = {}
-    for table in tables:
-        for name, tensor in table.items():
-            if tensor is not None:
-                blank = torch.zeros_like(tensor, device=device)
-                table[name] = nn.Parameter(blank, False) if table is tables[0] else blank
-                blanks[name] = table[name], table[name]._version
-    for depth, member in enumerate(lineage):
-        for method in ("reset_parameters", "_reset_parameters"):
-            if callable(reset := getattr(member, method, None)):
-                reset()
-        # Hugging Face's convention: the nearest model above has the initialiser.
-        owner = next((m for m in lineage[depth:] if hasattr(m, "_init_weights")), None)
-        if owner is not None:
-            owner._init_weights(member)  # type: ignore[operator]
-    values = {}
-    for name, (blank, version) in blanks.items():
-        value = getattr(module, name)
-        untouched = value is blank and value._version == version and not value.any()
-        values[name] = None if untouched else value.detach().to(device)
-    for table, original in zip(tables, originals, strict=True):
-        table.update(original)
-    return values
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (" and more" if len(names) > _NAMED else "")

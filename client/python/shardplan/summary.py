@@ -7,6 +7,8 @@ from typing import Any
 from shardplan.chunking_summary import summarize_regions
 from shardplan.v1 import plan_pb2, planner_pb2
 
+OPAQUE_OP = "shardplan.opaque.default"
+
 
 def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
     plan = response.plan
@@ -31,6 +33,11 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
             for name, node in zip(plan.names.nodes, plan.nodes, strict=True)
             if plan.strategies[node.strategy].fallback
         ],
+        "opaque": [
+            _opaque_part(plan, index)
+            for index, node in enumerate(plan.nodes)
+            if plan.strategies[node.strategy].op == OPAQUE_OP
+        ],
         "chunks": summarize_regions(plan.chunking, plan.names),
         "baselines": {
             b.name: {"step_seconds": b.step_seconds, "peak_bytes": b.peak_bytes, "fits": b.fits}
@@ -43,6 +50,17 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
         "recomputed_blocks": list(plan.recomputed_blocks),
         "guards": [_in_callers_names(plan, guard) for guard in plan.guards],
         "cut_short": plan.cut_short,
+    }
+
+
+def _opaque_part(plan: plan_pb2.Plan, node: int) -> dict[str, Any]:
+    arguments = {a.name: a for a in plan.strategies[plan.nodes[node].strategy].arguments}
+    return {
+        "node": plan.names.nodes[node],
+        "module": plan.names.modules[plan.names.node_modules[node]],
+        "reason": arguments["reason"].item.text,
+        "flops": arguments["flops"].item.real,
+        "may_split_rows": any(item.flag for item in arguments["has_rows"].list.items),
     }
 
 

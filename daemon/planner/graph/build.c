@@ -202,6 +202,7 @@ static bool build_body(sp_graph_builder *builder, sp_scope *scope, const sp_sour
                            SP_MAX_NODES);
         const sp_node labelled = {node->name, *node->module ? node->module : outer_module};
         builder->mode.module = labelled.module;
+        builder->mode.checkpoint = node->checkpoint;
         if (!build_node(builder, scope, node))
             return fail_at(builder, &labelled);
         sp_arena_reset(builder->scratch);

@@ -34,7 +34,7 @@ const sp_op_entry *sp_build_op(sp_graph_builder *builder, const char *name)
     const int number = sp_intern(&builder->ops, name, strlen(name), NULL);
     sp_interned *interned = &builder->ops.keys.items[number];
     if (!interned->value) {
-        const sp_op *op = sp_op_find(name);
+        const sp_op *op = strcmp(name, SP_OPAQUE_OP) == 0 ? sp_op_opaque() : sp_op_find(name);
         const sp_op_entry entry = {interned->bytes, NULL, op, role_of(name, op)};
         interned->value = sp_copy(builder->arena, &entry, 1, sizeof entry);
     }
@@ -141,11 +141,17 @@ static bool expect_unknown(sp_graph_builder *builder, const sp_source_node *sour
     return false;
 }
 
-/* A user's rule learns its results' dtypes, and sizes that no operand has, from the export. */
+/* A user's op or an opaque part: it learns its results' dtypes, and sizes that no operand has, from
+ * the export, and so runs in the dtypes that it was exported with. */
+static bool relies_on_record(const sp_draft_call *draft)
+{
+    return draft->source && (draft->op->user_rule || draft->op->op == sp_op_opaque());
+}
+
 static bool offer_recorded(sp_graph_builder *builder, const sp_draft_call *draft, sp_call *call)
 {
     const sp_source_node *source = draft->source;
-    if (!draft->op->user_rule || !source)
+    if (!relies_on_record(draft))
         return true;
     sp_meta *metas = SP_NEW(builder->scratch, sp_meta, source->result_count);
     call->recorded = metas;
@@ -156,18 +162,60 @@ static bool offer_recorded(sp_graph_builder *builder, const sp_draft_call *draft
     return true;
 }
 
+static bool takes_unknown_size(const sp_graph_builder *builder, const sp_argument *arguments,
+                               int count)
+{
+    for (const sp_argument *argument = arguments; argument < arguments + count; argument++)
+        if (argument->kind == SP_ARG_LIST
+                ? takes_unknown_size(builder, argument->list.items, argument->list.count)
+                : argument->kind == SP_ARG_INT &&
+                      sp_size_depends_on_data(builder->symbols, argument->integer))
+            return true;
+    return false;
+}
+
+static bool reads_unknown_shape(const sp_graph_builder *builder, const sp_draft_call *draft)
+{
+    for (int i = 0; i < draft->operand_count; i++) {
+        const sp_shape *shape = &sp_build_meta_of(builder, draft->operands[i])->shape;
+        for (int dim = 0; dim < shape->rank; dim++)
+            if (sp_size_depends_on_data(builder->symbols, shape->dim[dim]))
+                return true;
+    }
+    return false;
+}
+
+static bool can_rely_on_recorded_unknowns(const sp_graph_builder *builder,
+                                          const sp_draft_call *draft)
+{
+    return (takes_unknown_size(builder, draft->arguments, draft->argument_count) ||
+            reads_unknown_shape(builder, draft)) &&
+           draft->source->result_count && draft->source->results[0].meta;
+}
+
+/* A plan cannot check such a guard before it runs, so it must do without the rule. */
+static bool guards_unknown_size(const sp_graph_builder *builder, const sp_draft_call *draft,
+                                int earlier_guards)
+{
+    return !builder->options.meta_only && sp_guard_count(builder->symbols) > earlier_guards &&
+           can_rely_on_recorded_unknowns(builder, draft);
+}
+
 static const inference *infer_by_rule(sp_graph_builder *builder, const sp_draft_call *draft)
 {
     start_key(builder, draft->op, draft->arguments, draft->argument_count);
     for (int i = 0; i < draft->operand_count; i++)
         sp_text_append(&builder->key, &builder->values.items[draft->operands[i]].value.meta,
                        sizeof(void *));
+    for (int i = 0; relies_on_record(draft) && i < draft->source->result_count; i++)
+        sp_text_append(&builder->key, &draft->source->results[i].meta, sizeof(void *));
     const int number = sp_intern(&builder->calls, builder->key.bytes, builder->key.length, NULL);
     if (builder->calls.keys.items[number].value)
         return builder->calls.keys.items[number].value;
 
     inference *made = SP_NEW(builder->arena, inference, 1);
     const int symbol_count = sp_symbol_count(builder->symbols);
+    const int guard_count = sp_guard_count(builder->symbols);
     const bool names_unknown = expect_unknown(builder, draft->source);
     sp_call call;
     sp_inferred inferred = {0};
@@ -177,7 +225,8 @@ static const inference *infer_by_rule(sp_graph_builder *builder, const sp_draft_
         settle(builder, draft, &inferred, made);
     sp_symbols_expect_unknown(builder->symbols, NULL);
     /* Two calls of nonzero have two sizes, however alike they are. */
-    if (done && !names_unknown && sp_symbol_count(builder->symbols) == symbol_count)
+    if (done && !names_unknown && sp_symbol_count(builder->symbols) == symbol_count &&
+        !(draft->source && guards_unknown_size(builder, draft, guard_count)))
         builder->calls.keys.items[number].value = made;
     return done ? made : NULL;
 }
@@ -269,31 +318,11 @@ static const inference *infer_by_record(sp_graph_builder *builder, const sp_draf
     }
     if (!read_recorded(builder, draft, &inferred) || !bind(builder, draft, NULL, made, &call))
         return NULL;
-    inferred.rule = sp_rule_opaque(builder->arena, &call, inferred.output_count, inferred.outputs);
+    sp_rule *rule =
+        sp_rule_fallback(builder->arena, &call, inferred.output_count, inferred.outputs);
+    rule->backward_may_be_nonlinear = strncmp(draft->op->name, "aten.", strlen("aten.")) != 0;
+    inferred.rule = rule;
     return settle(builder, draft, &inferred, made) ? made : NULL;
-}
-
-static bool takes_unknown_size(const sp_graph_builder *builder, const sp_argument *arguments,
-                               int count)
-{
-    for (const sp_argument *argument = arguments; argument < arguments + count; argument++)
-        if (argument->kind == SP_ARG_LIST
-                ? takes_unknown_size(builder, argument->list.items, argument->list.count)
-                : argument->kind == SP_ARG_INT &&
-                      sp_size_depends_on_data(builder->symbols, argument->integer))
-            return true;
-    return false;
-}
-
-static bool reads_unknown_shape(const sp_graph_builder *builder, const sp_draft_call *draft)
-{
-    for (int i = 0; i < draft->operand_count; i++) {
-        const sp_shape *shape = &sp_build_meta_of(builder, draft->operands[i])->shape;
-        for (int dim = 0; dim < shape->rank; dim++)
-            if (sp_size_depends_on_data(builder->symbols, shape->dim[dim]))
-                return true;
-    }
-    return false;
 }
 
 /* Whether the call was refused only for what we changed or guessed, and if so, infers it anew. */
@@ -311,27 +340,22 @@ static const inference *infer_again(sp_graph_builder *builder, const sp_draft_ca
     if (recast)
         return infer_by_rule(builder, draft);
     /* The hints of unknown sizes need not fit each other, as the parts of a split must. */
-    if ((takes_unknown_size(builder, draft->arguments, draft->argument_count) ||
-         reads_unknown_shape(builder, draft)) &&
-        draft->source->result_count && draft->source->results[0].meta)
-        return infer_by_record(builder, draft);
-    return NULL;
+    return can_rely_on_recorded_unknowns(builder, draft) ? infer_by_record(builder, draft) : NULL;
 }
 
 static const inference *infer(sp_graph_builder *builder, const sp_draft_call *draft)
 {
     if (!draft->op->op || draft->op->role == SP_ROLE_IN_PLACE)
         return infer_by_record(builder, draft);
-    /* A user's op runs in the dtypes that it was exported with, as one without a rule does. */
-    for (int i = 0; draft->op->user_rule && draft->source && i < draft->operand_count; i++)
+    for (int i = 0; relies_on_record(draft) && i < draft->operand_count; i++)
         if (!restore_dtype(builder, draft, i))
             return NULL;
     const int guard_count = sp_guard_count(builder->symbols);
     const inference *made = infer_by_rule(builder, draft);
-    if (made || !draft->source)
+    if (!draft->source || (made && !guards_unknown_size(builder, draft, guard_count)))
         return made;
     sp_guards_forget(builder->symbols, guard_count);
-    return infer_again(builder, draft);
+    return made ? infer_by_record(builder, draft) : infer_again(builder, draft);
 }
 
 const sp_node *sp_build_emit(sp_graph_builder *builder, const sp_draft_call *call,
@@ -350,6 +374,7 @@ const sp_node *sp_build_emit(sp_graph_builder *builder, const sp_draft_call *cal
     int *outputs = operands + node->operand_count;
     node->name = call->name;
     node->module = builder->mode.module;
+    node->checkpoint = builder->mode.checkpoint;
     node->operands = operands;
     node->outputs = outputs;
     for (int i = 0; i < node->operand_count; i++)

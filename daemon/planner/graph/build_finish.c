@@ -173,6 +173,12 @@ static void number_blocks(finisher *end)
     size_t length = 0;
     for (int n = 0; n < end->graph->node_count; n++) {
         sp_node *node = &end->builder->nodes.items[n];
+        if (node->checkpoint) {
+            end->graph->block_count += n == 0 || node[-1].checkpoint != node->checkpoint;
+            node->block = end->graph->block_count - 1;
+            length = 0;
+            continue;
+        }
         if (!length || strncmp(node->module, block, length) != 0 ||
             (node->module[length] && node->module[length] != '.')) {
             block = node->module;

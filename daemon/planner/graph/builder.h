@@ -56,6 +56,7 @@ typedef struct sp_mode {
     sp_dtype autocast; /* SP_NO_DTYPE: off */
     int depth;         /* of subgraphs */
     const char *module;
+    uint32_t checkpoint;
 } sp_mode;
 
 /* A name is loose if we made it up or took it from a subgraph: it may have to give way. */

@@ -43,7 +43,8 @@ static void hash_signature(const sp_graph *graph, const sp_node *node, sp_hasher
 {
     sp_hash_string(hasher, node->op_name);
     sp_hash_string(hasher, node->user_rule ? node->user_rule : "");
-    sp_hash_int(hasher, 2 * (node->op != NULL) + node->grad_enabled);
+    sp_hash_int(hasher, 4 * node->rule->backward_may_be_nonlinear + 2 * (node->op != NULL) +
+                            node->grad_enabled);
     sp_arguments_hash(node->arguments, node->argument_count, hasher);
     sp_hash_int(hasher, node->output_count);
     for (int i = 0; i < node->output_count; i++)
@@ -74,7 +75,7 @@ void sp_graph_hash(const sp_graph *graph, bool with_hints, sp_hasher *hasher)
             signatures_seen++;
             hash_signature(graph, node, hasher);
         }
-        sp_hash_int(hasher, node->block);
+        sp_hash_int(hasher, node->checkpoint ? -2 - node->block : node->block);
         hash_ints(node->operands, node->operand_count, hasher);
     }
     hash_ints(graph->inputs, graph->input_count, hasher);

@@ -34,7 +34,7 @@ typedef struct sp_node {
     const char *name;
     const char *module;    /* "model.layers.0.mlp.up_proj", or "" */
     const char *op_name;   /* of the functional op that runs */
-    const sp_op *op;       /* NULL: a fallback, on recorded meta, with an opaque rule */
+    const sp_op *op;       /* NULL: a fallback, on recorded meta, with everything whole */
     const char *user_rule; /* the text that `op` was made from, or NULL */
     int argument_count, operand_count, output_count;
     const sp_argument *arguments;  /* bound */
@@ -43,9 +43,10 @@ typedef struct sp_node {
     /* Nodes with equal op, arguments and operand metas share a number and their rule. */
     int signature;
     const sp_rule *rule;
-    /* The outermost numbered module that holds it ("layers.3"), counted from 0 in node order, or
-     * -1. A block's nodes are consecutive. */
+    /* Its checkpointed region, or else the outermost numbered module that holds it ("layers.3"),
+     * counted from 0 in node order, or -1. A block's nodes are consecutive. */
     int block;
+    uint32_t checkpoint; /* not 0: the model asks for its block to be recomputed */
 } sp_node;
 
 /* After the forward pass, `target` (a buffer or an input) holds `source`. */

@@ -66,6 +66,7 @@ typedef struct sp_source_node {
     int argument_count, result_count;
     const sp_source_argument *arguments;
     const sp_source_result *results;
+    uint32_t checkpoint;
 } sp_source_node;
 
 typedef struct sp_source_input {

@@ -173,7 +173,8 @@ void sp_symbols_hash(const sp_symbols *symbols, bool with_hints, sp_hasher *hash
     sp_hash_int(hasher, symbols->used.count);
     for (int i = 0; i < symbols->used.count; i++) {
         const sp_symbol *symbol = symbols->used.items[i];
-        sp_hash_int(hasher, symbol->has_hint);
+        /* Never 0: caches hold plans under that mark which split a size that the data decides. */
+        sp_hash_int(hasher, symbol->has_hint ? 1 : 2);
         sp_hash_int(hasher, symbol->range.low);
         sp_hash_int(hasher, symbol->range.high);
         if (with_hints)
@@ -194,4 +195,12 @@ void sp_guards_forget(sp_symbols *symbols, int first)
     symbols->guards = (sp_intern_table){symbols->arena};
     for (int i = 0; i < first; i++)
         sp_intern(&symbols->guards, all.keys.items[i].bytes, all.keys.items[i].length, NULL);
+}
+
+unsigned sp_dims_from_data(const sp_symbols *symbols, const sp_shape *shape)
+{
+    unsigned dims = 0;
+    for (int d = 0; d < shape->rank; d++)
+        dims |= (unsigned)sp_size_depends_on_data(symbols, shape->dim[d]) << d;
+    return dims;
 }

@@ -57,6 +57,8 @@ void sp_size_fix_symbols(sp_symbols *symbols, sp_size size);
 void sp_size_hash(sp_size size, sp_hasher *hasher);
 /* Whether it holds a symbol that only the data decides. */
 bool sp_size_depends_on_data(const sp_symbols *symbols, sp_size size);
+/* Bit d: dimension d holds one. */
+unsigned sp_dims_from_data(const sp_symbols *symbols, const sp_shape *shape);
 
 /* sp_size_text and sp_guard_text, in either spelling. */
 const char *sp_size_spell(sp_symbols *symbols, sp_size size, sp_spelling spelling);

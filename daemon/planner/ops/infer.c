@@ -1,4 +1,5 @@
 /* Runs an op's rule on a call, and completes what it built. */
+#include "daemon/planner/graph/symbols.h"
 #include "daemon/planner/ops/builder.h"
 
 #include <stdarg.h>
@@ -48,6 +49,16 @@ static void write_in_place(sp_builder *b)
     y->dtype = self->dtype;
 }
 
+/* Ranks could not agree on the shards of a size that only the run will tell. A factor that shares a
+ * dimension with such a size would put it into a layout's spelling. */
+static void mark_sizes_from_data(sp_builder *b, const sp_tensor *t)
+{
+    for (int d = 0; d < t->rank; d++)
+        for (int i = 0; i < t->rule.dim[d].count; i++)
+            if (t->size[d].expr && sp_size_depends_on_data(b->symbols, t->size[d]))
+                b->factors[t->rule.dim[d].factor[i]].never_split = true;
+}
+
 static sp_rule_tensor finish_tensor(sp_builder *b, sp_tensor *t, bool has_backward)
 {
     for (int d = 0; d < t->rank; d++) {
@@ -55,6 +66,7 @@ static sp_rule_tensor finish_tensor(sp_builder *b, sp_tensor *t, bool has_backwa
         if (unbound && !sp_always(t->size[d], 1) && b->factor_count < SP_MAX_FACTORS)
             sp_rule_dim(b, t, d, SP_FACTOR_WHOLE);
     }
+    mark_sizes_from_data(b, t);
     t->rule.rank = t->rank;
     t->rule.saved = t->rule.saved && has_backward;
     return t->rule;
@@ -152,8 +164,8 @@ bool sp_op_infer(sp_arena *arena, sp_symbols *symbols, const sp_call *call, sp_i
     return run_rule(&b, inferred);
 }
 
-const sp_rule *sp_rule_opaque(sp_arena *arena, const sp_call *call, int output_count,
-                              const sp_meta *outputs)
+sp_rule *sp_rule_fallback(sp_arena *arena, const sp_call *call, int output_count,
+                          const sp_meta *outputs)
 {
     const int count = call->operand_count + output_count;
     sp_rule_tensor *tensors = SP_NEW(arena, sp_rule_tensor, count);

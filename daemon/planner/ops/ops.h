@@ -22,7 +22,7 @@ typedef struct sp_call {
     const sp_argument *arguments;
     const sp_meta *const *operands;
     bool grad_enabled;
-    /* The results' metas as an export recorded them, if it did. Only users' rules read them. */
+    /* The results' metas as an export recorded them, if it did. ATen's rules ignore them. */
     int recorded_count;
     const sp_meta *recorded;
 } sp_call;
@@ -51,11 +51,16 @@ sp_autocast sp_op_autocast(const sp_op *op);
 /* An op of the user's, from an einsum-like rule: "b s k, n k -> b s n". */
 const sp_op *sp_op_from_text(sp_arena *arena, const char *name, const char *rule, sp_error *error);
 
+/* What stands for an opaque part in a graph. It is not in the table, since PyTorch has no such op.
+ */
+#define SP_OPAQUE_OP "shardplan.opaque.default"
+const sp_op *sp_op_opaque(void);
+
 /* Puts a call's arguments in schema order, named, with defaults filled in and types checked. */
 bool sp_op_bind(sp_arena *arena, sp_call *call, sp_error *error);
 /* Infers a bound call's results and rule, or says why PyTorch would refuse it. */
 bool sp_op_infer(sp_arena *arena, sp_symbols *symbols, const sp_call *call, sp_inferred *inferred,
                  sp_error *error);
 /* The rule of an op that has none: everything whole. */
-const sp_rule *sp_rule_opaque(sp_arena *arena, const sp_call *call, int output_count,
-                              const sp_meta *outputs);
+sp_rule *sp_rule_fallback(sp_arena *arena, const sp_call *call, int output_count,
+                          const sp_meta *outputs);

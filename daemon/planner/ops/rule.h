@@ -26,8 +26,14 @@ typedef struct sp_factor {
     sp_reduction reduction; /* of SP_FACTOR_REDUCE; min and max only where no gradient flows */
     bool even_only;         /* shards must be equal */
     bool no_empty_shard;    /* PyTorch's kernel refuses an empty slice of it */
+    bool never_split;       /* the data decides its size, or that of a dimension that has it */
     sp_factor_set sources;  /* the operands' factors that this one is cut or computed from */
 } sp_factor;
+
+static inline bool sp_factor_may_split(const sp_factor *factor)
+{
+    return factor->kind != SP_FACTOR_WHOLE && !factor->never_split;
+}
 
 /* A dimension is the product of its factors, major first. One with no factors is needed whole
  * and comes from nowhere: a broadcast dimension of size 1, or a new one. */
@@ -127,6 +133,10 @@ typedef struct sp_rule {
      * A shard does its share of each factor that is split. */
     double flops;
     double flop_share; /* the part of them that kernels really do: 0.5 under a causal mask */
+
+    /* Its backward is the user's code, which may clip, so it needs the whole gradient. */
+    bool backward_may_be_nonlinear;
+    bool runs_once; /* it has side effects, so its block is never recomputed */
 
     sp_alias alias;
     sp_result_order result_order;

@@ -69,7 +69,7 @@ static void trace_forward(sp_arena *arena, sp_flow *flow, int n)
         site->is_view && node->output_count == 1 &&
         sp_shape_elements(flow->graph->symbols, &site->operands[0]->shape).value ==
             sp_shape_elements(flow->graph->symbols, &site->outputs[0]->shape).value;
-    site->passes_partial_gradient = !from_inputs;
+    site->passes_partial_gradient = !from_inputs && !rule->backward_may_be_nonlinear;
     const bool views_attention =
         site->is_whole_view && flow->values[node->operands[0]].has_heads_inside;
     for (int i = 0; i < node->output_count; i++) {

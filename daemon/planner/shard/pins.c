@@ -1,5 +1,6 @@
 #include "daemon/planner/shard/pins.h"
 
+#include "daemon/planner/graph/symbols.h"
 #include "daemon/planner/shard/port.h"
 
 #include <fnmatch.h>
@@ -35,6 +36,12 @@ static void apply(resolver *r, int v)
         suits = sp_fail(&why, SP_INVALID,
                         "a parameter, buffer or input is held as one box a rank, so it cannot be "
                         "partial or split by an inner factor; pin the node that reads it instead");
+    const unsigned from_data = sp_dims_from_data(r->graph->symbols, &value->meta->shape);
+    for (int a = 0; suits && a < r->mesh->axis_count; a++)
+        if (layout.axis[a].kind == SP_SPLIT && from_data >> layout.axis[a].dim & 1)
+            suits = sp_fail(&why, SP_INVALID,
+                            "the data decides the size of dimension %d, so it cannot be split",
+                            layout.axis[a].dim);
     if (suits) {
         r->pinned[v] = sp_copy(r->arena, &layout, 1, sizeof layout);
         r->applied++;

@@ -17,6 +17,7 @@ typedef struct judge {
     family_axes axes;
     bool with_pins;
     const sp_plan *earlier;
+    bool stored_only;
 } judge;
 
 static family_axes axes_of(const sp_mesh *mesh, sp_family family)
@@ -85,7 +86,7 @@ static int score_in_family(const judge *j, const sp_variable *variable, int opti
     if (j->family == SP_ANY_PLAN)
         return 0;
     if (variable->kind == SP_PARAMETER_COPY)
-        return score_parameter_copy(j, variable, option);
+        return j->stored_only ? 0 : score_parameter_copy(j, variable, option);
     if (variable->kind != SP_STORED)
         return 0;
     const sp_layout *layout = &variable->options->outputs[0][option].layout->layout;
@@ -207,6 +208,13 @@ const bool *const *sp_allow_family(const sp_model *model, sp_family family, bool
 {
     const sp_space *space = model->space;
     return allow(model, &(judge){space, family, axes_of(&space->network.mesh, family), with_pins});
+}
+
+const bool *const *sp_allow_stored_as(const sp_model *model, sp_family family)
+{
+    const sp_space *space = model->space;
+    return allow(model, &(judge){space, family, axes_of(&space->network.mesh, family),
+                                 .with_pins = true, .stored_only = true});
 }
 
 const bool *const *sp_allow_like(const sp_model *model, const sp_plan *earlier)

@@ -19,13 +19,17 @@ typedef struct builder {
     int *readers_served; /* by value */
 } builder;
 
-/* It needs a backward to save memory for, and more than one op to save it on. */
+/* It needs a backward to save memory for, and, unless the model asks, more than one op to save it
+ * on. */
 static bool can_be_recomputed(const sp_flow *flow, int block)
 {
     int with_backward = 0;
-    for (int n = flow->block_first[block]; n <= flow->block_last[block] && with_backward < 2; n++)
+    for (int n = flow->block_first[block]; n <= flow->block_last[block]; n++) {
+        if (flow->sites[n].rule->runs_once)
+            return false;
         with_backward += sp_site_has_backward(&flow->sites[n]) && !flow->sites[n].is_view;
-    return with_backward >= 2;
+    }
+    return with_backward >= (flow->graph->nodes[flow->block_first[block]].checkpoint ? 1 : 2);
 }
 
 bool sp_backward_reads_parameter(const sp_space *space, int value)
@@ -47,7 +51,7 @@ static double estimated_options(const sp_op_site *site, int axis_count)
 {
     int roles = 1 + (site->may_be_partial && site->rule->linear_count);
     for (int f = 0; f < site->rule->factor_count; f++)
-        if (site->rule->factors[f].kind != SP_FACTOR_WHOLE && site->rule->factors[f].size.value > 1)
+        if (sp_factor_may_split(&site->rule->factors[f]) && site->rule->factors[f].size.value > 1)
             roles += 1 + (site->grain ? site->grain[f].cut_count : 0);
     return pow(roles, axis_count);
 }

@@ -24,7 +24,9 @@ typedef struct search {
     const sp_shard_request *request;
     const sp_plan_settings *settings;
     const sp_model *model;
-    const sp_policy *recompute;   /* by block, as the user allows; NULL if none may be */
+    const sp_policy *recompute; /* by block, as the user allows; NULL if none may be */
+    const sp_policy *forced;    /* the same with only those that must be; NULL if none must */
+    bool may_choose_recompute;
     SP_LIST(sp_decisions) starts; /* the baselines' first */
     SP_LIST(sp_baseline) baselines;
     int64_t reported_bound;
@@ -86,11 +88,6 @@ static bool solve(search *s, sp_restriction restriction, effort how, sp_outcome 
     return solve_problem(s, sp_pose_problem(s->model, &restriction), how, found, error);
 }
 
-static const sp_policy *forced_recompute(const search *s)
-{
-    return s->settings->recompute == SP_ALWAYS ? s->recompute : NULL;
-}
-
 /* Each baseline is the fastest plan of its family, whatever the pins and the memory limit. */
 static bool price_baselines(search *s, sp_error *error)
 {
@@ -98,8 +95,8 @@ static bool price_baselines(search *s, sp_error *error)
         s->cut_short |= sp_stop_due(&s->request->stop);
         if (s->cut_short || !sp_family_applies(s->model->space, family))
             continue;
-        const sp_restriction restriction = {sp_allow_family(s->model, family, false),
-                                            forced_recompute(s), SP_NO_LIMIT};
+        const sp_restriction restriction = {sp_allow_family(s->model, family, false), s->forced,
+                                            SP_NO_LIMIT};
         sp_outcome found;
         if (!solve(s, restriction, QUICK, &found, error))
             return false;
@@ -134,7 +131,7 @@ static void keep_blocks_that_fit(search *s, const sp_problem *problem, sp_outcom
     bool *recomputed = sp_copy(s->arena, best->decisions.recomputed, (size_t)count, sizeof(bool));
     best->decisions.recomputed = recomputed;
     for (int b = count - 1, misses = 0; b >= 0 && misses < BLOCKS_TRIED_IN_VAIN; b--) {
-        if (!recomputed[b])
+        if (!recomputed[b] || s->recompute[b] == SP_ALWAYS)
             continue;
         recomputed[b] = false;
         recomputed[b] =
@@ -151,7 +148,7 @@ static bool find_best(search *s, const bool *const *allowed, sp_outcome *best, s
     effort how = THOROUGH;
     sp_outcome unlimited;
     const sp_problem *problem =
-        sp_pose_problem(s->model, &(sp_restriction){allowed, forced_recompute(s), SP_NO_LIMIT});
+        sp_pose_problem(s->model, &(sp_restriction){allowed, s->forced, SP_NO_LIMIT});
     if (!solve_problem(s, problem, how, &unlimited, error))
         return false;
     prefer_baseline(s, problem, &unlimited);
@@ -165,9 +162,9 @@ static bool find_best(search *s, const bool *const *allowed, sp_outcome *best, s
     s->reported_bound = unlimited.bound;
     *SP_PUSH(s->arena, &s->starts) = unlimited.decisions;
 
-    const bool has_last_stage = s->recompute && !forced_recompute(s);
+    const bool has_last_stage = s->may_choose_recompute;
     how.progress = has_last_stage ? report_cost : report_cost_and_bound;
-    if (!solve(s, (sp_restriction){allowed, forced_recompute(s), limit}, how, best, error))
+    if (!solve(s, (sp_restriction){allowed, s->forced, limit}, how, best, error))
         return false;
     best->bound = has_last_stage ? unlimited.bound : sp_max(best->bound, unlimited.bound);
     const double gap = is_exact(s) ? 0 : NEGLIGIBLE_GAP;
@@ -246,8 +243,8 @@ static bool find_like(search *s, sp_outcome *best, sp_error *error)
             return sp_fail(error, SP_INFEASIBLE,
                            "a baseline beats the earlier plan at these sizes");
     sp_outcome unlimited;
-    const sp_restriction all = {sp_allow_family(s->model, s->settings->family, true),
-                                forced_recompute(s), SP_NO_LIMIT};
+    const sp_restriction all = {sp_allow_family(s->model, s->settings->family, true), s->forced,
+                                SP_NO_LIMIT};
     if (!solve(s, all, QUICK, &unlimited, error))
         return false;
     best->bound = unlimited.bound;
@@ -289,18 +286,29 @@ static bool find_chunked(search *s, sp_outcome *best, sp_error *error)
     return true;
 }
 
-static const sp_policy *recompute_policies(const search *s)
+static void set_recompute_policies(search *s)
 {
     const sp_space *space = s->model->space;
-    bool has_blocks = false;
-    for (int v = 0; v < space->variables.count; v++)
-        has_blocks |= space->variables.items[v].block >= 0;
-    if (!has_blocks || s->settings->recompute == SP_NEVER)
-        return NULL;
-    sp_policy *policies = SP_NEW(s->arena, sp_policy, space->graph->block_count);
-    for (int b = 0; b < space->graph->block_count; b++)
-        policies[b] = s->settings->recompute;
-    return policies;
+    sp_policy *allowed = SP_NEW(s->arena, sp_policy, space->graph->block_count);
+    sp_policy *forced = SP_NEW(s->arena, sp_policy, space->graph->block_count);
+    for (int v = 0; v < space->variables.count && s->settings->recompute != SP_NEVER; v++) {
+        const int b = space->variables.items[v].block;
+        if (b < 0)
+            continue;
+        const bool must = s->settings->recompute == SP_ALWAYS ||
+                          space->graph->nodes[space->flow->block_first[b]].checkpoint;
+        allowed[b] = must ? SP_ALWAYS : SP_AUTO;
+        forced[b] = must ? SP_ALWAYS : SP_NEVER;
+        s->recompute = allowed;
+        s->forced = must ? forced : s->forced;
+        s->may_choose_recompute |= !must;
+    }
+}
+
+static bool find_among(search *s, const bool *const *allowed, sp_outcome *best, sp_error *error)
+{
+    return s->settings->random_seed ? find_random(s, allowed, best, error)
+                                    : find_best(s, allowed, best, error);
 }
 
 static bool find_unchunked(search *s, sp_outcome *best, sp_error *error)
@@ -316,15 +324,18 @@ static bool find_unchunked(search *s, sp_outcome *best, sp_error *error)
     if (s->request->like)
         return find_like(s, best, error);
     const bool *const *allowed = sp_allow_family(s->model, family, true);
-    return s->settings->random_seed ? find_random(s, allowed, best, error)
-                                    : find_best(s, allowed, best, error);
+    if (!find_among(s, allowed, best, error))
+        return false;
+    /* As when the batch has fewer rows than the mesh has devices. */
+    return best->exists || family == SP_ANY_PLAN || s->cut_short ||
+           find_among(s, sp_allow_stored_as(s->model, family), best, error);
 }
 
 bool sp_run_stages(const sp_model *model, const sp_shard_request *request, sp_staged *staged,
                    sp_error *error)
 {
     search s = {model->space->arena, request, request->settings, model};
-    s.recompute = recompute_policies(&s);
+    set_recompute_policies(&s);
     sp_outcome best;
     if (!find_unchunked(&s, &best, error) || !find_chunked(&s, &best, error))
         return false;

@@ -61,7 +61,7 @@ static void list_pieces(lister *l)
     const sp_rule *rule = l->site->rule;
     for (int f = 0; f < rule->factor_count; f++) {
         const int64_t size = rule->factors[f].size.value;
-        if (rule->factors[f].kind == SP_FACTOR_WHOLE)
+        if (!sp_factor_may_split(&rule->factors[f]))
             continue;
         add_piece(l, (piece){f, ALL_OF_IT, 1, size, 1});
         const sp_grain *grain = l->site->grain ? &l->site->grain[f] : NULL;
@@ -338,12 +338,13 @@ static bool is_in_axis_order(const sp_layout *layout)
 
 /* They are the outputs of an op that has no operands and passes every dimension. */
 sp_placed_list sp_list_stored_layouts(sp_port_table *table, const sp_shape *shape,
-                                      sp_axis_set follows, bool any_order)
+                                      unsigned whole_dims, sp_axis_set follows, bool any_order)
 {
     sp_factor factors[SP_MAX_RANK] = {0};
     sp_rule_tensor tensor = {.rank = shape->rank};
     for (int d = 0; d < shape->rank; d++) {
         factors[d].size = shape->dim[d];
+        factors[d].never_split = whole_dims >> d & 1;
         tensor.dim[d] = (sp_dim_factors){1, {(uint8_t)d}};
     }
     const sp_rule rule = {

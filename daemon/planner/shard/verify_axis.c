@@ -155,6 +155,6 @@ bool sp_axis_follows_rule(const sp_rule *rule, const sp_mesh *mesh, int axis,
     for (int i = 0; i < rule->linear_count && !explained; i++)
         explained = passes_partials(&in, rule->linear[i]);
     for (int f = 0; f < rule->factor_count && !explained; f++)
-        explained = rule->factors[f].kind != SP_FACTOR_WHOLE && splits_factor(&in, f);
+        explained = sp_factor_may_split(&rule->factors[f]) && splits_factor(&in, f);
     return explained;
 }

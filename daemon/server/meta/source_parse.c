@@ -222,6 +222,8 @@ static void read_node(parser *in, sp_bytes message, sp_source_node *node)
             read_result(in, wire.contents, &results[node->result_count++]);
         else if (wire.tag == SP_BYTES_TAG(5))
             node->module = read_text(in, wire.contents);
+        else if (wire.tag == SP_VARINT_TAG(6))
+            node->checkpoint = (uint32_t)wire.number;
     }
     if (!*node->name)
         node->name = node->result_count && *results->name ? results->name : node->op;

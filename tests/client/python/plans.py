@@ -1,13 +1,12 @@
 """The kinds of plan that tests and benchmarks run, as options of `parallelize`."""
 
 import functools
-from unittest import mock
 
 import families
+import torch
 from ranks import device_mesh
 
 import shardplan
-from shardplan.export import export_model
 
 # Modules whose output features are split, and those whose input features are.
 COLUMNS = (
@@ -67,25 +66,23 @@ def sequence_pins(program, mesh):
 @functools.cache
 def exported(family, **sizes):
     model, batch = families.build(family, **sizes)
-    return model, batch, export_model(model, (), batch)
+    return torch.export.export(model, (), {name: t.clone() for name, t in batch.items()})
 
 
 def options(kind, family, mesh, **sizes):
     """`kind` is "chosen", one of PINNED, or a random plan's seed."""
-    model, batch, program = exported(family, **sizes)
     if kind == "chosen":
         return {}
     if isinstance(kind, int):
         return {"random_seed": kind}
-    layouts = pins(kind, model, batch, mesh)
+    layouts = pins(kind, *families.build(family, **sizes), mesh)
     if kind == "sequence":
-        layouts |= sequence_pins(program, mesh)
+        layouts |= sequence_pins(exported(family, **sizes), mesh)
     return {"pins": layouts} | ({"baseline": kind} if kind in ("ddp", "fsdp") else {})
 
 
 def sharded(family, kind, mesh, sizes=None, **more):
-    """On a rank: the model under a plan, and its batch. The export is made once a process."""
-    model, batch, program = exported(family, **(sizes or {}))
+    """On a rank: the model under a plan, and its batch."""
+    model, batch = families.build(family, **(sizes or {}))
     chosen = options(kind, family, mesh, **(sizes or {})) | more
-    with mock.patch("shardplan.parallel.export_model", return_value=program):
-        return shardplan.parallelize(model, (), device_mesh(mesh), batch, **chosen), batch
+    return shardplan.parallelize(model, (), device_mesh(mesh), batch, **chosen), batch

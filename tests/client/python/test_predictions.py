@@ -52,7 +52,8 @@ def test_predicted_bytes_are_the_bytes_sent(ranks, family, kind, mesh, options):
 
 
 def count_flops(family):
-    model, batch, program = plans.exported(family)
+    model, batch = families.build(family)
+    program = plans.exported(family)
     # The counter has no formula for the fused CPU attention kernel.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter, torch.no_grad():
         model(**batch)

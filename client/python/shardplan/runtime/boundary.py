@@ -1,14 +1,15 @@
 """Between the caller's tensors and a program's local ones."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardplan.errors import InputError
+from shardplan.errors import InputError, ShardplanError
 from shardplan.layout import Layout, Shape
+from shardplan.lending import local_of
 from shardplan.runtime.route import Mover, Route
 from shardplan.transport.move import direct_moves
 
@@ -22,6 +23,16 @@ def as_dtensor(local: torch.Tensor, layout: Layout, shape: Shape, mesh: DeviceMe
         shape=torch.Size(shape),
         stride=torch._prims_common.make_contiguous_strides_for(shape),
     )
+
+
+def like_stored(stored: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """A gradient for a parameter, from this rank's part of it."""
+    local = local if local.dtype == stored.dtype else local.to(stored.dtype)
+    if not isinstance(stored, DTensor):
+        return local
+    # DTensor.from_local would cost more than many a small model's whole backward, and __init__,
+    # which does nothing, as much as __new__.
+    return DTensor.__new__(DTensor, local, stored._spec, requires_grad=False)
 
 
 def layout_of(tensor: torch.Tensor, mesh: DeviceMesh) -> Layout:
@@ -58,8 +69,25 @@ def write_back(
         moves = direct_moves(
             layout, layout_of(tensor, mesh), tuple(map(int, tensor.shape)), mesh.shape
         )
-        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        local.copy_(mover.run(moves, value))
+        local_of(tensor).copy_(mover.run(moves, value))
+
+
+def refuse_second_order() -> None:
+    if torch.is_grad_enabled():
+        raise ShardplanError(
+            "backward with create_graph=True cannot pass through a sharded model. Take the "
+            "gradient inside the model's forward, where it runs eagerly"
+        )
+
+
+class Outcome(NamedTuple):
+    """A result as the program leaves it."""
+
+    local: torch.Tensor
+    layout: Layout
+    shape: Shape
+    # To be called with its gradient, when backward comes to it.
+    arrive: Callable[[torch.Tensor], None]
 
 
 class HandOut(torch.autograd.Function):
@@ -67,20 +95,14 @@ class HandOut(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        local: torch.Tensor,
-        layout: Layout,
-        shape: Shape,
-        mesh: DeviceMesh,
-        mover: Mover,
-        claimed_storages: set[int],
+        ctx: Any, local: torch.Tensor, outcome: Outcome, mesh: DeviceMesh, mover: Mover
     ) -> DTensor:
-        ctx.layout, ctx.mesh, ctx.mover, ctx.claimed = layout, mesh, mover, claimed_storages
-        return as_dtensor(local.detach(), layout, shape, mesh)
+        ctx.layout, ctx.arrive, ctx.mesh, ctx.mover = outcome.layout, outcome.arrive, mesh, mover
+        return as_dtensor(local.detach(), outcome.layout, outcome.shape, mesh)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_second_order()
         local = take_in(grad, ctx.layout, ctx.mesh, ctx.mover)
-        ctx.claimed.add(local.untyped_storage()._cdata)
-        return local, None, None, None, None, None
+        ctx.arrive(local)
+        return local, None, None, None

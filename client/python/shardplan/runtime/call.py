@@ -56,6 +56,8 @@ class Call:
             argument.name or index: self._argument_value(argument)
             for index, argument in enumerate(self.strategy.arguments)
         }
+        # Gradients travel as dense tensors.
+        self.arguments |= dict.fromkeys(self.arguments.keys() & {"sparse", "sparse_grad"}, False)
         self.kernel = _kernel(self.strategy.op, self.arguments)
 
     def input_layout(self, operand: int) -> Layout:
@@ -108,21 +110,27 @@ def factor_axes(rewrite: plan_pb2.Rewrite) -> tuple[int, ...]:
     return tuple(sorted(axis for factor in rewrite.factors for axis in factor.axes))
 
 
+def find_op(name: str) -> Any:
+    try:
+        namespace, packet, overload = name.split(".")
+        return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    except (AttributeError, ValueError):
+        raise ShardplanError(
+            f"the plan calls {name}, which this process lacks; import the module that defines it"
+        ) from None
+
+
 def _kernel(name: str, arguments: Arguments) -> Kernel:
     if name in _VIEWS_THAT_NEED_STRIDES:
         return lambda given: given["self"].reshape(given["size"])
     if name == "aten.dropout.default" and arguments["train"] and 0 < arguments["p"] < 1:
         # It saves a mask of bytes on every device; on CPU, dropout's has the input's dtype.
         return lambda given: torch.native_dropout(given["input"], given["p"], True)[0]
+    if name == "aten.copy.default":  # it has no derivative
+        return lambda given: given["self"].clone().copy_(given["src"])
     if name == "aten.view_as.default":
         return lambda given: given["self"].reshape_as(given["other"])
-    try:
-        namespace, packet, overload = name.split(".")
-        op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    except (AttributeError, ValueError):
-        raise ShardplanError(
-            f"the plan calls {name}, which this process lacks; import the module that defines it"
-        ) from None
+    op = find_op(name)
     if name == "aten.native_group_norm.default":  # it refuses a shard that is a view
         return lambda given: op(**given | {"input": given["input"].contiguous()})
     positions = [key for key in arguments if isinstance(key, int)]

@@ -34,6 +34,15 @@ class Frame:
     copies: GatheredCopies
     # Runs an instruction that draws random numbers.
     run_seeded: Callable[[Compute, list[torch.Tensor]], Sequence[torch.Tensor]]
+    seed: Any
+    # The plan's symbols, and those that the data has decided so far.
+    symbols: dict[str, int]
+    # For an opaque part's numbers.
+    evaluate: Callable[[Any], Any]
+    # The shapes of the results that have a size from the data, by node.
+    data_shapes: dict[int, list[torch.Size]] = field(default_factory=dict)
+    # A part with side effects has run, so the pass cannot start again.
+    has_effects: bool = False
 
 
 @dataclass(kw_only=True)
@@ -105,6 +114,24 @@ class Convert(Instruction):
 
 
 @dataclass(kw_only=True)
+class Deferred(Instruction):
+    """An instruction with sizes that the data decides. They are never split, so they are the same
+    on all ranks, and each rank learns them from its own results."""
+
+    make: Callable[[dict[str, int]], Instruction]
+    node: int = -1
+    # A symbol, and the result and dimension that have it.
+    shows: Sequence[tuple[str, int, int]] = ()
+    is_random: bool = False
+
+    def run(self, frame: Frame) -> None:
+        self.make(frame.symbols).run(frame)
+        shapes = frame.data_shapes[self.node] = [frame.slots[slot].shape for slot in self.outputs]
+        for symbol, result, dim in self.shows:
+            frame.symbols.setdefault(symbol, shapes[result][dim])
+
+
+@dataclass(kw_only=True)
 class Prefetch(Instruction):
     bucket: Bucket
 
@@ -143,7 +170,6 @@ class RecomputedBlock(Instruction):
     body: Sequence[Instruction]
     # Buffers, which the second run must not update again.
     buffers: set[int]
-    device_type: str
     _second_run: list[Instruction] = field(init=False)
     _outside: set[int] = field(init=False)
 
@@ -160,16 +186,12 @@ class RecomputedBlock(Instruction):
             return
         saved: dict[int, tuple[Saved, bool]] = {}
         blank = dataclasses.replace(frame, slots={})
-        autocast: dict[str, Any] = {
-            "enabled": torch.is_autocast_enabled(self.device_type),
-            "dtype": torch.get_autocast_dtype(self.device_type),
-        }
 
         def run_again() -> None:
             for slot, (get, requires_grad) in saved.items():
                 value = get().clone() if slot in self.buffers else get().detach()
                 blank.slots[slot] = value.requires_grad_(requires_grad)
-            with torch.autocast(self.device_type, **autocast):
+            with torch._C._DisableAutocast():
                 run_all(self._second_run, blank)
 
         recomputation = Recomputation(run_again)
@@ -178,6 +200,8 @@ class RecomputedBlock(Instruction):
                 for slot in step.inputs:
                     if step.repeats and slot in self._outside and slot not in saved:
                         value = frame.slots[slot]
-                        saved[slot] = frame.copies.pack(value), value.requires_grad
+                        # A norm goes on to update its statistics, which training does not read.
+                        get = value.detach if slot in self.buffers else frame.copies.pack(value)
+                        saved[slot] = get, value.requires_grad
                 run_all([step], frame)
         before_backward_of([frame.slots[slot] for slot in self.outputs], recomputation.recompute)

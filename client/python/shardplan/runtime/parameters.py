@@ -11,15 +11,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd.function import once_differentiable
-from torch.distributed.tensor import DTensor
 
 from shardplan.layout import Shape
+from shardplan.lending import local_of
+from shardplan.runtime.boundary import like_stored
 from shardplan.runtime.route import Route
 from shardplan.transport import Transfer, Transport
+
+if TYPE_CHECKING:
+    from shardplan.runtime.held import HeldGradients
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,29 +39,25 @@ class ParameterEdge:
     dtype: torch.dtype
     requires_grad: bool
     gather_again: bool
+    # No other edge leads from this parameter.
+    is_only: bool
 
 
 Bucket = tuple[ParameterEdge, ...]
-
-
-@dataclass
-class Accumulation:
-    """Gradients that `no_sync` holds back, unreduced, by slot."""
-
-    pending: dict[int, torch.Tensor]
-    hold: bool = False
 
 
 class ParameterFlow:
     """The parameters' traffic during one forward pass and its backward."""
 
     def __init__(
-        self, transport: Transport, parameters: Mapping[int, DTensor], accumulation: Accumulation
+        self,
+        transport: Transport,
+        parameters: Mapping[int, torch.Tensor],
+        held: HeldGradients | None,
     ) -> None:
         self._transport = transport
         self._parameters = parameters
-        self._accumulation = accumulation
-        self._hold = accumulation.hold
+        self._held = held
         self._gathering: tuple[Bucket, Transfer] | None = None
         self._gathered: dict[ParameterEdge, torch.Tensor] = {}
         self._tokens: dict[Bucket, torch.Tensor] = {}
@@ -67,7 +67,7 @@ class ParameterFlow:
         self.claimed_storages: set[int] = set()
 
     def stored(self, edge: ParameterEdge) -> torch.Tensor:
-        return self._parameters[edge.tensor]._local_tensor.detach()
+        return local_of(self._parameters[edge.tensor]).detach()
 
     def start_gather(self, bucket: Bucket) -> Transfer:
         sources = [edge.route.outbound(self.stored(edge)) for edge in bucket]
@@ -112,24 +112,25 @@ class ParameterFlow:
         routes = [edge.route.backward for edge in edges]
         self._reductions[bucket] = edges, Transfer(self._transport, routes, sources)
 
-    def finish_reduction(self, bucket: Bucket) -> list[DTensor | None]:
+    def finish_reduction(self, bucket: Bucket) -> list[torch.Tensor | None]:
         edges, transfer = self._reductions.pop(bucket)
         reduced = dict(zip(edges, transfer.finish(), strict=True))
         return [
             self._as_gradient(edge, reduced[edge]) if edge in reduced else None for edge in bucket
         ]
 
+    def abandon(self) -> None:
+        """Forward ends early, on all ranks at one point."""
+        if self._gathering is not None:
+            self._gathering[1].finish()
+
     def _accumulate(self, edge: ParameterEdge, grad: torch.Tensor | None) -> torch.Tensor | None:
         """What is to be reduced now."""
         if grad is not None:
-            grad = edge.route.inbound(grad)
-        held = self._accumulation.pending.pop(edge.slot, None)
-        if held is not None:
-            grad = held if grad is None else held.add_(grad)
-        if grad is not None and self._hold and edge.route.backward and not edge.route.forward:
-            self._accumulation.pending[edge.slot] = grad if grad is held else self._own(grad)
-            return None
-        return grad
+            grad = edge.route.inbound(grad.to_dense() if grad.is_sparse else grad)
+        if self._held is None:
+            return grad
+        return self._held.pass_on(self._parameters[edge.tensor], edge, grad, self._own)
 
     def _own(self, grad: torch.Tensor) -> torch.Tensor:
         storage = grad.untyped_storage()._cdata
@@ -138,25 +139,21 @@ class ParameterFlow:
         self.claimed_storages.add(storage)
         return grad
 
-    def _as_gradient(self, edge: ParameterEdge, local: torch.Tensor) -> DTensor:
+    def _as_gradient(self, edge: ParameterEdge, local: torch.Tensor) -> torch.Tensor:
         parameter = self._parameters[edge.tensor]
         if all(move.is_local for move in edge.route.backward):
             local = self._own(local)
-        if local.dtype != parameter.dtype:
-            local = local.to(parameter.dtype)
-        # DTensor.from_local would cost more than many a small model's whole backward, and
-        # __init__, which does nothing, as much as __new__.
-        return DTensor.__new__(DTensor, local, parameter._spec, requires_grad=False)
+        return like_stored(parameter, local)
 
 
 class _FinishReduction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, flow: ParameterFlow, bucket: Bucket, *parameters: DTensor) -> Any:
+    def forward(ctx: Any, flow: ParameterFlow, bucket: Bucket, *parameters: torch.Tensor) -> Any:
         ctx.flow, ctx.bucket = flow, bucket
         return torch.empty(0, device=parameters[0].device)
 
     @staticmethod
-    def backward(ctx: Any, _: torch.Tensor) -> tuple[DTensor | None, ...]:
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return None, None, *ctx.flow.finish_reduction(ctx.bucket)
 
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from shardplan.capture.part import Part
 from shardplan.chunking_loops import Loop, RunLoop
 from shardplan.layout import Layout, Shape
 from shardplan.runtime.buckets import Buckets
@@ -14,15 +19,20 @@ from shardplan.runtime.call import Call, Rank
 from shardplan.runtime.instructions import (
     Compute,
     Convert,
+    Deferred,
     Fetch,
     Instruction,
     RecomputedBlock,
     assign_frees,
 )
+from shardplan.runtime.opaque import run_part
 from shardplan.runtime.parameters import Bucket, ParameterEdge
+from shardplan.runtime.rewrites import may_draw_unannounced
 from shardplan.runtime.route import Route
 from shardplan.runtime.strategy import LocalOp, bind_strategy
-from shardplan.sizes import evaluate
+from shardplan.runtime.symbols import argument_symbols, data_symbols, tensor_shape
+from shardplan.sizes import symbols_in
+from shardplan.summary import OPAQUE_OP
 from shardplan.transport.move import Move, moves_of
 from shardplan.v1 import chunk_pb2, plan_pb2
 
@@ -36,9 +46,9 @@ class Program:
     backward_gathers: Sequence[Bucket]
     draws_random_numbers: bool
 
-
-def tensor_shape(kind: plan_pb2.TensorType, symbols: Mapping[str, int]) -> Shape:
-    return tuple(int(evaluate(size, symbols)) for size in kind.symbolic_shape) or tuple(kind.shape)
+    @functools.cached_property
+    def read_again(self) -> set[int]:
+        return {edge.tensor for bucket in self.backward_gathers for edge in bucket}
 
 
 def operand_slot(plan: plan_pb2.Plan, operand: plan_pb2.Operand | chunk_pb2.ChunkPort) -> int:
@@ -54,8 +64,9 @@ def operand_layout(plan: plan_pb2.Plan, operand: plan_pb2.Operand) -> Layout:
     return Layout.parse(conversion.to)
 
 
-def lower(plan: plan_pb2.Plan, rank: Rank) -> Program:
-    lowering = _Lowering(plan, rank)
+def lower(plan: plan_pb2.Plan, rank: Rank, parts: Mapping[str, Part]) -> Program:
+    """`parts` are by the name of their node."""
+    lowering = _Lowering(plan, rank, parts)
     blocks = lowering.blocks()
     kept = {operand_slot(plan, operand) for operand in _results(plan)}
     everything = [step for _, steps in blocks for step in steps]
@@ -70,11 +81,9 @@ def lower(plan: plan_pb2.Plan, rank: Rank) -> Program:
                 body.append(openings[step.edge])
             body.append(step)
         if recomputed:
-            body = [
-                RecomputedBlock(body=body, buffers=lowering.buffers, device_type=rank.device.type)
-            ]
+            body = [RecomputedBlock(body=body, buffers=lowering.buffers)]
         instructions += body
-    draws = any(isinstance(step, Compute) and step.is_random for step in everything)
+    draws = any(getattr(step, "is_random", False) for step in everything)
     return Program(instructions, buckets.backward_gathers(), draws)
 
 
@@ -83,14 +92,32 @@ def _results(plan: plan_pb2.Plan) -> list[plan_pb2.Operand]:
     return [operand for operand in operands if operand.tensor >= 0]
 
 
+def _moves(conversion: plan_pb2.Conversion, shape: Shape) -> tuple[tuple[Move, ...], ...]:
+    return (
+        moves_of(conversion.steps, getattr(conversion, "from"), shape),
+        moves_of(conversion.backward_steps, conversion.to_gradient, shape),
+    )
+
+
+def _count_edges(plan: plan_pb2.Plan) -> collections.Counter[int]:
+    """By tensor, the forms that are made straight from it."""
+    operands = [*(o for node in plan.nodes for o in node.operands), *_results(plan)]
+    counts = collections.Counter({o.tensor for o in operands if o.redistribution < 0})
+    counts.update(edge.tensor for edge in plan.redistributions if edge.source < 0)
+    return counts
+
+
 class _Lowering:
-    def __init__(self, plan: plan_pb2.Plan, rank: Rank) -> None:
-        self._plan, self._rank = plan, rank
+    def __init__(self, plan: plan_pb2.Plan, rank: Rank, parts: Mapping[str, Part]) -> None:
+        self._plan, self._rank, self._parts = plan, rank, parts
+        self._from_data = data_symbols(plan)
+        self._edge_counts = _count_edges(plan)
         self._types = [plan.types[index] for index in plan.tensors]
         self._ops: dict[tuple[int, ...], LocalOp] = {}
         self._ready: set[int] = set()
         self._gathered_again: set[int] = set()
-        self.buffers = {t for t, kind in enumerate(self._types) if kind.kind == kind.BUFFER}
+        kinds = (plan_pb2.TensorType.BUFFER, plan_pb2.TensorType.CONSTANT)
+        self.buffers = {t for t, kind in enumerate(self._types) if kind.kind in kinds}
 
     def blocks(self) -> list[tuple[bool, list[Instruction]]]:
         """The program in stretches, each with whether it is a recomputed block."""
@@ -131,32 +158,67 @@ class _Lowering:
                 loop=Loop(plan.chunking, step.region, self._bind, self._types),
             )
 
-    def _bind(self, index: int, adapt: Callable[[Call], None] | None = None) -> LocalOp:
-        node = self._plan.nodes[index]
-        inputs = [self._shape(operand.tensor) for operand in node.operands]
-        outputs = list(map(self._shape, node.outputs))
+    def _bind(
+        self, index: int, adapt: Callable[[Call], None] | None = None, rank: Rank | None = None
+    ) -> LocalOp:
+        node, rank = self._plan.nodes[index], rank or self._rank
+        inputs = [tensor_shape(self._types[o.tensor], rank.symbols) for o in node.operands]
+        outputs = [tensor_shape(self._types[tensor], rank.symbols) for tensor in node.outputs]
         strategy = self._plan.strategies[node.strategy]
-        return bind_strategy(strategy, inputs, outputs, self._rank, adapt)
+        return bind_strategy(strategy, inputs, outputs, rank, adapt)
 
-    def _compute(self, index: int, node: plan_pb2.PlanNode, repeats: bool) -> Compute:
+    def _has_data_size(self, tensors: Sequence[int]) -> bool:
+        sizes = (size for t in tensors if self._from_data for size in self._types[t].symbolic_shape)
+        return any(symbols_in(size) & self._from_data for size in sizes)
+
+    def _rank_with(self, symbols: Mapping[str, int]) -> Rank:
+        """A size that its op has yet to decide counts as planned."""
+        return dataclasses.replace(self._rank, symbols={**self._rank.symbols, **symbols})
+
+    def _compute(self, index: int, node: plan_pb2.PlanNode, repeats: bool) -> Instruction:
         plan, strategy = self._plan, self._plan.strategies[node.strategy]
-        tensors = [operand.tensor for operand in node.operands]
-        key = (node.strategy, *(plan.tensors[tensor] for tensor in (*tensors, *node.outputs)))
+        name, inputs = plan.names.nodes[index], [operand_slot(plan, o) for o in node.operands]
+        ends: dict[str, Any] = {"inputs": inputs, "outputs": list(node.outputs), "repeats": repeats}
+        again = [] if repeats else [slot for slot in inputs if slot in self._gathered_again]
+        if strategy.op == OPAQUE_OP:
+            shapes = list(map(self._shape, node.outputs))
+            return run_part(self._parts[name], strategy, index, shapes, self._rank, again, ends)
+        announced = any(rewrite.kind == rewrite.RANDOM for rewrite in strategy.rewrites)
+        is_random = announced or may_draw_unannounced(strategy)
+
+        def compute(op: LocalOp, rank: Rank) -> Compute:
+            return Compute(
+                op=op,
+                label=f"node '{name}' ({strategy.op}, {strategy.name})",
+                rank=rank,
+                node=index,
+                grad_enabled=strategy.grad_enabled,
+                is_random=is_random,
+                gathered_again=again,
+                **ends,
+            )
+
+        def at_these_sizes(symbols: Mapping[str, int]) -> Compute:
+            rank = self._rank_with(symbols)
+            return compute(self._bind(index, rank=rank), rank)
+
+        tensors = [*(operand.tensor for operand in node.operands), *node.outputs]
+        if self._from_data and (
+            self._has_data_size(tensors) or argument_symbols(strategy) & self._from_data
+        ):
+            shows = [
+                (size, result, dim)
+                for result, tensor in enumerate(node.outputs)
+                for dim, size in enumerate(self._types[tensor].symbolic_shape)
+                if size in self._from_data
+            ]
+            return Deferred(
+                make=at_these_sizes, node=index, shows=shows, is_random=is_random, **ends
+            )
+        key = (node.strategy, *(plan.tensors[tensor] for tensor in tensors))
         if key not in self._ops:
             self._ops[key] = self._bind(index)
-        inputs = [operand_slot(plan, operand) for operand in node.operands]
-        return Compute(
-            inputs=inputs,
-            outputs=list(node.outputs),
-            repeats=repeats,
-            op=self._ops[key],
-            label=f"node '{plan.names.nodes[index]}' ({strategy.op}, {strategy.name})",
-            rank=self._rank,
-            node=index,
-            grad_enabled=strategy.grad_enabled,
-            is_random=any(rewrite.kind == rewrite.RANDOM for rewrite in strategy.rewrites),
-            gathered_again=[] if repeats else [s for s in inputs if s in self._gathered_again],
-        )
+        return compute(self._ops[key], self._rank)
 
     def _provide(self, tensor: int, redistribution: int) -> Iterator[Instruction]:
         """The instructions still needed to fill an operand's slot."""
@@ -170,17 +232,24 @@ class _Lowering:
                 yield self._fetch(tensor, slot, (), (), kind.layout, gather_again=False)
             return
         edge = self._plan.redistributions[redistribution]
-        conversion, shape = self._plan.conversions[edge.conversion], self._shape(tensor)
-        forward = moves_of(conversion.steps, getattr(conversion, "from"), shape)
-        backward = moves_of(conversion.backward_steps, conversion.to_gradient, shape)
+        conversion = self._plan.conversions[edge.conversion]
+        forward, backward = _moves(conversion, self._shape(tensor))
         if kind.kind == kind.PARAMETER and edge.source < 0:
             again = edge.gather_again or edge.recomputed
             yield self._fetch(tensor, slot, forward, backward, conversion.to, gather_again=again)
             return
         yield from self._provide(tensor, edge.source)
         source = tensor if edge.source < 0 else len(self._types) + edge.source
-        route = Route(forward, backward)
-        yield Convert(inputs=[source], outputs=[slot], repeats=edge.recomputed, route=route)
+        ends: dict[str, Any] = {"inputs": [source], "outputs": [slot], "repeats": edge.recomputed}
+        if not self._has_data_size([tensor]):
+            yield Convert(route=Route(forward, backward), **ends)
+            return
+
+        def convert(symbols: Mapping[str, int]) -> Instruction:
+            shape = tensor_shape(kind, self._rank_with(symbols).symbols)
+            return Convert(route=Route(*_moves(conversion, shape)), **ends)
+
+        yield Deferred(make=convert, **ends)
 
     def _fetch(
         self,
@@ -204,7 +273,8 @@ class _Lowering:
         again = gather_again and route.changes_values
         if again:
             self._gathered_again.add(slot)
+        is_only = self._edge_counts[tensor] == 1
         edge = ParameterEdge(
-            tensor, slot, route, shape, local_shape, dtype, kind.requires_grad, again
+            tensor, slot, route, shape, local_shape, dtype, kind.requires_grad, again, is_only
         )
         return Fetch(outputs=[slot], edge=edge)

@@ -1,13 +1,13 @@
 """The rewrites that need no traffic. plan.proto defines each."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from shardplan.runtime.call import Arguments, Call, factor_axes
+from shardplan.randomness import derive_seed, seeded, torch_generators
+from shardplan.runtime.call import Arguments, Call, factor_axes, find_op
 from shardplan.v1 import plan_pb2
 
 
@@ -115,33 +115,33 @@ def causal_offset(call: Call, rewrite: plan_pb2.Rewrite) -> None:
 
 
 def random(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    rank, kernel = call.rank, call.kernel
-    offsets = [call.factor_part(factor).start for factor in rewrite.factors]
+    seed_by_offsets(call, [call.factor_part(factor).start for factor in rewrite.factors])
 
-    def seeded(arguments: Arguments) -> Any:
+
+def may_draw_unannounced(strategy: plan_pb2.Strategy) -> bool:
+    """Whether it may draw random numbers though its plan does not say so. Only PyTorch's own ops
+    are known not to."""
+    if any(rewrite.kind == rewrite.RANDOM for rewrite in strategy.rewrites):
+        return False
+    if not strategy.op.startswith("aten."):
+        return True
+    return strategy.fallback and torch.Tag.nondeterministic_seeded in find_op(strategy.op).tags
+
+
+def seed_by_offsets(call: Call, offsets: list[int]) -> None:
+    rank, kernel = call.rank, call.kernel
+
+    def drawing(arguments: Arguments) -> Any:
         if rank.seed is None:
             return kernel(arguments)
-        generator = _default_generator(rank.device)
-        state = generator.get_state()
-        digest = hashlib.blake2b(repr((rank.seed, offsets)).encode(), digest_size=8).digest()
-        generator.manual_seed(int.from_bytes(digest, "little"))
         # Masks are drawn in memory order, and replicas need not have the same strides.
         for name, value in arguments.items():
             if isinstance(value, torch.Tensor) and len(call.input_shapes) == 1:
                 arguments[name] = value.contiguous()
-        try:
+        with seeded(torch_generators(rank.device)[-1:], derive_seed(rank.seed, offsets)):
             return kernel(arguments)
-        finally:
-            generator.set_state(state)
 
-    call.kernel = seeded
-
-
-def _default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
-    return generator
+    call.kernel = drawing
 
 
 def _before(call: Call, prepare: Callable[[Arguments], None]) -> None:

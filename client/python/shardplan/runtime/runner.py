@@ -10,48 +10,68 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardplan.capture.part import Part
+from shardplan.capture.subject import shapes_of
+from shardplan.capture.tracer import Trace
 from shardplan.errors import InputError
-from shardplan.layout import Layout, Shape
+from shardplan.layout import Layout
+from shardplan.randomness import first_ranks_numbers
 from shardplan.runtime import boundary
+from shardplan.runtime.boundary import Outcome
 from shardplan.runtime.call import Rank
+from shardplan.runtime.held import HeldGradients
 from shardplan.runtime.instructions import Compute, Frame, run_all
-from shardplan.runtime.parameters import Accumulation, ParameterFlow
-from shardplan.runtime.program import Program, lower, operand_layout, operand_slot, tensor_shape
+from shardplan.runtime.opaque import Outgrown
+from shardplan.runtime.parameters import ParameterFlow
+from shardplan.runtime.program import Program, lower, operand_layout, operand_slot
 from shardplan.runtime.saving import GatheredCopies, unpack
-from shardplan.runtime.symbols import bind_symbols
+from shardplan.runtime.symbols import bind_symbols, check_data_sizes, data_symbols, tensor_shape
+from shardplan.runtime.versions import VersionLinks
 from shardplan.transport import Transport
 from shardplan.transport.groups import local_device
 from shardplan.v1 import plan_pb2
 
 _KEPT_PROGRAMS = 64
+_KINDS = plan_pb2.TensorType
 
 
 class Runner:
     def __init__(
-        self, plan: plan_pb2.Plan, transport: Transport, constants: Mapping[str, torch.Tensor]
+        self, plan: plan_pb2.Plan, transport: Transport, trace: Trace, held: HeldGradients | None
     ) -> None:
-        self.plan = plan
-        self.transport = transport
-        self.constants = constants
+        check_data_sizes(plan)
+        self.plan, self.transport, self.trace, self._held = plan, transport, trace, held
         self.device = local_device(transport.mesh)
-        self.accumulation = Accumulation({})
         self._types = [plan.types[index] for index in plan.tensors]
-        kinds = plan_pb2.TensorType
-        self._buffers = self._targets(kinds.BUFFER)
-        # The attributes that hold the parameters and buffers, by tensor.
-        self.state = self._targets(kinds.PARAMETER) | self._buffers
-        self._local_constants = {
-            tensor: self._shard_constant(tensor, target, constants.get(target))
-            for tensor, target in self._targets(kinds.CONSTANT).items()
-        }
+        stored = (_KINDS.PARAMETER, _KINDS.BUFFER, _KINDS.CONSTANT)
+        # The attributes that hold the parameters, buffers and constants, by tensor.
+        targets = enumerate(plan.names.targets)
+        self.state = {t: target for t, target in targets if self._types[t].kind in stored}
+        self._others = [t for t in self.state if self._types[t].kind != _KINDS.PARAMETER]
+        self._parts = {n.name: n.op for n in trace.tape.nodes if isinstance(n.op, Part)}
+        self._from_data = data_symbols(plan)
         self._program = functools.lru_cache(_KEPT_PROGRAMS)(self._lower)
 
-    def run(self, values: Sequence[DTensor], arguments: Sequence[Any]) -> list[DTensor]:
+    @property
+    def can_be_compiled(self) -> bool:
+        return not (self._parts or self._from_data or self.trace.value_guards)
+
+    def run(self, values: Sequence[torch.Tensor], arguments: Sequence[Any]) -> list[DTensor]:
         """The results that are tensors. `values` are those of `self.state`, in its order."""
+        outcomes, links = self.run_locally(values, arguments)
+        mesh, transport = self.transport.mesh, self.transport
+        results = [boundary.HandOut.apply(o.local, o, mesh, transport) for o in outcomes]
+        for result in results if links else ():
+            links.link(result)  # type: ignore[union-attr]
+        return results
+
+    def run_locally(
+        self, values: Sequence[torch.Tensor], arguments: Sequence[Any]
+    ) -> tuple[list[Outcome], VersionLinks | None]:
         state = dict(zip(self.state, values, strict=True))
         symbols = bind_symbols(self.plan, arguments)
         program = self._program(tuple(symbols.items()))
-        flow = ParameterFlow(self.transport, state, self.accumulation)
+        flow = ParameterFlow(self.transport, state, self._held)
         copies = GatheredCopies(flow, program.backward_gathers)
         seed = self.draw_seed() if program.draws_random_numbers else 0
 
@@ -59,37 +79,29 @@ class Runner:
             return self.run_seeded(step, operands, seed + step.node)
 
         with contextlib.ExitStack() as stack:
+            # The casts of autocast are in the plan.
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
             if self.plan.options.inference:
                 stack.enter_context(torch.no_grad())
             if program.backward_gathers and torch.is_grad_enabled():
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(copies.pack, unpack))
+            if any(part.is_module for part in self._parts.values()):
+                own = {id(g): g for part in self._parts.values() for g in part.behaviour.generators}
+                stack.enter_context(first_ranks_numbers(self.transport.mesh, list(own.values())))
             stack.callback(copies.end_forward)
+            known = {name: n for name, n in symbols.items() if name not in self._from_data}
+            evaluate = self.trace.sizes.evaluator(shapes_of(arguments) if self._parts else ())
             slots = self._initial_slots(state, arguments)
-            frame = Frame(slots, self.transport, flow, copies, run_seeded)
-            run_all(program.instructions, frame)
+            frame = Frame(slots, self.transport, flow, copies, run_seeded, seed, known, evaluate)
+            try:
+                run_all(program.instructions, frame)
+            except Outgrown:
+                flow.abandon()
+                raise
+            links = self.link_versions(state, program, arguments)
+        self._check_assumptions(frame, arguments)
         self._write(frame, state, arguments)
-        outputs = [output for output in self.plan.outputs if output.tensor >= 0]
-        return [self._result(frame, output, symbols) for output in outputs]
-
-    def _targets(self, kind: plan_pb2.TensorType.Kind) -> dict[int, str]:
-        targets = enumerate(self.plan.names.targets)
-        return {tensor: target for tensor, target in targets if self._types[tensor].kind == kind}
-
-    def _layout(self, tensor: int) -> Layout:
-        return Layout.parse(self._types[tensor].layout)
-
-    def _shard_constant(self, tensor: int, target: str, value: Any) -> torch.Tensor:
-        if not isinstance(value, torch.Tensor) or value.untyped_storage().device.type == "meta":
-            raise InputError(
-                f"the tensor attribute '{target}' has no values; register it as a buffer, or "
-                "create it on a real device"
-            )
-        return self._layout(tensor).shard(value.detach(), self.transport.position).to(self.device)
-
-    def _lower(self, symbols: tuple[tuple[str, int], ...]) -> Program:
-        transport = self.transport
-        rank = Rank(transport.position, transport.all_reduce, self.device, dict(symbols))
-        return lower(self.plan, rank)
+        return self._outcomes(frame, symbols | frame.symbols, links), links
 
     def run_seeded(
         self, step: Compute, operands: list[torch.Tensor], seed: Any
@@ -103,12 +115,18 @@ class Runner:
         drawn = torch.randint(1 << 40, (1,), device="cpu").to(self.device)
         return int(self.transport.all_reduce(drawn, range(self.transport.mesh.ndim), "sum"))
 
+    def _layout(self, tensor: int) -> Layout:
+        return Layout.parse(self._types[tensor].layout)
+
+    def _lower(self, symbols: tuple[tuple[str, int], ...]) -> Program:
+        transport = self.transport
+        rank = Rank(transport.position, transport.all_reduce, self.device, dict(symbols))
+        return lower(self.plan, rank, self._parts)
+
     def _initial_slots(
-        self, state: Mapping[int, DTensor], arguments: Sequence[Any]
+        self, state: Mapping[int, torch.Tensor], arguments: Sequence[Any]
     ) -> dict[int, torch.Tensor]:
-        slots = self._local_constants | {
-            tensor: state[tensor].to_local() for tensor in self._buffers
-        }
+        slots = {tensor: self._take_in(tensor, state[tensor]) for tensor in self._others}
         for tensor, argument in zip(self.plan.inputs, arguments, strict=True):
             if tensor >= 0:
                 slots[tensor] = self._take_in(tensor, argument)
@@ -130,7 +148,40 @@ class Runner:
             local.register_hook(lambda grad: None if grad is None else grad.clone())
         return local
 
-    def _write(self, frame: Frame, state: Mapping[int, DTensor], arguments: Sequence[Any]) -> None:
+    def link_versions(
+        self, state: Mapping[int, torch.Tensor], program: Program, arguments: Sequence[Any]
+    ) -> VersionLinks | None:
+        if not torch.is_grad_enabled():
+            return None
+        links = VersionLinks([*state.values(), *arguments])
+        for tensor in program.read_again:
+            links.require_unchanged(self.state[tensor], state[tensor])
+        return links
+
+    def _check_assumptions(self, frame: Frame, arguments: Sequence[Any]) -> None:
+        """What the trace and the plan took for granted of sizes that the data decides."""
+        if not self._from_data:
+            return
+        by_name = {self.plan.names.nodes[n]: shapes for n, shapes in frame.data_shapes.items()}
+        found = {
+            symbol: by_name[name][result][dim]
+            for symbol, (name, result, dim) in self.trace.tape.data_sizes.items()
+            if name in by_name
+        }
+        broken = self.trace.sizes.broken_assumption(shapes_of(arguments), found)
+        if broken is not None:
+            places = {
+                s: self.trace.tape.data_sizes[s][0] for s in broken.free_symbols & found.keys()
+            }
+            sizes = ", ".join(f"{s} = {found[s]} (node '{node}')" for s, node in places.items())
+            raise InputError(
+                f"the model checks or assumes {broken} of sizes that the data decides, but {sizes}. "
+                "If this batch is valid, name that module in opaque="
+            )
+
+    def _write(
+        self, frame: Frame, state: Mapping[int, torch.Tensor], arguments: Sequence[Any]
+    ) -> None:
         for write in self.plan.writes:
             target = write.target
             tensor = (
@@ -143,13 +194,25 @@ class Runner:
                 tensor, value, self._layout(target), self.transport.mesh, frame.mover
             )
 
-    def _result(
-        self, frame: Frame, output: plan_pb2.Operand, symbols: Mapping[str, int]
-    ) -> DTensor:
-        local = frame.slots[operand_slot(self.plan, output)]
-        layout = operand_layout(self.plan, output)
-        shape: Shape = tensor_shape(self._types[output.tensor], symbols)
-        result: DTensor = boundary.HandOut.apply(
-            local, layout, shape, self.transport.mesh, frame.mover, frame.flow.claimed_storages
-        )
-        return result
+    def _outcomes(
+        self, frame: Frame, symbols: Mapping[str, int], links: VersionLinks | None
+    ) -> list[Outcome]:
+        claimed, held = frame.flow.claimed_storages, self._held
+
+        def arrive(grad: torch.Tensor) -> None:
+            claimed.add(grad.untyped_storage()._cdata)
+            if links is not None:
+                links.check()
+            if held is not None:
+                held.begin_backward()
+
+        return [
+            Outcome(
+                frame.slots[operand_slot(self.plan, output)],
+                operand_layout(self.plan, output),
+                tensor_shape(self._types[output.tensor], symbols),
+                arrive,
+            )
+            for output in self.plan.outputs
+            if output.tensor >= 0
+        ]

@@ -3,6 +3,7 @@ blocks that run again. Each is freed when autograd lets go of the last reference
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from shardplan.runtime.parameters import Bucket, ParameterFlow
+from shardplan.runtime.versions import modified_in_place
 from shardplan.transport import Transfer
 
 # A packed tensor: call it to get the tensor.
@@ -20,6 +22,17 @@ Saved = Callable[[], torch.Tensor]
 
 def unpack(saved: Saved) -> torch.Tensor:
     return saved()
+
+
+def keep(tensor: torch.Tensor) -> Saved:
+    return functools.partial(_unchanged, tensor.detach(), tensor._version)
+
+
+def _unchanged(kept: torch.Tensor, version: int) -> torch.Tensor:
+    """Autograd makes this check itself only where no hook packs the tensor."""
+    if kept._version != version:
+        raise modified_in_place(f"a {kept.dtype} tensor of shape {list(kept.shape)}")
+    return kept
 
 
 def before_backward_of(tensors: Iterable[torch.Tensor], action: Callable[[], Any]) -> None:
@@ -100,8 +113,7 @@ class GatheredCopies:
         tracked = self._by_storage and tensor.layout == torch.strided
         found = self._by_storage.get(StorageWeakRef(tensor.untyped_storage())) if tracked else None
         if found is None:
-            kept = tensor.detach()
-            return lambda: kept
+            return keep(tensor)
         gather, base = found
         shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset() - base
 

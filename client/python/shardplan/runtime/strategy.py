@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardplan.errors import ShardplanError
-from shardplan.layout import Shape
+from shardplan.layout import Layout, Shape
 from shardplan.runtime import rewrites, synchronised
 from shardplan.runtime.call import Call, OperandIndex, Rank
 from shardplan.v1 import plan_pb2
@@ -51,6 +51,9 @@ def bind_strategy(
         for rewrite in strategy.rewrites:
             if rewrite.kind == kind:
                 apply(call, rewrite)
+    if rewrites.may_draw_unannounced(strategy):
+        axes = sorted({axis for text in strategy.outputs for axis in Layout.parse(text).split_axes})
+        rewrites.seed_by_offsets(call, [rank.position.coordinates[axis] for axis in axes])
     if adapt is not None:
         adapt(call)
     return _with_operands(call)

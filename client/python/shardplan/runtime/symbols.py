@@ -1,14 +1,53 @@
 """Checks arguments against a plan, and finds the values of its symbols in their shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from shardplan.errors import InputError
-from shardplan.runtime.program import tensor_shape
+from shardplan.layout import Layout, Shape
 from shardplan.sizes import evaluate, symbols_in
 from shardplan.v1 import plan_pb2
+
+
+def tensor_shape(kind: plan_pb2.TensorType, symbols: Mapping[str, int]) -> Shape:
+    return tuple(int(evaluate(size, symbols)) for size in kind.symbolic_shape) or tuple(kind.shape)
+
+
+def data_symbols(plan: plan_pb2.Plan) -> set[str]:
+    """Those that no input's shape has."""
+    inputs = [plan.types[plan.tensors[tensor]] for tensor in plan.inputs if tensor >= 0]
+    given = {name for kind in inputs for size in kind.symbolic_shape for name in symbols_in(size)}
+    return {f"s{index}" for index in range(len(plan.names.symbols))} - given
+
+
+def argument_symbols(strategy: plan_pb2.Strategy) -> set[str]:
+    items = [item for a in strategy.arguments for item in (a.item, *a.list.items)]
+    return {name for item in items if item.expression for name in symbols_in(item.expression)}
+
+
+def check_data_sizes(plan: plan_pb2.Plan) -> None:
+    """Refuses a plan that splits a size which the data decides, or needs one that no result shows.
+    Earlier daemons made the first kind, and `.item()` in an export makes the second."""
+    from_data, shown = data_symbols(plan), set()
+    for index, node in enumerate(plan.nodes if from_data else ()):
+        strategy = plan.strategies[node.strategy]
+        kinds = [
+            plan.types[plan.tensors[t]] for t in (*(o.tensor for o in node.operands), *node.outputs)
+        ]
+        is_split = any(
+            splits and symbols_in(size) & from_data
+            for kind, layout in zip(kinds, (*strategy.inputs, *strategy.outputs), strict=True)
+            if layout != "*"
+            for size, splits in zip(kind.symbolic_shape, Layout.parse(layout).dims, strict=False)
+        )
+        if is_split or argument_symbols(strategy) & from_data - shown:
+            raise InputError(
+                f"node '{plan.names.nodes[index]}' has a size that the data decides, and this plan "
+                "cannot follow it. Make the plan with shardplan.plan(model), on a current daemon"
+            )
+        shown.update(size for kind in kinds for size in kind.symbolic_shape)
 
 
 def bind_symbols(plan: plan_pb2.Plan, arguments: Sequence[Any]) -> dict[str, int]:

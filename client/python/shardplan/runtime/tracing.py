@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,11 +40,14 @@ def _number(held: Any) -> int:
 class TracedRunner(Runner):
     """`no_sync` holds nothing back here: a graph cannot keep gradients for a later call."""
 
-    def __init__(self, eager: Runner) -> None:
-        super().__init__(eager.plan, _TracedTransport(eager.transport), eager.constants)
-        self.eager = eager
+    def __init__(self, eager: Runner, check: Callable[[], None]) -> None:
+        super().__init__(eager.plan, _TracedTransport(eager.transport), eager.trace, None)
+        self.eager, self.check = eager, check
         self.number = _number(self)
         self._seeded: dict[int, tuple[Compute, int]] = {}
+
+    def link_versions(self, *_: Any) -> None:
+        """The compiler does that."""
 
     def draw_seed(self) -> Any:
         return _draw_seed(self.number)
@@ -57,12 +60,24 @@ class TracedRunner(Runner):
 
 
 @torch.compiler.allow_in_graph
-def run_in_graph(number: int, state: list[DTensor], arguments: list[Any]) -> list[DTensor]:
+def run_in_graph(number: int, state: Tensors, arguments: list[Any]) -> list[DTensor]:
     runner: TracedRunner = _objects[number]
     if any(isinstance(leaf, torch.Tensor) and is_fake(leaf) for leaf in (*state, *arguments)):
         with _saved_tensors_hooks_allowed():
+            _check(number)
             return runner.run(state, arguments)
+    runner.check()
     return runner.eager.run(state, arguments)
+
+
+@torch.library.custom_op("shardplan::check", mutates_args=())
+def _check(number: int) -> None:
+    """The compiler knows nothing of the capture's guard."""
+    _objects[number].check()
+
+
+_check.register_fake(lambda number: None)
+_check.register_effect(EffectType.ORDERED)
 
 
 @contextlib.contextmanager

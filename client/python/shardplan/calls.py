@@ -1,0 +1,195 @@
+"""One call of a sharded model: finds or makes its capture and plan, and runs it."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardplan import trees
+from shardplan.agreement import Board
+from shardplan.capture.sizes import Dynamic
+from shardplan.capture.subject import Subject, shapes_of
+from shardplan.capture.tape import TensorType
+from shardplan.errors import InputError, ShardplanError
+from shardplan.local_batches import LocalBatches, LocalCall
+from shardplan.local_results import Cut, Unjoinable, cuts_of, objection
+from shardplan.plans import Plan
+from shardplan.runtime import eager_calls
+from shardplan.runtime.eager import EagerRunner
+from shardplan.runtime.opaque import Outgrown
+from shardplan.runtime.rows import OwnRows
+from shardplan.runtime.runner import Runner
+from shardplan.signature import Signature, WholeBatches
+from shardplan.variants import Call, Execution, Miss, Variant, Variants
+
+_KEPT_CUTS = 1024
+
+
+class Caller:
+    """For batch="global"."""
+
+    def __init__(self, variants: Variants, signature: Signature, board: Board) -> None:
+        self.variants, self.signature, self.board = variants, signature, board
+        self.latest_plan: Plan
+        self.whole_batches: WholeBatches
+        self.dynamic: Dynamic = {}
+
+    def copy_for(self, subject: Subject) -> Caller:
+        twin = copy.copy(self)
+        twin.variants = self.variants.copy_for(subject)
+        return twin
+
+    def call_of(self, args: Any, kwargs: Any) -> Call:
+        leaves, form = self.signature.flatten(args, kwargs, strict=True)
+        return Call(leaves, form, lambda: self.signature.names(form), self.dynamic)
+
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        self.board.call += 1
+        call = self.call_of(args, kwargs)
+        self.check(call)
+        while True:
+            variant, execution = self.prepare(call)
+            self.latest_plan = execution.plan
+            try:
+                return self._run(variant, execution, call)
+            except Outgrown as outgrown:
+                if not outgrown.may_restart:
+                    raise
+                self.variants.outgrow(variant, outgrown.part, outgrown.what)
+                self.board.call += 1
+
+    def check(self, call: Call) -> None:
+        self.board.require_one_batch(call.leaves, call.names)
+        self.whole_batches.check(call.leaves, call.form)
+
+    def find(self, call: Call) -> Variant | Miss:
+        return self.variants.find(call)
+
+    def prepare(self, call: Call) -> tuple[Variant, Execution]:
+        variants = self.variants
+        with torch.set_grad_enabled(self.trains):
+            found = self.find(call)
+            execution = variants.planned(found, call) if isinstance(found, Variant) else None
+            if isinstance(found, Variant) and execution is not None:
+                self.board.go_on()
+                return found, execution
+            self.board.meet(found.why if isinstance(found, Miss) else "the sizes have changed")
+            if isinstance(found, Variant):
+                return found, variants.plan_again(found, call)
+            variant, plan = variants.add(call, found)
+            return variant, variants.execute_by(variant, plan, call)
+
+    @property
+    def trains(self) -> bool:
+        return torch.is_grad_enabled() and not self.variants.planner.request.options.inference
+
+    def _run(self, variant: Variant, execution: Execution, call: Call) -> Any:
+        runner, trace = execution.runner, variant.capture.trace
+        if isinstance(runner, EagerRunner) or trace is None:
+            assert isinstance(runner, EagerRunner)
+            self.variants.held.flush()
+            return self.run_eagerly(runner, call)
+        tensors = self.run_plan(variant, runner, [fetch() for fetch in execution.fetchers], call)
+        if variant.has_parts and (cell := variant.capture.guard.broken()) is not None:
+            raise ShardplanError(
+                f"{cell.label} changed during the call, in a part that runs eagerly, but the plan "
+                "has its old value. Name a module that holds both uses in opaque="
+            )
+        return results_from(variant, tensors, call)
+
+    def run_eagerly(self, runner: EagerRunner, call: Call) -> Any:
+        return eager_calls.run_whole_batch(runner, self.variants.transport, call.leaves, call.form)
+
+    def run_plan(self, variant: Variant, runner: Runner, state: Any, call: Call) -> Sequence[Any]:
+        return runner.run(state, call.leaves)
+
+
+def results_from(variant: Variant, tensors: Sequence[Any], call: Call) -> Any:
+    trace, given = variant.capture.trace, iter(tensors)
+    assert trace is not None
+    evaluate = trace.sizes.evaluator(call.shapes)
+    leaves = [next(given) if isinstance(x, TensorType) else evaluate(x) for x in trace.results]
+    return trees.unflatten(leaves, trace.result_form)
+
+
+class LocalCaller(Caller):
+    """For batch="local"."""
+
+    def __init__(
+        self, variants: Variants, signature: Signature, board: Board, batches: LocalBatches
+    ) -> None:
+        super().__init__(variants, signature, board)
+        self.batches = batches
+        variants.objection = objection  # type: ignore[assignment]
+        self._cuts: weakref.WeakKeyDictionary[Variant, dict[Any, list[Cut] | str]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def call_of(self, args: Any, kwargs: Any) -> LocalCall:
+        with torch.set_grad_enabled(self.trains):
+            holding = [v.number for v in self.variants.known if v.state_miss() is None]
+        return self.batches.join(args, kwargs, holding)
+
+    def check(self, call: Call) -> None:
+        pass
+
+    def find(self, call: Any) -> Variant | Miss:
+        found = self.variants.find(call, call.variants)
+        if isinstance(found, Miss) or call.obstacle:
+            return found
+        whole = found.capture.whole
+        if whole is not None and call.is_padded and not whole.habits.runs_apart:
+            call.obstacle = "the ranks' rows have different lengths"
+        elif whole is None and isinstance(cuts := self._cuts_for(found, call), str):
+            call.obstacle = cuts
+        return self.find(call) if call.obstacle else found
+
+    def prepare(self, call: Any) -> tuple[Variant, Execution]:
+        variant, execution = super().prepare(call)
+        whole = variant.capture.whole
+        if whole is not None and call.is_padded and not whole.habits.runs_apart:
+            self.board.call += 1
+            call.variants |= {variant.number}
+            return self.prepare(call)
+        if whole is None and call.padding_problem:
+            raise InputError(call.padding_problem)
+        return variant, execution
+
+    def _cuts_for(self, variant: Variant, call: LocalCall) -> list[Cut] | str:
+        known, key = self._cuts.setdefault(variant, {}), (call.shapes, call.own_shapes)
+        if key not in known:
+            if len(known) > _KEPT_CUTS:
+                known.clear()
+            try:
+                with torch.set_grad_enabled(self.trains):
+                    known[key] = cuts_of(variant.capture, call)
+            except Unjoinable as reason:
+                known[key] = str(reason)
+        return known[key]
+
+    def run_eagerly(self, runner: EagerRunner, call: Any) -> Any:
+        exchange, leaves = self.batches.exchange, call.own_leaves
+        if runner.whole.habits.runs_apart:
+            return eager_calls.run_own_rows(
+                runner, exchange, leaves, call.form, call.counts[exchange.own]
+            )
+        return eager_calls.run_joined_rows(
+            runner, exchange, leaves, call.form, call.has_rows, call.counts
+        )
+
+    def run_plan(self, variant: Variant, runner: Runner, state: Any, call: Any) -> Sequence[Any]:
+        cuts, exchange = self._cuts_for(variant, call), self.batches.exchange
+        assert not isinstance(cuts, str)
+        own, results = shapes_of(call.own_leaves), []
+        for outcome, cut in zip(runner.run_locally(state, call.leaves)[0], cuts, strict=False):
+            counts = [count * cut.per_row for count in call.counts]
+            result = OwnRows.apply(outcome.local, outcome, exchange, cut.row_dim, counts)
+            for dim, size in enumerate(cut.unpadded[own]):
+                if dim != cut.row_dim and size != result.shape[dim]:
+                    result = result.narrow(dim, 0, size).clone()
+            results.append(result)
+        return results

@@ -1,0 +1,132 @@
+"""How a model's own code gets at its parameters and buffers.
+
+The sharded model stores DTensors, which forward must never see. Its modules' tables therefore ask
+a lender, while one is at work, for what to give instead: a traced tensor during capture, a gathered
+copy in an opaque part.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+
+class Lender:
+    def lend(self, stored: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def accept(self, name: str, stored: Any, assigned: Any) -> Any:
+        """What a table keeps when forward assigns to one of its entries."""
+        is_loan = isinstance(stored, torch.Tensor) and assigned is self.lend(stored)
+        return stored if is_loan else assigned
+
+
+class _Current(threading.local):
+    lender: Lender | None = None
+
+
+_current = _Current()
+# These also lend while backward runs a checkpointed function again.
+recomputing_lenders: weakref.WeakSet[Lender] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def lending(lender: Lender | None) -> Iterator[None]:
+    before, _current.lender = _current.lender, lender
+    try:
+        yield
+    finally:
+        _current.lender = before
+
+
+def _lenders() -> list[Lender]:
+    if _current.lender is not None:
+        return [_current.lender]
+    if recomputing_lenders and in_backward() and torch.is_grad_enabled():
+        return list(recomputing_lenders)
+    return []
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _lent(stored: Any) -> Any:
+    for lender in _lenders() if stored is not None else ():
+        with lending(None):
+            stored = lender.lend(stored)
+    return stored
+
+
+class Table(dict[str, Any]):
+    """A module's `_parameters` or `_buffers`."""
+
+    def __getitem__(self, name: str) -> Any:
+        return _lent(super().__getitem__(name))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        for lender in _lenders():
+            with lending(None):
+                value = lender.accept(name, super().get(name), value)
+        super().__setitem__(name, value)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        return ((name, self[name]) for name in list(self)) if _lenders() else super().items()
+
+    def values(self) -> Any:
+        return (self[name] for name in list(self)) if _lenders() else super().values()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict.copy(self),)
+
+
+def install_tables(model: nn.Module) -> None:
+    for module in model.modules():
+        for name in ("_parameters", "_buffers"):
+            if not isinstance(vars(module)[name], Table):
+                vars(module)[name] = Table(vars(module)[name])
+
+
+class LendingToOps(TorchFunctionMode):
+    """For a model that also keeps its tensors elsewhere, as an LSTM does in a list."""
+
+    def __init__(self, lender: Lender) -> None:
+        super().__init__()
+        self._lender = lender
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with lending(None):
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self._lender.lend, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The whole tensor, if this rank has it."""
+    if isinstance(tensor, DTensor) and not all(p.is_replicate() for p in tensor.placements):
+        return None
+    local = local_of(tensor)
+    return None if local.is_meta else local.detach()
+
+
+def with_marks(loan: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
+    """Gives a loan the attributes that the model set on its tensor."""
+    vars(loan).update(vars(stored))
+    if isinstance(stored, nn.Parameter):
+        vars(loan)["_is_param"] = True
+    return loan

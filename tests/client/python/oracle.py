@@ -1,0 +1,43 @@
+"""Compares a sharded model with the unsharded one."""
+
+import math
+
+from torch.distributed.tensor import DTensor
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _largest(tensor):
+    return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
+
+
+def _error(actual, expected, least):
+    if actual is None or expected is None:
+        return 0.0 if actual is expected else math.inf
+    actual, expected = whole(actual).detach().to_dense(), expected.detach().to_dense()
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return math.inf
+    actual, expected = actual.double(), expected.double()
+    differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
+    difference = (actual - expected)[differs].abs().nan_to_num(math.inf, math.inf)
+    return float(difference.max()) / (max(_largest(expected), least) or 1) if differs.any() else 0.0
+
+
+def worst_error(sharded, plain, actual=(), expected=()):
+    """Over results, gradients and buffers, as a share of a tensor's largest element; and where. A
+    gradient that is 0 but for rounding is measured against the others."""
+    grads = {name: p.grad for name, p in plain.named_parameters()}
+    least = 1e-2 * max((_largest(g.to_dense()) for g in grads.values() if g is not None), default=0)
+    ours, buffers = dict(sharded.named_parameters()), dict(sharded.named_buffers())
+    errors = {f"gradient {name}": _error(ours[name].grad, g, least) for name, g in grads.items()}
+    errors |= {f"buffer {name}": _error(buffers[name], b, 0) for name, b in plain.named_buffers()}
+    for index, (result, right) in enumerate(zip(actual, expected, strict=True)):
+        errors[f"result {index}"] = _error(result, right, 0)
+    return max(((error, name) for name, error in errors.items()), default=(0.0, ""))
+
+
+def assert_same(sharded, plain, actual=(), expected=(), tolerance=1e-9):
+    error, where = worst_error(sharded, plain, actual, expected)
+    assert error <= tolerance, f"{where} is off by {error:.1e}"
