@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
+import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +22,7 @@ from shardplan.transport.groups import broadcast_object, gather_objects
 
 Value = TypeVar("Value")
 _LONGEST_PAUSE = 0.05
+_POSTING_SECONDS = 2.0
 
 
 def together(mesh: DeviceMesh | None, work: Callable[[], Value]) -> Value:
@@ -86,6 +90,40 @@ def fingerprint(leaf: Any) -> str:
     return f"{tuple(leaf.shape)} {digest.hexdigest()}"
 
 
+class _Notice:
+    """One rank's entry. A thread posts it, since the rank itself may be waiting in a collective."""
+
+    def __init__(self, store: Any, key: str, text: str) -> None:
+        self.text = text
+        self._store, self._key, self._posted = store, key, ""
+        self._lock = threading.Lock()
+
+    def post(self) -> None:
+        with self._lock:
+            if self.text != self._posted:
+                self._posted = self.text
+                self._store.set(self._key, self._posted)
+
+    def keep_posted(self) -> Callable[[], None]:
+        """Returns what stops that."""
+        stopped = threading.Event()
+
+        def run() -> None:
+            # The store may go before this process does.
+            with contextlib.suppress(RuntimeError):
+                while not stopped.wait(_POSTING_SECONDS) and dist.is_initialized():
+                    self.post()
+
+        def stop() -> None:
+            stopped.set()
+            if thread is not threading.current_thread():
+                thread.join(_POSTING_SECONDS)
+
+        thread = threading.Thread(target=run, name="shardplan-board", daemon=True)
+        thread.start()
+        return stop
+
+
 class Board:
     """Where each rank says which call of a model it is at. It is in the launcher's key-value store,
     so a step has no collective for it, and waits for nobody."""
@@ -95,21 +133,24 @@ class Board:
         self._ranks, self._own = _ranks(mesh), str(dist.get_rank())
         name = f"shardplan/{broadcast_object(mesh, os.urandom(8).hex())}"
         self._store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-        self._store.set(self._own, "0 runs")
+        self._notice = _Notice(self._store, self._own, "0 runs")
+        self._notice.post()
         gather_objects(mesh, None)
         self._keys = list(map(str, self._ranks))
         # Simulated ranks post nothing.
         self._has_peers = len(self._keys) > 1 and self._store.check(self._keys)
+        if self._has_peers:
+            weakref.finalize(self, self._notice.keep_posted())
 
     def go_on(self) -> None:
-        if self._has_peers:
-            self._store.set(self._own, f"{self.call} runs")
+        self._notice.text = f"{self.call} runs"
 
     def meet(self, why: str) -> None:
         """Returns once all ranks need a new plan for this call."""
         if not self._has_peers:
             return
-        self._store.set(self._own, f"{self.call} plans")
+        self._notice.text = f"{self.call} plans"
+        self._notice.post()
         give_up_at, pause = time.monotonic() + self._store.timeout.total_seconds(), 1e-4
         while True:
             posts = [post.decode().split() for post in self._store.multi_get(self._keys)]

@@ -71,7 +71,9 @@ def _children(value: Any) -> Iterable[Any]:
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):
         return value.func, *value.args, *value.keywords.values()
-    if isinstance(value, nn.Module) or trees.is_plain_object(value):
+    if isinstance(value, nn.Module):
+        return [item for name, item in vars(value).items() if name not in _MODULE_INTERNALS or item]
+    if trees.is_plain_object(value):
         return list(vars(value).values())
     return ()
 
@@ -116,7 +118,7 @@ class _Copier:
             if name in ("_parameters", "_buffers"):
                 state[name] = {k: self.copies.get(id(t)) for k, t in dict.items(value)}
             elif name in _MODULE_INTERNALS and isinstance(value, dict | set):
-                state[name] = self._rebuild(value)
+                state[name] = self._rebuild(value) if value else type(value)()
             else:
                 state[name] = self.translate(value)
         if isinstance(module, nn.RNNBase):

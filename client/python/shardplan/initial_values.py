@@ -119,7 +119,11 @@ def _run_initialisers(
                 blank = torch.zeros_like(tensor, device=device)
                 table[name] = nn.Parameter(blank, False) if table is tables[0] else blank
                 blanks[name] = table[name], table[name]._version
-    is_known = all([_initialise(lineage, depth) for depth in range(len(lineage))])  # noqa: C419
+    try:
+        is_known = all(_initialise(lineage, depth) for depth in range(len(lineage)))
+    except Exception:
+        # It follows another convention, or needs its other modules' values.
+        is_known = False
     values = {}
     for name, (blank, version) in blanks.items():
         value = getattr(module, name)

@@ -61,9 +61,13 @@ def in_backward() -> bool:
 
 
 def _lent(stored: Any) -> Any:
-    for lender in _lenders() if stored is not None else ():
-        with lending(None):
+    lenders = _lenders() if stored is not None else ()
+    before, _current.lender = _current.lender, None
+    try:
+        for lender in lenders:
             stored = lender.lend(stored)
+    finally:
+        _current.lender = before
     return stored
 
 
@@ -107,6 +111,9 @@ class LendingToOps(TorchFunctionMode):
         self._lender = lender
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The lender's own ops are on the stored tensors.
+        if _current.lender is None:
+            return func(*args, **(kwargs or {}))
         with lending(None):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._lender.lend, (args, kwargs))
         return func(*args, **(kwargs or {}))

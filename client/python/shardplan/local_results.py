@@ -59,11 +59,17 @@ def cuts_of(made: Capture, call: LocalCall) -> list[Cut]:
     unpadded = {
         own: _result_shapes(made, call, _with_rows(call, own, total)) for own in call.own_shapes
     }
+    # Rows against rows, as in a contrastive loss, are of no use to a loss outside the model.
+    most_row_dims = 2 if () in joined else 1
     cuts = []
     for index, (shape, grown) in enumerate(zip(joined, longer, strict=True)):
         dims = [dim for dim, (n, m) in enumerate(zip(shape, grown, strict=False)) if n != m]
         step = grown[dims[0]] - shape[dims[0]] if dims else 0
-        if len(shape) != len(grown) or len(dims) > 1 or (dims and shape[dims[0]] != step * total):
+        if (
+            len(shape) != len(grown)
+            or len(dims) > most_row_dims
+            or (dims and shape[dims[0]] != step * total)
+        ):
             raise Unjoinable(f"result {index} is not laid out row by row")
         if step > 1 and (
             dims != [0] or not _is_flattened_by_rows(made.trace.tape.results[index], total)

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardplan.agreement import Board, together
 from shardplan.calls import Caller, LocalCaller
+from shardplan.capture.tracer import without_collections
 from shardplan.compiling import Compilation
 from shardplan.copying import copy_model
 from shardplan.errors import InputError
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
+@without_collections()
 def parallelize(
     model: nn.Module,
     args: Sequence[Any],
@@ -142,7 +144,13 @@ class ParallelModule(nn.Module):
         model = caller.variants.planner.subject.model
         # The model is no submodule, so that names have no prefix.
         own = {"_model": model, "_caller": caller, "_unset": unset, "_carried_hooks": hooks}
-        shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+        shared = (
+            "_parameters",
+            "_buffers",
+            "_modules",
+            "_non_persistent_buffers_set",
+            "_load_state_dict_post_hooks",
+        )
         vars(self).update(own, **{name: vars(model)[name] for name in shared})
         vars(self).update(
             _transport=caller.variants.transport, _compilation=Compilation(caller, unset)

@@ -146,7 +146,8 @@ class Planner:
 
     def capture(self, example: Example, opacity: Opacity) -> Capture:
         """What is opaque on one rank, as for a hook that only it has, is so on all."""
-        for _ in range(len(list(self.subject.model.modules())) + 2):
+        earlier = None
+        while True:
             made = together(
                 self.mesh, lambda: capture(self.subject, example, opacity, is_first=self.is_first)
             )  # noqa: B023
@@ -157,8 +158,11 @@ class Planner:
             effects = {path for path, part in parts.items() if part.behaviour.has_effects}
             habits = made.whole and made.whole.habits
             everyone = of_all_ranks(self.mesh, (reasons, effects, habits, made.opacity.may_try))
-            if all((r.keys(), e) == (reasons.keys(), effects) for r, e, _, _ in everyone):
+            found = [(r.keys(), e) for r, e, _, _ in everyone]
+            # If another round changed nothing, the models differ, which planning will say.
+            if found in ([found[0]] * len(found), earlier):
                 break
+            earlier = found
             opacity = dataclasses.replace(
                 made.opacity,
                 reasons={p: why for r, *_ in reversed(everyone) for p, why in r.items()},

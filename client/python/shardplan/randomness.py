@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import pickle
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplan.transport.groups import broadcast_object, local_device
 
@@ -30,28 +30,47 @@ def host_generators() -> list[Any]:
     return [random.random.__self__, np.random.mtrand._rand]  # type: ignore[attr-defined]
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """By a trace or a trial, which are about the model's own ops."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
 def get_state(generator: Any) -> Any:
     """Equal for equal states."""
     if isinstance(generator, torch.Generator):
-        with torch.utils._python_dispatch._disable_current_modes():
+        with unobserved():
             return generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
-        return pickle.dumps(generator.get_state(legacy=False))
-    return pickle.dumps(generator.bit_generator.state)
+        return _frozen(generator.get_state(legacy=False))
+    return _frozen(generator.bit_generator.state)
+
+
+def _frozen(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _frozen(value) for key, value in state.items()}
+    return (state.tobytes(), state.dtype) if isinstance(state, np.ndarray) else state
+
+
+def _thawed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _thawed(value) for key, value in state.items()}
+    return np.frombuffer(*state).copy() if isinstance(state, tuple) else state
 
 
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
-        with torch.utils._python_dispatch._disable_current_modes():
+        with unobserved():
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.RandomState):
-        generator.set_state(pickle.loads(state))
+        generator.set_state(_thawed(state))
     else:
-        generator.bit_generator.state = pickle.loads(state)
+        generator.bit_generator.state = _thawed(state)
 
 
 @contextlib.contextmanager

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from shardplan.capture.subject import Original, Subject
@@ -34,6 +34,8 @@ from shardplan.transport.groups import (
 from shardplan.v1 import plan_pb2
 
 _NAMED = 5
+_BATCH_BYTES = 4 << 20
+Entry = tuple[str, torch.Tensor, torch.Tensor | None]
 
 
 def named_state(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -52,13 +54,20 @@ def stored_as(
     """A parameter or buffer with the shape and the marks of `like`."""
     made = local.detach()
     if mesh is not None:
-        strides = torch._prims_common.make_contiguous_strides_for(like.shape)
-        placements = (
-            layout.to_placements(mesh.shape) if layout.split_axes else (Replicate(),) * mesh.ndim
+        made = DTensor.__new__(
+            DTensor, made, _spec(mesh, layout, like.shape, local.dtype), requires_grad=False
         )
-        spec = DTensorSpec(mesh, placements, TensorMeta(like.shape, strides, local.dtype))
-        made = DTensor.__new__(DTensor, made, spec, requires_grad=False)
     return with_marks(made.requires_grad_(like.requires_grad), like)
+
+
+def _spec(mesh: DeviceMesh, layout: Layout, shape: torch.Size, dtype: torch.dtype) -> DTensorSpec:
+    placements, strides = _placements_and_strides(tuple(mesh.shape), layout, shape)
+    return DTensorSpec(mesh, placements, TensorMeta(shape, strides, dtype))
+
+
+@functools.lru_cache(maxsize=4096)
+def _placements_and_strides(mesh: tuple[int, ...], layout: Layout, shape: torch.Size) -> Any:
+    return layout.to_placements(mesh), torch._prims_common.make_contiguous_strides_for(shape)
 
 
 class ModelCopy:
@@ -88,34 +97,59 @@ class ModelCopy:
         mesh, device = transport.mesh, self.subject.device
         types = stored_types(plan, self._original)
         seed, unset = broadcast_object(mesh, torch.initial_seed()), Unset(mesh)
-        for name, tensor, whole in whole_values(self._original, device, seed):
-            kind, stored = types.get(id(tensor)), self._stand_ins[id(tensor)]
-            layout = Layout.parse(kind.layout) if kind else Layout.whole(tensor.dim())
-            dtype = getattr(torch, kind.stored_dtype or kind.dtype) if kind else tensor.dtype
-            values = torch.zeros_like(tensor, device=device) if whole is None else whole
-            if not tensor.is_meta:
-                broadcast_values(values, mesh)
-            local = layout.shard(values, transport.position)
-            local = local.to(dtype, copy=True, memory_format=torch.contiguous_format)
-            torch.utils.swap_tensors(stored, stored_as(tensor, local, layout, mesh))
-            self.subject.recast[id(stored)] = dtype, tensor.dtype
-            carry_hooks(tensor, stored, transport)
-            if whole is None:
-                unset.add(name, stored)
-        for attribute in self._attributes:
-            broadcast_values(attribute, mesh)
+        for batch in _in_batches(whole_values(self._original, device, seed)):
+            broadcast_values([w for _, t, w in batch if w is not None and not t.is_meta], mesh)
+            for name, tensor, whole in batch:
+                values = torch.zeros_like(tensor, device=device) if whole is None else whole
+                stored = self._store(tensor, values, types.get(id(tensor)), transport)
+                if whole is None:
+                    unset.add(name, stored)
+        broadcast_values(self._attributes, mesh)
         unset.warn()
         return unset
 
+    def _store(
+        self,
+        tensor: torch.Tensor,
+        values: torch.Tensor,
+        kind: plan_pb2.TensorType | None,
+        transport: Transport,
+    ) -> torch.Tensor:
+        stored = self._stand_ins[id(tensor)]
+        layout = Layout.parse(kind.layout) if kind else Layout.whole(tensor.dim())
+        dtype = getattr(torch, kind.stored_dtype or kind.dtype) if kind else tensor.dtype
+        local = layout.shard(values, transport.position)
+        local = local.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        torch.utils.swap_tensors(stored, stored_as(tensor, local, layout, transport.mesh))
+        self.subject.recast[id(stored)] = dtype, tensor.dtype
+        carry_hooks(tensor, stored, transport)
+        return stored
 
-def broadcast_values(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
-    if mesh.size() == 1 or tensor.numel() == 0:
+
+def _in_batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """Small tensors share a broadcast."""
+    batch, size = [], 0
+    for entry in entries:
+        batch.append(entry)
+        size += entry[1].nbytes
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def broadcast_values(tensors: Sequence[torch.Tensor], mesh: DeviceMesh) -> None:
+    tensors = [tensor.detach() for tensor in tensors if tensor.numel() and mesh.size() > 1]
+    dense = [tensor.to(local_device(mesh)).contiguous() for tensor in tensors]
+    parts = [tensor.view(-1).view(torch.uint8) for tensor in dense]
+    if not parts:
         return
-    values = tensor.detach().to(local_device(mesh)).contiguous()
-    group = process_group(mesh, range(mesh.ndim))
-    dist.broadcast(values.view(-1).view(torch.uint8), first_rank(mesh), group)
-    if values.data_ptr() != tensor.data_ptr():
-        tensor.detach().copy_(values)
+    joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+    dist.broadcast(joined, first_rank(mesh), process_group(mesh, range(mesh.ndim)))
+    torch._foreach_copy_(parts, joined.split(list(map(len, parts))))
+    for tensor, values in zip(tensors, dense, strict=True):
+        if values is not tensor:
+            tensor.copy_(values)
 
 
 def stored_types(plan: plan_pb2.Plan, model: nn.Module) -> dict[int, plan_pb2.TensorType]:
@@ -146,10 +180,10 @@ def make_whole(buffer: torch.Tensor, transport: Transport) -> None:
 
 
 def carry_hooks(source: torch.Tensor, stored: torch.Tensor, transport: Transport) -> None:
-    for key, hook in (source._backward_hooks or {}).items():
-        if not isinstance(source, DTensor):
-            hook = functools.partial(_on_whole_gradient, source._backward_hooks, key, transport)
-        stored.register_hook(hook)
+    for key in source._backward_hooks or ():
+        stored.register_hook(
+            functools.partial(_on_whole_gradient, source._backward_hooks, key, transport)
+        )
     for hook in (source._post_accumulate_grad_hooks or {}).values():
         stored.register_post_accumulate_grad_hook(hook)
 

@@ -238,7 +238,7 @@ class Variants:
             plan._runs_as = "/".join(made.digests)
         self.known.insert(0, Variant(next(self._numbers), made, call))
         del self.known[_KEPT_VARIANTS:]
-        _warn_if_replicated(made, mesh.size())
+        _warn_if_whole(made, self.opacity, mesh.size())
         return self.known[0], plan
 
     def planned(self, variant: Variant, call: Call) -> Execution | None:
@@ -350,7 +350,7 @@ class Variants:
         for parameter in self.planner.subject.model.parameters():
             if not isinstance(parameter, DTensor) and id(parameter) not in self._plain_parameters:
                 self._plain_parameters[id(parameter)] = parameter
-                broadcast_values(parameter, self.transport.mesh)
+                broadcast_values([parameter], self.transport.mesh)
 
     def _lose_patience(self, miss: Miss | None) -> None:
         if miss is None or not miss.cause or miss.cause.endswith("training"):
@@ -383,16 +383,19 @@ def _fetchers(made: Capture) -> dict[str, Callable[[], torch.Tensor]]:
     return fetchers | {s.target: s.fetch for s in sources if s and s.fetch}
 
 
-def _warn_if_replicated(made: Capture, ranks: int) -> None:
-    if (
-        made.whole is None
-        or made.whole.habits.runs_apart
-        or ranks == 1
-        or "" in made.opacity.declared
-    ):
+def _warn_if_whole(made: Capture, declared: Opacity, ranks: int) -> None:
+    """Unless the user asked for it."""
+    if made.whole is None or ranks == 1 or "" in declared.declared:
         return
-    warnings.warn(
-        f"shardplan: every rank runs the whole batch eagerly, since {made.whole.reason}. To run "
-        'each rank\'s own rows, as FSDP does, pass batch="local" and opaque={"": "rows"}',
-        stacklevel=2,
-    )
+    if not made.whole.habits.runs_apart:
+        warnings.warn(
+            f"shardplan: every rank runs the whole batch eagerly, since {made.whole.reason}. To run "
+            'each rank\'s own rows, as FSDP does, pass batch="local" and opaque={"": "rows"}',
+            stacklevel=2,
+        )
+    elif "" in made.opacity.declared:
+        warnings.warn(
+            f"shardplan: the ranks' batches cannot be joined, since {made.whole.reason}. Each rank "
+            "runs its own rows eagerly, as under FSDP, and a scalar result is a mean over ranks",
+            stacklevel=2,
+        )

@@ -2,7 +2,10 @@
 
 import math
 
+import torch
 from torch.distributed.tensor import DTensor
+
+from shardplan import trees
 
 
 def whole(tensor):
@@ -41,3 +44,42 @@ def worst_error(sharded, plain, actual=(), expected=()):
 def assert_same(sharded, plain, actual=(), expected=(), tolerance=1e-9):
     error, where = worst_error(sharded, plain, actual, expected)
     assert error <= tolerance, f"{where} is off by {error:.1e}"
+
+
+def twins(make):
+    """Two models with the same weights, in float64."""
+    models = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        models.append(make().double())
+    return models
+
+
+def rows(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
+
+
+def step(model, *args, **kwargs):
+    """The results, after a backward pass from all of them."""
+    results = [whole(tensor) for tensor in trees.tensors_in(model(*args, **kwargs))]
+    terms = [
+        (t * torch.arange(1, t.numel() + 1).view(t.shape).sin()).sum()
+        for t in results
+        if t.requires_grad
+    ]
+    if terms:
+        sum(terms).backward()
+    return results
+
+
+def assert_same_step(sharded, plain, *args, tolerance=1e-9, **kwargs):
+    sharded.zero_grad(), plain.zero_grad()
+    actual, expected = step(sharded, *args, **kwargs), step(plain, *args, **kwargs)
+    assert_same(sharded, plain, actual, expected, tolerance)
+
+
+def opaque_modules(sharded):
+    """Paths: "" for the whole model, and "function" for a function or a hook."""
+    kinds = {"model": "", "function": "function"}
+    parts = sharded.plan.to_dict()["opaque"]
+    return sorted({kinds.get(part["node"].split("_")[0], part["module"]) for part in parts})

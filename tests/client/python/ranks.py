@@ -3,6 +3,8 @@
 import contextlib
 import datetime
 import functools
+import importlib
+import inspect
 import multiprocessing
 import os
 import sys
@@ -94,6 +96,26 @@ def device_mesh(shape):
     from torch.distributed.device_mesh import init_device_mesh
 
     return init_device_mesh("cpu", shape)
+
+
+def on_pair(body):
+    """Makes a function of a mesh into a test that runs on two ranks. Its other parameters are
+    pytest's."""
+
+    def test(pair, **parameters):
+        pair.run(_run_on_pair, body.__module__, body.__name__, parameters, timeout=120)
+
+    _, *others = inspect.signature(body).parameters.values()
+    first = inspect.Parameter("pair", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    test.__signature__, test.body = inspect.Signature([first, *others]), body
+    return test
+
+
+def _run_on_pair(module, name, parameters):
+    import torch
+
+    torch.manual_seed(0)
+    getattr(importlib.import_module(module), name).body(device_mesh((2,)), **parameters)
 
 
 def _serve(rank, count, folder, environment, pipe):

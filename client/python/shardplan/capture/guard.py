@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
@@ -15,6 +16,7 @@ from shardplan.capture.failures import Scope
 from shardplan.trees import same_constant
 
 MISSING = object()
+_CONTENTS = operator.attrgetter("cell_contents")
 _TRAITS = operator.attrgetter("requires_grad", "dtype")
 
 
@@ -54,6 +56,13 @@ class Cell:
         return same_constant(now, self.expected)
 
 
+def contents_of(variable: types.CellType) -> Any:
+    try:
+        return variable.cell_contents
+    except ValueError:
+        return MISSING
+
+
 def _type_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.device.type, tensor.layout
 
@@ -64,11 +73,15 @@ class Guard:
     def __init__(self, cells: Sequence[Cell], parameters: dict[str, torch.Tensor]) -> None:
         self._entries = [c for c in cells if c.probe is None and c.key is not MISSING]
         self._sized = [c for c in cells if c.probe is None and c.key is MISSING]
-        self._probed = [c for c in cells if c.probe is not None]
+        self._variables = [c for c in cells if c.probe is contents_of and c.expected is not MISSING]
+        self._probed = [c for c in cells if c.probe is not None and c not in self._variables]
+        self._closures = [cell.holder for cell in self._variables]
+        self._closed_over = [cell.expected for cell in self._variables]
+        self._empty = [cell.holder for cell in self._sized if not cell.expected]
         self._dicts = [cell.holder for cell in self._entries]
         self._keys = [cell.key for cell in self._entries]
-        self._containers = [cell.holder for cell in self._sized]
-        self._lengths = [cell.expected for cell in self._sized]
+        self._containers = [cell.holder for cell in self._sized if cell.expected]
+        self._lengths = [cell.expected for cell in self._sized if cell.expected]
         self._names, self._parameters = list(parameters), list(parameters.values())
         self._traits = list(map(_TRAITS, self._parameters))
         self._expected = [cell.expected for cell in self._entries]
@@ -97,8 +110,11 @@ class Guard:
         return map(dict.get, self._dicts, self._keys, repeat(MISSING))
 
     def _broken_otherwise(self) -> Cell | None:
-        lengths_hold = list(map(len, self._containers)) == self._lengths
-        suspects = self._probed if lengths_hold else self._sized
+        suspects = self._probed
+        if any(self._empty) or list(map(len, self._containers)) != self._lengths:
+            suspects = self._sized
+        elif not all(map(operator.is_, map(_CONTENTS, self._closures), self._closed_over)):
+            suspects = self._variables + suspects
         return next((cell for cell in suspects if not cell.holds()), None)
 
     def _broken_parameter(self) -> Cell | None:

@@ -20,7 +20,7 @@ from shardplan.capture.tape import TensorType, memory_order
 from shardplan.capture.trial import Findings, close, noise, run_trial, same_values, trial_copy
 from shardplan.copying import storage_of
 from shardplan.lending import Lender, in_backward, lending, with_marks
-from shardplan.randomness import get_state, torch_generators
+from shardplan.randomness import get_state, torch_generators, unobserved
 
 # Trials use this many rows where that tells enough, since a whole batch may not fit one device.
 _FEW_ROWS = 4
@@ -308,7 +308,7 @@ class Probe:
         if not trained:
             return
         grads = []
-        with torch.utils._python_dispatch._disable_current_modes():
+        with unobserved():
             for index, result in enumerate(trained):
                 shape = result.shape if piece is None else (rows, *result.shape[1:])
                 grad = noise(shape, result.dtype, result.device, 1000 + index) * scale

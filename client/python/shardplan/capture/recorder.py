@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardplan import trees
 from shardplan.capture.failures import Scope, Untraceable, from_error, here
-from shardplan.capture.inference import Inference, Inferred, Result, tensor_results
+from shardplan.capture.inference import Inference, Inferred, Result
 from shardplan.capture.sizes import SYMBOLIC, Evaluate, Sizes
 from shardplan.capture.subject import Example, Held, Refusal, Subject
 from shardplan.capture.tape import (
@@ -38,8 +38,8 @@ from shardplan.v1 import graph_pb2
 
 _aten = torch.ops.aten
 _KINDS = graph_pb2.Input
-_PLAIN = (type(None), bool, int, float, str, torch.device, torch.dtype, torch.layout)
-_PLAIN += (torch.memory_format,)  # type: ignore[assignment]
+_PLAIN = {type(None), bool, int, float, str, torch.device, torch.dtype, torch.layout}
+_PLAIN.add(torch.memory_format)
 _READS = {_aten.item, _aten._local_scalar_dense, _aten.is_nonzero, _aten.equal, _aten.allclose}
 _READS.add(_aten._assert_async)
 # A shard has other strides than the whole.
@@ -182,11 +182,10 @@ class Recorder(TorchDispatchMode):
         if _autocast_acts_inside(func, self._subject.device) and self._casts(func, args, kwargs):
             with self:
                 return func.decompose(*args, **kwargs)
-        reshapes = torch.Tag.inplace_view in func.tags and func is not _aten.detach_.default
-        if reshapes:
+        if reshapes := _reshapes_in_place(func):
             func = getattr(getattr(_aten, func._opname[:-1]), func._overloadname)
         inferred = self._inference.infer(func, args, kwargs)
-        if not any(tensor_results(inferred)):
+        if not inferred.dtypes:
             return self._without_tensors(func, inferred)
         if torch.get_default_dtype() != torch.float32 and _takes_default_dtype(func, kwargs):
             kwargs["dtype"] = inferred.results.type.dtype
@@ -199,6 +198,8 @@ class Recorder(TorchDispatchMode):
         return args[0]
 
     def _item(self, item: Any) -> Any:
+        if type(item) in _PLAIN:
+            return item
         if isinstance(item, torch.Tensor):
             made = self.traced(item)
             if made.has_history:
@@ -206,7 +207,7 @@ class Recorder(TorchDispatchMode):
             return made
         if isinstance(item, torch.SymFloat | torch.SymBool):
             return item.node.pytype(item)
-        if not isinstance(item, (*_PLAIN, torch.SymInt)):
+        if not isinstance(item, torch.SymInt):
             raise Untraceable(f"it passes an op a {type(item).__name__}{here()}")
         return item
 
@@ -221,12 +222,11 @@ class Recorder(TorchDispatchMode):
 
     def _casts(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         """Whether autocast changes an op that this one is made of."""
-        under_autocast = tensor_results(self._inference.infer(func, args, kwargs, autocast=True))
+        under_autocast = self._inference.infer(func, args, kwargs, autocast=True)
         try:
-            plain = tensor_results(self._inference.infer(func, args, kwargs))
+            return self._inference.infer(func, args, kwargs).dtypes != under_autocast.dtypes
         except RuntimeError:
             return True
-        return [r and r.type.dtype for r in plain] != [r and r.type.dtype for r in under_autocast]
 
     def _without_tensors(self, func: Any, inferred: Inferred) -> Any:
         if func.namespace not in ("aten", "prim", "profiler") or func._schema.is_mutable:
@@ -289,7 +289,10 @@ class Recorder(TorchDispatchMode):
             return base
 
         results = build(inferred.results)
-        self._place_unknowns(func, node, inferred.unknowns)
+        # It refers to itself, and the cycle would keep the operands.
+        del build
+        if inferred.unknowns:
+            self._place_unknowns(func, node, inferred.unknowns)
         return results
 
     def _check_write(self, func: Any, single: Result | None, operands: Sequence[Traced]) -> None:
@@ -314,7 +317,7 @@ class Recorder(TorchDispatchMode):
     def _place_unknowns(self, func: Any, node: Node, unknowns: Sequence[sympy.Symbol]) -> None:
         places = {
             size.node._expr: (node.name, index, dim)
-            for index, value in enumerate(filter(None, node.results) if unknowns else ())
+            for index, value in enumerate(filter(None, node.results))
             for dim, size in enumerate(value.type.shape)
             if isinstance(size, torch.SymInt)
         }
@@ -353,6 +356,11 @@ def _is_coin_that_never_falls(value: Value) -> bool:
     coin = node.args[0]
     is_uniform = coin.producer is not None and coin.producer.op is _aten.rand.default
     return is_uniform and not coin.storage.is_written and node.args[1] <= 0
+
+
+@functools.cache
+def _reshapes_in_place(func: Any) -> bool:
+    return torch.Tag.inplace_view in func.tags and func is not _aten.detach_.default
 
 
 def _read_value(item: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+import torch.fx.experimental.validator  # ShapeEnv would import it, in the midst of a capture
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 

@@ -18,10 +18,11 @@ from shardplan.v1 import graph_pb2
 
 # torch.fx numbers these names even the first time, and pins use its names.
 _RESERVED = {*keyword.kwlist, *vars(builtins), "inf", "nan", "torch", "device"}
+_LISTS = (list, tuple)
 
 
 class TensorType:
-    __slots__ = ("device", "dtype", "key", "shape", "strides")
+    __slots__ = ("device", "dtype", "key", "shape", "strides", "template")
 
     def __init__(
         self,
@@ -32,12 +33,10 @@ class TensorType:
     ) -> None:
         self.shape, self.strides = tuple(shape), tuple(strides)
         self.dtype, self.device = dtype, device
+        # Traced tensors are copies of one, since symbolic strides are slow to set.
+        self.template: Any = None
         sizes = (*self.shape, *self.strides)
         self.key = (tuple(n if type(n) is int else n.node._expr for n in sizes), dtype, device)  # type: ignore[union-attr]
-
-    @staticmethod
-    def of(tensor: torch.Tensor) -> TensorType:
-        return TensorType(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
     @staticmethod
     def dense(
@@ -164,10 +163,11 @@ class Tape:
 
 def map_arguments(arguments: Any, convert: Callable[[Any], Any]) -> Any:
     """An op's arguments nest no deeper than one list."""
-    if isinstance(arguments, dict):
-        return dict(zip(arguments, map_arguments(arguments.values(), convert), strict=True))
+    if type(arguments) is dict:
+        values = map_arguments(arguments.values(), convert) if arguments else ()
+        return dict(zip(arguments, values, strict=True))
     return tuple(
-        [[convert(i) for i in a] if isinstance(a, list | tuple) else convert(a) for a in arguments]
+        [list(map(convert, a)) if isinstance(a, _LISTS) else convert(a) for a in arguments]
     )
 
 

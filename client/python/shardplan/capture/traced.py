@@ -42,16 +42,14 @@ class Traced(torch.Tensor):
     @staticmethod
     def make(tracing: Tracing, value: Value, requires_grad: bool) -> Traced:
         kind = value.type
-        made: Traced = torch.Tensor._make_wrapper_subclass(
-            Traced,
-            kind.shape,
-            kind.strides,
-            dtype=kind.dtype,
-            device=kind.device,
-            requires_grad=requires_grad,
-        )
-        # A kernel in C++ would otherwise write to address 0.
-        torch._C._set_throw_on_mutable_data_ptr(made)
+        if kind.template is None:
+            kind.template = torch.Tensor._make_wrapper_subclass(
+                Traced, kind.shape, kind.strides, dtype=kind.dtype, device=kind.device
+            )
+            # A kernel in C++ would otherwise write to address 0.
+            torch._C._set_throw_on_mutable_data_ptr(kind.template)
+        with torch._C._DisableTorchDispatch():
+            made: Traced = torch.Tensor._make_subclass(Traced, kind.template, requires_grad)
         made._value, made._tracing = value, tracing
         made._needs_grad, made._viewed = requires_grad, None
         return made

@@ -65,6 +65,11 @@ def trace(subject: Subject, example: Example, opacity: Opacity) -> Trace | list[
     with contextlib.ExitStack() as stack:
         stack.callback(first.watch.undo)
         traced, failures = first.run()
+        if first.must_locate_draws:
+            stack.close()
+            first = _Tracer(subject, example, opacity, locates_draws=True)
+            stack.callback(first.watch.undo)
+            traced, failures = first.run()
         if traced is None:
             return failures
         if not failures:
@@ -83,8 +88,9 @@ def trace(subject: Subject, example: Example, opacity: Opacity) -> Trace | list[
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """All that a trace makes then stays young, and is quick to search for what forward kept."""
+def without_collections() -> Iterator[None]:
+    """All that a trace makes then stays young, and is quick to search for what forward kept. A
+    full collection, with transformers loaded, takes as long as a trace."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -107,7 +113,11 @@ def _hooked(hook: Callable[..., Any], tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Tracer(Lender):
-    def __init__(self, subject: Subject, example: Example, opacity: Opacity) -> None:
+    def __init__(
+        self, subject: Subject, example: Example, opacity: Opacity, *, locates_draws: bool = False
+    ) -> None:
+        # Looking at the host's generators around each module is slow, and seldom needed.
+        self._locates_draws, self.must_locate_draws = locates_draws, False
         self.watch = Watch(subject.paths)
         self._subject, self._example, self._opacity = subject, example, opacity
         self._sizes = Sizes(example.shapes, example.dynamic)
@@ -122,7 +132,7 @@ class _Tracer(Lender):
         self._host_states = list(map(get_state, host_generators()))
         self._call_module = nn.Module.__call__
 
-    @_without_collections()
+    @without_collections()
     def run(self) -> tuple[Trace | None, list[Untraceable]]:
         """There is a trace beside failures only if those are changes to plain Python values, which
         are then left in place."""
@@ -261,7 +271,8 @@ class _Tracer(Lender):
         self._recorder.lent.clear()
         self._assigned.clear()
         self._probes.clear()
-        gc.collect(0)
+        if self._recorder.alive:
+            gc.collect(0)
         kept = list(self._recorder.alive.values())
         self._recorder.alive.clear()
         for tensor in kept:
@@ -320,6 +331,9 @@ class _Tracer(Lender):
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             stack.callback(torch.clear_autocast_cache)
             torch.set_autocast_cache_enabled(False)
+            # As in an export, whose key a capture shares. Norms only take the flag as an argument.
+            stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+            torch._C._set_cudnn_enabled(False)
             contexts = (_as_export(True), autograd(on=False), lending(self), self._recorder)
             for context in contexts:
                 stack.enter_context(context)
@@ -389,7 +403,8 @@ class _Tracer(Lender):
         reason = None if path is None else self._opacity.reasons.get(path)
         if state["_backward_hooks"] or state["_backward_pre_hooks"] or _has_global_backward_hooks():
             reason = reason or "it has a backward hook"
-        self._check_host_generators()
+        if self._locates_draws:
+            self._check_host_generators()
         watch.scope = outer if path is None else (*outer, module)
         watch.resume()
         try:
@@ -408,7 +423,8 @@ class _Tracer(Lender):
             raise from_error(error, watch.scope) from None
         finally:
             watch.pause()
-            self._check_host_generators()
+            if self._locates_draws or not outer:
+                self._check_host_generators()
             watch.scope = outer
             watch.resume()
 
@@ -418,6 +434,7 @@ class _Tracer(Lender):
             self._host_states = states
             reason = "it draws from Python's or numpy's random numbers"
             self._failures.append(Untraceable(reason, self.watch.scope))
+            self.must_locate_draws = not self._locates_draws
 
     def _on_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = trees.tensors_in((args, kwargs))

@@ -7,6 +7,7 @@ are first reached. What was found is then compared with how it was, put back, or
 
 from __future__ import annotations
 
+import builtins
 import collections
 import contextlib
 import functools
@@ -20,6 +21,7 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -29,16 +31,20 @@ from torch.nn.modules import module as module_internals
 
 from shardplan import trees
 from shardplan.capture.failures import Scope, Untraceable, common_scope, here, is_models_code
-from shardplan.capture.guard import MISSING, Cell
+from shardplan.capture.guard import MISSING, Cell, contents_of
 from shardplan.randomness import GENERATORS, get_state, host_generators, set_state
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TABLES = ("_parameters", "_buffers", "_modules")
 _UNWATCHED = {*vars(nn.Module()), "_call_impl", "_compiled_call_impl", "__class__", "__dict__"}
 _UNWATCHED.remove("training")
-_CLOCKS = (time.time, time.perf_counter, time.monotonic, time.time_ns, time.process_time)
-_EFFECTS = {id(print): "prints", id(open): "opens a file", id(os.urandom): "draws random bytes"}
-_EFFECTS |= dict.fromkeys(map(id, _CLOCKS), "reads the clock")
+# What nn.Module reads on each call.
+_ROUTINE = (*_HOOKS, "__dict__", "__class__", "_call_impl", "_compiled_call_impl")
+_CLOCKS = ("time", "time_ns", "perf_counter", "monotonic", "process_time")
+_EFFECTS = {(builtins, "print"): "prints", (builtins, "open"): "opens a file"}
+_EFFECTS |= {(time, name): "reads the clock" for name in _CLOCKS}
+_EFFECTS[os, "urandom"] = "draws random bytes"
+_CLOCK_IDS = {id(getattr(time, name)) for name in _CLOCKS}
 _ENVIRONMENT = os.environ.__class__.__getitem__.__code__
 _LOGGING = logging.Logger._log.__code__
 _IRREVERSIBLE = (collections.abc.Iterator, io.IOBase, queue.Queue, queue.SimpleQueue)
@@ -94,6 +100,8 @@ class Watch:
         self._names: set[str] = set()
         self._namespaces: list[tuple[dict[str, Any], Any, str]] = []
         self._codes: set[types.CodeType] = set()
+        # Attributes, by their owner's id, of which another use would tell nothing new.
+        self._settled: set[tuple[int, str]] = set()
         self._spied: set[type] = set()
         self._classes: set[type] = set()
         self._patches = contextlib.ExitStack()
@@ -101,9 +109,12 @@ class Watch:
 
     @contextlib.contextmanager
     def watching(self, arguments: Iterable[Any]) -> Iterator[None]:
-        profiler = sys.getprofile()
+        debugger = sys.gettrace()
         with self._patches:
             self._spy_on(nn.Module)
+            for (owner, name), effect in _EFFECTS.items():
+                noted = self._noting(effect, getattr(owner, name))
+                self._patches.enter_context(patched(owner, name, noted))
             self._add(("hooks", None), Cell("a global hook", (), None, probe=global_hooks))
             for hook in global_hooks():
                 self.follow(hook, "a global hook")
@@ -114,22 +125,22 @@ class Watch:
                 yield
             finally:
                 self.pause()
-                _restore_profiler(profiler)
+                sys.settrace(debugger)
 
     def pause(self) -> bool:
         """While our own code runs. Returns whether it was watching."""
-        sys.setprofile(None)
+        sys.settrace(None)
         was_watching, self._thread = self._thread is not None, None
         return was_watching
 
     @property
     def sees_this_thread(self) -> bool:
         """Whether it is the model's code that runs."""
-        return self._thread == threading.get_ident()
+        return self._thread == get_ident()
 
     def resume(self) -> None:
-        self._thread = threading.get_ident()
-        sys.setprofile(self._on_event)
+        self._thread = get_ident()
+        sys.settrace(self._on_call)
 
     def changed(self) -> dict[tuple[int, Any], Cell]:
         return {
@@ -166,6 +177,10 @@ class Watch:
                 if isinstance(value, nn.Module):
                     self.follow(value, entry)
         self._add_classes(type(module))
+        self._settled.update((id(module), name) for name in _ROUTINE if not state.get(name))
+        self._settled.update(
+            (id(module), name) for name in (*state["_parameters"], *state["_modules"])
+        )
 
     def touch(self, owner: Any, name: str) -> None:
         """Forward reads or sets an attribute."""
@@ -202,7 +217,9 @@ class Watch:
         first = len(self.cells)
         if any(value is generator for generator in host_generators()):
             return
-        if isinstance(value, GENERATORS):
+        if id(value) in _CLOCK_IDS:
+            self._note(f"it reads the clock through {label}")
+        elif isinstance(value, GENERATORS):
             self.generators.append((value, get_state(value)))
             self.generator_scope = self.scope
         elif isinstance(value, _IRREVERSIBLE):
@@ -246,8 +263,8 @@ class Watch:
     def _follow_code(self, value: Any, label: str) -> bool:
         if isinstance(value, types.FunctionType):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                restore = functools.partial(setattr, cell, "cell_contents", _contents_of(cell))
-                variable = Cell(name, self.scope, cell, probe=_contents_of, restore=restore)
+                restore = functools.partial(setattr, cell, "cell_contents", contents_of(cell))
+                variable = Cell(name, self.scope, cell, probe=contents_of, restore=restore)
                 self._add((id(cell), MISSING), variable)
                 self.follow(variable.expected, name)
             inner: Iterable[Any] = (value.__defaults__, *(value.__kwdefaults__ or {}).values())
@@ -337,14 +354,19 @@ class Watch:
         for name in [name for name in table if name in self._names]:
             self._add_entry(table, name, prefix + name, kind)
 
-    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if event == "call":
-            code = frame.f_code
-            if code not in self._codes:
-                self._quietly(self._enter_code, frame)
-        elif event == "c_call" and id(argument) in _EFFECTS:
-            if is_models_code(frame.f_code.co_filename):
-                self._note(f"it {_EFFECTS[id(argument)]}{here()}")
+    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if frame.f_code not in self._codes:
+            self._quietly(self._enter_code, frame)
+
+    def _noting(self, effect: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(1)
+            is_models = self.sees_this_thread and is_models_code(caller.f_code.co_filename)
+            if is_models and not _is_importing(caller):
+                self._note(f"it {effect}{here()}")
+            return function(*args, **kwargs)
+
+        return noted
 
     def _quietly(self, function: Callable[..., None], *args: Any) -> None:
         """Our own reads are not the model's."""
@@ -364,9 +386,11 @@ class Watch:
             name = frame.f_locals["key"]
             self._add(("$", name), Cell(f"${name}", self.scope, name, probe=os.environ.get))
             return
-        self._codes.add(code)
         # What an import runs is no part of forward.
-        if not is_models_code(code.co_filename) or _is_importing(frame):
+        if is_models_code(code.co_filename) and _is_importing(frame):
+            return
+        self._codes.add(code)
+        if not is_models_code(code.co_filename):
             return
         for name in code.co_names:
             if name in frame.f_globals or name not in frame.f_builtins:
@@ -390,8 +414,11 @@ class Watch:
             self._patches.enter_context(patched(kind, method, spy))
 
     def _spy(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        labels, settled = self._labels, self._settled
+
         def spy(owner: Any, name: str, *value: Any) -> Any:
-            if self._thread == threading.get_ident() and id(owner) in self._labels:
+            key = id(owner), name
+            if key not in settled and key[0] in labels and self._thread == get_ident():
                 self.pause()
                 try:
                     self.touch(owner, name)
@@ -410,13 +437,6 @@ def _is_importing(frame: types.FrameType | None) -> bool:
     return False
 
 
-def _restore_profiler(profiler: Any) -> None:
-    if hasattr(profiler, "enable"):  # cProfile's is no function
-        profiler.enable()
-    else:
-        sys.setprofile(profiler)
-
-
 def _itself(value: Any) -> Any:
     return value
 
@@ -430,13 +450,6 @@ def _dict_of(kind: type) -> dict[str, Any]:
     """The dict behind the class's read-only view, which is several times faster to read."""
     table: dict[str, Any] = gc.get_referents(vars(kind))[0]
     return table
-
-
-def _contents_of(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
 
 
 def _set_entry(table: dict[Any, Any], key: Any, value: Any) -> None:

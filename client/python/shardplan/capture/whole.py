@@ -21,6 +21,7 @@ from shardplan.errors import InputError
 from shardplan.graph import set_meta
 from shardplan.lending import Lender, LendingToOps, lending, values_of, with_marks
 from shardplan.loss_counts import LossCounts
+from shardplan.randomness import unobserved
 from shardplan.summary import OPAQUE_OP
 from shardplan.v1 import graph_pb2
 
@@ -142,7 +143,7 @@ class _TrialLender(Lender):
     def lend(self, stored: torch.Tensor) -> torch.Tensor:
         if id(stored) not in self._subject.state or id(stored) in self.buffers:
             return self.buffers.get(id(stored), stored)
-        with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        with unobserved():
             loan = trial_copy(self._subject, stored, disturbed=self._disturbed)
             if not self._subject.state[id(stored)].is_parameter:
                 self.buffers[id(stored)] = loan

@@ -19,6 +19,12 @@ Kernel = Callable[[Arguments], Any]
 
 # A shard's strides are not those that the export saw, and in a functional graph a copy will do.
 _VIEWS_THAT_NEED_STRIDES = {"aten.view.default", "aten._unsafe_view.default"}
+# Only these have a derivative.
+_IN_PLACE_TWINS = {
+    "aten.copy.default": "aten.copy_.default",
+    "aten.normal_functional.default": "aten.normal_.default",
+    "aten.bernoulli.p": "aten.bernoulli_.float",
+}
 
 
 @dataclass
@@ -126,8 +132,9 @@ def _kernel(name: str, arguments: Arguments) -> Kernel:
     if name == "aten.dropout.default" and arguments["train"] and 0 < arguments["p"] < 1:
         # It saves a mask of bytes on every device; on CPU, dropout's has the input's dtype.
         return lambda given: torch.native_dropout(given["input"], given["p"], True)[0]
-    if name == "aten.copy.default":  # it has no derivative
-        return lambda given: given["self"].clone().copy_(given["src"])
+    if name in _IN_PLACE_TWINS:
+        write = find_op(_IN_PLACE_TWINS[name])
+        return lambda given: write(**given | {"self": given["self"].clone()})
     if name == "aten.view_as.default":
         return lambda given: given["self"].reshape_as(given["other"])
     op = find_op(name)

@@ -222,6 +222,7 @@ class EagerRunner(Lender):
                 offset = int(tensor.storage_offset())
                 self._by_storage[StorageWeakRef(tensor.untyped_storage())] = unit, index, offset
 
+    @lending(None)
     def _pack(self, tensor: torch.Tensor) -> Saved:
         is_dense = tensor.layout == torch.strided and type(tensor) is torch.Tensor
         found = self._by_storage.get(StorageWeakRef(tensor.untyped_storage())) if is_dense else None

@@ -1,0 +1,328 @@
+"""What cannot be traced runs eagerly, with the unsharded model's numbers."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from constructs import LAYERS, Layer, Plain, Stack, round_through, seed_all
+from oracle import assert_same, assert_same_step, opaque_modules, rows, step, twins, whole
+from ranks import device_mesh, on_pair
+from torch import nn
+from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
+
+import shardplan
+
+
+def train_alike(sharded, plain, batches):
+    """The ranks are seeded apart, and must draw what the first does."""
+    for number, x in enumerate(batches):
+        seed_all(number + 100 * dist.get_rank())
+        actual = step(sharded, x)
+        seed_all(number)
+        assert_same(sharded, plain, actual, step(plain, x))
+        for model in (sharded, plain):
+            torch.optim.SGD(model.parameters(), 0.01).step()
+            model.zero_grad()
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@on_pair
+def test_each_construct_trains_and_only_it_is_opaque(mesh, name):
+    for options in ({"baseline": "fsdp"}, {"baseline": "ddp"}, {"random_seed": 5}):
+        model, plain = twins(lambda: Stack([name]))
+        example, *batches = rows(4, 5, 8)
+        sharded = shardplan.parallelize(model, (example,), mesh, **options)
+        train_alike(sharded, plain, batches)
+        eager = {None: [], "module": ["layers.0"], "a": ["layers.0.a"], "function": ["function"]}
+        assert opaque_modules(sharded) == eager[LAYERS[name].eager]
+        if options.get("baseline") == "fsdp":
+            assert any(p.placements == (Shard(0),) for p in sharded.layers[0].parameters())
+
+
+def train_random_stack(seed, shape):
+    choice = random.Random(seed)
+    names = choice.choices(list(LAYERS), k=choice.randint(2, 4))
+    options = {"random_seed": seed + 1, "recompute": choice.choice(["auto", "always"])}
+    if "LayerDrop" in names:  # in a recomputed block it would draw from a seed of its own
+        options["recompute"] = "never"
+    if choice.random() < 0.2:
+        options["opaque"] = [""]
+    model, plain = twins(lambda: Stack(names))
+    example, *batches = rows(4, choice.randint(2, 7), 8)
+    try:
+        sharded = shardplan.parallelize(model, (example,), device_mesh(shape), **options)
+        train_alike(sharded, plain, batches)
+        with torch.no_grad():
+            train_alike(sharded.eval(), plain.eval(), batches[:1])
+    except Exception as error:
+        raise AssertionError(f"{names} under {options}") from error
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_stacks_of_constructs_train_under_random_plans(pair, ranks, seed):
+    if seed % 4:
+        pair.run(train_random_stack, seed, (2,))
+    else:
+        ranks.run(train_random_stack, seed, (2, 2))
+
+
+@on_pair
+def test_only_a_part_that_treats_rows_apart_may_split_them(mesh):
+    for name, splits in [
+        ("StraightThrough", True),
+        ("MixesRowsInBackward", False),
+        ("ClipsByHook", False),
+        ("Experts", False),
+    ]:
+        sharded = shardplan.parallelize(Stack([name]).double(), (rows(6, 8),), mesh)
+        (part,) = sharded.plan.to_dict()["opaque"]
+        assert part["may_split_rows"] == splits, name
+        assert "constructs.py:" in part["reason"]
+
+
+@on_pair
+def test_ranks_may_take_different_paths_through_a_part_that_the_user_splits(mesh):
+    model, plain = twins(lambda: Stack(["Experts"]))
+    example, *batches = rows(6, 2, 8)
+    options = {"opaque": {"layers.*": "rows"}, "pins": {"module": "S0R"}, "baseline": "fsdp"}
+    options["opaque"] = {"layers.0": "rows"}
+    sharded = shardplan.parallelize(model, (example,), mesh, **options)
+    train_alike(sharded, plain, batches)
+
+
+class Shrinks(Layer):
+    def forward(self, x):
+        return self.a(x)[:, :4] if self.b(x).abs().max() > 1e6 else self.a(x)
+
+
+class Caller(Layer):
+    def __init__(self):
+        super().__init__()
+        self.inner = Shrinks()
+
+    def forward(self, x):
+        return self.inner(x).sum(1, keepdim=True) + self.b(x)
+
+
+@on_pair
+def test_a_part_whose_result_changes_its_shape_takes_its_caller_along(mesh):
+    model, plain = twins(lambda: nn.Sequential(Caller(), Plain()))
+    sharded = shardplan.parallelize(model, (rows(4, 8),), mesh, baseline="fsdp")
+    assert opaque_modules(sharded) == ["0.inner"]
+    assert_same_step(sharded, plain, rows(4, 8) * 1e8)
+    assert opaque_modules(sharded) == ["0"]
+
+
+class Router(Layer):
+    def forward(self, x):
+        gates = self.a(x).softmax(1)
+        self.balance = gates.mean(0).square().sum()
+        return gates.detach() * x
+
+
+class AddsBalance(Layer):
+    def __init__(self):
+        super().__init__()
+        self.router = Router()
+
+    def forward(self, x):
+        return self.router(self.a(x)) + self.router.balance
+
+
+@on_pair
+def test_a_loss_left_in_an_attribute_gives_its_gradient(mesh):
+    for seed in (1, 2, 3):
+        model, plain = twins(lambda: nn.Sequential(Plain(), Router(), Plain()))
+        x = rows(4, 8)
+        sharded = shardplan.parallelize(model, (x,), mesh, random_seed=seed)
+        for net, router in ((plain, plain[1]), (sharded, getattr(sharded, "1"))):
+            (whole(net(x)).sum() + router.balance).backward()
+        assert_same(sharded, plain)
+    model, plain = twins(lambda: nn.Sequential(AddsBalance(), Plain()))
+    sharded = shardplan.parallelize(model, (x,), mesh)
+    assert_same_step(sharded, plain, rows(4, 8))
+    assert opaque_modules(sharded) == ["0"]
+
+
+@on_pair
+def test_a_hook_on_one_rank_sees_each_call_and_no_trial(mesh):
+    model, plain = twins(lambda: Stack(["Plain"]))
+    seen, x = [], rows(4, 8)
+    if dist.get_rank() == 0:
+        handle = model.layers[0].register_forward_hook(lambda _, __, output: seen.append(output))
+    sharded = shardplan.parallelize(model, (x,), mesh, baseline="fsdp")
+    assert not seen
+    assert_same_step(sharded, plain, x)
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(seen, [plain.layers[0](plain.first(x))])
+        handle.remove()
+        with pytest.raises(shardplan.InputError, match=r"a hook of layers\.0 .* rank 1 went on"):
+            sharded(x)
+    else:
+        sharded._caller.board.call += 1
+        sharded._caller.board.go_on()
+        sharded._caller.board._store.set("2/1", sharded._caller.board._store.get("1/1"))
+    dist.barrier()
+
+
+class Deep(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(12)
+        )
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        x = self.blocks[0](x)
+        for block in self.blocks[1:]:
+            if x.abs().max() > 0:
+                x = (
+                    block(x)
+                    if self.reentrant is None
+                    else checkpoint(block, x, use_reentrant=self.reentrant)
+                )
+        return x.square().mean()
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False])
+@on_pair
+def test_a_whole_eager_model_is_sharded_and_gathered_block_by_block(mesh, reentrant):
+    import measures
+
+    model, plain = twins(lambda: Deep(reentrant))
+    with pytest.warns(UserWarning, match="every rank runs the whole batch"):
+        sharded = shardplan.parallelize(model, (rows(2, 128),), mesh)
+    assert opaque_modules(sharded) == [""]
+    assert {p.placements for p in sharded.parameters()} == {(Shard(0),)}
+    assert_same_step(sharded, plain, rows(2, 128))
+    sharded.zero_grad()
+    size = sum(p.nbytes for p in plain.parameters())
+    # Half of the weights, gradients, AdamW's two moments, and a few whole blocks.
+    assert measures.peak_bytes(sharded, {"x": rows(2, 128)}) < size * (4 / 2 + 5 / 12)
+
+
+class NoisyGradient(Layer):
+    def forward(self, x):
+        h = self.a(x)
+        h.register_hook(lambda grad: grad + torch.randn(8))
+        return self.b(h).sum()
+
+
+@on_pair
+def test_replicas_draw_alike_in_backward(mesh):
+    x = rows(4, 8)
+    sharded = shardplan.parallelize(
+        NoisyGradient().double(), (x,), mesh, pins={"*.weight": "RR", "x": "RR"}
+    )
+    torch.manual_seed(dist.get_rank())
+    sharded(x).backward()
+    grads = [None, None]
+    dist.all_gather_object(grads, sharded.a.weight.grad.to_local())
+    torch.testing.assert_close(*grads)
+
+
+class CastsItsHead(Layer):
+    def forward(self, x):
+        self.b = self.b.to(torch.float64)
+        return self.b(self.a(x).double())
+
+
+@on_pair
+def test_forward_may_cast_a_submodule(mesh):
+    model, plain = twins(lambda: nn.Sequential(CastsItsHead(), Plain()))
+    sharded = shardplan.parallelize(model, (rows(4, 8),), mesh, baseline="fsdp")
+    train_alike(sharded, plain, rows(2, 4, 8))
+    for net in (model, plain):
+        net[0].float()
+    x = torch.randn(4, 8)
+    sharded = shardplan.parallelize(plain, (x,), mesh, baseline="fsdp")
+    reference = copy.deepcopy(plain)
+    step(sharded, x), step(reference, x)
+    torch.testing.assert_close(
+        whole(getattr(sharded, "0").b.weight.grad).double(),
+        reference[0].b.weight.grad,
+        rtol=1e-5,
+        atol=1e-6,
+    )
+
+
+@on_pair
+def test_check_and_compile_take_a_model_with_parts(mesh):
+    model, plain = twins(lambda: Stack(["StraightThrough", "Counts", "Experts"]))
+    x = rows(4, 8)
+    assert shardplan.check(model, (x,), mesh, random_seed=2) < 1e-9
+    sharded = shardplan.parallelize(model, (x,), mesh)
+    compiled = torch.compile(sharded, backend="aot_eager")
+    for _ in range(2):
+        assert_same(sharded, plain, step(compiled, x), step(plain, x))
+
+
+@on_pair
+def test_a_plan_from_an_export_is_refused_for_a_model_with_parts(mesh):
+    model, x = Stack(["StraightThrough"]).double(), rows(4, 8)
+    from_export = shardplan.plan(torch.export.export(model, (x,)), mesh=2)
+    with pytest.raises(shardplan.InputError, match=r"loses a part .*_RoundThrough"):
+        shardplan.parallelize(model, (x,), mesh, plan=from_export)
+    assert shardplan.check(model, (x,), mesh, plan=shardplan.plan(model, (x,), 2)) < 1e-9
+
+
+class Fails(Layer):
+    def forward(self, x):
+        if self.broken:
+            raise KeyError("no such head")
+        return round_through(self.a(x), 4)
+
+
+@on_pair
+def test_an_error_on_one_rank_while_planning_is_raised_on_all(mesh):
+    model = Fails().double()
+    model.broken = dist.get_rank() == 1
+    with pytest.raises(shardplan.InputError, match=r"also unsharded: KeyError.*test_opaque\.py:"):
+        shardplan.parallelize(model, (rows(4, 8),), mesh)
+    with pytest.raises(shardplan.InputError, match="unknown option"):
+        shardplan.parallelize(
+            Plain(), (torch.randn(4, 8),), mesh, **{"recompte": 1} if model.broken else {}
+        )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardplan.daemon.call", lambda *_: 1 / 0)
+        with pytest.raises(shardplan.ShardplanError, match="ZeroDivisionError"):
+            shardplan.parallelize(Plain(), (torch.randn(4, 8),), mesh)
+
+
+WRITES = {
+    "copy_": lambda y, h: y[:, 2:].copy_(h[:1, 2:]),
+    "zero_": lambda y, h: y[1:].zero_(),
+    "fill_": lambda y, h: (y[:, 0].fill_(2), y[:, 1].fill_(h.sum())),
+    "uniform_": lambda y, h: y[0].uniform_(1, 1),
+    "normal_": lambda y, h: y[0].normal_(1, 0),
+    "bernoulli_": lambda y, h: y[0].bernoulli_(1),
+    "exponential_": lambda y, h: y[0].exponential_().mul_(0),
+    "random_": lambda y, h: y[0].random_(1),
+    "masked_fill_": lambda y, h: y.masked_fill_(h > 0, h.mean()),
+    "index_put_": lambda y, h: y.index_put_((torch.tensor([0, 2]),), h[:2]),
+    "fill_diagonal_": lambda y, h: y.fill_diagonal_(1),
+    "out": lambda y, h: y.mul_(torch.add(h.detach(), 1, out=torch.empty_like(y))),
+    "transpose_": lambda y, h: y.transpose_(0, 1).cumsum_(0).t_(),
+    "foreach": lambda y, h: torch._foreach_add_([y], [h]),
+    "unseen": lambda y, h: y.data.clamp_(0, 1),
+    "unfold": lambda y, h: y.unfold(1, 2, 4).add_(1),
+}
+
+
+class Writes(Layer):
+    def forward(self, x, name):
+        y = self.a(x)
+        WRITES[name](y, self.b(x))
+        return y * x
+
+
+@on_pair
+def test_every_kind_of_write_has_the_unsharded_gradient(mesh):
+    for name in WRITES:
+        model, plain = twins(Writes)
+        sharded = shardplan.parallelize(model, (rows(4, 8), name), mesh, random_seed=1)
+        assert_same_step(sharded, plain, rows(4, 8), name)
