@@ -132,7 +132,7 @@ class Board:
         self.call = 0
         self._ranks, self._own = _ranks(mesh), str(dist.get_rank())
         name = f"shardplan/{broadcast_object(mesh, os.urandom(8).hex())}"
-        self._store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        self._store: Any = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
         self._notice = _Notice(self._store, self._own, "0 runs")
         self._notice.post()
         gather_objects(mesh, None)
@@ -177,7 +177,7 @@ class Board:
         ours, theirs = (posts[self._ranks.index(r)].split(b"\0") for r in (self._ranks[0], rank))
         differing = (name for name, a, b in zip(labels(), ours, theirs, strict=False) if a != b)
         raise InputError(
-            f"'{next(differing, 'the batch')}' differs between rank {self._ranks[0]} and rank {rank}, "
-            "but a plain argument is the whole batch, the same on every rank. To give each rank its "
-            'own rows, pass batch="local" to parallelize'
+            f"'{next(differing, 'the batch')}' differs between rank {self._ranks[0]} and rank "
+            f"{rank}, but a plain argument is the whole batch, the same on every rank. To give "
+            'each rank its own rows, pass batch="local" to parallelize'
         )

@@ -94,7 +94,7 @@ class Caller:
             self.variants.held.flush()
             return self.run_eagerly(runner, call)
         tensors = self.run_plan(variant, runner, [fetch() for fetch in execution.fetchers], call)
-        if variant.has_parts and (cell := variant.capture.guard.broken()) is not None:
+        if variant.capture.parts and (cell := variant.capture.guard.broken()) is not None:
             raise ShardplanError(
                 f"{cell.label} changed during the call, in a part that runs eagerly, but the plan "
                 "has its old value. Name a module that holds both uses in opaque="

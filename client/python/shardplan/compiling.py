@@ -54,7 +54,7 @@ class Compilation:
         self._compiled: list[_Compiled] = []
 
     def forward(self, module: Any, args: Any, kwargs: Any) -> Any:
-        number, leaves = -1, []
+        number = -1
         if not self._is_local:
             leaves, form = self._caller.signature.flatten(args, kwargs, strict=True)
             # Dynamo compiles again when one of these changes.

@@ -170,7 +170,9 @@ class _Copier:
             made = types.MethodType(*map(self.translate, (value.__func__, value.__self__)))
         elif type(value) is functools.partial:
             keywords = {name: self.translate(item) for name, item in value.keywords.items()}
-            made = functools.partial(*map(self.translate, (value.func, *value.args)), **keywords)
+            made = functools.partial(
+                self.translate(value.func), *map(self.translate, value.args), **keywords
+            )
             vars(made).update({k: self.translate(v) for k, v in vars(value).items()})
         elif isinstance(value, types.FunctionType):
             made = self._rebuild_function(value)

@@ -149,10 +149,10 @@ def _initialise(lineage: list[nn.Module], depth: int) -> bool:
         return True
     configs: Any = next((m.peft_config for m in lineage if hasattr(m, "peft_config")), {})
     for adapter in member.r:
-        method = configs[adapter].init_lora_weights if adapter in configs else None
-        if method not in (True, False, "gaussian"):
+        scheme = configs[adapter].init_lora_weights if adapter in configs else None
+        if scheme not in (True, False, "gaussian"):
             return False
-        member.reset_lora_parameters(adapter, method)
+        member.reset_lora_parameters(adapter, scheme)
     return True
 
 

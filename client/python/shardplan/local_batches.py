@@ -107,7 +107,8 @@ class LocalBatches:
         if obstacle := _obstacle(headers, names):
             return LocalCall(leaves=leaves, dynamic={}, obstacle=obstacle, **about)
         has_rows = tuple(mark is None for mark in prints)
-        joined, dynamic, problem = list(leaves), {}, ""
+        joined, problem = list(leaves), ""
+        dynamic: dict[tuple[int, int], Dimension] = {}
         for place in itertools.compress(range(len(leaves)), has_rows):
             shapes: list[Any] = [header.shapes[place] for header in headers]
             dynamic |= self._dimensions(place, names[place], shapes)
@@ -143,18 +144,17 @@ class LocalBatches:
         if len({shape[1:] for shape in shapes}) == 1:
             return tensor, ""
         key = next((key for key in reversed(path) if key in self._pad_values), None)
-        sizes = " and ".join(
-            str(list(shape[1:])) for shape in dict.fromkeys(s[:0] + (0, *s[1:]) for s in shapes)
-        )
         problem = ""
+        has_mask = any(name.endswith("attention_mask") for name in names)
+        sees_padding = self._looks_ahead and not has_mask
         if key is None:
+            sizes = " and ".join(dict.fromkeys(str(list(shape[1:])) for shape in shapes))
             problem = (
                 f"the rows of '{path[0]}' have the shapes {sizes} on different ranks. Say what to "
                 f'pad them with, as in pad_values={{"{path[0]}": 0}}'
             )
-        elif key == "input_ids" and key not in self._given_pads and self._looks_ahead:
-            if not any(name.endswith("attention_mask") for name in names):
-                problem = "'input_ids' has other lengths on other ranks; pass an attention_mask, so that it can be padded"
+        elif key == "input_ids" and key not in self._given_pads and sees_padding:
+            problem = "'input_ids' has other lengths on other ranks; pass an attention_mask too"
         longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
         widths = [
             n

@@ -4,6 +4,7 @@ whose numbers would change if the ranks' rows were joined."""
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from shardplan.capture import Capture
 from shardplan.capture.probe import resized
 from shardplan.capture.sizes import Shapes
+from shardplan.capture.subject import Example
 from shardplan.capture.tape import Node, TensorType, Value
 from shardplan.capture.tracer import Trace, trace
 from shardplan.local_batches import LocalCall
@@ -56,42 +58,42 @@ def cuts_of(made: Capture, call: LocalCall) -> list[Cut]:
     total = sum(call.counts)
     joined = _result_shapes(made, call, call.shapes)
     longer = _result_shapes(made, call, _with_rows(call, call.shapes, total + 1))
-    unpadded = {
-        own: _result_shapes(made, call, _with_rows(call, own, total)) for own in call.own_shapes
-    }
     # Rows against rows, as in a contrastive loss, are of no use to a loss outside the model.
     most_row_dims = 2 if () in joined else 1
-    cuts = []
-    for index, (shape, grown) in enumerate(zip(joined, longer, strict=True)):
-        dims = [dim for dim, (n, m) in enumerate(zip(shape, grown, strict=False)) if n != m]
-        step = grown[dims[0]] - shape[dims[0]] if dims else 0
-        if (
-            len(shape) != len(grown)
-            or len(dims) > most_row_dims
-            or (dims and shape[dims[0]] != step * total)
-        ):
-            raise Unjoinable(f"result {index} is not laid out row by row")
-        if step > 1 and (
-            dims != [0] or not _is_flattened_by_rows(made.trace.tape.results[index], total)
-        ):
-            raise Unjoinable(f"result {index} is not laid out row by row")
-        for own, shapes in unpadded.items():
-            most = max(
-                a - b
-                for x, y in zip(call.shapes, _with_rows(call, own, total), strict=True)
-                for a, b in zip(x or (), y or (), strict=True)
-            )
-            padding = [n - m for n, m in zip(shape, shapes[index], strict=False)]
-            if (
-                len(shapes[index]) != len(shape)
-                or not all(0 <= n <= most for n in padding)
-                or (dims and padding[dims[0]])
-            ):
-                raise Unjoinable(f"padding could not be cut out of result {index}")
-        cuts.append(
-            Cut(dims[0] if dims else None, step, {own: s[index] for own, s in unpadded.items()})
-        )
+    results = zip(made.trace.tape.results, joined, longer, strict=False)
+    cuts = [_row_cut(*result, total, most_row_dims) for result in results]
+    for own in call.own_shapes:
+        shapes = _with_rows(call, own, total)
+        pairs = zip(call.shapes, shapes, strict=True)
+        most = max(n for padded, bare in pairs for n in _differences(padded or (), bare or ()))
+        for cut, shape, bare in zip(cuts, joined, _result_shapes(made, call, shapes), strict=True):
+            padding = _differences(shape, bare)
+            is_in_rows = cut.row_dim is not None and padding[cut.row_dim]
+            if is_in_rows or not all(0 <= n <= most for n in padding):
+                raise Unjoinable("padding could not be cut out of a result")
+            cut.unpadded[own] = bare
     return cuts
+
+
+def _row_cut(
+    value: Value, shape: Sequence[int], grown: Sequence[int], rows: int, most_row_dims: int
+) -> Cut:
+    """`grown` is its shape with one more row."""
+    steps = _differences(grown, shape)
+    dims = [dim for dim, step in enumerate(steps) if step]
+    if not dims:
+        return Cut(None, 0, {})
+    per_row = steps[dims[0]]
+    is_in_order = per_row == 1 or (dims == [0] and _is_flattened_by_rows(value, rows))
+    if len(dims) > most_row_dims or shape[dims[0]] != per_row * rows or not is_in_order:
+        raise Unjoinable(f"its result '{value.name}' is not laid out row by row")
+    return Cut(dims[0], per_row, {})
+
+
+def _differences(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    if len(first) != len(second):
+        raise Unjoinable("the number of a result's dimensions varies")
+    return [a - b for a, b in zip(first, second, strict=True)]
 
 
 def _with_rows(call: LocalCall, shapes: Shapes, rows: int) -> Shapes:
@@ -119,17 +121,17 @@ def _result_shapes(made: Capture, call: LocalCall, shapes: Shapes) -> list[tuple
     return [tuple(map(evaluate, kind.shape)) for kind in kinds]
 
 
-def _example_at(made: Capture, call: LocalCall, shapes: Shapes) -> Any:
-    leaves, values = [], []
-    for leaf, own, shape in zip(made.example.leaves, call.own_leaves, shapes, strict=True):
-        is_tensor = isinstance(leaf, TensorType) and shape is not None
-        leaves.append(TensorType.dense(shape or (), leaf.dtype, leaf.device) if is_tensor else leaf)
-        known = made.example.values[len(values)] if made.example.values else own
-        is_known = (
-            is_tensor and known is not None and known.numel() and not known.is_floating_point()
-        )
-        values.append(resized(known, shape or ()) if is_known else None)
-    return dataclasses.replace(made.example, leaves=leaves, values=values, dynamic={})
+def _example_at(made: Capture, call: LocalCall, shapes: Shapes) -> Example:
+    """Integers keep likely values, since forward may read them."""
+    example = made.example
+    leaves, values = list(example.leaves), list(example.values or call.own_leaves)
+    for place, (leaf, known, shape) in enumerate(zip(leaves, values, shapes, strict=True)):
+        values[place] = None
+        if shape is not None:
+            leaves[place] = TensorType.dense(shape, leaf.dtype, leaf.device)
+            if known is not None and known.numel() and not known.is_floating_point():
+                values[place] = resized(known, shape)
+    return dataclasses.replace(example, leaves=leaves, values=values, dynamic={})
 
 
 def _is_flattened_by_rows(value: Value, rows: int) -> bool:

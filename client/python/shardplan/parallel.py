@@ -59,44 +59,40 @@ def parallelize(
 ) -> ParallelModule:
     """Returns the model sharded over `mesh`; `model` itself is left as it is. All ranks of the mesh
     call this together, with the same arguments. See docs/launcher.md."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model must be an nn.Module, not {type(model).__name__}")
     if not isinstance(mesh, DeviceMesh):
         raise InputError(f"mesh must be a DeviceMesh from init_device_mesh, not {mesh!r}")
-    if batch not in ("global", "local"):
-        raise InputError(f'batch must be "global" or "local", not {batch!r}')
-    args, kwargs, local = as_arguments(args), dict(kwargs or {}), batch == "local"
-    pads = check_pad_values(pad_values, local)
-    mover = open_transport(transport, mesh, options.get("server"))
-    signature = Signature(model, args, kwargs)
-    leaves, form = signature.flatten(args, kwargs, strict=True)
-    request, given, given_for_eval, model_copy, opacity, dynamic = together(
-        mesh,
-        lambda: (
-            plan_request(mesh.shape, memory, pins, {"cluster": _cluster_of(mesh), **options}),
-            load_plan(plan),
-            load_plan(eval_plan),
-            ModelCopy(model, mesh),
-            declared_opacity(model, options.get("opaque"), local=local),
-            declared_dimensions(signature, model, leaves, form, dynamic_shapes),
-        ),
-    )
-    if given is not None:
-        request.options.CopyFrom(given.message.options)
-        request.cluster.CopyFrom(given.message.cluster)
-        dynamic = dynamic or planned_dimensions(given.message)
-    planner = Planner(mesh, request, options.get("server"), model_copy.subject)
-    variants = Variants(planner, mover, opacity)
-    variants.eval_plan, variants.dynamic_shapes = given_for_eval, dynamic_shapes
-    names, caller = signature.names(form), Caller(variants, signature, Board(mesh))
-    if local:
-        varying = [(names[place], dim) for place, dim in dynamic]
-        caller = LocalCaller(
-            variants, signature, caller.board, LocalBatches(model, signature, mover, pads, varying)
-        )
-    caller.dynamic, caller.whole_batches = dynamic, WholeBatches(names, leaves, form, dynamic)
-    with torch.inference_mode(False), torch.set_grad_enabled(not request.options.inference):
-        unset = _start(caller, model_copy, args, kwargs, given)
+    server, local = options.get("server"), batch == "local"
+    mover, board = open_transport(transport, mesh, server), Board(mesh)
+
+    def prepare() -> tuple[Caller, ModelCopy, Plan | None]:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model must be an nn.Module, not {type(model).__name__}")
+        if batch not in ("global", "local"):
+            raise InputError(f'batch must be "global" or "local", not {batch!r}')
+        request = plan_request(mesh.shape, memory, pins, {"cluster": _cluster_of(mesh), **options})
+        signature, given = Signature(model, as_arguments(args), kwargs or {}), load_plan(plan)
+        leaves, form = signature.flatten(as_arguments(args), kwargs or {}, strict=True)
+        dynamic = declared_dimensions(signature, model, leaves, form, dynamic_shapes)
+        if given is not None:
+            request.options.CopyFrom(given.message.options)
+            request.cluster.CopyFrom(given.message.cluster)
+            dynamic = dynamic or planned_dimensions(given.message)
+        model_copy, names = ModelCopy(model, mesh), signature.names(form)
+        opacity = declared_opacity(model, options.get("opaque"), local=local)
+        variants = Variants(Planner(mesh, request, server, model_copy.subject), mover, opacity)
+        variants.eval_plan, variants.dynamic_shapes = load_plan(eval_plan), dynamic_shapes
+        caller, pads = Caller(variants, signature, board), check_pad_values(pad_values, local)
+        if local:
+            varying = [(names[place], dim) for place, dim in dynamic]
+            batches = LocalBatches(model, signature, mover, pads, varying)
+            caller = LocalCaller(variants, signature, board, batches)
+        caller.dynamic, caller.whole_batches = dynamic, WholeBatches(names, leaves, form, dynamic)
+        return caller, model_copy, given
+
+    caller, model_copy, given = together(mesh, prepare)
+    trains = not caller.variants.planner.request.options.inference
+    with torch.inference_mode(False), torch.set_grad_enabled(trains):
+        unset = _start(caller, model_copy, as_arguments(args), kwargs or {}, given)
     return ParallelModule(caller, unset, _hooks_of(model, model_copy.subject.model))
 
 

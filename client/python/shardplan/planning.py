@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -18,12 +19,11 @@ from torch.export import ExportedProgram
 from shardplan.agreement import of_all_ranks, on_first_rank, require_same, together
 from shardplan.capture import Capture, capture, set_aside
 from shardplan.capture.failures import Untraceable
-from shardplan.capture.message import digest_of
-from shardplan.capture.part import Part
+from shardplan.capture.message import digest_of, literal_digest
+from shardplan.capture.part import Opacity, Part
 from shardplan.capture.sizes import Dynamic, Shapes
 from shardplan.capture.subject import Example, Subject
 from shardplan.capture.tape import TensorType, memory_order
-from shardplan.capture.tracer import Opacity
 from shardplan.errors import InputError, ShardplanError
 from shardplan.export import export_without_values
 from shardplan.graph import graph_message
@@ -113,7 +113,8 @@ def declared_opacity(model: nn.Module, opaque: Opaque | None, *, local: bool) ->
             'opaque must list module paths, or be a dict such as {"*.experts": "rows"}'
         )
     words = dict(opaque) if isinstance(opaque, Mapping) else dict.fromkeys(opaque or (), "auto")
-    paths, declared = [path for path, _ in model.named_modules()], {}
+    paths = [path for path, _ in model.named_modules()]
+    declared: dict[str, str] = {}
     for glob, word in words.items():
         if word not in ("auto", "rows", "whole"):
             raise InputError(f'opaque: {glob!r} has {word!r}; use "auto", "rows" or "whole"')
@@ -125,9 +126,7 @@ def declared_opacity(model: nn.Module, opaque: Opaque | None, *, local: bool) ->
 
 
 def _module_parts(made: Capture) -> dict[str, Part]:
-    nodes = made.trace.tape.nodes if made.trace else []
-    parts = [node.op for node in nodes if isinstance(node.op, Part) and node.op.is_module]
-    return {made.subject.paths[id(part.scope[-1])]: part for part in parts}
+    return {made.subject.paths[id(part.scope[-1])]: part for part in made.parts if part.is_module}
 
 
 class Planner:
@@ -148,9 +147,10 @@ class Planner:
         """What is opaque on one rank, as for a hook that only it has, is so on all."""
         earlier = None
         while True:
-            made = together(
-                self.mesh, lambda: capture(self.subject, example, opacity, is_first=self.is_first)
-            )  # noqa: B023
+            work = functools.partial(
+                capture, self.subject, example, opacity, is_first=self.is_first
+            )
+            made = together(self.mesh, work)
             parts = _module_parts(made)
             reasons = (
                 {"": made.whole.reason} if made.whole else {p: x.reason for p, x in parts.items()}
@@ -219,6 +219,9 @@ class Planner:
         ranks = torch.Size(request.mesh).numel()
         if made.whole and made.whole.units and ranks > 1 and not request.options.random_seed:
             request.options.baseline = "ddp" if request.options.baseline == "ddp" else "fsdp"
+        # A loop over slices can run neither.
+        if made.trace and (made.trace.tape.data_sizes or made.parts):
+            request.options.no_chunks = True
         question = digest_of(request.SerializeToString(deterministic=True))
         require_same(self.mesh, model_or_arguments=_identity(made, shapes), options=question)
 
@@ -273,14 +276,12 @@ class Planner:
         self, given: Plan, made: Capture, dynamic_shapes: Any
     ) -> dict[str, torch.Tensor]:
         message = given.message
-        parts = (
-            [n.op for n in made.trace.tape.nodes if isinstance(n.op, Part)] if made.trace else []
-        )
+        parts = made.parts
         if made.trace is None or parts:
             what = f"{parts[0].label}: {parts[0].reason}" if parts else made.opacity.reasons[""]
             raise InputError(
-                f"the plan was made from an export, which loses a part of this model ({what}). Make "
-                "it with shardplan.plan(model)"
+                f"the plan was made from an export, which loses a part of this model ({what}). "
+                "Make it with shardplan.plan(model)"
             )
         tensors = sum(output.tensor >= 0 for output in message.outputs)
         if (len(message.inputs), tensors) != (
@@ -332,7 +333,8 @@ def _identity(made: Capture, shapes: Shapes) -> str:
     ]
     dtypes = [leaf.dtype for leaf in made.example.leaves if isinstance(leaf, TensorType)]
     arguments = (shapes, dtypes, made.example.requires_grad) if made.trace else None
-    return digest_of((made.digests, state, arguments))
+    literals = made.trace and literal_digest(made.trace.tape)
+    return digest_of((made.digests, state, arguments, literals))
 
 
 def sharded_layouts(

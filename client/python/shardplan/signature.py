@@ -98,11 +98,11 @@ def declared_dimensions(
 def _spread_rest(signature: Signature, entries: list[Any], count: int) -> list[Any]:
     """torch.export takes all of *args as one entry."""
     named = len(signature._names)
-    is_nested = count > named and len(entries) > named and isinstance(entries[named], tuple | list)
-    if is_nested and len(entries[named]) == count - named:
-        if all(isinstance(entry, Mapping | tuple | list | None) for entry in entries[named]):
-            return [*entries[:named], *entries[named], *entries[named + 1 :]]
-    return entries
+    rest = entries[named] if count > named and len(entries) > named else None
+    if not isinstance(rest, tuple | list) or len(rest) != count - named:
+        return entries
+    is_nested = all(isinstance(entry, Mapping | tuple | list | None) for entry in rest)
+    return [*entries[:named], *rest, *entries[named + 1 :]] if is_nested else entries
 
 
 def _dimensions(
@@ -186,7 +186,7 @@ class WholeBatches:
             sizes = ", ".join(a.name if a else str(n) for a, n in zip(declared, shape, strict=True))
             raise InputError(
                 f"input '{name}' has shape {list(leaf.shape)}, but the plan is for [{sizes}]. Pad "
-                "the batch to that shape, or pass dynamic_shapes= to parallelize for sizes that vary"
+                "the batch to that shape, or pass dynamic_shapes= for sizes that vary"
             )
         for dim, (about, size) in enumerate(zip(declared, leaf.shape, strict=True)):
             if about and about.most is not None and size > about.most:

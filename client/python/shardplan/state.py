@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -79,13 +79,13 @@ class ModelCopy:
         _refuse_what_cannot_be_sharded(state)
         homes = [t.device for t in state.values() if not t.is_meta] or [torch.device("cpu")]
         device = homes[0] if mesh is None else local_device(mesh)
-        self._original, self._stand_ins = model, {}
+        self._original = model
+        self._stand_ins: dict[int, torch.Tensor] = {}
 
         def stand_in(tensor: torch.Tensor) -> torch.Tensor:
             made = stored_as(tensor, tensor, Layout.whole(tensor.dim()), mesh)
             return self._stand_ins.setdefault(id(tensor), made)
 
-        self._stand_ins: dict[int, torch.Tensor]
         copy = copy_model(model, stand_in, device=device)
         self._attributes = copy.attributes
         self.subject = Subject(
@@ -189,7 +189,7 @@ def carry_hooks(source: torch.Tensor, stored: torch.Tensor, transport: Transport
 
 
 def _on_whole_gradient(
-    hooks: dict[int, Callable[..., Any]], key: int, transport: Transport, grad: torch.Tensor | None
+    hooks: Any, key: int, transport: Transport, grad: torch.Tensor | None
 ) -> torch.Tensor | None:
     """The hook was written for the unsharded parameter, and its handle may have removed it."""
     if grad is None or key not in hooks:

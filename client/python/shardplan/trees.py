@@ -78,7 +78,8 @@ def same_constant(first: Any, second: Any) -> bool:
 
 def blank_like(kind: type) -> Any:
     """An empty instance of a class or of a kind of dict, made without its constructor."""
-    for base in (OrderedDict, defaultdict, dict, list, types.SimpleNamespace):
+    bases: tuple[Any, ...] = (OrderedDict, defaultdict, dict, list, types.SimpleNamespace)
+    for base in bases:
         if issubclass(kind, base):
             return base.__new__(kind)
     return object.__new__(kind)

@@ -18,11 +18,10 @@ from torch.distributed.tensor import DTensor
 from shardplan import trees
 from shardplan.capture import Capture, set_aside
 from shardplan.capture.failures import Scope, Untraceable
-from shardplan.capture.part import Autocast, Part
+from shardplan.capture.part import Autocast, Opacity, Part
 from shardplan.capture.sizes import Dynamic, Shapes
 from shardplan.capture.subject import Subject, shapes_of
 from shardplan.capture.tape import Source, TensorType, memory_order
-from shardplan.capture.tracer import Opacity
 from shardplan.errors import InputError
 from shardplan.layout import Layout
 from shardplan.planning import (
@@ -97,7 +96,6 @@ class Variant:
         self.executions: list[Execution] = []
         self.by_shapes: dict[Shapes, Execution] = {}
         nodes = made.trace.tape.nodes if made.trace else []
-        self.has_parts = any(isinstance(node.op, Part) for node in nodes)
         # Whether reshape copies, and so what a write reaches, depends on strides.
         self._writes = any(v and v.storage.is_written for node in nodes for v in node.results)
 
@@ -105,7 +103,7 @@ class Variant:
         if surroundings(self.capture.subject.device.type) != self.surroundings:
             return Miss("the grad mode, autocast or the default dtype has changed")
         cell = self.capture.guard.broken()
-        return cell and Miss(f"{cell.label} has changed", cell.label, cell.scope)
+        return None if cell is None else Miss(f"{cell.label} has changed", cell.label, cell.scope)
 
     def call_miss(self, call: Call) -> Miss | None:
         example, trace = self.capture.example, self.capture.trace
@@ -277,20 +275,15 @@ class Variants:
 
     def _prepare(self, made: Capture, plan: Plan) -> Execution:
         subject, transport = made.subject, self.transport
-        if made.trace is None:
-            assert made.whole is not None
-            eager = [subject.model]
-        else:
-            parts = (node.op for node in made.trace.tape.nodes if isinstance(node.op, Part))
-            eager = [part.scope[-1] for part in parts if part.is_module]
+        eager = [subject.model] if made.whole else [p.scope[-1] for p in made.parts if p.is_module]
         for held in (held for module in eager for held in subject.state_under(module)):
             if not held.is_parameter:
                 make_whole(held.tensor, transport)
         if made.trace is None:
+            assert made.whole is not None
             local = self.opacity.has_local_batches
-            return Execution(
-                plan, EagerRunner(plan.message, transport, subject, made.whole, averages=local), []
-            )  # type: ignore[arg-type]
+            whole = EagerRunner(plan.message, transport, subject, made.whole, averages=local)
+            return Execution(plan, whole, [])
         runner = Runner(plan.message, transport, made.trace, self.held)
         fetchers = _fetchers(made)
         for target, value in self._constants.get(plan, {}).items():
@@ -389,8 +382,8 @@ def _warn_if_whole(made: Capture, declared: Opacity, ranks: int) -> None:
         return
     if not made.whole.habits.runs_apart:
         warnings.warn(
-            f"shardplan: every rank runs the whole batch eagerly, since {made.whole.reason}. To run "
-            'each rank\'s own rows, as FSDP does, pass batch="local" and opaque={"": "rows"}',
+            f"shardplan: every rank runs the whole batch eagerly, since {made.whole.reason}. To "
+            'run each rank\'s own rows, as FSDP does, pass batch="local" and opaque={"": "rows"}',
             stacklevel=2,
         )
     elif "" in made.opacity.declared:

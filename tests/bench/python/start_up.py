@@ -6,9 +6,11 @@ Run it twice: the second launch finds the plan in the daemon's cache.
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +18,7 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 
 from shardplan import parallelize
+from shardplan.variants import Variant, Variants
 
 
 def llama(layers):
@@ -38,6 +41,21 @@ def timed(work):
     return result, time.perf_counter() - wall, time.process_time() - cpu
 
 
+@contextlib.contextmanager
+def timing(owner, method):
+    """The seconds of each call, in the midst of real steps, which leave the caches cold."""
+    original, seconds = getattr(owner, method), []
+
+    def measured(*args):
+        start = time.perf_counter()
+        result = original(*args)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    with mock.patch.object(owner, method, measured):
+        yield seconds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
@@ -49,31 +67,24 @@ def main():
     batch = {"input_ids": ids, "labels": ids.clone()}
     dist.barrier()
     sharded, wall, cpu = timed(lambda: parallelize(model, (), mesh, batch, batch=options.batch))
-    first = timed(lambda: sharded(**batch).loss.backward())[1]
-    step = statistics.median(timed(lambda: sharded(**batch).loss.backward())[1] for _ in range(15))
-    caller = sharded._caller
 
-    def guards():
-        call = caller.call_of((), batch)
-        caller.check(call)
-        caller.prepare(call)
+    def train():
+        sharded(**batch).loss.backward()
 
-    caller.board.call = 5  # past the calls whose batches are compared
-    guarding = []
-    for _ in range(15):
-        sharded(**batch).loss.backward()  # so that the guards find cold caches, as in training
-        caller.board.call = 5
-        dist.barrier()
-        guarding.append(timed(guards)[1])
+    first = timed(train)[1]
+    with timing(Variants, "find") as checks, timing(Variant, "state_miss") as state_checks:
+        step = statistics.median(timed(train)[1] for _ in range(31))
+    # With local batches, the state is checked before the ranks tell each other their sizes.
+    guards = statistics.median(checks) + statistics.median(state_checks) * (
+        options.batch == "local"
+    )
     export = timed(lambda: torch.export.export(model, (), batch))[1]
     if dist.get_rank() == 0:
         cached = "cached" if sharded.plan.to_dict()["cached"] else "cold"
-        print(
-            f"parallelize ({cached}): {wall:.2f} s, {cpu:.2f} CPU s; torch.export alone: {export:.2f} s"
-        )
+        print(f"parallelize ({cached}): {wall:.2f} s, {cpu:.2f} CPU s")
+        print(f"torch.export alone: {export:.2f} s, {export / wall:.1f} times as long")
         print(f"first step {first * 1e3:.0f} ms, then {step * 1e3:.1f} ms")
-        guard = statistics.median(guarding)
-        print(f"guards: {guard * 1e3:.3f} ms, {guard / step:.2%} of a step")
+        print(f"guards: {guards * 1e3:.3f} ms, {guards / step:.2%} of a step")
     dist.destroy_process_group()
 
 

@@ -37,9 +37,8 @@ def main():
     os.environ["HF_HUB_OFFLINE"] = "1"
     names = [n for n in zoo.NAMES if any(fnmatch.fnmatch(n, glob) for glob in options.globs)]
     verdicts = collections.Counter()
-    print(
-        "| Architecture | Kind | Gradients | Error | Opaque flops | Why |\n|---|---|---|---|---|---|"
-    )
+    print("| Architecture | Kind | Gradients | Error | Opaque flops | Why |")
+    print("|---|---|---|---|---|---|")
     with Ranks(2, preload=["transformers.modeling_utils"]) as ranks:
         for index, name in enumerate(names):
             row = row_of(ranks, name, options.seed * 1000 + index)

@@ -21,10 +21,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from shardplan.capture.failures import Untraceable
 from shardplan.capture.guard import Cell, Guard
 from shardplan.capture.message import digest_of, tape_digests, tape_message
+from shardplan.capture.part import Opacity, Part
 from shardplan.capture.sizes import Shapes
 from shardplan.capture.subject import Example, Refusal, Subject
 from shardplan.capture.tape import TensorType
-from shardplan.capture.tracer import Opacity, Trace, trace
+from shardplan.capture.tracer import Trace, trace
 from shardplan.capture.trial import noise
 from shardplan.capture.watch import Watch
 from shardplan.capture.whole import WholeModel, WholeTrial, blocks_in, units_of, whole_message
@@ -49,6 +50,8 @@ class Capture:
 
     def __post_init__(self) -> None:
         self.state = list(self.subject.state.values())
+        nodes = self.trace.tape.nodes if self.trace else []
+        self.parts = [node.op for node in nodes if isinstance(node.op, Part)]
         self._digests = None if self.trace is None else tape_digests(self.trace.tape)
 
     @property
@@ -183,12 +186,12 @@ def _capture_whole(subject: Subject, example: Example, opacity: Opacity, is_firs
 
 
 def _real_leaves(example: Example, device: torch.device) -> list[Any]:
-    leaves = []
+    leaves: list[Any] = []
     for leaf, values, flag in zip(
         example.leaves, example.values, example.requires_grad, strict=True
     ):
         if isinstance(leaf, TensorType):
-            made = noise(leaf.shape, leaf.dtype, device, len(leaves)) if values is None else values
+            made = noise(leaf.sizes, leaf.dtype, device, len(leaves)) if values is None else values
             leaf = made.detach().requires_grad_(flag)
         leaves.append(leaf)
     return leaves

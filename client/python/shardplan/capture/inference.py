@@ -15,7 +15,6 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from shardplan.capture.failures import Untraceable, here
-from shardplan.capture.sizes import SYMBOLIC
 from shardplan.capture.tape import TensorType, flat_results, map_arguments
 from shardplan.capture.traced import Traced
 from shardplan.copying import storage_of
@@ -47,7 +46,7 @@ class Inferred(NamedTuple):
 
 @contextlib.contextmanager
 def autograd(*, on: bool) -> Iterator[None]:
-    """With it off, a dispatch mode sees ops such as `linear` whole, as torch.export records them."""
+    """With it off, a dispatch mode sees ops such as `linear` whole, as an export has them."""
     with contextlib.ExitStack() as stack:
         for key in _AUTOGRAD:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, not on))

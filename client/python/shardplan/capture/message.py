@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 
+from shardplan.agreement import fingerprint
 from shardplan.capture.part import Part
 from shardplan.capture.sizes import Shapes, Sizes, expression
 from shardplan.capture.subject import Subject
@@ -191,10 +192,14 @@ def tape_digests(tape: Tape) -> tuple[str, str]:
     modes = []
     for node in tape.nodes:
         first = node.results[0]
-        if node.op is torch.ops.aten.contiguous.default and first is not None:
-            if not (first.storage.is_written or node.args[0].storage.is_written):
-                numbers[first] = numbers[node.args[0]]
-                continue
+        is_contiguous = node.op is torch.ops.aten.contiguous.default
+        if (
+            is_contiguous
+            and first
+            and not (first.storage.is_written or node.args[0].storage.is_written)
+        ):
+            numbers[first] = numbers[node.args[0]]
+            continue
         op: Any = node.op
         if isinstance(op, Part):
             shapes = [[expression(n) for n in v.type.shape] for v in node.results if v]
@@ -208,6 +213,15 @@ def tape_digests(tape: Tape) -> tuple[str, str]:
         modes.append((node.mode.grad_enabled, node.mode.checkpoint))
     ops.append([numbers[v] for v in (*tape.results, *tape.assignments, *tape.assignments.values())])
     return digest_of(ops), digest_of(modes)
+
+
+def literal_digest(tape: Tape) -> str:
+    """Of the tensors that forward makes from Python's numbers."""
+    sources = [value.storage.source for value in tape.state]
+    literals = [
+        source.fetch() for source in sources if source and source.is_literal and source.fetch
+    ]
+    return digest_of(list(map(fingerprint, literals)))
 
 
 def digest_of(value: Any) -> str:

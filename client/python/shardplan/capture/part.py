@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from shardplan import trees
 from shardplan.capture.failures import Scope
@@ -25,6 +26,20 @@ class Autocast(NamedTuple):
     def now(device_type: str) -> Autocast:
         enabled = torch.is_autocast_enabled(device_type)
         return Autocast(device_type, torch.get_autocast_dtype(device_type), enabled)
+
+
+@dataclass
+class Opacity:
+    """Which modules run eagerly, by path."""
+
+    reasons: dict[str, str] = field(default_factory=dict)
+    # The user's word on how some treat their rows: "rows" or "whole".
+    declared: Mapping[str, str] = field(default_factory=dict)
+    has_local_batches: bool = False
+    # Those that have side effects on some rank.
+    with_effects: set[str] = field(default_factory=set)
+    # False once forward has done what a trial run could not undo.
+    may_try: bool = True
 
 
 @dataclass
@@ -67,6 +82,10 @@ class Part:
     autocast: Autocast
     has_aliases: bool
     behaviour: Behaviour = field(init=False)
+
+    @property
+    def members(self) -> list[nn.Module]:
+        return list(self.scope[-1].modules()) if self.is_module else []
 
     @property
     def argument_types(self) -> list[TensorType]:

@@ -368,11 +368,12 @@ class Probe:
         ]
         for formula in _formulas(*seen[0]):
             if all(formula(given) == found for given, found in seen):
-                return formula(sizes)
+                size: Size = formula(sizes)
+                return size
         if self.findings.reads_data or is_apart:
             raise Untraceable("the sizes of its results do not follow from those of its arguments")
-        for size in sizes:
-            int(size)
+        for each in sizes:
+            int(each)  # the capture then holds for these sizes only
         return seen[0][1]
 
 

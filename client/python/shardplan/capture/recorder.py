@@ -34,6 +34,7 @@ from shardplan.capture.traced import Traced, Tracing
 from shardplan.capture.trial import refuse_collective
 from shardplan.capture.watch import Watch
 from shardplan.lending import values_of, with_marks
+from shardplan.randomness import get_state, torch_generators
 from shardplan.v1 import graph_pb2
 
 _aten = torch.ops.aten
@@ -84,6 +85,8 @@ class Recorder(TorchDispatchMode):
         self._subject, self._example, self._sizes, self._watch = subject, example, sizes, watch
         self._inference = Inference(sizes.env)
         self._lifted = 0
+        self._generators = torch_generators(subject.device)
+        self._generator_states = list(map(get_state, self._generators))
         self._autocasts = _autocast_depth()
         self._saved_hooks = _saved_tensors_hooks()
 
@@ -211,10 +214,16 @@ class Recorder(TorchDispatchMode):
             raise Untraceable(f"it passes an op a {type(item).__name__}{here()}")
         return item
 
+    def was_reseeded(self) -> bool:
+        """A trace draws nothing, so only the model can have moved a generator."""
+        return list(map(get_state, self._generators)) != self._generator_states
+
     def _check_context(self, func: Any) -> None:
         refuse_collective(func)
         if func.overloadpacket in _BY_STRIDES:
             raise Untraceable(f"it calls {func._opname}, which depends on strides{here()}")
+        if torch.Tag.nondeterministic_seeded in func.tags and self.was_reseeded():
+            raise Untraceable(f"it seeds torch's generator{here()}")
         if forward_ad._current_level >= 0 or _saved_tensors_hooks() != self._saved_hooks:
             raise Untraceable(f"it changes how autograd works{here()}")
         if torch.is_grad_enabled() and not self.tape.trains:
@@ -249,51 +258,47 @@ class Recorder(TorchDispatchMode):
         single = inferred.results if isinstance(inferred.results, Result) else None
         if func._schema.is_mutable:
             self._check_write(func, single, operands)
-        elif single and single.is_base and not torch.is_grad_enabled():
+        elif (
+            single
+            and single.is_base
+            and not torch.is_grad_enabled()
+            and operands[single.base]._needs_grad
+        ):
             # A node would cut the gradient off from a tensor that was never touched.
-            if operands[single.base]._needs_grad:
-                return operands[single.base]
+            return operands[single.base]
         if "_norm" in func._opname:
             _note_statistics(func, args)
-        node = self.add_node(
-            func._opname.strip("_") if func._opname.endswith("__") else func._opname,
-            func,
-            args,
-            kwargs,
-        )
-        from_arguments = any(operand._value.storage.from_arguments for operand in operands)
-
-        def build(result: Any) -> Any:
-            if not isinstance(result, Result):
-                if isinstance(result, list | tuple):
-                    return type(result)(map(build, result))
-                if result is not None:
-                    raise Untraceable(f"{func} returns numbers beside tensors{here()}")
-                node.results.append(None)
-                return None
-            name = node.name if single else self.tape.name("getitem")
-            base = operands[result.base] if result.base >= 0 else None
-            storage = base._value.storage if base is not None else Storage()
-            storage.from_arguments |= from_arguments
-            node.results.append(value := Value(name, result.type, storage, node))
-            if base is None or not result.is_base:
-                storage.requires_grad |= result.requires_grad
-                made = self.make(value, result.requires_grad)
-                made._viewed = base if func is not _aten.detach.default else None
-                return made
-            base._value = value
-            if func is _aten.detach_.default:
-                base.set_needs_grad(False)
-            elif func._schema.is_mutable and any(o._needs_grad for o in operands):
-                _spread_gradient(base)
-            return base
-
-        results = build(inferred.results)
-        # It refers to itself, and the cycle would keep the operands.
-        del build
+        name = func._opname.strip("_") if func._opname.endswith("__") else func._opname
+        node = self.add_node(name, func, args, kwargs)
+        results = self._add_results(node, inferred.results, operands, node.name if single else "")
         if inferred.unknowns:
             self._place_unknowns(func, node, inferred.unknowns)
         return results
+
+    def _add_results(self, node: Node, result: Any, operands: list[Traced], name: str) -> Any:
+        if not isinstance(result, Result):
+            if isinstance(result, list | tuple):
+                return type(result)(self._add_results(node, r, operands, "") for r in result)
+            if result is not None:
+                raise Untraceable(f"{node.op} returns numbers beside tensors{here()}")
+            node.results.append(None)
+            return None
+        base = operands[result.base] if result.base >= 0 else None
+        storage = base._value.storage if base is not None else Storage()
+        storage.from_arguments |= any(o._value.storage.from_arguments for o in operands)
+        value = Value(name or self.tape.name("getitem"), result.type, storage, node)
+        node.results.append(value)
+        if base is None or not result.is_base:
+            storage.requires_grad |= result.requires_grad
+            made = self.make(value, result.requires_grad)
+            made._viewed = base if node.op is not _aten.detach.default else None
+            return made
+        base._value = value
+        if node.op is _aten.detach_.default:
+            base.set_needs_grad(False)
+        elif node.op._schema.is_mutable and any(operand._needs_grad for operand in operands):
+            _spread_gradient(base)
+        return base
 
     def _check_write(self, func: Any, single: Result | None, operands: Sequence[Traced]) -> None:
         if func is _aten.detach_.default:

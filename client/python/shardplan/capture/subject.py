@@ -89,7 +89,7 @@ class Subject:
         return given if stored == tensor.dtype else tensor.dtype
 
     def state_under(self, module: nn.Module) -> list[Held]:
-        tables = [t for m in module.modules() for t in (m._parameters, m._buffers)]
+        tables: list[Any] = [t for m in module.modules() for t in (m._parameters, m._buffers)]
         ids = dict.fromkeys(id(tensor) for table in tables for tensor in dict.values(table))
         return [self.state[key] for key in ids if key in self.state]
 
@@ -138,6 +138,7 @@ class Example:
 
 
 def shapes_of(leaves: Iterable[Any]) -> Shapes:
-    return tuple(
-        [tuple(x.shape) if isinstance(x, torch.Tensor | TensorType) else None for x in leaves]  # type: ignore[misc]
-    )
+    shapes: list[Any] = [
+        x.shape if isinstance(x, torch.Tensor | TensorType) else None for x in leaves
+    ]
+    return tuple([None if shape is None else tuple(shape) for shape in shapes])

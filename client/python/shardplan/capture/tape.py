@@ -58,6 +58,11 @@ class TensorType:
         return tuple(map(hint, self.shape))
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        """Of a type without symbols."""
+        return tuple(map(int, self.shape))
+
+    @property
     def order(self) -> tuple[int, ...] | None:
         return memory_order(self.hints, tuple(map(hint, self.strides)))
 
@@ -65,7 +70,7 @@ class TensorType:
 def memory_order(
     shape: Sequence[int | None], strides: Sequence[int | None]
 ) -> tuple[int, ...] | None:
-    """The dimensions from the outermost in memory to the innermost. None if that is as they stand."""
+    """The dimensions from the outermost in memory to the innermost; None if as they stand."""
     long = [dim for dim, size in enumerate(shape) if size != 1]
     if not all(strides[dim] for dim in long):
         return None

@@ -102,14 +102,14 @@ class Traced(torch.Tensor):
         self._live().watch.has_formatted_tensor = True
         return NO_VALUES
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self._tracing is not None:
             raise Untraceable(f"it prints a tensor{here()}")
         return f"<traced tensor {self._value.name}>"
 
-    requires_grad = property(lambda self: self._needs_grad, requires_grad_)  # type: ignore[assignment,arg-type]
-    data = property(torch.Tensor.detach, _refused("assigns to a tensor's .data"))  # type: ignore[assignment]
-    grad = grad_fn = is_leaf = property(*[_refused("looks into autograd")] * 2)  # type: ignore[assignment]
+    requires_grad = property(lambda self: self._needs_grad, requires_grad_)  # type: ignore[arg-type]
+    data = property(torch.Tensor.detach, _refused("assigns to a tensor's .data"))
+    grad = grad_fn = is_leaf = property(_refused("looks into autograd"), _refused("sets .grad"))
     retain_grad = register_post_accumulate_grad_hook = _refused("keeps or hooks a gradient")
     numpy = __array__ = __dlpack__ = _refused("reads a tensor's values")
     data_ptr = storage_offset = untyped_storage = storage = _refused("reads a tensor's memory")

@@ -6,46 +6,30 @@ import contextlib
 import functools
 import gc
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.autograd.function import _SingleLevelFunction
 from torch.utils import checkpoint as checkpointing
-from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplan import trees
-from shardplan.capture.failures import Untraceable, common_scope, from_error, here
+from shardplan.capture.failures import Untraceable, from_error, here
 from shardplan.capture.guard import Cell
-from shardplan.capture.inference import autograd
-from shardplan.capture.message import tape_digests
-from shardplan.capture.part import Autocast, Part
-from shardplan.capture.probe import Argument, Probe
+from shardplan.capture.interception import apply_function, intercepting, suspended
+from shardplan.capture.message import literal_digest, tape_digests
+from shardplan.capture.part import Opacity
+from shardplan.capture.part_nodes import PartNodes
 from shardplan.capture.recorder import Recorder, ValueGuard
 from shardplan.capture.sizes import SYMBOLIC, Sizes
 from shardplan.capture.subject import Example, Subject
-from shardplan.capture.tape import Replay, Source, Storage, Tape, TensorType, Value
+from shardplan.capture.tape import Replay, Source, Tape, TensorType
 from shardplan.capture.traced import NO_VALUES, Traced
-from shardplan.capture.watch import Watch, global_hooks, patched
+from shardplan.capture.watch import Watch, global_hooks
 from shardplan.lending import Lender, lending
-from shardplan.randomness import get_state, host_generators, restoring
+from shardplan.randomness import get_state, host_generators, restoring, torch_generators
 from shardplan.v1 import graph_pb2
-
-
-@dataclass
-class Opacity:
-    """Which modules run eagerly, by path."""
-
-    reasons: dict[str, str] = field(default_factory=dict)
-    # The user's word on how some treat their rows: "rows" or "whole".
-    declared: Mapping[str, str] = field(default_factory=dict)
-    has_local_batches: bool = False
-    # Those that have side effects on some rank.
-    with_effects: set[str] = field(default_factory=set)
-    # False once forward has done what a trial run could not undo.
-    may_try: bool = True
 
 
 @dataclass
@@ -81,10 +65,14 @@ def trace(subject: Subject, example: Example, opacity: Opacity) -> Trace | list[
             again, more = second.run()
         finally:
             second.watch.undo()
-        if again is None or more or tape_digests(again.tape) != tape_digests(traced.tape):
+        if again is None or more or _identity(again) != _identity(traced):
             return failures
         stack.pop_all()
         return again
+
+
+def _identity(traced: Trace) -> Any:
+    return tape_digests(traced.tape), literal_digest(traced.tape)
 
 
 @contextlib.contextmanager
@@ -112,6 +100,13 @@ def _hooked(hook: Callable[..., Any], tensor: torch.Tensor) -> torch.Tensor:
     return view
 
 
+def _can_take_the_place_of(new: Any, old: Traced) -> bool:
+    if not isinstance(new, Traced) or not all(isinstance(size, int) for size in new.shape):
+        return False
+    same_type = (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
+    return same_type and new.requires_grad == old.requires_grad
+
+
 class _Tracer(Lender):
     def __init__(
         self, subject: Subject, example: Example, opacity: Opacity, *, locates_draws: bool = False
@@ -124,8 +119,7 @@ class _Tracer(Lender):
         self._recorder = Recorder(subject, example, self._sizes, self.watch)
         self._recorder.tracing = self
         self._tape = self._recorder.tape
-        self._probes: list[tuple[Part, Probe]] = []
-        self._anchors: list[Value] = []
+        self._parts = PartNodes(subject, opacity, self._sizes, self._recorder, self.watch)
         self._assigned: dict[int, Traced] = {}
         self._failures: list[Untraceable] = []
         self._checkpoints = itertools.count(1)
@@ -136,8 +130,12 @@ class _Tracer(Lender):
     def run(self) -> tuple[Trace | None, list[Untraceable]]:
         """There is a trace beside failures only if those are changes to plain Python values, which
         are then left in place."""
-        with restoring(host_generators()):
+        with restoring([*host_generators(), *torch_generators(self._subject.device)]):
             results = self._run_forward()
+            if self._recorder.was_reseeded() and not self._failures:
+                self._failures.append(
+                    Untraceable("it seeds torch's generator", (self._subject.model,))
+                )
         self._failures += self.watch.effects
         self._subject.refuse_original_modules(self.watch.strangers)
         changed = list(self.watch.changed().values())
@@ -168,14 +166,14 @@ class _Tracer(Lender):
         try:
             arguments = trees.unflatten(self._declare_arguments(), self._example.form)
             before = trees.flatten(arguments)
-            with self._intercepting(), self.watch.watching(before[0]):
+            with intercepting(self), lending(self), self._recorder, self.watch.watching(before[0]):
                 result = self._subject.model(*arguments[0], **arguments[1])
             after = trees.flatten(arguments)
             if after[1] != before[1] or not trees.same_constant(tuple(after[0]), tuple(before[0])):
                 raise Untraceable("it changes the objects that it is given")
             return self._collect(result)
         except Untraceable as failure:
-            # A bare copy, since the traceback holds the model's frames.
+            # The traceback holds the model's frames, and so its tensors.
             self._failures.append(failure.with_traceback(None))
             failure.scope, failure.__context__ = failure.scope or root, None
         return None
@@ -207,7 +205,7 @@ class _Tracer(Lender):
                 leaves[index] = made._value.type
             elif hasattr(leaf, "node") and leaf.node.hint is None:
                 raise Untraceable("it returns a number that the data decides")
-        self._tape.results += self._anchors
+        self._tape.results += self._parts.anchors
         for key, new in self._assigned.items():
             old = next(
                 v for v in self._tape.state if v.storage is self._recorder.lent[key]._value.storage
@@ -223,54 +221,21 @@ class _Tracer(Lender):
         return leaves, form
 
     def _cells_to_guard(self) -> list[Cell]:
-        """Also finds what is shared by the graph and a part that changes it."""
-        cells, lent = dict(self.watch.cells), self._recorder.lent
         for guard in self._recorder.value_guards:
             if any(root.storage.is_written for root in guard.replay.roots):
                 reason = f"it reads the value of a tensor that it changes{guard.place}"
                 self._failures.append(Untraceable(reason, guard.scope))
-        for part, _ in self._probes:
-            members = list(part.scope[-1].modules()) if part.is_module else []
-            for table in (member._buffers for member in members):
-                for key in (k for k in self.watch.cells if k[0] == id(table)):
-                    if key not in self.watch.named_buffers:
-                        cells.pop(key, None)
-        for part, probe in self._probes:
-            own = self._subject.state_under(part.scope[-1]) if part.is_module else []
-            shared = [cells[key] for key in probe.findings.changed if key in cells]
-            for cell in shared:
-                reason = f"it reads {cell.label}, which {part.label} changes"
-                self._failures.append(Untraceable(reason, common_scope(cell.scope, part.scope)))
-            for key in probe.written_state | {id(h.tensor) for h in own if not h.is_parameter}:
-                if key in lent and self._is_shared_with_graph(
-                    lent[key], key in probe.written_state, part
-                ):
-                    reason = (
-                        f"it shares '{lent[key]._value.name}' with {part.label}, and one writes it"
-                    )
-                    self._failures.append(Untraceable(reason, part.scope))
-        for part, probe in self._probes:
-            if any(part.behaviour.has_rows):
-                changed = probe.findings.changed
-                cells |= {k: c for k, c in probe.findings.unchanged.items() if k not in changed}
+        cells = self._parts.cells_to_guard()
+        self._failures += self._parts.conflicts(cells)
         for key, holders in self.watch.tensors.items():
-            holders[0].is_live = len(holders) == 1 and not self._is_parameter(key)
+            is_parameter = key in self._subject.state and self._subject.state[key].is_parameter
+            holders[0].is_live = len(holders) == 1 and not is_parameter
         return list(cells.values())
-
-    def _is_parameter(self, key: int) -> bool:
-        return key in self._subject.state and self._subject.state[key].is_parameter
-
-    def _is_shared_with_graph(self, tensor: Traced, part_writes: bool, part: Part) -> bool:
-        storage = tensor._value.storage
-        others = (node for node in self._tape.nodes if node.op is not part)
-        is_read = any(operand.storage is storage for node in others for operand in node.operands())
-        return storage.is_written or (part_writes and is_read)
 
     def _release(self) -> None:
         """Deals with traced tensors that forward put where nothing here could see it."""
         self._recorder.lent.clear()
         self._assigned.clear()
-        self._probes.clear()
         if self._recorder.alive:
             gc.collect(0)
         kept = list(self._recorder.alive.values())
@@ -293,63 +258,6 @@ class _Tracer(Lender):
 
     # What forward calls
 
-    @contextlib.contextmanager
-    def _intercepting(self) -> Iterator[None]:
-        tracer = self
-        run_engine = torch.autograd._engine_run_backward
-        checkpoint = checkpointing._checkpoint_without_reentrant_generator
-
-        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if not tracer.watch.sees_this_thread:
-                return tracer._call_module(module, *args, **kwargs)
-            return tracer._on_module(module, args, kwargs)
-
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if not tracer.watch.sees_this_thread:
-                return super(_SingleLevelFunction, function).apply(*args, **kwargs)
-            return tracer._on_function(function, args, kwargs)
-
-        def backward(*args: Any, **kwargs: Any) -> Any:
-            if not tracer.watch.sees_this_thread:
-                return run_engine(*args, **kwargs)
-            raise Untraceable(f"it takes a gradient{here()}")
-
-        def region(*args: Any, **kwargs: Any) -> Any:
-            if not tracer.watch.sees_this_thread:
-                return checkpoint(*args, **kwargs)
-            return tracer._on_checkpoint(context_fn=args[2])
-
-        with contextlib.ExitStack() as stack:
-            for owner, name, value in (
-                (nn.Module, "__call__", call),
-                (_SingleLevelFunction, "apply", classmethod(apply)),
-                (torch.autograd, "_engine_run_backward", backward),
-                (checkpointing, "_checkpoint_without_reentrant_generator", region),
-            ):
-                stack.enter_context(patched(owner, name, value))
-            # Autocast would take each traced tensor for a weight, and keep its cast.
-            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            stack.callback(torch.clear_autocast_cache)
-            torch.set_autocast_cache_enabled(False)
-            # As in an export, whose key a capture shares. Norms only take the flag as an argument.
-            stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
-            torch._C._set_cudnn_enabled(False)
-            contexts = (_as_export(True), autograd(on=False), lending(self), self._recorder)
-            for context in contexts:
-                stack.enter_context(context)
-            yield
-
-    @contextlib.contextmanager
-    def _suspended(self) -> Iterator[None]:
-        """For real runs."""
-        was_watching = self.watch.pause()
-        try:
-            with _disable_current_modes(), _as_export(False), autograd(on=True), lending(None):
-                yield
-        finally:
-            if was_watching:
-                self.watch.resume()
-
     def lend(self, stored: torch.Tensor) -> torch.Tensor:
         if id(stored) in self._assigned:
             return self._assigned[id(stored)]
@@ -367,36 +275,28 @@ class _Tracer(Lender):
         if assigned is loan:
             return stored
         held = self._subject.state.get(id(stored))
-        if (
-            held
-            and not held.is_parameter
-            and len(held.places) == 1
-            and isinstance(assigned, Traced)
-        ):
-            kinds = [
-                (t.dtype, t.device, t._value.type.hints, t.requires_grad) for t in (loan, assigned)
-            ]  # type: ignore[union-attr]
-            if kinds[0] == kinds[1] and all(isinstance(n, int) for n in assigned.shape):
-                self._assigned[id(stored)] = assigned
-                return stored
+        is_buffer = held is not None and not held.is_parameter and len(held.places) == 1
+        if is_buffer and isinstance(loan, Traced) and _can_take_the_place_of(assigned, loan):
+            self._assigned[id(stored)] = assigned
+            return stored
         raise Untraceable(f"it replaces '{name}'{here()}")
 
     def read(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        with self._suspended():
+        with suspended(self.watch):
             return self._recorder.read(function, args, kwargs)
 
     def add_gradient_hook(self, tensor: Traced, hook: Callable[..., Any]) -> _HookHandle:
         reason = f"it hooks a gradient{here()}"
         if tensor._value.is_read or tensor._value.storage.source or not tensor._needs_grad:
             raise Untraceable(reason)
-        hooked = self._add_part(
-            "a gradient hook", reason, functools.partial(_hooked, hook), (tensor,), {}
+        hooked = self._parts.add(
+            "a gradient hook", reason, functools.partial(_hooked, hook), ((tensor,), {})
         )
         tensor._value = hooked._value
         tensor._value.storage.has_hidden_view = tensor._viewed is not None
         return _HookHandle()
 
-    def _on_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         watch, outer = self.watch, self.watch.scope
         watch.pause()
         path, state = self._subject.paths.get(id(module)), vars(module)
@@ -413,8 +313,8 @@ class _Tracer(Lender):
             if not path:
                 raise Untraceable(reason)
             function = functools.partial(self._call_module, module)
-            return self._add_part(
-                self._subject.label(module), reason, function, args, kwargs, module
+            return self._parts.add(
+                self._subject.label(module), reason, function, (args, kwargs), module
             )
         except Untraceable as failure:
             failure.scope = failure.scope or watch.scope
@@ -436,21 +336,21 @@ class _Tracer(Lender):
             self._failures.append(Untraceable(reason, self.watch.scope))
             self.must_locate_draws = not self._locates_draws
 
-    def _on_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = trees.tensors_in((args, kwargs))
         is_exact = not any(t.dtype.is_floating_point or t.dtype.is_complex for t in tensors)
         if tensors and is_exact and function is not checkpointing.CheckpointFunction:
             # It has no backward to lose.
-            return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+            return apply_function(function, *args, **kwargs)
         if function is not checkpointing.CheckpointFunction:
             name = f"the autograd.Function {function.__name__}"
-            return self._add_part(name, f"it is {name}{here()}", function.apply, args, kwargs)
+            return self._parts.add(name, f"it is {name}{here()}", function.apply, (args, kwargs))
         run, _, *inputs = args
         is_trained = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
         with self._checkpointed(), torch.set_grad_enabled(is_trained and torch.is_grad_enabled()):
             return run(*inputs)
 
-    def _on_checkpoint(self, context_fn: Callable[[], Any]) -> Iterator[None]:
+    def on_checkpoint(self, context_fn: Callable[[], Any]) -> Iterator[None]:
         forward_context = type(context_fn()[0])
         if forward_context not in (contextlib.nullcontext, checkpointing._CachingTorchDispatchMode):
             raise Untraceable(f"it checkpoints with contexts of its own{here()}")
@@ -466,101 +366,6 @@ class _Tracer(Lender):
         finally:
             self._recorder.checkpoint = outer
 
-    # Opaque parts
-
-    def _add_part(
-        self,
-        label: str,
-        reason: str,
-        function: Callable[..., Any],
-        args: Any,
-        kwargs: dict[str, Any],
-        module: nn.Module | None = None,
-    ) -> Any:
-        recorder, subject = self._recorder, self._subject
-        with self._suspended():
-            leaves, form = trees.flatten((args, kwargs))
-            leaves = [recorder.traced(x) if isinstance(x, torch.Tensor) else x for x in leaves]
-            tensors = [leaf for leaf in leaves if isinstance(leaf, Traced)]
-            own = subject.state_under(module) if module is not None else []
-            part = Part(
-                label=label,
-                reason=reason,
-                scope=self.watch.scope,
-                is_module=module is not None,
-                function=function,
-                arguments=[x._value.type if isinstance(x, Traced) else x for x in leaves],
-                form=form,
-                parameters=[held.tensor for held in own if held.is_parameter],
-                autocast=Autocast.now(subject.device.type),
-                has_aliases=subject.has_aliases,
-            )
-            for member in module.modules() if module is not None else ():
-                self.watch.touch(member, "training")
-            probe = self._probe(part, tensors)
-            operands = [*tensors, *map(recorder.traced, part.parameters)]
-            results = self._add_part_node(part, operands, hides_views=probe.returns_view)
-        returned = iter(results)
-        leaves = [
-            next(returned) if isinstance(x, TensorType) else x for x in part.behaviour.results
-        ]
-        for index in part.behaviour.written_arguments:
-            tensors[index]._value.storage.has_hidden_view = False
-            tensors[index].copy_(next(returned))
-        return trees.unflatten(leaves, part.behaviour.result_form)
-
-    def _probe(self, part: Part, tensors: list[Traced]) -> Probe:
-        evaluate, arguments = self._sizes.evaluator(self._sizes.example), []
-        for tensor in tensors:
-            value = tensor._value
-            is_noise = value.type.dtype.is_floating_point and value.storage.from_arguments
-            replay = None if is_noise else Replay(self._tape, [value])
-            real = None
-            if replay and replay.is_repeatable and None not in value.type.hints:
-                with contextlib.suppress(Exception):
-                    real = (replay.run(self._recorder.whole, evaluate) or [None])[0]
-            arguments.append(
-                Argument(value.type, tensor._needs_grad, value.storage.from_arguments, real)
-            )
-        probe, opacity = Probe(self._subject, self._sizes, part, arguments), self._opacity
-        path = self._subject.paths[id(part.scope[-1])] if part.is_module else None
-        declared = opacity.declared.get(path) if path else None
-        probe.findings.has_other_effects = path in opacity.with_effects
-        try:
-            with torch.autocast(part.autocast.device_type, enabled=False):
-                part.behaviour = probe.behaviour(declared=declared, local=opacity.has_local_batches)
-        except Untraceable as failure:
-            failure.reason = f"{part.label} cannot run alone: {failure.reason}; and {part.reason}"
-            failure.scope = part.scope
-            raise
-        self._probes.append((part, probe))
-        return probe
-
-    def _add_part_node(self, part: Part, operands: list[Traced], hides_views: bool) -> list[Traced]:
-        node = self._recorder.add_node(
-            "module" if part.is_module else "function", part, (operands,), {}
-        )
-        kinds = [
-            *part.result_types,
-            *(part.argument_types[i] for i in part.behaviour.written_arguments),
-        ]
-        if part.has_anchor:
-            kinds.append(TensorType.dense((1,), torch.float32, self._subject.device))
-        is_trained = torch.is_grad_enabled() and any(operand._needs_grad for operand in operands)
-        from_arguments = any(operand._value.storage.from_arguments for operand in operands)
-        results = []
-        for kind in kinds:
-            needs_grad = is_trained and (kind.dtype.is_floating_point or kind.dtype.is_complex)
-            storage = Storage(None, from_arguments, needs_grad, has_hidden_view=hides_views)
-            name = node.name if len(kinds) == 1 else self._tape.name("getitem")
-            node.results.append(value := Value(name, kind, storage, node))
-            results.append(self._recorder.make(value, needs_grad))
-        for operand in operands if hides_views else ():
-            operand._value.storage.has_hidden_view = True
-        if part.has_anchor:
-            self._anchors.append(results[-1]._value)
-        return results
-
 
 def _has_global_backward_hooks() -> bool:
     internals = nn.modules.module
@@ -569,13 +374,3 @@ def _has_global_backward_hooks() -> bool:
         *internals._global_backward_pre_hooks.values(),
     )
     return bool(hooks) and any(hook in global_hooks() for hook in hooks)
-
-
-@contextlib.contextmanager
-def _as_export(on: bool) -> Iterator[None]:
-    """Libraries have paths without branches on data for this."""
-    with (
-        patched(torch.compiler, "_is_compiling_flag", on),
-        patched(torch.compiler, "_is_exporting_flag", on),
-    ):
-        yield

@@ -39,6 +39,8 @@ class Findings:
     # What it left in Python state, and the attributes that it wrote in place, by id.
     left_behind: list[torch.Tensor] = field(default_factory=list)
     written: set[int] = field(default_factory=set)
+    # The tensor attributes that it reaches, by id.
+    read: set[int] = field(default_factory=set)
     generators: dict[int, Any] = field(default_factory=dict)
     has_other_effects: bool = False
     reads_data: bool = False
@@ -61,6 +63,7 @@ class _Observer(TorchDispatchMode):
         self._subject, self._watch, self._findings, self._steady = subject, watch, findings, steady
         self._random: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
         self._compared: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
+        self._seed = torch.initial_seed()
         self.backups: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -91,6 +94,7 @@ class _Observer(TorchDispatchMode):
         if _TAGS.nondeterministic_seeded in func.tags and "attention" not in func.__name__:
             first = trees.tensors_in(result)[0]
             findings.draws = True
+            findings.has_other_effects |= torch.initial_seed() != self._seed
             findings.drawn_rows.add(len(first) if first.dim() else None)
             return _steadied(func, args, result) if self._steady else result
         return result
@@ -177,6 +181,7 @@ def _note_state(subject: Subject, watch: Watch, findings: Findings) -> None:
     findings.has_other_effects |= bool(watch.effects)
     changed = watch.changed()
     findings.changed |= changed
+    findings.read |= watch.tensors.keys()
     findings.unchanged |= {key: cell for key, cell in watch.cells.items() if key not in changed}
     findings.generators |= {id(g): g for g, old in watch.generators if get_state(g) != old}
     for cell in changed.values():

@@ -25,6 +25,7 @@ from shardplan.randomness import unobserved
 from shardplan.summary import OPAQUE_OP
 from shardplan.v1 import graph_pb2
 
+_LISTS = (nn.ModuleList, nn.Sequential)
 Path = tuple[Any, ...]
 
 
@@ -58,21 +59,18 @@ class WholeModel:
 
 
 def blocks_in(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of its outermost lists of modules."""
+    """The members of its lists of modules. A stage, which has a list of blocks itself, is none."""
     for child in module.children():
-        is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-        if is_list and not any(True for _ in _nested_lists(child)):
+        if isinstance(module, _LISTS) and not any(map(_is_list_of_blocks, child.modules())):
             yield child
         else:
             yield from blocks_in(child)
 
 
-def _nested_lists(module: nn.Module) -> Iterator[nn.Module]:
-    """Lists of blocks, and not just of layers or experts."""
-    for inner in module.modules():
-        if isinstance(inner, nn.ModuleList | nn.Sequential):
-            if any(any(True for c in member.children() for _ in c.children()) for member in inner):
-                yield inner
+def _is_list_of_blocks(module: nn.Module) -> bool:
+    """And not just of layers or of experts, which are shallower."""
+    inner = (part for member in module.children() for part in member.children())
+    return isinstance(module, _LISTS) and any(list(part.children()) for part in inner)
 
 
 def units_of(subject: Subject) -> list[Unit]:
@@ -248,7 +246,7 @@ class WholeTrial:
 
         def forward() -> Any:
             to_ops = LendingToOps(lender) if subject.has_aliases else contextlib.nullcontext()
-            hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)  # type: ignore[arg-type]
+            hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
             with lending(lender), to_ops, counts, hooks:
                 return subject.model(*args, **kwargs)
 

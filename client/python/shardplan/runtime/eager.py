@@ -36,6 +36,8 @@ from shardplan.v1 import plan_pb2
 
 # The unit in use, and the one before it.
 _LIVE_UNITS = 2
+# A request has room for at least this many.
+_MOST_NUMBERS = 8
 Grads = Sequence[torch.Tensor | None]
 
 
@@ -232,7 +234,7 @@ class EagerRunner(Lender):
         stored = self._units[unit][index]
         if tensor.dtype != self._subject.dtype_of(stored):
             return keep(tensor)
-        view = tensor.shape, tensor.stride(), tensor.storage_offset() - base
+        view = tensor.shape, tensor.stride(), int(tensor.storage_offset()) - base
         return functools.partial(self._gather_again, unit, index, stored._version, *view)
 
     def _gather_again(
@@ -296,9 +298,6 @@ class EagerRunner(Lender):
     def _serve_until_done(self) -> None:
         while self._may_diverge and (table := self._exchange(_Request.DONE))[:, 0].any():
             self._serve(table)
-
-
-_MOST_NUMBERS = 8
 
 
 class _OtherRankFailed(ShardplanError):

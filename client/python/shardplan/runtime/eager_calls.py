@@ -22,6 +22,7 @@ from shardplan.randomness import (
 from shardplan.runtime import boundary
 from shardplan.runtime.eager import EagerRunner
 from shardplan.runtime.rows import AllRows, RowExchange
+from shardplan.runtime.versions import version_of
 from shardplan.transport import Transport
 from shardplan.transport.groups import local_device
 
@@ -36,14 +37,10 @@ def run_whole_batch(
         else x
         for x in leaves
     ]
-    copies = [
-        (x, g, g._version)
-        for x, g in zip(leaves, given, strict=True)
-        if g is not x and not g.is_inference()
-    ]
+    copies = [(x, g, version_of(g)) for x, g in zip(leaves, given, strict=True) if g is not x]
     found, found_form, begin = _run_replicated(runner, transport, given, form)
     for leaf, copy, version in copies:
-        if copy._version != version:
+        if version_of(copy) != version:
             boundary.write_back(leaf, copy, Layout.whole(copy.dim()), mesh, transport)
     for index, leaf in enumerate(found):
         if isinstance(leaf, torch.Tensor) and not isinstance(leaf, DTensor):
@@ -87,7 +84,7 @@ def run_own_rows(
 ) -> Any:
     """Scalars become those of the whole batch: sums add up, and means are weighted."""
     with LossCounts() as counts:
-        found, found_form = trees.flatten(runner.forward(_arguments(leaves, form)))
+        found, found_form = trees.flatten(runner.forward(trees.unflatten(leaves, form)))
     paths, sums = trees.paths(found_form), runner.whole.habits.sums
     is_tensor = [isinstance(leaf, torch.Tensor) for leaf in found]
     places = [
@@ -108,16 +105,12 @@ def run_own_rows(
     return trees.unflatten(found, found_form)
 
 
-def _arguments(leaves: Sequence[Any], form: trees.Form) -> Any:
-    return trees.unflatten(leaves, form)
-
-
 def _run_replicated(
     runner: EagerRunner, transport: Transport, leaves: Sequence[Any], form: trees.Form
 ) -> tuple[list[Any], trees.Form, Callable[[], None]]:
     with first_ranks_numbers(transport.mesh, runner.whole.generators):
         seed = derive_seed(get_state(torch.default_generator), runner.calls)
-        found, found_form = trees.flatten(runner.forward(_arguments(leaves, form)))
+        found, found_form = trees.flatten(runner.forward(trees.unflatten(leaves, form)))
 
     def begin() -> None:
         runner.begin_backward()

@@ -21,6 +21,7 @@ from shardplan.randomness import SeedBackward, derive_seed, seeded, torch_genera
 from shardplan.runtime.boundary import layout_of
 from shardplan.runtime.call import Rank
 from shardplan.runtime.instructions import Frame, Instruction
+from shardplan.runtime.versions import version_of
 from shardplan.v1 import plan_pb2
 
 
@@ -97,10 +98,10 @@ class RunPart(Instruction):
         for index in behaviour.written_arguments:
             given[index] = given[index].clone()
         loans = list(map(with_marks, operands[len(kinds) :], part.parameters))
-        versions = [tensor._version for tensor in (*given, *loans)]
+        versions = list(map(version_of, (*given, *loans)))
         lender = _PartLender(part, dict(zip(map(id, part.parameters), loans, strict=True)))
         leaves, form = trees.flatten(part.call(part.bind(given, frame.evaluate), lender))
-        written = {i for i, t in enumerate((*given, *loans)) if t._version != versions[i]}
+        written = {i for i, t in enumerate((*given, *loans)) if version_of(t) != versions[i]}
         for index in behaviour.written_parameters:
             store_written(part.parameters[index], loans[index], self.rank.position)
         results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -202,7 +203,9 @@ def _reached(results: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) 
     """Which operands backward will come to."""
     ends = [get_gradient_edge(o)[:2] if o.requires_grad else None for o in operands]
     stops = {end[0] for end in ends if end}
-    pending = [get_gradient_edge(result)[:2] for result in results if result.requires_grad]
+    pending: list[Any] = [
+        get_gradient_edge(result)[:2] for result in results if result.requires_grad
+    ]
     edges = set(pending)
     while pending:
         node, _ = pending.pop()

@@ -92,7 +92,9 @@ def _results(plan: plan_pb2.Plan) -> list[plan_pb2.Operand]:
     return [operand for operand in operands if operand.tensor >= 0]
 
 
-def _moves(conversion: plan_pb2.Conversion, shape: Shape) -> tuple[tuple[Move, ...], ...]:
+def _moves(
+    conversion: plan_pb2.Conversion, shape: Shape
+) -> tuple[tuple[Move, ...], tuple[Move, ...]]:
     return (
         moves_of(conversion.steps, getattr(conversion, "from"), shape),
         moves_of(conversion.backward_steps, conversion.to_gradient, shape),

@@ -56,9 +56,9 @@ class RowExchange:
         outgoing = torch.cat([rows[part.start : part.stop] for part in sends]).contiguous()
         incoming = rows.new_empty((sum(counts), *rows.shape[1:]))
         width = math.prod(rows.shape[1:]) * rows.element_size()
-        as_bytes = [tensor.view(-1).view(torch.uint8) for tensor in (incoming, outgoing)]
-        sizes = [n * width for n in counts], [len(part) * width for part in sends]
-        dist.all_to_all_single(*as_bytes, *sizes, self._group)
+        into, out_of = (tensor.view(-1).view(torch.uint8) for tensor in (incoming, outgoing))
+        sent = [len(part) * width for part in sends]
+        dist.all_to_all_single(into, out_of, [n * width for n in counts], sent, self._group)
         pieces = dict(zip(self._members, incoming.split(counts), strict=True))
         return torch.cat([pieces[member] for member in sorted(pieces)]).movedim(0, dim)
 

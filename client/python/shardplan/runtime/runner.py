@@ -27,6 +27,7 @@ from shardplan.runtime.program import Program, lower, operand_layout, operand_sl
 from shardplan.runtime.saving import GatheredCopies, unpack
 from shardplan.runtime.symbols import bind_symbols, check_data_sizes, data_symbols, tensor_shape
 from shardplan.runtime.versions import VersionLinks
+from shardplan.sizes import evaluate
 from shardplan.transport import Transport
 from shardplan.transport.groups import local_device
 from shardplan.v1 import plan_pb2
@@ -90,9 +91,9 @@ class Runner:
                 stack.enter_context(first_ranks_numbers(self.transport.mesh, list(own.values())))
             stack.callback(copies.end_forward)
             known = {name: n for name, n in symbols.items() if name not in self._from_data}
-            evaluate = self.trace.sizes.evaluator(shapes_of(arguments) if self._parts else ())
+            numbers = self.trace.sizes.evaluator(shapes_of(arguments) if self._parts else ())
             slots = self._initial_slots(state, arguments)
-            frame = Frame(slots, self.transport, flow, copies, run_seeded, seed, known, evaluate)
+            frame = Frame(slots, self.transport, flow, copies, run_seeded, seed, known, numbers)
             try:
                 run_all(program.instructions, frame)
             except Outgrown:
@@ -162,6 +163,12 @@ class Runner:
         """What the trace and the plan took for granted of sizes that the data decides."""
         if not self._from_data:
             return
+        symbols = bind_symbols(self.plan, arguments) | frame.symbols
+        if guard := next((g for g in self.plan.guards if not evaluate(g, symbols)), None):
+            raise InputError(
+                f"a size that the data decides breaks the plan's guard `{guard}`. Name the module "
+                "that makes it in opaque="
+            )
         by_name = {self.plan.names.nodes[n]: shapes for n, shapes in frame.data_shapes.items()}
         found = {
             symbol: by_name[name][result][dim]
@@ -175,8 +182,8 @@ class Runner:
             }
             sizes = ", ".join(f"{s} = {found[s]} (node '{node}')" for s, node in places.items())
             raise InputError(
-                f"the model checks or assumes {broken} of sizes that the data decides, but {sizes}. "
-                "If this batch is valid, name that module in opaque="
+                f"the model checks or assumes {broken} of sizes that the data decides, but "
+                f"{sizes}. If this batch is valid, name that module in opaque="
             )
 
     def _write(

@@ -30,7 +30,8 @@ def argument_symbols(strategy: plan_pb2.Strategy) -> set[str]:
 def check_data_sizes(plan: plan_pb2.Plan) -> None:
     """Refuses a plan that splits a size which the data decides, or needs one that no result shows.
     Earlier daemons made the first kind, and `.item()` in an export makes the second."""
-    from_data, shown = data_symbols(plan), set()
+    from_data = data_symbols(plan)
+    shown: set[str] = set()
     for index, node in enumerate(plan.nodes if from_data else ()):
         strategy = plan.strategies[node.strategy]
         kinds = [

@@ -15,6 +15,10 @@ from torch.distributed.tensor import DTensor
 _VERSION = operator.attrgetter("_version")
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def modified_in_place(what: str) -> RuntimeError:
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
