@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -79,15 +80,28 @@ def _first_to_differ(ranks: Sequence[int], values: Sequence[Any]) -> int | None:
     return next((rank for rank, v in zip(ranks, values, strict=True) if v != values[0]), None)
 
 
-def fingerprint(leaf: Any) -> str:
+def fingerprint(leaf: Any, depth: int = 4) -> str:
     """Equal on ranks that have the same argument. A DTensor counts by its shape."""
     if isinstance(leaf, DTensor):
         return str(tuple(leaf.shape))
     if not isinstance(leaf, torch.Tensor):
-        return repr(leaf) if isinstance(leaf, trees.ATOMS) else type(leaf).__name__
+        return _object_fingerprint(leaf, depth)
     values = leaf.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     digest = hashlib.blake2b(values.clone().view(torch.uint8).numpy().data, digest_size=8)
     return f"{tuple(leaf.shape)} {digest.hexdigest()}"
+
+
+def _object_fingerprint(leaf: Any, depth: int) -> str:
+    if isinstance(leaf, (*trees.ATOMS, np.generic)):
+        return repr(leaf)
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+        return f"{leaf.shape} {hashlib.blake2b(leaf.tobytes(), digest_size=8).hexdigest()}"
+    held = vars(leaf) if trees.is_plain_object(leaf) else leaf
+    items = held.items() if isinstance(held, dict) else held
+    if not depth or not isinstance(held, dict | list | tuple | set | frozenset | np.ndarray):
+        return str(getattr(leaf, "__qualname__", type(leaf).__name__))
+    prints = [fingerprint(item, depth - (not isinstance(item, tuple))) for item in items]
+    return repr(sorted(prints) if isinstance(held, set | frozenset) else prints)
 
 
 class _Notice:

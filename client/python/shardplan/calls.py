@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,19 +12,22 @@ import torch
 
 from shardplan import trees
 from shardplan.agreement import Board
-from shardplan.capture.sizes import Dynamic
+from shardplan.capture.sizes import Dynamic, Shapes
 from shardplan.capture.subject import Subject, shapes_of
 from shardplan.capture.tape import TensorType
+from shardplan.capture.tracer import Trace
 from shardplan.errors import InputError, ShardplanError
 from shardplan.local_batches import LocalBatches, LocalCall
-from shardplan.local_results import Cut, Unjoinable, cuts_of, objection
+from shardplan.local_results import Cut, cuts_of, objection, warn_of_summed_loss
+from shardplan.padding import check_padding
 from shardplan.plans import Plan
 from shardplan.runtime import eager_calls
 from shardplan.runtime.eager import EagerRunner
 from shardplan.runtime.opaque import Outgrown
-from shardplan.runtime.rows import OwnRows
+from shardplan.runtime.rows import Handover, OwnRows
 from shardplan.runtime.runner import Runner
 from shardplan.signature import Signature, WholeBatches
+from shardplan.tape_axes import Unjoinable
 from shardplan.variants import Call, Execution, Miss, Variant, Variants
 
 _KEPT_CUTS = 1024
@@ -63,7 +67,9 @@ class Caller:
                 self.board.call += 1
 
     def check(self, call: Call) -> None:
-        self.board.require_one_batch(call.leaves, call.names)
+        unread = self.whole_batches.unread
+        read = [None if place in unread else leaf for place, leaf in enumerate(call.leaves)]
+        self.board.require_one_batch(read, call.names)
         self.whole_batches.check(call.leaves, call.form)
 
     def find(self, call: Call) -> Variant | Miss:
@@ -99,21 +105,22 @@ class Caller:
                 f"{cell.label} changed during the call, in a part that runs eagerly, but the plan "
                 "has its old value. Name a module that holds both uses in opaque="
             )
-        return results_from(variant, tensors, call)
+        given, evaluate = (
+            iter(tensors),
+            trace.sizes.evaluator(self.shapes_behind_numbers(trace, call)),
+        )
+        leaves = [next(given) if isinstance(x, TensorType) else evaluate(x) for x in trace.results]
+        return trees.unflatten(leaves, trace.result_form)
+
+    def shapes_behind_numbers(self, trace: Trace, call: Call) -> Shapes:
+        """Those of the arguments, for sizes that are among the results."""
+        return call.shapes
 
     def run_eagerly(self, runner: EagerRunner, call: Call) -> Any:
         return eager_calls.run_whole_batch(runner, self.variants.transport, call.leaves, call.form)
 
     def run_plan(self, variant: Variant, runner: Runner, state: Any, call: Call) -> Sequence[Any]:
         return runner.run(state, call.leaves)
-
-
-def results_from(variant: Variant, tensors: Sequence[Any], call: Call) -> Any:
-    trace, given = variant.capture.trace, iter(tensors)
-    assert trace is not None
-    evaluate = trace.sizes.evaluator(call.shapes)
-    leaves = [next(given) if isinstance(x, TensorType) else evaluate(x) for x in trace.results]
-    return trees.unflatten(leaves, trace.result_form)
 
 
 class LocalCaller(Caller):
@@ -128,11 +135,15 @@ class LocalCaller(Caller):
         self._cuts: weakref.WeakKeyDictionary[Variant, dict[Any, list[Cut] | str]] = (
             weakref.WeakKeyDictionary()
         )
+        self._seen: weakref.WeakSet[Variant] = weakref.WeakSet()
+        self._may_be_padded: weakref.WeakSet[Variant] = weakref.WeakSet()
 
     def call_of(self, args: Any, kwargs: Any) -> LocalCall:
         with torch.set_grad_enabled(self.trains):
-            holding = [v.number for v in self.variants.known if v.state_miss() is None]
-        return self.batches.join(args, kwargs, holding)
+            holding = [v for v in self.variants.known if v.state_miss() is None]
+        return self.batches.join(
+            args, kwargs, {v.number: v.capture.read_only_print() for v in holding}
+        )
 
     def check(self, call: Call) -> None:
         pass
@@ -157,6 +168,9 @@ class LocalCaller(Caller):
             return self.prepare(call)
         if whole is None and call.padding_problem:
             raise InputError(call.padding_problem)
+        if variant not in self._seen:
+            self._seen.add(variant)
+            warn_of_summed_loss(variant.capture, call)
         return variant, execution
 
     def _cuts_for(self, variant: Variant, call: LocalCall) -> list[Cut] | str:
@@ -165,11 +179,19 @@ class LocalCaller(Caller):
             if len(known) > _KEPT_CUTS:
                 known.clear()
             try:
+                if call.has_default_padding and variant not in self._may_be_padded:
+                    check_padding(variant.capture, call)
+                    self._may_be_padded.add(variant)
                 with torch.set_grad_enabled(self.trains):
                     known[key] = cuts_of(variant.capture, call)
             except Unjoinable as reason:
                 known[key] = str(reason)
         return known[key]
+
+    def shapes_behind_numbers(self, trace: Trace, call: Call) -> Shapes:
+        """A count goes with the scalars, if there are any, and else with the rank's rows."""
+        has_scalars = any(isinstance(x, TensorType) and not x.shape for x in trace.results)
+        return call.shapes if has_scalars else shapes_of(call.own_leaves)
 
     def run_eagerly(self, runner: EagerRunner, call: Any) -> Any:
         exchange, leaves = self.batches.exchange, call.own_leaves
@@ -184,12 +206,17 @@ class LocalCaller(Caller):
     def run_plan(self, variant: Variant, runner: Runner, state: Any, call: Any) -> Sequence[Any]:
         cuts, exchange = self._cuts_for(variant, call), self.batches.exchange
         assert not isinstance(cuts, str)
-        own, results = shapes_of(call.own_leaves), []
-        for outcome, cut in zip(runner.run_locally(state, call.leaves)[0], cuts, strict=False):
-            counts = [count * cut.per_row for count in call.counts]
-            result = OwnRows.apply(outcome.local, outcome, exchange, cut.row_dim, counts)
+        outcomes, _, flow = runner.run_locally(state, call.leaves)
+        handovers = [
+            Handover(outcome, cut.row_dim, [count * cut.per_row for count in call.counts])
+            for outcome, cut in zip(outcomes, cuts, strict=False)
+        ]
+        announce = functools.partial(runner.keep_unreached_out, flow)
+        locals_ = [handover.outcome.local for handover in handovers]
+        own = shapes_of(call.own_leaves)
+        results = list(OwnRows.apply(exchange, handovers, announce, *locals_))
+        for index, cut in enumerate(cuts):
             for dim, size in enumerate(cut.unpadded[own]):
-                if dim != cut.row_dim and size != result.shape[dim]:
-                    result = result.narrow(dim, 0, size).clone()
-            results.append(result)
+                if dim != cut.row_dim and size != results[index].shape[dim]:
+                    results[index] = results[index].narrow(dim, 0, size).clone()
         return results

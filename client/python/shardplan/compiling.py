@@ -25,18 +25,21 @@ class _Compiled:
         self.is_tensor = [isinstance(leaf, TensorType) for leaf in trace.results]
         self.constants = [None if isinstance(x, TensorType) else evaluate(x) for x in trace.results]
         self.form = trace.result_form
-        self.state = [fetch() for fetch in execution.fetchers]
+        # A buffer may be replaced, so Dynamo looks each up. It cannot follow a fetcher.
+        self.state = state = [fetch() for fetch in execution.fetchers]
+        buffers = {id(h.tensor): h.places[0] for h in variant.capture.state if not h.is_parameter}
+        self.places = [buffers.get(id(tensor)) for tensor in state]
+        fixed = [
+            (f, t) for f, t in zip(execution.fetchers, state, strict=True) if id(t) not in buffers
+        ]
 
         def check() -> None:
             caller.latest_plan = execution.plan
             cell = variant.capture.guard.broken()
-            replaced = not all(
-                f() is t for f, t in zip(execution.fetchers, self.state, strict=True)
-            )
-            if cell is not None or replaced:
+            if cell is not None or any(fetch() is not tensor for fetch, tensor in fixed):
+                what = cell.label if cell else "a tensor attribute"
                 raise ShardplanError(
-                    f"{cell.label if cell else 'a buffer'} has changed since the model was "
-                    "compiled; call torch.compiler.reset()"
+                    f"{what} has changed since the model was compiled; call torch.compiler.reset()"
                 )
 
         self.runner = TracedRunner(execution.runner, check)
@@ -76,7 +79,11 @@ class Compilation:
         if number < 0:
             return _call_eagerly(module, args, kwargs)
         compiled = self._compiled[number]
-        tensors = iter(run_in_graph(compiled.number, compiled.state, leaves))
+        state = [
+            tensor if place is None else dict.__getitem__(place[0], place[1])
+            for tensor, place in zip(compiled.state, compiled.places)  # noqa: B905
+        ]
+        tensors = iter(run_in_graph(compiled.number, state, leaves))
         pairs = zip(compiled.is_tensor, compiled.constants)  # noqa: B905
         return trees.unflatten(
             [next(tensors) if is_tensor else x for is_tensor, x in pairs], compiled.form

@@ -26,6 +26,8 @@ from torch import nn
 from shardplan import trees
 from shardplan.lending import install_tables
 
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MISSING = object()
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _SELF_CONTAINED = (np.ndarray, random.Random, np.random.Generator, np.random.RandomState)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -38,6 +40,10 @@ class Copy:
     has_aliases: bool
     # The copies of tensors that are neither parameters nor buffers.
     attributes: list[torch.Tensor]
+    # Each of the original's tables of hooks that has any, with the copy's.
+    hook_tables: list[tuple[Any, Any]]
+    # Gives what stands in the copy for something that leads to the original.
+    translate: Callable[[Any], Any]
 
 
 def copy_model(
@@ -55,11 +61,19 @@ def copy_model(
     copier.replaced = set(copier.copies)
     modules = list(model.modules())
     copier.copies.update({id(module): object.__new__(type(module)) for module in modules})
-    copier.targets = set(copier.copies)
+    # A handle that the model keeps leads to one of these.
+    tables = [t for m in modules for name, t in vars(m).items() if _has_hooks(name, t)]
+    copier.targets = {*copier.copies, *map(id, tables)}
     for module in modules:
         copier.fill(module)
     install_tables(copier.copies[id(model)])
-    return Copy(copier.copies[id(model)], copier.has_aliases, copier.attributes)
+    hooks = [(table, copier.copies[id(table)]) for table in tables]
+    made = copier.copies[id(model)]
+    return Copy(made, copier.has_aliases, copier.attributes, hooks, copier.translate)
+
+
+def _has_hooks(name: str, value: Any) -> bool:
+    return name in _MODULE_INTERNALS and "hooks" in name and bool(value)
 
 
 def _children(value: Any) -> Iterable[Any]:
@@ -118,12 +132,13 @@ class _Copier:
             if name in ("_parameters", "_buffers"):
                 state[name] = {k: self.copies.get(id(t)) for k, t in dict.items(value)}
             elif name in _MODULE_INTERNALS and isinstance(value, dict | set):
-                state[name] = self._rebuild(value) if value else type(value)()
+                known = self.copies.get(id(value))
+                state[name] = (known or self._rebuild(value)) if value else type(value)()
+            elif name == "_flat_weight_refs":
+                # Or an RNN would take each loan for a new weight, and keep it.
+                state[name] = [None] * len(value)
             else:
                 state[name] = self.translate(value)
-        if isinstance(module, nn.RNNBase):
-            # Or it would take each loan for a new weight, and keep it.
-            state["_flat_weight_refs"] = [None] * len(module._flat_weights)
 
     def translate(self, value: Any) -> Any:
         if isinstance(value, trees.ATOMS):
@@ -143,7 +158,7 @@ class _Copier:
             return False
         seen.add(id(value))
         if isinstance(value, types.FunctionType):
-            children = [*map(_contents, value.__closure__ or ()), value.__defaults__]
+            children = [*map(contents_of, value.__closure__ or ()), value.__defaults__]
             children += (value.__kwdefaults__ or {}).values()
         elif isinstance(value, weakref.ref):
             children = [value()]
@@ -214,7 +229,7 @@ class _Copier:
         old = function.__closure__ or ()
         cells = [
             self.copies.setdefault(id(cell), types.CellType())
-            if self._leads_back(_contents(cell), set())
+            if self._leads_back(contents_of(cell), set())
             else cell
             for cell in old
         ]
@@ -231,11 +246,11 @@ class _Copier:
         return made
 
 
-def _contents(cell: types.CellType) -> Any:
+def contents_of(variable: types.CellType) -> Any:
     try:
-        return cell.cell_contents
+        return variable.cell_contents
     except ValueError:
-        return None
+        return MISSING
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -1,5 +1,6 @@
 """torch.export, for `chunk`, and for plans that were made from an export."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -55,6 +56,10 @@ def export_without_values(
         for leaf, flag in zip(example.leaves, example.requires_grad, strict=True)
     ]
     model = copy_model(subject.model, stand_in, share=False).model
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            # By these it notices that the export has swapped its weights.
+            module._flat_weight_refs = list(map(weakref.ref, module._flat_weights))  # type: ignore[arg-type]
     way_out = "The plan was made from an export; make it with shardplan.plan(model) instead"
     return _export(model, unflatten(leaves, example.form), dynamic_shapes, way_out)
 

@@ -103,6 +103,24 @@ def install_tables(model: nn.Module) -> None:
                 vars(module)[name] = Table(vars(module)[name])
 
 
+@contextlib.contextmanager
+def lent_outright(model: nn.Module, lender: Lender) -> Iterator[None]:
+    """All loans at once, in plain dicts, for code that the compiler or torch.func looks into."""
+    states = [vars(module) for module in model.modules()]
+    tables = [(s, name, s[name]) for s in states for name in ("_parameters", "_buffers")]
+    with lending(lender):
+        loans = [dict(table.items()) for _, _, table in tables]
+    for (state, name, _), lent in zip(tables, loans, strict=True):
+        state[name] = dict(lent)
+    try:
+        yield
+    finally:
+        for (state, name, table), lent in zip(tables, loans, strict=True):
+            changed = {k: t for k, t in state[name].items() if k not in lent or t is not lent[k]}
+            dict.update(table, changed)
+            state[name] = table
+
+
 class LendingToOps(TorchFunctionMode):
     """For a model that also keeps its tensors elsewhere, as an LSTM does in a list."""
 

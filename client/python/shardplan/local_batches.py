@@ -15,6 +15,7 @@ from shardplan.capture.sizes import Dimension, Shapes
 from shardplan.capture.subject import shapes_of
 from shardplan.capture.whole import rows_of
 from shardplan.errors import InputError
+from shardplan.planning import repeats_in
 from shardplan.runtime.rows import RowExchange
 from shardplan.signature import Signature
 from shardplan.transport import Transport
@@ -22,7 +23,7 @@ from shardplan.transport.groups import gather_objects, local_device
 from shardplan.variants import Call
 
 _MASKS = ("attention_mask", "decoder_attention_mask")
-_PAD_VALUES = {
+PAD_VALUES = {
     **dict.fromkeys(
         (*_MASKS, "token_type_ids", "position_ids", "input_ids", "decoder_input_ids"), 0
     ),
@@ -38,7 +39,9 @@ class _Header(NamedTuple):
     form: str
     # Of each argument that has no rows, and so must be the same everywhere.
     fingerprints: list[str | None]
-    variants: list[int]
+    repeats: dict[int, int]
+    # Those whose guards hold, each with a fingerprint of the tensors that it only reads.
+    variants: dict[int, str]
 
 
 @dataclasses.dataclass
@@ -49,7 +52,9 @@ class LocalCall(Call):
     has_rows: tuple[bool, ...] = ()
     # Those whose guards hold on every rank.
     variants: frozenset[int] = frozenset()
-    # Why the padding that was done may not be trusted.
+    # Some argument was padded with a value that the user did not give.
+    has_default_padding: bool = False
+    # Some was padded for which there is no value: the error, if a plan is to run that.
     padding_problem: str = ""
 
     @property
@@ -80,12 +85,13 @@ class LocalBatches:
             if isinstance(token, int) and token >= 0
             else {}
         )
-        self._pad_values = _PAD_VALUES | tokens | self._given_pads
-        self._looks_ahead = any(getattr(m, "is_causal", None) is False for m in model.modules())
+        self._pad_values = PAD_VALUES | tokens | self._given_pads
         self._varying = set(declared)
+        # Tensors without rows, even in a batch that happens to be as long as one of them.
+        self._shared: set[str] = set()
         self._first_sizes: dict[tuple[str, int], int] = {}
 
-    def join(self, args: Any, kwargs: Any, variants: list[int]) -> LocalCall:
+    def join(self, args: Any, kwargs: Any, variants: dict[int, str]) -> LocalCall:
         leaves, form = self._signature.flatten(args, kwargs, strict=False)
         device, names = local_device(self._transport.mesh), self._signature.names(form)
         rows = rows_of(leaves)
@@ -93,8 +99,12 @@ class LocalBatches:
             (x.dtype, x.dim(), x.requires_grad) if isinstance(x, torch.Tensor) else None
             for x in leaves
         ]
-        prints = [None if _starts_with(leaf, rows) else fingerprint(leaf) for leaf in leaves]
-        own = _Header(rows, shapes_of(leaves), repr((names, kinds)), prints, variants)
+        prints = [
+            None if _starts_with(leaf, rows) and name not in self._shared else fingerprint(leaf)
+            for leaf, name in zip(leaves, names, strict=True)
+        ]
+        repeats = repeats_in(leaves)
+        own = _Header(rows, shapes_of(leaves), repr((names, kinds)), prints, repeats, variants)
         headers = gather_objects(self._transport.mesh, own)
         leaves = [x.to(device) if isinstance(x, torch.Tensor) else x for x in leaves]
         about: dict[str, Any] = {
@@ -107,20 +117,30 @@ class LocalBatches:
         if obstacle := _obstacle(headers, names):
             return LocalCall(leaves=leaves, dynamic={}, obstacle=obstacle, **about)
         has_rows = tuple(mark is None for mark in prints)
-        joined, problem = list(leaves), ""
+        pairs = zip(names, leaves, has_rows, strict=True)
+        self._shared.update(n for n, x, has in pairs if isinstance(x, torch.Tensor) and not has)
+        joined, problem, has_default = list(leaves), "", False
+        paths = self._signature.paths(form)
         dynamic: dict[tuple[int, int], Dimension] = {}
         for place in itertools.compress(range(len(leaves)), has_rows):
             shapes: list[Any] = [header.shapes[place] for header in headers]
             dynamic |= self._dimensions(place, names[place], shapes)
-            padded, trouble = self._pad(
-                leaves[place], self._signature.paths(form)[place], shapes, names
-            )
-            joined[place], problem = self.exchange.join(padded, about["counts"]), problem or trouble
+            rows_here = leaves[place]
+            if len({shape[1:] for shape in shapes}) > 1:
+                key = next((key for key in reversed(paths[place]) if key in self._pad_values), "")
+                problem = problem or ("" if key else _no_pad_value(paths[place][0], shapes))
+                has_default |= bool(key) and key not in self._given_pads
+                rows_here = _padded(rows_here, shapes, self._pad_values.get(key, 0))
+            elif all(header.repeats.get(place) == repeats.get(place, -1) for header in headers):
+                joined[place] = joined[repeats[place]]
+                continue
+            joined[place] = self.exchange.join(rows_here, about["counts"])
         return LocalCall(
             leaves=joined,
             dynamic=dynamic,
             own_shapes=tuple(dict.fromkeys(header.shapes for header in headers)),
             has_rows=has_rows,
+            has_default_padding=has_default,
             padding_problem=problem,
             **about,
         )
@@ -138,30 +158,18 @@ class LocalBatches:
                 dynamic[place, dim] = Dimension(f"length {first}")
         return dynamic
 
-    def _pad(
-        self, tensor: torch.Tensor, path: Sequence[Any], shapes: Sequence[Any], names: list[str]
-    ) -> tuple[torch.Tensor, str]:
-        if len({shape[1:] for shape in shapes}) == 1:
-            return tensor, ""
-        key = next((key for key in reversed(path) if key in self._pad_values), None)
-        problem = ""
-        has_mask = any(name.endswith("attention_mask") for name in names)
-        sees_padding = self._looks_ahead and not has_mask
-        if key is None:
-            sizes = " and ".join(dict.fromkeys(str(list(shape[1:])) for shape in shapes))
-            problem = (
-                f"the rows of '{path[0]}' have the shapes {sizes} on different ranks. Say what to "
-                f'pad them with, as in pad_values={{"{path[0]}": 0}}'
-            )
-        elif key == "input_ids" and key not in self._given_pads and sees_padding:
-            problem = "'input_ids' has other lengths on other ranks; pass an attention_mask too"
-        longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
-        widths = [
-            n
-            for dim in range(tensor.dim() - 1, 0, -1)
-            for n in (0, longest[dim] - tensor.shape[dim])
-        ]
-        return functional.pad(tensor, widths, value=self._pad_values.get(key, 0)), problem  # type: ignore[arg-type]
+
+def _padded(tensor: torch.Tensor, shapes: Sequence[Any], value: float) -> torch.Tensor:
+    missing = [max(sizes) - own for own, *sizes in zip(tensor.shape, *shapes, strict=True)]
+    return functional.pad(tensor, [n for more in missing[:0:-1] for n in (0, more)], value=value)
+
+
+def _no_pad_value(name: str, shapes: Sequence[Any]) -> str:
+    sizes = " and ".join(dict.fromkeys(str(list(shape[1:])) for shape in shapes))
+    return (
+        f"the rows of '{name}' have the shapes {sizes} on different ranks. Say what to pad them "
+        f'with, as in pad_values={{"{name}": 0}}'
+    )
 
 
 def check_pad_values(pad_values: Any, local: bool) -> Mapping[str, float]:
@@ -189,4 +197,7 @@ def _obstacle(headers: Sequence[_Header], names: Sequence[str]) -> str:
     for place, name in enumerate(names):
         if any(header.fingerprints[place] != first.fingerprints[place] for header in headers):
             return f"'{name}' differs between ranks, and does not start with the batch's rows"
+    for number, mark in first.variants.items():
+        if any(header.variants.get(number, mark) != mark for header in headers):
+            return "a buffer or a tensor attribute differs between ranks"
     return "" if None in first.fingerprints else "no argument has rows"

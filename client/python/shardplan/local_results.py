@@ -1,31 +1,25 @@
-"""Which dimension of each result is the rows, and how much of it is padding. Also finds the models
-whose numbers would change if the ranks' rows were joined."""
+"""Which dimension of each result is the rows, and how much of it is padding."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from shardplan.capture import Capture
 from shardplan.capture.probe import resized
 from shardplan.capture.sizes import Shapes
 from shardplan.capture.subject import Example
-from shardplan.capture.tape import Node, TensorType, Value
+from shardplan.capture.tape import Replay, TensorType, Value
 from shardplan.capture.tracer import Trace, trace
+from shardplan.joining import check_rows, is_sum_over_rows
 from shardplan.local_batches import LocalCall
-
-_aten = torch.ops.aten
-_RECURRENT = {_aten.lstm, _aten.gru, _aten.rnn_tanh, _aten.rnn_relu}
-_RESHAPES = {_aten.view, _aten.reshape, _aten.flatten, _aten._unsafe_view}
-_KEEP_ROWS = {_aten.linear, _aten.matmul, _aten.layer_norm, _aten.rms_norm, _aten.softmax, _aten.to}
-_KEEP_ROWS |= {_aten.log_softmax, _aten.dropout, _aten.contiguous, _aten.clone, _aten.embedding}
-_KEEP_ROWS |= {_aten.cross_entropy_loss, _aten.detach, _aten.alias, _aten.type_as}
-_BY_POSITION = {_aten.index_select, _aten.gather, _aten.index_add, _aten.index_add_, _aten.scatter}
-_BY_POSITION |= {_aten.scatter_, _aten.scatter_add, _aten.scatter_add_, _aten.scatter_reduce}
+from shardplan.padding import check_padding
+from shardplan.tape_axes import RESHAPES, Axis, Unjoinable, works_on_last_dim
 
 
 class Cut(NamedTuple):
@@ -37,16 +31,14 @@ class Cut(NamedTuple):
     unpadded: dict[Shapes, tuple[int, ...]]
 
 
-class Unjoinable(Exception):
-    pass
-
-
 def objection(made: Capture, call: LocalCall) -> str | None:
     """Why each rank must run its own rows."""
     if made.trace is None:
         return None
     try:
-        _check_rows_stay_rows(made.trace, call)
+        check_rows(made.trace, sum(call.counts))
+        if call.has_default_padding:
+            check_padding(made, call)
         cuts_of(made, call)
     except Unjoinable as reason:
         return str(reason)
@@ -58,10 +50,8 @@ def cuts_of(made: Capture, call: LocalCall) -> list[Cut]:
     total = sum(call.counts)
     joined = _result_shapes(made, call, call.shapes)
     longer = _result_shapes(made, call, _with_rows(call, call.shapes, total + 1))
-    # Rows against rows, as in a contrastive loss, are of no use to a loss outside the model.
-    most_row_dims = 2 if () in joined else 1
     results = zip(made.trace.tape.results, joined, longer, strict=False)
-    cuts = [_row_cut(*result, total, most_row_dims) for result in results]
+    cuts = [_row_cut(made.trace, *result, total) for result in results]
     for own in call.own_shapes:
         shapes = _with_rows(call, own, total)
         pairs = zip(call.shapes, shapes, strict=True)
@@ -76,18 +66,44 @@ def cuts_of(made: Capture, call: LocalCall) -> list[Cut]:
 
 
 def _row_cut(
-    value: Value, shape: Sequence[int], grown: Sequence[int], rows: int, most_row_dims: int
+    traced: Trace, value: Value, shape: Sequence[int], grown: Sequence[int], rows: int
 ) -> Cut:
     """`grown` is its shape with one more row."""
     steps = _differences(grown, shape)
     dims = [dim for dim, step in enumerate(steps) if step]
     if not dims:
+        is_pooled = value.storage.from_arguments and value.type.dtype.is_floating_point
+        if is_pooled and math.prod(shape) > 1:
+            raise Unjoinable(f"its result '{value.name}' is no scalar, and has no rows")
         return Cut(None, 0, {})
     per_row = steps[dims[0]]
     is_in_order = per_row == 1 or (dims == [0] and _is_flattened_by_rows(value, rows))
-    if len(dims) > most_row_dims or shape[dims[0]] != per_row * rows or not is_in_order:
+    # Rows against rows, as in a contrastive loss, are of no use to a loss outside the model.
+    has_one_row_dim = len(dims) == 1 or (len(dims) == 2 and _feeds_a_scalar(traced, value))
+    if not has_one_row_dim or shape[dims[0]] != per_row * rows or not is_in_order:
         raise Unjoinable(f"its result '{value.name}' is not laid out row by row")
     return Cut(dims[0], per_row, {})
+
+
+def _feeds_a_scalar(traced: Trace, value: Value) -> bool:
+    scalars = [result for result in traced.tape.results if not result.type.shape]
+    nodes = Replay(traced.tape, scalars).nodes
+    return any(operand.storage is value.storage for node in nodes for operand in node.operands())
+
+
+def warn_of_summed_loss(made: Capture, call: LocalCall) -> None:
+    if made.trace is not None:
+        rows = Axis(made.trace, lambda dim: dim == 0, {sum(call.counts)})
+        trained = (value for value in made.trace.tape.results if value.storage.requires_grad)
+        has_sum = any(is_sum_over_rows(value, rows) for value in trained)
+    else:
+        has_sum = made.whole is not None and bool(made.whole.habits.sums)
+    if has_sum and len(call.counts) > 1 and torch.is_grad_enabled():
+        warnings.warn(
+            "shardplan: a scalar result is a sum over rows, so it is the whole batch's sum. For "
+            f"the gradients of DDP, where it is one rank's, divide it by {len(call.counts)}",
+            stacklevel=2,
+        )
 
 
 def _differences(first: Sequence[int], second: Sequence[int]) -> list[int]:
@@ -139,64 +155,13 @@ def _is_flattened_by_rows(value: Value, rows: int) -> bool:
     length = value.type.hints[0]
     while (node := value.producer) is not None and isinstance(node.op, torch._ops.OpOverload):
         operands = list(node.operands())
-        if node.op.overloadpacket in _RESHAPES:
+        if node.op.overloadpacket in RESHAPES:
             value = operands[0]
             if value.type.hints[:1] == (rows,):
                 return value.type.order is None
             continue
         alike = [operand for operand in operands if operand.type.hints[:1] == (length,)]
-        if not alike or not (
-            node.op.overloadpacket in _KEEP_ROWS or torch.Tag.pointwise in node.op.tags
-        ):
+        if not alike or not works_on_last_dim(node):
             return False
         value = alike[0]
     return False
-
-
-def _check_rows_stay_rows(traced: Trace, call: LocalCall) -> None:
-    for value in filter(None, traced.tape.arguments):
-        if value.storage.is_written:
-            raise Unjoinable(f"it writes to its argument '{value.name}'")
-    symbols = {symbol for (place, dim), symbol in traced.sizes.symbols.items() if dim == 0}
-    total = sum(call.counts)
-
-    def is_rows(value: Value, dim: int) -> bool:
-        size = value.type.shape[dim] if -len(value.type.shape) <= dim < len(value.type.shape) else 0
-        if isinstance(size, torch.SymInt):
-            return size.node._expr in symbols
-        return not symbols and size == total and value.storage.from_arguments
-
-    for node in traced.tape.nodes:
-        if isinstance(node.op, torch._ops.OpOverload) and node.args:
-            if _takes_rows_for_a_sequence(node, is_rows):
-                raise Unjoinable(f"{node.name} runs along the first dimension of its arguments")
-            if _indexes_rows_by_argument(node, is_rows):
-                raise Unjoinable(f"{node.name} takes an argument for row numbers")
-
-
-def _takes_rows_for_a_sequence(node: Node, is_rows: Any) -> bool:
-    """As a model does that has time as its first dimension."""
-    packet, first = node.op.overloadpacket, node.args[0]
-    if packet is _aten.scaled_dot_product_attention:
-        return bool(is_rows(node.args[1], -2))
-    if packet in _RECURRENT and node.op._overloadname == "input":
-        return bool(is_rows(first, int(node.args[8])))
-    in_attention = node.scope and isinstance(node.scope[-1], nn.MultiheadAttention)
-    return bool(in_attention and packet is _aten.softmax and is_rows(first, -1))
-
-
-def _indexes_rows_by_argument(node: Node, is_rows: Any) -> bool:
-    packet = node.op.overloadpacket
-    if packet in (_aten.index, _aten.index_put, _aten.index_put_):
-        dim, index = 0, node.args[1][0]
-    elif packet in _BY_POSITION:
-        dim, index = node.args[1], node.args[2]
-    else:
-        return False
-    is_argument = isinstance(index, Value) and index.storage.source is not None
-    return (
-        is_argument
-        and index.storage.from_arguments
-        and index.type.dtype != torch.bool
-        and is_rows(node.args[0], dim)
-    )

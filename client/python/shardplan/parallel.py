@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,7 +16,7 @@ from shardplan.agreement import Board, together
 from shardplan.calls import Caller, LocalCaller
 from shardplan.capture.tracer import without_collections
 from shardplan.compiling import Compilation
-from shardplan.copying import copy_model
+from shardplan.copying import HOOK_TABLES, copy_model
 from shardplan.errors import InputError
 from shardplan.lending import local_of
 from shardplan.local_batches import LocalBatches, check_pad_values
@@ -30,14 +31,12 @@ from shardplan.signature import (
     declared_dimensions,
     planned_dimensions,
 )
-from shardplan.state import ModelCopy, Unset, stored_as
+from shardplan.state import ModelCopy, Unset, named_state, stored_as, stored_like
 from shardplan.transport import Transport, open_transport
 from shardplan.variants import Variants
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 @without_collections()
@@ -77,7 +76,7 @@ def parallelize(
             request.options.CopyFrom(given.message.options)
             request.cluster.CopyFrom(given.message.cluster)
             dynamic = dynamic or planned_dimensions(given.message)
-        model_copy, names = ModelCopy(model, mesh), signature.names(form)
+        model_copy, names = ModelCopy(model, mesh, plain_buffers=local), signature.names(form)
         opacity = declared_opacity(model, options.get("opaque"), local=local)
         variants = Variants(Planner(mesh, request, server, model_copy.subject), mover, opacity)
         variants.eval_plan, variants.dynamic_shapes = load_plan(eval_plan), dynamic_shapes
@@ -93,7 +92,7 @@ def parallelize(
     trains = not caller.variants.planner.request.options.inference
     with torch.inference_mode(False), torch.set_grad_enabled(trains):
         unset = _start(caller, model_copy, as_arguments(args), kwargs or {}, given)
-    return ParallelModule(caller, unset, _hooks_of(model, model_copy.subject.model))
+    return ParallelModule(caller, unset)
 
 
 def _start(
@@ -121,25 +120,15 @@ def _cluster_of(mesh: DeviceMesh) -> str:
     return next((profile for profile in ("h200", "a100") if profile in name), "h100")
 
 
-def _hooks_of(original: nn.Module, sharded: nn.Module) -> list[tuple[Any, Any, int]]:
-    """For each hook: the table that its handle knows, the copy's table, and its key."""
-    return [
-        (vars(theirs)[name], vars(ours)[name], key)
-        for theirs, ours in zip(original.modules(), sharded.modules(), strict=True)
-        for name in _HOOK_TABLES
-        for key in vars(theirs)[name]
-    ]
-
-
 class ParallelModule(nn.Module):
     """A model that runs by a plan. Its parameters and buffers are DTensors under their original
     names, and attributes such as `config` are the model's."""
 
-    def __init__(self, caller: Caller, unset: Unset, hooks: list[tuple[Any, Any, int]]) -> None:
+    def __init__(self, caller: Caller, unset: Unset) -> None:
         super().__init__()
         model = caller.variants.planner.subject.model
         # The model is no submodule, so that names have no prefix.
-        own = {"_model": model, "_caller": caller, "_unset": unset, "_carried_hooks": hooks}
+        own = {"_model": model, "_caller": caller, "_unset": unset}
         shared = (
             "_parameters",
             "_buffers",
@@ -169,9 +158,6 @@ class ParallelModule(nn.Module):
 
     def _call_eagerly(self, args: Any, kwargs: Any) -> Any:
         self._unset.require_loaded(self._model)
-        for theirs, ours, key in self._carried_hooks:
-            if key not in theirs:
-                ours.pop(key, None)
         return self._caller(args, kwargs)
 
     def train(self, mode: bool = True) -> ParallelModule:
@@ -188,6 +174,18 @@ class ParallelModule(nn.Module):
             yield
         finally:
             held.holding = before
+
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool) -> None:
+        """FSDP2's form of `no_sync`."""
+        self._caller.variants.held.holding = not requires_gradient_sync
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """A plain tensor is the whole one, the same on every rank."""
+        given: Any = copy.copy(state_dict)
+        for name, stored in named_state(self._model).items():
+            if isinstance(value := given.get(name), torch.Tensor) and value.shape == stored.shape:
+                given[name] = stored_like(stored, value, self._transport)
+        return super().load_state_dict(given, *args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own, with its extra state and hooks, between this module's hooks."""
@@ -207,7 +205,12 @@ class ParallelModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name in ("_model", "_compiled_call_impl") or name.startswith("__"):
             raise AttributeError(name)
+        if name == "module" and isinstance(self._caller, LocalCaller):
+            return getattr(self._model, name, self._model)
         return getattr(self._model, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._model[key]  # type: ignore[index]
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name in vars(self) or hasattr(ParallelModule, name) or "_model" not in vars(self)
@@ -239,8 +242,8 @@ class ParallelModule(nn.Module):
             subject, model=copy_model(self._model, clone, share=False).model, recast=recast
         )
         memo[id(self._model)] = twin.model
-        made = memo[id(self)] = ParallelModule(self._caller.copy_for(twin), Unset(mesh), [])
-        for name in _HOOK_TABLES:
+        made = memo[id(self)] = ParallelModule(self._caller.copy_for(twin), Unset(mesh))
+        for name in HOOK_TABLES:
             vars(made)[name].update(vars(self)[name])
         return made
 

@@ -7,7 +7,7 @@ import fnmatch
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,8 +19,8 @@ from torch.export import ExportedProgram
 from shardplan.agreement import of_all_ranks, on_first_rank, require_same, together
 from shardplan.capture import Capture, capture, set_aside
 from shardplan.capture.failures import Untraceable
-from shardplan.capture.message import digest_of, literal_digest
-from shardplan.capture.part import Opacity, Part
+from shardplan.capture.message import digest_of
+from shardplan.capture.part import FUNCTION_NODE, MODEL_NODE, Opacity, Part
 from shardplan.capture.sizes import Dynamic, Shapes
 from shardplan.capture.subject import Example, Subject
 from shardplan.capture.tape import TensorType, memory_order
@@ -31,6 +31,7 @@ from shardplan.layout import Layout
 from shardplan.lending import values_of
 from shardplan.options import Opaque, Options, Pins, mesh_sizes, plan_request
 from shardplan.plans import Plan, export_digest, request_plan
+from shardplan.plans import _unpickle as _unpickle  # older pickles name it here
 from shardplan.runtime.boundary import layout_of
 from shardplan.signature import Signature, as_arguments, declared_dimensions
 from shardplan.state import ModelCopy
@@ -172,21 +173,30 @@ class Planner:
         if made.whole is not None:
             # A rank that found how to join the batches has seen what the others have missed.
             known = [habits for _, _, habits, _ in everyone if habits]
-            made.whole.habits = min(known, key=lambda habits: (habits.runs_apart, not habits.sums))
+            made.whole.habits = dataclasses.replace(
+                min(known, key=lambda habits: (habits.runs_apart, not habits.sums)),
+                is_bare=any(habits.is_bare for habits in known),
+            )
         return made
 
     def capture_and_plan(
-        self, example: Example, opacity: Opacity, layouts: Mapping[str, Layout], choose: Any = None
+        self,
+        example: Example,
+        opacity: Opacity,
+        layouts: Mapping[str, Layout],
+        objection: Callable[[Capture], str | None] = lambda _: None,
+        choose: Callable[[Capture], Plan | None] = lambda _: None,
     ) -> tuple[Capture, Plan]:
-        """`choose` may give a plan for a capture in the daemon's place, or a reason why the whole
-        model must run eagerly. What the daemon cannot plan becomes opaque."""
+        """`objection` may say why each rank must run its own rows, and `choose` give a plan in the
+        daemon's place. What the daemon cannot plan becomes opaque."""
         failed_kinds: set[Any] = set()
         while True:
             made = self.capture(example, opacity)
-            opacity, chosen = made.opacity, choose and choose(made)
-            if isinstance(chosen, str):
-                opacity = apart(opacity, chosen)
+            opacity = made.opacity
+            if reason := self._agreed_objection(made, objection):
+                opacity = apart(opacity, reason)
                 continue
+            chosen = choose(made)
             try:
                 return made, chosen or self.ask(made, example.shapes, layouts)
             except ShardplanError as error:
@@ -197,6 +207,22 @@ class Planner:
                 example = dataclasses.replace(example, dynamic={})
             else:
                 set_aside(self.subject, opacity, failure, set(opacity.reasons), failed_kinds)
+
+    def _agreed_objection(
+        self, made: Capture, objection: Callable[[Capture], str | None]
+    ) -> str | None:
+        """After it, all ranks have the same capture, and so find the same plan or none."""
+        identity = _identity(made)
+        if made.opacity.has_local_batches and made.trace is not None:
+            # At first, the ranks' tensors are yet to be made alike.
+            identity += "" if self.is_first else made.read_only_print()
+            own = together(self.mesh, lambda: objection(made))
+            identities, reasons = zip(*of_all_ranks(self.mesh, (identity, own)), strict=True)
+            if len(set(identities)) > 1:
+                return "forward does something else on some ranks"
+            return next(filter(None, reasons), None)
+        require_same(self.mesh, model_or_arguments=identity)
+        return None
 
     def _refused_node(self, made: Capture, error: ShardplanError) -> Untraceable | None:
         match = _REFUSED_NODE.fullmatch(str(error))
@@ -223,7 +249,11 @@ class Planner:
         if made.trace and (made.trace.tape.data_sizes or made.parts):
             request.options.no_chunks = True
         question = digest_of(request.SerializeToString(deterministic=True))
-        require_same(self.mesh, model_or_arguments=_identity(made, shapes), options=question)
+        require_same(
+            self.mesh,
+            model_or_arguments=digest_of((made.digests, made.trace and shapes)),
+            options=question,
+        )
 
         def ask_daemon() -> Plan:
             request.graph.CopyFrom(made.graph(shapes, ranks))
@@ -250,6 +280,9 @@ class Planner:
             units = made.whole.units if made.whole else []
             names = {held.name: held.name for unit in units for held in unit.members}
         known = dict(layouts)
+        if made.opacity.has_local_batches:
+            buffers = (held for held in made.state if not held.is_parameter)
+            known |= {held.name: Layout.whole(held.tensor.dim()) for held in buffers}
         if self.mesh is not None and not self.is_first:
             known |= {h.name: layout_of(h.tensor, self.mesh) for h in self.subject.state.values()}
         return [
@@ -263,12 +296,12 @@ class Planner:
         was made from one."""
         message, mesh = given.message, self.mesh
         digest = digest_of(message.SerializeToString(deterministic=True))
-        require_same(mesh, plan=digest, model_or_arguments=_identity(made, made.example.shapes))
+        require_same(mesh, plan=digest)
         if mesh is not None and tuple(message.mesh) != tuple(mesh.shape):
             raise InputError(f"the plan is for mesh {tuple(message.mesh)}, not {tuple(mesh.shape)}")
-        if "/" not in given._export_digest:
+        if given._capture_digests is None:
             return together(mesh, lambda: self._accept_export(given, made, dynamic_shapes))
-        if not is_for(given, made):
+        if not is_for(given._capture_digests, made):
             raise _another_graph()
         return {}
 
@@ -277,12 +310,12 @@ class Planner:
     ) -> dict[str, torch.Tensor]:
         message = given.message
         parts = made.parts
-        if made.trace is None or parts:
-            what = f"{parts[0].label}: {parts[0].reason}" if parts else made.opacity.reasons[""]
-            raise InputError(
-                f"the plan was made from an export, which loses a part of this model ({what}). "
-                "Make it with shardplan.plan(model)"
-            )
+        if made.trace is None:
+            raise _lost_by_export(made.opacity.reasons[""])
+        if parts:
+            raise _lost_by_export(f"{parts[0].label}: {parts[0].reason}")
+        if cut := made.trace.tape.cut_off_by_export():
+            raise _lost_by_export(f"the gradient of '{cut.name}', which is cast under no_grad")
         tensors = sum(output.tensor >= 0 for output in message.outputs)
         if (len(message.inputs), tensors) != (
             len(made.example.leaves),
@@ -305,17 +338,28 @@ def apart(opacity: Opacity, reason: str) -> Opacity:
 
 def opacity_of(given: Plan, opacity: Opacity) -> Opacity:
     """With the modules that are opaque in a plan, which may have been made without values."""
+    if given._capture_digests is None:
+        return dataclasses.replace(opacity, is_for_export=True)
     reasons = {}
-    for part in given.to_dict()["opaque"] if "/" in given._export_digest else ():
-        if not part["node"].startswith("function"):
-            reasons["" if part["node"].startswith("model") else part["module"]] = part["reason"]
+    for part in given.to_dict()["opaque"]:
+        kind = part["node"].partition("_")[0]
+        if kind != FUNCTION_NODE:
+            reasons["" if kind == MODEL_NODE else part["module"]] = part["reason"]
     return dataclasses.replace(opacity, reasons=reasons | opacity.reasons)
 
 
-def is_for(given: Plan, made: Capture) -> bool:
+def is_for(digests: tuple[str, str] | None, made: Capture) -> bool:
     """Without gradients, it does not matter where a plan would have had them."""
-    ops, _, modes = given._runs_as.partition("/")
-    return ops == made.digests[0] and (modes == made.digests[1] or not torch.is_grad_enabled())
+    if digests is None or digests[0] != made.digests[0]:
+        return False
+    return digests[1] == made.digests[1] or not torch.is_grad_enabled()
+
+
+def _lost_by_export(what: str) -> InputError:
+    return InputError(
+        f"the plan was made from an export, which loses a part of this model ({what}). "
+        "Make it with shardplan.plan(model)"
+    )
 
 
 def _another_graph() -> InputError:
@@ -325,16 +369,15 @@ def _another_graph() -> InputError:
     )
 
 
-def _identity(made: Capture, shapes: Shapes) -> str:
+def _identity(made: Capture) -> str:
     subject = made.subject
     state = [
         (h.name, h.tensor.shape, h.tensor.dtype, h.tensor.requires_grad)
         for h in subject.state.values()
     ]
     dtypes = [leaf.dtype for leaf in made.example.leaves if isinstance(leaf, TensorType)]
-    arguments = (shapes, dtypes, made.example.requires_grad) if made.trace else None
-    literals = made.trace and literal_digest(made.trace.tape)
-    return digest_of((made.digests, state, arguments, literals))
+    arguments = (made.example.shapes, dtypes, made.example.requires_grad) if made.trace else None
+    return digest_of((made.digests, state, arguments, made.literals))
 
 
 def sharded_layouts(

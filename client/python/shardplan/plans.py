@@ -29,13 +29,17 @@ class Plan:
             )
         self._response = response
         self._export_digest = export_digest
-        # The digests of the capture that it runs, once that is known of a plan from an export.
-        self._runs_as = export_digest
 
     @property
     def message(self) -> plan_pb2.Plan:
         """The Plan message of plan.proto."""
         return self._response.plan
+
+    @property
+    def _capture_digests(self) -> tuple[str, str] | None:
+        """None for a plan that was made from an export."""
+        ops, slash, modes = self._export_digest.partition("/")
+        return (ops, modes) if slash else None
 
     def to_dict(self) -> dict[str, Any]:
         """What `shardplan plan --json` prints."""

@@ -18,10 +18,11 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from shardplan.capture.subject import Original, Subject
 from shardplan.copying import copy_model, storage_of
 from shardplan.errors import InputError
+from shardplan.hooks import carry_parameter_hooks, extend_handles
 from shardplan.initial_values import whole_values
 from shardplan.layout import Layout
 from shardplan.lending import local_of, with_marks
-from shardplan.runtime.boundary import layout_of, like_stored, take_in
+from shardplan.runtime.boundary import layout_of, take_in
 from shardplan.summary import named_tensors
 from shardplan.transport import Transport
 from shardplan.transport.groups import (
@@ -60,6 +61,15 @@ def stored_as(
     return with_marks(made.requires_grad_(like.requires_grad), like)
 
 
+def stored_like(stored: torch.Tensor, value: torch.Tensor, transport: Transport) -> torch.Tensor:
+    """A value to load: plain for a plain tensor, and sharded for a DTensor."""
+    if isinstance(value, DTensor) == isinstance(stored, DTensor):
+        return value
+    mesh, layout = transport.mesh, layout_of(stored, transport.mesh)
+    local = take_in(value.detach().to(local_device(mesh)), layout, mesh, transport)
+    return stored_as(value, local, layout, mesh if isinstance(stored, DTensor) else None)
+
+
 def _spec(mesh: DeviceMesh, layout: Layout, shape: torch.Size, dtype: torch.dtype) -> DTensorSpec:
     placements, strides = _placements_and_strides(tuple(mesh.shape), layout, shape)
     return DTensorSpec(mesh, placements, TensorMeta(shape, strides, dtype))
@@ -74,8 +84,15 @@ class ModelCopy:
     """It starts with views of the original's tensors, for the first capture, and is then sharded
     in place, so that all that leads to its tensors stays good."""
 
-    def __init__(self, model: nn.Module, mesh: DeviceMesh | None) -> None:
+    def __init__(
+        self, model: nn.Module, mesh: DeviceMesh | None, *, plain_buffers: bool = False
+    ) -> None:
+        """With `plain_buffers`, those are whole and no DTensors, as under DDP and FSDP2."""
+        for path, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise InputError(f"module '{path}' is TorchScript; pass the one it was made from")
         state = named_state(model)
+        self._plain = set(map(id, model.buffers())) if plain_buffers else set()
         _refuse_what_cannot_be_sharded(state)
         homes = [t.device for t in state.values() if not t.is_meta] or [torch.device("cpu")]
         device = homes[0] if mesh is None else local_device(mesh)
@@ -83,11 +100,12 @@ class ModelCopy:
         self._stand_ins: dict[int, torch.Tensor] = {}
 
         def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-            made = stored_as(tensor, tensor, Layout.whole(tensor.dim()), mesh)
+            home = None if id(tensor) in self._plain else mesh
+            made = stored_as(tensor, tensor, Layout.whole(tensor.dim()), home)
             return self._stand_ins.setdefault(id(tensor), made)
 
         copy = copy_model(model, stand_in, device=device)
-        self._attributes = copy.attributes
+        self._copy = copy
         self.subject = Subject(
             copy.model, device, Original(model), copy.has_aliases, mesh is not None
         )
@@ -104,7 +122,8 @@ class ModelCopy:
                 stored = self._store(tensor, values, types.get(id(tensor)), transport)
                 if whole is None:
                     unset.add(name, stored)
-        broadcast_values(self._attributes, mesh)
+        broadcast_values(self._copy.attributes, mesh)
+        extend_handles(self._copy.hook_tables)
         unset.warn()
         return unset
 
@@ -116,13 +135,15 @@ class ModelCopy:
         transport: Transport,
     ) -> torch.Tensor:
         stored = self._stand_ins[id(tensor)]
-        layout = Layout.parse(kind.layout) if kind else Layout.whole(tensor.dim())
+        mesh = None if id(tensor) in self._plain else transport.mesh
+        layout = Layout.parse(kind.layout) if kind and mesh else Layout.whole(tensor.dim())
         dtype = getattr(torch, kind.stored_dtype or kind.dtype) if kind else tensor.dtype
         local = layout.shard(values, transport.position)
         local = local.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        torch.utils.swap_tensors(stored, stored_as(tensor, local, layout, transport.mesh))
+        torch.utils.swap_tensors(stored, stored_as(tensor, local, layout, mesh))
         self.subject.recast[id(stored)] = dtype, tensor.dtype
-        carry_hooks(tensor, stored, transport)
+        translate = self._copy.translate
+        self._copy.hook_tables += carry_parameter_hooks(tensor, stored, translate, transport)
         return stored
 
 
@@ -177,29 +198,6 @@ def make_whole(buffer: torch.Tensor, transport: Transport) -> None:
         whole = Layout.whole(buffer.dim())
         values = take_in(buffer.detach(), whole, transport.mesh, transport)
         torch.utils.swap_tensors(buffer, stored_as(buffer, values, whole, transport.mesh))
-
-
-def carry_hooks(source: torch.Tensor, stored: torch.Tensor, transport: Transport) -> None:
-    for key in source._backward_hooks or ():
-        stored.register_hook(
-            functools.partial(_on_whole_gradient, source._backward_hooks, key, transport)
-        )
-    for hook in (source._post_accumulate_grad_hooks or {}).values():
-        stored.register_post_accumulate_grad_hook(hook)
-
-
-def _on_whole_gradient(
-    hooks: Any, key: int, transport: Transport, grad: torch.Tensor | None
-) -> torch.Tensor | None:
-    """The hook was written for the unsharded parameter, and its handle may have removed it."""
-    if grad is None or key not in hooks:
-        return None
-    whole = take_in(grad, Layout.whole(grad.dim()), transport.mesh, transport).clone()
-    changed = hooks[key](whole)
-    part = layout_of(grad, transport.mesh).shard(
-        whole if changed is None else changed, transport.position
-    )
-    return like_stored(grad, part.clone(memory_format=torch.contiguous_format))
 
 
 def _refuse_what_cannot_be_sharded(state: dict[str, torch.Tensor]) -> None:

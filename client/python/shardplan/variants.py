@@ -10,7 +10,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -89,6 +89,14 @@ class Execution:
     compiled: Any = None
 
 
+class _Export(NamedTuple):
+    """Of a plan from an export: the capture that it stands for, and the export's constants."""
+
+    digests: tuple[str, str]
+    literals: str
+    constants: dict[str, torch.Tensor]
+
+
 class Variant:
     def __init__(self, number: int, made: Capture, call: Call) -> None:
         self.number, self.capture, self.is_last_resort = number, made, bool(call.obstacle)
@@ -115,7 +123,7 @@ class Variant:
             map(self._suits, call.leaves, example.leaves, example.requires_grad)
         ):
             return Miss("the arguments have changed")
-        if self._writes and repeats_in(call.leaves) != example.repeats:
+        if (self._writes or trace.minds_repeats) and repeats_in(call.leaves) != example.repeats:
             return Miss("a tensor is passed twice")
         return None if trace.sizes.admits(call.shapes) else Miss("the sizes have changed")
 
@@ -171,7 +179,7 @@ class Variants:
         self.objection: Callable[[Capture, Call], str | None] = lambda *_: None
         self._numbers = itertools.count()
         self._causes: collections.Counter[tuple[str, Scope]] = collections.Counter()
-        self._constants: dict[Plan, dict[str, torch.Tensor]] = {}
+        self._exports: dict[Plan, _Export] = {}
         self._plain_parameters: dict[int, torch.Tensor] = {}
 
     def copy_for(self, subject: Subject) -> Variants:
@@ -179,7 +187,7 @@ class Variants:
         planner.subject = subject
         opacity = dataclasses.replace(self.opacity, reasons=dict(self.opacity.reasons))
         twin = Variants(planner, self.transport, opacity)
-        twin.plans, twin._constants, twin.objection = self.plans, self._constants, self.objection
+        twin.plans, twin._exports, twin.objection = self.plans, self._exports, self.objection
         twin.eval_plan, twin.dynamic_shapes = self.eval_plan, self.dynamic_shapes
         return twin
 
@@ -216,24 +224,23 @@ class Variants:
         offered = given or (None if planner.subject.model.training else self.eval_plan)
         opacity = opacity_of(offered, opacity) if offered else opacity
 
-        def choose(made: Capture) -> Plan | str | None:
-            if objection := self.objection(made, call):
-                return objection
+        def choose(made: Capture) -> Plan | None:
             if given is None and (known := self._known_plan(made, call)):
                 return known
             if offered is not None:
-                self._constants[offered] = planner.accept(offered, made, self.dynamic_shapes)
+                constants = planner.accept(offered, made, self.dynamic_shapes)
+                if offered._capture_digests is None:
+                    self._exports[offered] = _Export(made.digests, made.literals, constants)
                 if given is None:
                     self.eval_plan = None
                     self.check_given(offered, made)
             return offered
 
+        layouts = sharded_layouts(call.leaves, names, mesh)
         made, plan = planner.capture_and_plan(
-            example, opacity, sharded_layouts(call.leaves, names, mesh), choose
+            example, opacity, layouts, lambda made: self.objection(made, call), choose
         )
         made.example.values = made.example.own_leaves = []
-        if "/" not in plan._export_digest:
-            plan._runs_as = "/".join(made.digests)
         self.known.insert(0, Variant(next(self._numbers), made, call))
         del self.known[_KEPT_VARIANTS:]
         _warn_if_whole(made, self.opacity, mesh.size())
@@ -282,11 +289,11 @@ class Variants:
         if made.trace is None:
             assert made.whole is not None
             local = self.opacity.has_local_batches
-            whole = EagerRunner(plan.message, transport, subject, made.whole, averages=local)
+            whole = EagerRunner(plan.message, transport, subject, made.whole, is_local=local)
             return Execution(plan, whole, [])
         runner = Runner(plan.message, transport, made.trace, self.held)
         fetchers = _fetchers(made)
-        for target, value in self._constants.get(plan, {}).items():
+        for target, value in self._exports[plan].constants.items() if plan in self._exports else ():
             if target not in fetchers or target.startswith("lifted_tensor"):
                 fetchers[target] = lambda value=value: value  # type: ignore[misc]
         return Execution(plan, runner, [fetchers[target] for target in runner.state.values()])
@@ -295,7 +302,10 @@ class Variants:
         return next((plan for plan in self.plans if self._serves(plan, made, call)), None)
 
     def _serves(self, plan: Plan, made: Capture, call: Call) -> bool:
-        if not is_for(plan, made) or self._storage_mismatch(plan, made):
+        export = self._exports.get(plan)
+        if not is_for(export.digests if export else plan._capture_digests, made):
+            return False
+        if (export and export.literals != made.literals) or self._storage_mismatch(plan, made):
             return False
         message = plan.message
         if made.trace is None:
@@ -389,6 +399,6 @@ def _warn_if_whole(made: Capture, declared: Opacity, ranks: int) -> None:
     elif "" in made.opacity.declared:
         warnings.warn(
             f"shardplan: the ranks' batches cannot be joined, since {made.whole.reason}. Each rank "
-            "runs its own rows eagerly, as under FSDP, and a scalar result is a mean over ranks",
+            "runs its own rows eagerly, as under FSDP",
             stacklevel=2,
         )

@@ -134,6 +134,21 @@ def test_a_value_that_keeps_changing_makes_its_reader_opaque(mesh):
     assert opaque_modules(sharded) == ["0"]
 
 
+@on_pair
+def test_a_change_on_one_rank_alone_is_an_error_there(mesh):
+    x = rows(4, 8)
+    model = Tunable(Settings(), {"gain": 1.0}).double()
+    # Under this plan a forward has no collective, in which the other rank would wait.
+    sharded = shardplan.parallelize(model, (x,), mesh, baseline="ddp")
+    if dist.get_rank() == 0:
+        sharded.power = 2
+        with pytest.raises(shardplan.InputError, match=r"power has changed, but rank 1 went on"):
+            sharded(x)
+    else:
+        sharded(x)
+    dist.barrier()
+
+
 class ReadsLengths(Layer):
     def forward(self, x, lengths):
         if (lengths == 8).all():

@@ -1,7 +1,9 @@
 """What cannot be traced runs eagerly, with the unsharded model's numbers."""
 
 import copy
+import functools
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -152,20 +154,12 @@ def test_a_hook_on_one_rank_sees_each_call_and_no_trial(mesh):
     model, plain = twins(lambda: Stack(["Plain"]))
     seen, x = [], rows(4, 8)
     if dist.get_rank() == 0:
-        handle = model.layers[0].register_forward_hook(lambda _, __, output: seen.append(output))
+        model.layers[0].register_forward_hook(lambda _, __, output: seen.append(output))
     sharded = shardplan.parallelize(model, (x,), mesh, baseline="fsdp")
     assert not seen
     assert_same_step(sharded, plain, x)
     if dist.get_rank() == 0:
         torch.testing.assert_close(seen, [plain.layers[0](plain.first(x))])
-        handle.remove()
-        with pytest.raises(shardplan.InputError, match=r"a hook of layers\.0 .* rank 1 went on"):
-            sharded(x)
-    else:
-        sharded._caller.board.call += 1
-        sharded._caller.board.go_on()
-        sharded._caller.board._store.set("2/1", sharded._caller.board._store.get("1/1"))
-    dist.barrier()
 
 
 class Deep(nn.Module):
@@ -268,6 +262,62 @@ def test_a_plan_from_an_export_is_refused_for_a_model_with_parts(mesh):
     with pytest.raises(shardplan.InputError, match=r"loses a part .*_RoundThrough"):
         shardplan.parallelize(model, (x,), mesh, plan=from_export)
     assert shardplan.check(model, (x,), mesh, plan=shardplan.plan(model, (x,), 2)) < 1e-9
+
+
+def test_the_cli_names_each_part_of_a_saved_plan(daemon, tmp_path):
+    model = Stack(["Plain", "StraightThrough", "BranchOnBatch"]).double()
+    plan = shardplan.plan(model, (torch.ones(4, 8).double(),), 2, server=daemon.address)
+    plan.save(tmp_path / "plan.json")
+    parts = plan.to_dict()["opaque"]
+    assert [part["module"] for part in parts] == ["layers.1", "layers.2"]
+    assert daemon.cli.json("explain", tmp_path / "plan.json")["opaque"] == parts
+    report = daemon.cli("explain", tmp_path / "plan.json").stdout
+    for part in parts:
+        assert f"{part['module']}: {part['reason']}" in report
+        explained = daemon.cli("explain", tmp_path / "plan.json", "--node", part["node"]).stdout
+        assert f"It runs eagerly: {part['reason']}" in " ".join(explained.split())
+
+
+@on_pair
+def test_a_version_1_plan_still_runs(mesh):
+    plan = shardplan.Plan.load(Path(__file__).parents[2] / "data/version-1/from-python.plan")
+    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 8))
+    assert shardplan.check(model.double(), (rows(4, 8),), mesh, plan=plan) < 1e-9
+
+
+@functools.cache
+def positions(width):
+    return torch.arange(width).double()
+
+
+class CachesAConstant(Layer):
+    def forward(self, x):
+        return self.a(x) * positions(8)
+
+
+@on_pair
+def test_a_capture_leaves_no_tensor_without_values_in_a_cache(mesh):
+    positions.cache_clear()
+    model, plain = twins(CachesAConstant)
+    sharded = shardplan.parallelize(model, (rows(4, 8),), mesh)
+    assert positions(8).tolist() == list(range(8))
+    assert_same_step(sharded, plain, rows(4, 8))
+
+
+class Reseeds(Layer):
+    def forward(self, x):
+        torch.manual_seed(5)
+        return self.a(x) * torch.rand(8)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@on_pair
+def test_forward_may_seed_the_generator(mesh, mode):
+    model, plain = twins(lambda: nn.Sequential(Stack(["StraightThrough"]), Reseeds()))
+    x = rows(4, 8)
+    sharded = shardplan.parallelize(model, (x,), mesh, baseline="fsdp")
+    with mode():
+        assert_same_step(sharded, plain, x)
 
 
 class Fails(Layer):

@@ -18,18 +18,20 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from shardplan.capture.failures import Untraceable
+from shardplan.agreement import fingerprint
+from shardplan.capture.failures import Refusal, Untraceable
 from shardplan.capture.guard import Cell, Guard
-from shardplan.capture.message import digest_of, tape_digests, tape_message
+from shardplan.capture.message import digest_of, literal_digest, tape_digests, tape_message
 from shardplan.capture.part import Opacity, Part
 from shardplan.capture.sizes import Shapes
-from shardplan.capture.subject import Example, Refusal, Subject
+from shardplan.capture.subject import Example, Subject
 from shardplan.capture.tape import TensorType
 from shardplan.capture.tracer import Trace, trace
 from shardplan.capture.trial import noise
 from shardplan.capture.watch import Watch
 from shardplan.capture.whole import WholeModel, WholeTrial, blocks_in, units_of, whole_message
 from shardplan.errors import InputError
+from shardplan.runtime.versions import version_of
 from shardplan.v1 import graph_pb2
 
 # A plan gathers all of a part's parameters at once. Past this size, and half of the model's, it is
@@ -53,6 +55,8 @@ class Capture:
         nodes = self.trace.tape.nodes if self.trace else []
         self.parts = [node.op for node in nodes if isinstance(node.op, Part)]
         self._digests = None if self.trace is None else tape_digests(self.trace.tape)
+        self._prints: dict[tuple[int, int], tuple[str, torch.Tensor]] = {}
+        self.literals = "" if self.trace is None else literal_digest(self.trace.tape)
 
     @property
     def digests(self) -> tuple[str, str]:
@@ -62,6 +66,22 @@ class Capture:
         assert self.whole is not None
         members = [[held.name for held in unit.members] for unit in self.whole.units]
         return digest_of((members, self.whole.habits.runs_apart)), ""
+
+    def read_only_print(self) -> str:
+        """Of the buffers and tensor attributes that the graph reads and does not write."""
+        storages = [value.storage for value in self.trace.tape.state] if self.trace else []
+        sources = [s.source for s in storages if not s.is_written and s.source]
+        tensors = [
+            source.fetch()
+            for source in sources
+            if source.fetch and source.kind != graph_pb2.Input.PARAMETER and not source.is_literal
+        ]
+        known, self._prints = self._prints, {}
+        for tensor in tensors:
+            key = id(tensor), version_of(tensor)
+            # The entry keeps the tensor, so that no other gets its id.
+            self._prints[key] = known.get(key) or (fingerprint(tensor), tensor)
+        return digest_of([mark for mark, _ in self._prints.values()])
 
     def graph(self, shapes: Shapes, ranks: int) -> graph_pb2.Graph:
         if self.trace is not None:
@@ -92,6 +112,7 @@ def _undisturbed() -> Iterator[None]:
         torch.inference_mode(False),
         torch.set_grad_enabled(grad_enabled),
         _disable_current_modes(),
+        torch.compiler.set_stance("force_eager"),
     ):
         yield
 
@@ -173,7 +194,7 @@ def _capture_whole(subject: Subject, example: Example, opacity: Opacity, is_firs
         pairs = zip(example.leaves, example.values, strict=True)
         is_real = all(v is not None for leaf, v in pairs if isinstance(leaf, TensorType))
         trial.measure(whole, must_run=is_first and (is_real or bool(example.own_leaves)))
-        if local:
+        if local and not whole.habits.is_bare:
             whole.habits = trial.habits()
             whole.habits.runs_apart |= declared == "rows"
             whole.habits.runs_apart &= declared != "whole"

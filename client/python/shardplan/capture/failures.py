@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
 import sysconfig
+import threading
 import traceback
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import sympy
@@ -22,9 +25,37 @@ _SYMPY = os.path.dirname(sympy.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 
-class Untraceable(BaseException):
-    """No Exception, so that the model's own `except` does not swallow it."""
+class _Listening(threading.local):
+    listener: Callable[[Interruption], None] | None = None
 
+
+_listening = _Listening()
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Interruption], None]) -> Iterator[None]:
+    """Tells of each interruption that is made, since a bare `except:` may swallow it."""
+    before, _listening.listener = _listening.listener, listener
+    try:
+        yield
+    finally:
+        _listening.listener = before
+
+
+class Interruption(BaseException):
+    """No Exception, so that it gets past the model's own `except`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        if _listening.listener is not None:
+            _listening.listener(self)
+
+
+class Refusal(Interruption):
+    """It becomes an InputError."""
+
+
+class Untraceable(Interruption):
     def __init__(
         self,
         reason: str,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
@@ -13,9 +12,9 @@ import torch
 from torch import nn
 
 from shardplan.capture.failures import Scope
+from shardplan.copying import MISSING, contents_of
 from shardplan.trees import same_constant
 
-MISSING = object()
 _CONTENTS = operator.attrgetter("cell_contents")
 _TRAITS = operator.attrgetter("requires_grad", "dtype")
 
@@ -54,13 +53,6 @@ class Cell:
         if self.is_live and isinstance(now, torch.Tensor) and not isinstance(now, nn.Parameter):
             return _type_of(now) == _type_of(self.expected)
         return same_constant(now, self.expected)
-
-
-def contents_of(variable: types.CellType) -> Any:
-    try:
-        return variable.cell_contents
-    except ValueError:
-        return MISSING
 
 
 def _type_of(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -12,10 +13,12 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.utils import checkpoint as checkpointing
 from torch.utils._python_dispatch import _disable_current_modes
 
-from shardplan.capture.failures import Untraceable, here
+from shardplan.capture.failures import Untraceable, here, is_models_code
 from shardplan.capture.inference import autograd
 from shardplan.capture.watch import Watch, patched
 from shardplan.lending import lending
+
+_LIBRARIES = ("transformers", "diffusers", "timm", "peft")
 
 
 class Interceptor(Protocol):
@@ -32,7 +35,7 @@ def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def intercepting(interceptor: Interceptor) -> Iterator[None]:
+def intercepting(interceptor: Interceptor, *, as_export: bool) -> Iterator[None]:
     """Other threads, and our own code, get the originals."""
 
     def diverted(original: Any, handler: Any) -> Any:
@@ -65,7 +68,7 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
         # As in an export, whose key a capture shares. Norms only take the flag as an argument.
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
         torch._C._set_cudnn_enabled(False)
-        with _as_export(True), autograd(on=False):
+        with _as_export(as_export or _InLibraries()), autograd(on=False):
             yield
 
 
@@ -81,9 +84,18 @@ def suspended(watch: Watch) -> Iterator[None]:
             watch.resume()
 
 
+class _InLibraries:
+    """True where a library asks. Those have paths without branches on data for an export, with the
+    same results. What the user's own code skips when it is compiled may change them."""
+
+    def __bool__(self) -> bool:
+        frame = sys._getframe(1)
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        return package in _LIBRARIES or not is_models_code(frame.f_code.co_filename)
+
+
 @contextlib.contextmanager
-def _as_export(on: bool) -> Iterator[None]:
-    """Libraries have paths without branches on data for this."""
+def _as_export(on: object) -> Iterator[None]:
     with (
         patched(torch.compiler, "_is_compiling_flag", on),
         patched(torch.compiler, "_is_exporting_flag", on),

@@ -177,7 +177,7 @@ def _add_symbols(graph: graph_pb2.Graph, tape: Tape, sizes: Sizes, shapes: Shape
 
 def tape_digests(tape: Tape) -> tuple[str, str]:
     """Of the ops, and of where gradients are on. Two tapes with equal ones can run by one plan.
-    Devices are left out, and so is a `contiguous` that one device needs and another does not."""
+    Devices are left out, and so are ops that only some tapes of one model have."""
     numbers: dict[Value, Any] = {}
     for root in (*tape.arguments, *tape.state):
         if root is not None and (source := root.storage.source) is not None:
@@ -191,13 +191,7 @@ def tape_digests(tape: Tape) -> tuple[str, str]:
     ops: list[Any] = [[root is None for root in tape.arguments]]
     modes = []
     for node in tape.nodes:
-        first = node.results[0]
-        is_contiguous = node.op is torch.ops.aten.contiguous.default
-        if (
-            is_contiguous
-            and first
-            and not (first.storage.is_written or node.args[0].storage.is_written)
-        ):
+        if (first := node.results[0]) and _may_be_missing(node, first):
             numbers[first] = numbers[node.args[0]]
             continue
         op: Any = node.op
@@ -213,6 +207,13 @@ def tape_digests(tape: Tape) -> tuple[str, str]:
         modes.append((node.mode.grad_enabled, node.mode.checkpoint))
     ops.append([numbers[v] for v in (*tape.results, *tape.assignments, *tape.assignments.values())])
     return digest_of(ops), digest_of(modes)
+
+
+def _may_be_missing(node: Node, result: Value) -> bool:
+    """Not every device needs a `contiguous`, and an identity of a weight needs gradients on."""
+    if node.op is torch.ops.aten.contiguous.default:
+        return not (result.storage.is_written or node.args[0].storage.is_written)
+    return node.is_identity and result.storage.source is not None
 
 
 def literal_digest(tape: Tape) -> str:

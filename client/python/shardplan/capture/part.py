@@ -16,6 +16,9 @@ from shardplan.capture.sizes import Evaluate
 from shardplan.capture.tape import TensorType
 from shardplan.lending import Lender, LendingToOps, lending
 
+# The names of opaque nodes start with one of these.
+FUNCTION_NODE, MODULE_NODE, MODEL_NODE = "function", "module", "model"
+
 
 class Autocast(NamedTuple):
     device_type: str
@@ -40,6 +43,8 @@ class Opacity:
     with_effects: set[str] = field(default_factory=set)
     # False once forward has done what a trial run could not undo.
     may_try: bool = True
+    # The plan is from an export, in which all code took itself to be compiled.
+    is_for_export: bool = False
 
 
 @dataclass

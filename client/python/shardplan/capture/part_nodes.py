@@ -13,7 +13,7 @@ from shardplan import trees
 from shardplan.capture.failures import Untraceable, common_scope
 from shardplan.capture.guard import Cell
 from shardplan.capture.interception import suspended
-from shardplan.capture.part import Autocast, Opacity, Part
+from shardplan.capture.part import FUNCTION_NODE, MODULE_NODE, Autocast, Opacity, Part
 from shardplan.capture.probe import Argument, Probe
 from shardplan.capture.recorder import Recorder
 from shardplan.capture.sizes import Sizes
@@ -137,7 +137,8 @@ class PartNodes:
 
     def _add_node(self, part: Part, operands: list[Traced], hides_views: bool) -> list[Traced]:
         recorder, written = self._recorder, part.behaviour.written_arguments
-        node = recorder.add_node("module" if part.is_module else "function", part, (operands,), {})
+        name = MODULE_NODE if part.is_module else FUNCTION_NODE
+        node = recorder.add_node(name, part, (operands,), {})
         kinds = [*part.result_types, *(part.argument_types[index] for index in written)]
         if part.has_anchor:
             kinds.append(TensorType.dense((1,), torch.float32, self._subject.device))

@@ -17,7 +17,15 @@ from shardplan.capture.part import Behaviour, Part, in_order_of
 from shardplan.capture.sizes import Size, Sizes, hint
 from shardplan.capture.subject import Subject
 from shardplan.capture.tape import TensorType, memory_order
-from shardplan.capture.trial import Findings, close, noise, run_trial, same_values, trial_copy
+from shardplan.capture.trial import (
+    Findings,
+    close,
+    disturb,
+    noise,
+    run_trial,
+    same_values,
+    trial_copy,
+)
 from shardplan.copying import storage_of
 from shardplan.lending import Lender, in_backward, lending, with_marks
 from shardplan.randomness import get_state, torch_generators, unobserved
@@ -242,6 +250,11 @@ class Probe:
                 if attempt == 1 and self._has_rows[index] and made.dim() > 1:
                     # So that masks and counts differ by row.
                     made[0, ..., (made.shape[-1] + 1) // 2 :] = 0
+                elif attempt == 2 and kind.dtype.is_floating_point:
+                    made = disturb(made, index, is_weight=False)
+                elif attempt == 2 and self._has_rows[index]:
+                    # Rows may meet only where their labels are equal.
+                    made = made[:1].expand_as(made).clone()
             values.append(made)
         return values
 
@@ -275,8 +288,11 @@ class Probe:
             with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
                 result = part.call(arguments, lender)
             forward_flops = self.findings.flops - flops
+            versions = [tensor._version for tensor in given[:count]]
             with lending(lender):
                 self._backward(trees.tensors_in(result), scale, piece, rows, outer)
+            if versions != [tensor._version for tensor in given[:count]]:
+                raise Untraceable("its backward writes to an argument")
             return result, forward_flops
 
         result, forward_flops = run_trial(subject, self.findings, both_ways, before[0], steady=True)

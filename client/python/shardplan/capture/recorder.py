@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardplan import trees
-from shardplan.capture.failures import Scope, Untraceable, from_error, here
+from shardplan.capture.failures import Refusal, Scope, Untraceable, from_error, here
 from shardplan.capture.inference import Inference, Inferred, Result
 from shardplan.capture.sizes import SYMBOLIC, Evaluate, Sizes
-from shardplan.capture.subject import Example, Held, Refusal, Subject
+from shardplan.capture.subject import Example, Held, Subject
 from shardplan.capture.tape import (
     Mode,
     Node,
@@ -33,7 +33,7 @@ from shardplan.capture.tape import (
 from shardplan.capture.traced import Traced, Tracing
 from shardplan.capture.trial import refuse_collective
 from shardplan.capture.watch import Watch
-from shardplan.lending import values_of, with_marks
+from shardplan.lending import values_of
 from shardplan.randomness import get_state, torch_generators
 from shardplan.v1 import graph_pb2
 
@@ -137,7 +137,7 @@ class Recorder(TorchDispatchMode):
         source = Source(kind, held.name, fetch=fetch, requires_grad=tensor.requires_grad)
         dense = TensorType.dense(tensor.shape, self._subject.dtype_of(tensor), self._subject.device)
         made = self.declare(source, f"{prefix}_{held.name}", dense)
-        with_marks(made, tensor)
+        vars(made).update(_stored=tensor, _is_param=held.is_parameter)
         return made
 
     def _declare_constant(self, tensor: torch.Tensor, *, is_fresh: bool = False) -> Traced:
@@ -171,6 +171,8 @@ class Recorder(TorchDispatchMode):
     # Ops
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func.namespace == "profiler":
+            return func(*args, **kwargs)
         if func is _aten.lift_fresh.default:
             if isinstance(args[0], Traced):
                 return args[0]
@@ -238,7 +240,7 @@ class Recorder(TorchDispatchMode):
             return True
 
     def _without_tensors(self, func: Any, inferred: Inferred) -> Any:
-        if func.namespace not in ("aten", "prim", "profiler") or func._schema.is_mutable:
+        if func.namespace not in ("aten", "prim") or func._schema.is_mutable:
             raise Untraceable(f"it calls {func}, which returns no tensor{here()}")
         if inferred.unknowns:
             raise Untraceable(f"it branches on, or counts by, a tensor's values{here()}")
@@ -265,11 +267,13 @@ class Recorder(TorchDispatchMode):
             and operands[single.base]._needs_grad
         ):
             # A node would cut the gradient off from a tensor that was never touched.
+            self.tape.passed_on.setdefault(operands[single.base]._value, len(self.tape.nodes))
             return operands[single.base]
         if "_norm" in func._opname:
             _note_statistics(func, args)
         name = func._opname.strip("_") if func._opname.endswith("__") else func._opname
         node = self.add_node(name, func, args, kwargs)
+        node.is_identity = bool(single and single.is_base and not func._schema.is_mutable)
         results = self._add_results(node, inferred.results, operands, node.name if single else "")
         if inferred.unknowns:
             self._place_unknowns(func, node, inferred.unknowns)

@@ -12,15 +12,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardplan import trees
-from shardplan.capture.failures import here
+from shardplan.capture.failures import Refusal, here
 from shardplan.capture.sizes import Dynamic, Shapes
 from shardplan.capture.tape import TensorType
 from shardplan.copying import storage_of
 from shardplan.lending import install_tables, lending
-
-
-class Refusal(BaseException):
-    """Carries an InputError past the model's own `except`."""
 
 
 class Held(NamedTuple):

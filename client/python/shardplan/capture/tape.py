@@ -132,6 +132,8 @@ class Node:
     scope: Scope
     mode: Mode
     results: list[Value | None] = field(default_factory=list)
+    # It returns its first operand itself, as a cast to that one's own dtype does.
+    is_identity: bool = False
 
     def operands(self) -> Iterator[Value]:
         for argument in (*self.args, *self.kwargs.values()):
@@ -154,8 +156,18 @@ class Tape:
         self.assignments: dict[Value, Value] = {}
         # Where each size that the data decides first shows: node, result and dimension.
         self.data_sizes: dict[sympy.Symbol, tuple[str, int, int]] = {}
+        # What an identity returned where gradients were off, and how many nodes came before.
+        self.passed_on: dict[Value, int] = {}
         self._counts: dict[str, int] = {}
         self.taken: set[str] = set()
+
+    def cut_off_by_export(self) -> Value | None:
+        """An export takes such an identity for a new tensor, without a gradient."""
+        for value, start in self.passed_on.items() if self.trains else ():
+            later = (node for node in self.nodes[start:] if node.mode.grad_enabled)
+            if value in self.results or any(value in node.operands() for node in later):
+                return value
+        return None
 
     def name(self, wanted: str, *, is_source: bool = False) -> str:
         name = base = re.sub(r"\W", "_", wanted).lower() if is_source else wanted

@@ -10,6 +10,7 @@ import torch
 from shardplan.capture.failures import Untraceable, here
 from shardplan.capture.tape import Value
 from shardplan.capture.watch import Watch
+from shardplan.copying import MISSING
 from shardplan.errors import ShardplanError
 
 NO_VALUES = "<traced tensor>"
@@ -32,10 +33,12 @@ def _refused(what: str) -> Callable[..., NoReturn]:
 
 class Traced(torch.Tensor):
     _value: Value
-    _tracing: Tracing | None
+    _tracing: Tracing | None = None
     _needs_grad: bool
     # What it is a view of.
     _viewed: Traced | None
+    # The parameter or buffer that it stands for.
+    _stored: torch.Tensor | None = None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -84,6 +87,19 @@ class Traced(torch.Tensor):
                 raise Untraceable(f"it changes whether a tensor requires a gradient{here()}")
             self.set_needs_grad(True)
         return self
+
+    def __getattr__(self, name: str) -> Any:
+        stored, watch = self._stored, self._tracing and self._tracing.watch
+        found = MISSING if stored is None else vars(stored).get(name, MISSING)
+        if stored is not None and watch and not name.startswith("__") and watch.sees_this_thread:
+            watch.pause()
+            try:
+                watch.guard_mark(stored, self._value.name, name)
+            finally:
+                watch.resume()
+        if found is MISSING:
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return found
 
     def tolist(self) -> Any:
         return self._live().read(torch.Tensor.tolist, (self,), {})

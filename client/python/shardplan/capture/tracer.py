@@ -6,16 +6,17 @@ import contextlib
 import functools
 import gc
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 from torch.utils import checkpoint as checkpointing
 
 from shardplan import trees
-from shardplan.capture.failures import Untraceable, from_error, here
+from shardplan.capture.failures import Interruption, Scope, Untraceable, from_error, here, listening
 from shardplan.capture.guard import Cell
 from shardplan.capture.interception import apply_function, intercepting, suspended
 from shardplan.capture.message import literal_digest, tape_digests
@@ -41,26 +42,37 @@ class Trace:
     result_form: trees.Form
     cells: list[Cell]
     value_guards: list[ValueGuard]
+    # Whether it matters that an argument is the very tensor of another.
+    minds_repeats: bool
+
+
+class _Care(NamedTuple):
+    """What a trace does only when an earlier one showed the need."""
+
+    # Looking at the host's generators around each module is slow.
+    locates_draws: bool = False
+    # A graph with one tensor for two arguments would not serve a call that has two.
+    keeps_repeats: bool = False
 
 
 def trace(subject: Subject, example: Example, opacity: Opacity) -> Trace | list[Untraceable]:
     """The model's state is left as it was, but for what its first call would set up for good."""
-    first = _Tracer(subject, example, opacity)
+    care: Any = None
+    needed = _Care()
     with contextlib.ExitStack() as stack:
-        stack.callback(first.watch.undo)
-        traced, failures = first.run()
-        if first.must_locate_draws:
+        while needed != care:
             stack.close()
-            first = _Tracer(subject, example, opacity, locates_draws=True)
+            first = _Tracer(subject, example, opacity, care := needed)
             stack.callback(first.watch.undo)
             traced, failures = first.run()
+            needed = first.needed_care()
         if traced is None:
             return failures
         if not failures:
             return traced
         # Forward only set something up, such as a configuration's problem_type. If a second run
         # changes nothing more and has the same ops, that may as well be done now.
-        second = _Tracer(subject, example, opacity)
+        second = _Tracer(subject, example, opacity, care)
         try:
             again, more = second.run()
         finally:
@@ -108,11 +120,8 @@ def _can_take_the_place_of(new: Any, old: Traced) -> bool:
 
 
 class _Tracer(Lender):
-    def __init__(
-        self, subject: Subject, example: Example, opacity: Opacity, *, locates_draws: bool = False
-    ) -> None:
-        # Looking at the host's generators around each module is slow, and seldom needed.
-        self._locates_draws, self.must_locate_draws = locates_draws, False
+    def __init__(self, subject: Subject, example: Example, opacity: Opacity, care: _Care) -> None:
+        self._care, self._has_drawn = care, False
         self.watch = Watch(subject.paths)
         self._subject, self._example, self._opacity = subject, example, opacity
         self._sizes = Sizes(example.shapes, example.dynamic)
@@ -152,7 +161,12 @@ class _Tracer(Lender):
         self._release()
         if self._failures or results is None:
             return None, self._failures
-        return Trace(self._tape, self._sizes, *results, cells, self._recorder.value_guards), changes
+        guards, minds_repeats = self._recorder.value_guards, self.watch.compares_identities
+        return Trace(self._tape, self._sizes, *results, cells, guards, minds_repeats), changes
+
+    def needed_care(self) -> _Care:
+        keeps_repeats = bool(self._example.repeats) and self.watch.compares_identities
+        return _Care(*map(operator.or_, self._care, (self._has_drawn, keeps_repeats)))
 
     def _is_plain_change(self, cell: Cell) -> bool:
         leaves = trees.flatten(cell.contents())[0]
@@ -166,7 +180,13 @@ class _Tracer(Lender):
         try:
             arguments = trees.unflatten(self._declare_arguments(), self._example.form)
             before = trees.flatten(arguments)
-            with intercepting(self), lending(self), self._recorder, self.watch.watching(before[0]):
+            with (
+                self._raising_what_is_swallowed(),
+                intercepting(self, as_export=self._opacity.is_for_export),
+                lending(self),
+                self._recorder,
+                self.watch.watching(before[0]),
+            ):
                 result = self._subject.model(*arguments[0], **arguments[1])
             after = trees.flatten(arguments)
             if after[1] != before[1] or not trees.same_constant(tuple(after[0]), tuple(before[0])):
@@ -178,8 +198,23 @@ class _Tracer(Lender):
             failure.scope, failure.__context__ = failure.scope or root, None
         return None
 
+    @contextlib.contextmanager
+    def _raising_what_is_swallowed(self) -> Iterator[None]:
+        made: list[tuple[Interruption, Scope]] = []
+        try:
+            with listening(lambda interruption: made.append((interruption, self.watch.scope))):
+                yield
+            for interruption, scope in made:
+                if interruption.__traceback__ is not None:
+                    if isinstance(interruption, Untraceable):
+                        interruption.scope = interruption.scope or scope
+                    raise interruption
+        finally:
+            made.clear()
+
     def _declare_arguments(self) -> list[Any]:
-        leaves, example = [], self._example
+        leaves: list[Any] = []
+        example = self._example
         for place, (leaf, name) in enumerate(zip(example.leaves, example.names, strict=True)):
             made = None
             if isinstance(leaf, TensorType):
@@ -191,6 +226,8 @@ class _Tracer(Lender):
                 )
                 made = self._recorder.declare(source, name, kind)
             self._tape.arguments.append(None if made is None else made._value)
+            if self._care.keeps_repeats and place in example.repeats:
+                made = leaves[example.repeats[place]]
             leaves.append(leaf if made is None else made)
         return leaves
 
@@ -303,7 +340,7 @@ class _Tracer(Lender):
         reason = None if path is None else self._opacity.reasons.get(path)
         if state["_backward_hooks"] or state["_backward_pre_hooks"] or _has_global_backward_hooks():
             reason = reason or "it has a backward hook"
-        if self._locates_draws:
+        if self._care.locates_draws:
             self._check_host_generators()
         watch.scope = outer if path is None else (*outer, module)
         watch.resume()
@@ -323,7 +360,7 @@ class _Tracer(Lender):
             raise from_error(error, watch.scope) from None
         finally:
             watch.pause()
-            if self._locates_draws or not outer:
+            if self._care.locates_draws or not outer:
                 self._check_host_generators()
             watch.scope = outer
             watch.resume()
@@ -334,7 +371,7 @@ class _Tracer(Lender):
             self._host_states = states
             reason = "it draws from Python's or numpy's random numbers"
             self._failures.append(Untraceable(reason, self.watch.scope))
-            self.must_locate_draws = not self._locates_draws
+            self._has_drawn = True
 
     def on_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = trees.tensors_in((args, kwargs))

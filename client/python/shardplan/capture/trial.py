@@ -95,6 +95,7 @@ class _Observer(TorchDispatchMode):
             first = trees.tensors_in(result)[0]
             findings.draws = True
             findings.has_other_effects |= torch.initial_seed() != self._seed
+            findings.has_other_effects |= kwargs.get("generator") is not None
             findings.drawn_rows.add(len(first) if first.dim() else None)
             return _steadied(func, args, result) if self._steady else result
         return result
@@ -151,6 +152,7 @@ def run_trial(
     arguments: Sequence[Any],
     *,
     steady: bool,
+    sees_ops: bool = True,
 ) -> Any:
     """Adds to `findings`. With `steady`, random tensors are constants."""
     watch, hosts = Watch(subject.paths), host_generators()
@@ -159,7 +161,10 @@ def run_trial(
     states = list(map(get_state, generators))
     try:
         with restoring(generators), _silence(), torch.autograd.set_multithreading_enabled(False):
-            with observer, _HostReads(findings), watch.watching(arguments):
+            with contextlib.ExitStack() as stack:
+                for mode in (observer, _HostReads(findings)) if sees_ops else ():
+                    stack.enter_context(mode)
+                stack.enter_context(watch.watching(arguments))
                 result = function()
             moved = [g for g, old in zip(generators, states, strict=True) if get_state(g) != old]
             findings.draws |= any(generator not in hosts for generator in moved)
@@ -175,9 +180,6 @@ def run_trial(
 
 def _note_state(subject: Subject, watch: Watch, findings: Findings) -> None:
     subject.refuse_original_modules(watch.strangers)
-    for effect in watch.effects:
-        if not effect.may_try:
-            raise effect
     findings.has_other_effects |= bool(watch.effects)
     changed = watch.changed()
     findings.changed |= changed
@@ -207,8 +209,7 @@ def noise(
 
 
 def trial_copy(subject: Subject, stored: torch.Tensor, *, disturbed: bool) -> torch.Tensor:
-    """A whole parameter or buffer: its values where this rank has them, and else likely ones. A
-    weight that starts at 0 would hide what it multiplies, unless it is `disturbed`."""
+    """A whole parameter or buffer: its values where this rank has them, and else likely ones."""
     held, values = subject.state[id(stored)], values_of(stored)
     dtype, seed = subject.dtype_of(stored), len(held.name)
     if values is None:
@@ -217,9 +218,16 @@ def trial_copy(subject: Subject, stored: torch.Tensor, *, disturbed: bool) -> to
             made = made * 0.05 if held.is_parameter else made.abs() * 0.1 + 1
     else:
         made = values.to(subject.device, dtype, copy=True)
-        if disturbed and held.is_parameter and dtype.is_floating_point:
-            made += noise(stored.shape, dtype, subject.device, seed) * 0.05
+        if disturbed and dtype.is_floating_point:
+            made = disturb(made, seed, is_weight=held.is_parameter)
     return with_marks(made, stored)
+
+
+def disturb(values: torch.Tensor, seed: int, *, is_weight: bool) -> torch.Tensor:
+    """A factor that starts at 0 would hide what it multiplies. What is no weight may be a variance,
+    so it only grows."""
+    change = noise(values.shape, values.dtype, values.device, seed)
+    return values.add_(change * 0.05 if is_weight else change.abs() * 0.05 + 0.25)
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -30,16 +30,17 @@ from torch import nn
 from torch.nn.modules import module as module_internals
 
 from shardplan import trees
+from shardplan.capture import bytecode
 from shardplan.capture.failures import Scope, Untraceable, common_scope, here, is_models_code
-from shardplan.capture.guard import MISSING, Cell, contents_of
+from shardplan.capture.guard import Cell
+from shardplan.copying import HOOK_TABLES, MISSING, contents_of
 from shardplan.randomness import GENERATORS, get_state, host_generators, set_state
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TABLES = ("_parameters", "_buffers", "_modules")
 _UNWATCHED = {*vars(nn.Module()), "_call_impl", "_compiled_call_impl", "__class__", "__dict__"}
 _UNWATCHED.remove("training")
 # What nn.Module reads on each call.
-_ROUTINE = (*_HOOKS, "__dict__", "__class__", "_call_impl", "_compiled_call_impl")
+_ROUTINE = (*HOOK_TABLES, "__dict__", "__class__", "_call_impl", "_compiled_call_impl")
 _CLOCKS = ("time", "time_ns", "perf_counter", "monotonic", "process_time")
 _EFFECTS = {(builtins, "print"): "prints", (builtins, "open"): "opens a file"}
 _EFFECTS |= {(time, name): "reads the clock" for name in _CLOCKS}
@@ -67,7 +68,7 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 def global_hooks(_: Any = None) -> tuple[Any, ...]:
     """Those on all modules, but for PyTorch's own, which only measure."""
-    tables = [getattr(module_internals, f"_global{name}") for name in _HOOKS]
+    tables = [getattr(module_internals, f"_global{name}") for name in HOOK_TABLES]
     return tuple(
         hook
         for table in tables
@@ -93,12 +94,17 @@ class Watch:
         self.effects: list[Untraceable] = []
         # There is a text without the values that it should have.
         self.has_formatted_tensor = False
+        self.compares_identities = False
         self._paths = labels
         self._labels = dict(labels)
         self._followed: dict[int, Any] = {}
         self._contents: dict[int, list[Cell]] = {}
         self._names: set[str] = set()
         self._namespaces: list[tuple[dict[str, Any], Any, str]] = []
+        # The attributes of objects whose reads cannot be seen, each with its label.
+        self._unspied: list[tuple[dict[str, Any], str]] = []
+        self._computes_names = False
+        self._imported: dict[str, Scope] = {}
         self._codes: set[types.CodeType] = set()
         # Attributes, by their owner's id, of which another use would tell nothing new.
         self._settled: set[tuple[int, str]] = set()
@@ -126,6 +132,7 @@ class Watch:
             finally:
                 self.pause()
                 sys.settrace(debugger)
+                self._follow_imports()
 
     def pause(self) -> bool:
         """While our own code runs. Returns whether it was watching."""
@@ -167,8 +174,8 @@ class Watch:
             self.strangers[id(module)] = self._labels[id(module)]
         state, prefix = _state_of(module), self._prefix(module)
         owner = prefix[:-1] or "the model"
-        for name in (*_HOOKS, *_TABLES):
-            table, is_hook = state[name], name in _HOOKS
+        for name in (*HOOK_TABLES, *_TABLES):
+            table, is_hook = state[name], name in HOOK_TABLES
             label = f"a hook of {owner}" if is_hook else f"the members of {owner}"
             self._add_length(table, label)
             for key, value in dict.items(table):
@@ -190,7 +197,7 @@ class Watch:
             return
         if isinstance(owner, nn.Module):
             self.watch_structure(owner)
-            for hook in state[name].values() if name in _HOOKS else ():
+            for hook in state[name].values() if name in HOOK_TABLES else ():
                 self.follow(hook, f"a hook of {self._labels[id(owner)] or 'the model'}")
             if name in state["_buffers"]:
                 self.named_buffers.add((id(state["_buffers"]), name))
@@ -204,6 +211,15 @@ class Watch:
             self._add_entry(_dict_of(kind), name, f"{kind.__name__}.{name}", kind)
             if name in vars(kind):
                 break
+
+    def guard_mark(self, stored: torch.Tensor, label: str, name: str) -> None:
+        """An attribute that the model may have set on a parameter or buffer."""
+        cell = Cell(
+            f"{label}.{name}", self.scope, stored, probe=lambda t: vars(t).get(name, MISSING)
+        )
+        self._add((id(stored), name), cell)
+        self._widen(self.cells[id(stored), name])
+        self.follow(cell.expected, cell.label)
 
     def follow(self, value: Any, label: str) -> None:
         """Takes in what a value holds."""
@@ -223,7 +239,8 @@ class Watch:
             self.generators.append((value, get_state(value)))
             self.generator_scope = self.scope
         elif isinstance(value, _IRREVERSIBLE):
-            self._note(f"it uses {label}, which moves on with each use", may_try=False)
+            reason = f"it uses {label}, which moves on with each use"
+            raise Untraceable(reason, self.scope, may_try=False)
         elif isinstance(value, type):
             self._add_classes(value)
         elif isinstance(value, types.ModuleType):
@@ -288,16 +305,34 @@ class Watch:
         if isinstance(value, logging.Logger | logging.LoggerAdapter | torch._ops.OperatorBase):
             return
         self._labels[id(value)] = label
-        if type(value) is types.SimpleNamespace or isinstance(value, threading.local):
-            self._add_namespace(vars(value), None, f"{label}.")
-        elif trees.is_plain_object(value):
+        if trees.is_plain_object(value) and type(value) is not types.SimpleNamespace:
             self._spy_on(type(value))
             self._add_classes(type(value))
-        else:
-            for kind in type(value).__mro__:
-                for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-                    if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                        self._add_slot(value, name, f"{label}.{name}")
+            return
+        slotted = [kind for kind in type(value).__mro__ if "__slots__" in vars(kind)]
+        for name, slot in (entry for kind in slotted for entry in vars(kind).items()):
+            if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
+                self._add_slot(value, name, f"{label}.{name}")
+        has_attributes = slotted or isinstance(value, types.SimpleNamespace | threading.local)
+        if has_attributes and isinstance(getattr(value, "__dict__", None), dict):
+            self._add_classes(type(value))
+            self._add_length(vars(value), f"the attributes of {label}")
+            self._add_namespace(vars(value), None, f"{label}.")
+            self._unspied.append((vars(value), label))
+            self._follow_unspied()
+
+    def _follow_unspied(self) -> None:
+        while self._computes_names and self._unspied:
+            table, label = self._unspied.pop()
+            self._follow_dict(table, label, f"{label}.")
+
+    def _follow_imports(self) -> None:
+        """Those that are loaded by now."""
+        outer = self.scope
+        for name in [name for name in self._imported if name in sys.modules]:
+            self.scope = self._imported.pop(name)
+            self.follow(sys.modules[name], name)
+        self.scope = outer
 
     def _add_slot(self, owner: Any, name: str, label: str) -> None:
         restore = functools.partial(object.__setattr__, owner, name, getattr(owner, name))
@@ -401,9 +436,16 @@ class Watch:
         for table, kind, prefix in list(self._namespaces):
             for name in sorted(new & table.keys()):
                 self._add_entry(table, name, prefix + name, kind)
+        self.compares_identities |= bytecode.compares_identities(code)
+        self._computes_names |= bytecode.computes_names(code)
+        self._follow_unspied()
+        package = frame.f_globals.get("__package__") or ""
+        if imported := dict.fromkeys(bytecode.imported_names(code, package), self.scope):
+            self._imported |= imported
+            self._follow_imports()
 
-    def _note(self, reason: str, *, may_try: bool = True) -> None:
-        self.effects.append(Untraceable(reason, self.scope, may_try=may_try))
+    def _note(self, reason: str) -> None:
+        self.effects.append(Untraceable(reason, self.scope))
 
     def _spy_on(self, kind: type) -> None:
         if kind in self._spied:

@@ -14,12 +14,13 @@ from torch import nn
 from shardplan import trees
 from shardplan.capture.failures import Untraceable, describe
 from shardplan.capture.message import add_arguments
+from shardplan.capture.part import MODEL_NODE
 from shardplan.capture.subject import Held, Subject
 from shardplan.capture.tape import Storage, TensorType, Value
 from shardplan.capture.trial import Findings, close, noise, run_trial, trial_copy
 from shardplan.errors import InputError
 from shardplan.graph import set_meta
-from shardplan.lending import Lender, LendingToOps, lending, values_of, with_marks
+from shardplan.lending import Lender, LendingToOps, lending, lent_outright, values_of, with_marks
 from shardplan.loss_counts import LossCounts
 from shardplan.randomness import unobserved
 from shardplan.summary import OPAQUE_OP
@@ -45,6 +46,8 @@ class Habits:
     # The scalar results that add up over rows; the others are means.
     sums: set[Path] = field(default_factory=set)
     row_dims: dict[Path, int] = field(default_factory=dict)
+    # It fails under hooks on saved tensors, or under modes, so its parameters stay gathered.
+    is_bare: bool = False
 
 
 @dataclass
@@ -110,7 +113,7 @@ def whole_message(whole: WholeModel, subject: Subject, ranks: int) -> graph_pb2.
                 else:
                     given.tied_to = operands[-1].name
         share = rows * sum(held.tensor.numel() for held in unit.members) / total
-        link = Value(f"model_{index}", kind, Storage())
+        link = Value(f"{MODEL_NODE}_{index}", kind, Storage())
         node = body.nodes.add(name=link.name, op=OPAQUE_OP, module=unit.path)
         arguments = {
             "operands": operands,
@@ -160,6 +163,8 @@ class _Run(NamedTuple):
     weights: dict[Path, float]
     buffers: dict[int, torch.Tensor]
     saved_bytes: int
+    # The shapes among its results, as a distribution has.
+    sizes: list[torch.Size]
 
 
 class WholeTrial:
@@ -176,12 +181,31 @@ class WholeTrial:
         except (Untraceable, _Inconclusive):
             return
         except Exception as error:
-            if must_run:
+            whole.habits.is_bare = self._runs_bare()
+            if must_run and not whole.habits.is_bare:
                 raise InputError(
                     f"the model's forward fails on the example, also unsharded: {describe(error)}"
                 ) from error
         whole.flops = self._findings.flops
         whole.generators = list(self._findings.generators.values())
+
+    def _runs_bare(self) -> bool:
+        subject, (args, kwargs) = self._subject, self._arguments(self._leaves)
+
+        def forward() -> None:
+            with lent_outright(subject.model, _TrialLender(subject, disturbed=False)):
+                subject.model(*args, **kwargs)
+
+        try:
+            run_trial(subject, self._findings, forward, self._leaves, steady=False, sees_ops=False)
+        except (Exception, Untraceable):
+            return False
+        return True
+
+    def _arguments(self, leaves: Sequence[Any]) -> Any:
+        device = self._subject.device
+        given = [_own_copy(x, device) if isinstance(x, torch.Tensor) else x for x in leaves]
+        return trees.unflatten(given, self._form)
 
     def habits(self) -> Habits:
         """For local batches. Running apart is what FSDP does, so it is also the answer where the
@@ -192,20 +216,37 @@ class WholeTrial:
         second = [_other_row(x) if has else x for x, has in zip(first, has_rows, strict=True)]
         triples = zip(first, second, has_rows, strict=True)
         joined = [torch.cat([a, b]) if has else a for a, b, has in triples]
+        order = [0, 2, 1] if rows > 1 else [1, 0]
         try:
             runs = [self._run(leaves, disturbed=True) for leaves in (joined, first, second)]
+            habits = self._judge(runs[0], runs[1], runs[2], min(rows, 2))
+            if not habits.runs_apart:
+                swapped = [x[order] if has else x for x, has in zip(joined, has_rows, strict=True)]
+                habits.runs_apart = self._minds_order(runs[0], swapped, order, habits)
         except (Exception, Untraceable, _Inconclusive):
             return Habits(runs_apart=True)
-        return self._judge(runs[0], runs[1], runs[2], min(rows, 2))
+        return habits
+
+    def _minds_order(self, run: _Run, swapped: list[Any], order: list[int], habits: Habits) -> bool:
+        """As when a batch's first half is paired with its second."""
+        for path, result in self._run(swapped, disturbed=True).results.items():
+            if (dim := habits.row_dims.get(path)) is not None:
+                result = result.movedim(dim, 0)[order].movedim(0, dim)
+            if not close(run.results[path], result, width=self._float_width()):
+                return True
+        return False
+
+    def _float_width(self) -> int:
+        return 2 if torch.is_autocast_enabled(self._subject.device.type) else 4
 
     def _judge(self, joined: _Run, first: _Run, second: _Run, rows: int) -> Habits:
         if not joined.results.keys() == first.results.keys() == second.results.keys():
             return Habits(runs_apart=True)
-        habits, can_cut = Habits(), True
+        habits, can_cut = Habits(), joined.sizes == first.sizes
         same = not self._findings.branches_on_floats and all(
             close(buffer, first.buffers.get(key, buffer)) for key, buffer in joined.buffers.items()
         )
-        width = 2 if torch.is_autocast_enabled(self._subject.device.type) else 4
+        width = self._float_width()
         for path, result in joined.results.items():
             a, b = first.results[path], second.results[path]
             dims = [
@@ -218,7 +259,7 @@ class WholeTrial:
                 with contextlib.suppress(RuntimeError, IndexError):
                     same &= close(result, torch.cat([a, b], dims[0]), width=width)
                 same &= len(dims) == 1
-            elif result.dim() == 0 and close(result, a + b, width=width) and result != 0:
+            elif result.dim() == 0 and close(result, a + b, width=width) and abs(result) > 0:
                 habits.sums.add(path)
             elif result.dim() == 0 and result.is_floating_point():
                 u, v = first.weights[path], second.weights[path]
@@ -232,8 +273,7 @@ class WholeTrial:
     def _run(self, leaves: Sequence[Any], *, disturbed: bool) -> _Run:
         subject, counts, saved = self._subject, LossCounts(), 0
         lender = _TrialLender(subject, disturbed)
-        given = [_own_copy(x, subject.device) if isinstance(x, torch.Tensor) else x for x in leaves]
-        args, kwargs = trees.unflatten(given, self._form)
+        args, kwargs = self._arguments(leaves)
 
         def pack(tensor: torch.Tensor) -> None:
             nonlocal saved
@@ -257,7 +297,8 @@ class WholeTrial:
         results = {path: leaf for path, leaf in pairs if isinstance(leaf, torch.Tensor)}
         weights = {path: counts.weight_of(leaf, rows_of(leaves)) for path, leaf in results.items()}
         results = {path: leaf.detach() for path, leaf in results.items()}
-        return _Run(results, weights, lender.buffers, saved)
+        sizes = [leaf for leaf in found if isinstance(leaf, torch.Size)]
+        return _Run(results, weights, lender.buffers, saved, sizes)
 
 
 def rows_of(leaves: Sequence[Any]) -> int:

@@ -5,8 +5,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import enum
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,19 +15,21 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from shardplan.capture.subject import Subject
 from shardplan.capture.whole import WholeModel
-from shardplan.errors import ShardplanError
+from shardplan.copying import storage_of
 from shardplan.layout import Layout
 from shardplan.lending import (
     Lender,
     LendingToOps,
     in_backward,
     lending,
+    lent_outright,
     local_of,
     recomputing_lenders,
     with_marks,
 )
 from shardplan.runtime.boundary import layout_of, like_stored, refuse_second_order
 from shardplan.runtime.opaque import store_written
+from shardplan.runtime.requests import OtherRankFailed, Request, Requests
 from shardplan.runtime.saving import Saved, keep, unpack
 from shardplan.runtime.versions import modified_in_place
 from shardplan.transport import Transfer, Transport
@@ -41,20 +43,9 @@ _MOST_NUMBERS = 8
 Grads = Sequence[torch.Tensor | None]
 
 
-class _Request(enum.IntEnum):
-    DONE = 0
-    FAILED = 1
-    GATHER = 2
-    REDUCE = 3
-    NUMBERS = 4
-
-
 class EagerRunner(Lender):
-    """With local batches, gradients are averaged over the ranks. Otherwise all ranks do the same
-    work, and each keeps its part of them.
-
-    Ranks that run their own rows may take different paths through the model. So each says what it
-    needs before any traffic, and all serve every request."""
+    """With local batches, ranks may take different paths, and gradients are averaged over them.
+    Otherwise all ranks do the same work, and each keeps its part of the gradients."""
 
     def __init__(
         self,
@@ -63,27 +54,31 @@ class EagerRunner(Lender):
         subject: Subject,
         whole: WholeModel,
         *,
-        averages: bool,
+        is_local: bool,
     ) -> None:
         self.plan, self.whole, self._transport, self._subject = plan, whole, transport, subject
-        self._averages, self._may_diverge = averages, whole.habits.runs_apart
+        self._is_local = is_local
         self._units = [[held.tensor for held in unit.members] for unit in whole.units]
         self._places = {
             id(t): (u, i) for u, unit in enumerate(self._units) for i, t in enumerate(unit)
         }
         self._layouts = [[layout_of(t, transport.mesh) for t in unit] for unit in self._units]
         self._buffers = {key for key, held in subject.state.items() if not held.is_parameter}
-        self._width = max([_MOST_NUMBERS, *map(len, self._units)])
+        self._requests = Requests(transport, max([_MOST_NUMBERS, *map(len, self._units)]))
         self._live: collections.OrderedDict[int, Sequence[torch.Tensor]] = collections.OrderedDict()
         self._again: collections.OrderedDict[int, Sequence[torch.Tensor]] = (
             collections.OrderedDict()
         )
+        # By unit: the memory behind this forward's loans, and how many held it before them.
+        self._lent: dict[int, tuple[list[torch.Tensor], list[int]]] = {}
         self._by_storage: dict[StorageWeakRef, tuple[int, int, int]] = {}
         self._in_forward = self._will_finish = self._trains = False
         self.calls = 0
 
-    def forward(self, arguments: Any) -> Any:
-        options, subject = self.plan.options, self._subject
+    def forward(self, arguments: Any) -> tuple[Any, torch.Tensor]:
+        """The result, and a token that its tensors must depend on. With local batches, the caller
+        must then `meet` the other ranks."""
+        options, subject, is_bare = self.plan.options, self._subject, self.whole.habits.is_bare
         with contextlib.ExitStack() as stack:
             if options.inference:
                 stack.enter_context(torch.no_grad())
@@ -94,24 +89,26 @@ class EagerRunner(Lender):
             self._trains = torch.is_grad_enabled()
             if self._trains:
                 recomputing_lenders.add(self)
+            if self._trains and not is_bare:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, unpack))
             if subject.has_aliases:
                 stack.enter_context(LendingToOps(self))
             self._in_forward, self._will_finish = True, False
             self.calls += 1
             self._again.clear()
+            token = torch.empty(0, device=subject.device, requires_grad=self._is_local)
+            token = _Leave.apply(self, token)
             try:
-                with lending(self):
+                with lent_outright(subject.model, self) if is_bare else lending(self):
                     result = subject.model(*arguments[0], **arguments[1])
             except BaseException as error:
-                if self._may_diverge and not isinstance(error, _OtherRankFailed):
-                    self._exchange(_Request.FAILED)
+                if self._is_local and not isinstance(error, OtherRankFailed):
+                    self._requests.exchange(Request.FAILED)
                 raise
             finally:
                 self._release(keep=0)
                 self._in_forward = False
-        self._serve_until_done()
-        return result
+        return result, token
 
     def lend(self, stored: torch.Tensor) -> torch.Tensor:
         if id(stored) not in self._places:
@@ -132,33 +129,26 @@ class EagerRunner(Lender):
             self._will_finish = True
             torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
 
-    def share_numbers(self, numbers: Sequence[float]) -> torch.Tensor:
-        """Each rank's, as a row. Those of a rank that has none to share now are 0."""
-        rows = []
-        for start in range(0, len(numbers), self._width):
-            some = numbers[start : start + self._width]
-            table = self._exchange(_Request.NUMBERS, 0, some)
-            self._serve(table)
-            rows.append(table[:, 2 : 2 + len(some)] * (table[:, :1] == _Request.NUMBERS))
-        return torch.cat(rows, 1)
+    def meet(self, point: int = 0, numbers: Sequence[float] = ()) -> torch.Tensor:
+        """With local batches: waits for all ranks at this point, and returns their numbers."""
+        return self._requests.meet(point, numbers, self._serve)
 
     # Units
 
     def gather(self, unit: int) -> list[torch.Tensor]:
-        if not self._may_diverge:
+        if not self._is_local:
             return self._gather(unit)
-        gathered: list[torch.Tensor] = self._serve(
-            self._exchange(_Request.GATHER, unit), (_Request.GATHER, unit)
-        )
+        table = self._requests.exchange(Request.GATHER, unit)
+        gathered: list[torch.Tensor] = self._serve(table, (Request.GATHER, unit))
         return gathered
 
     def reduce(self, unit: int, grads: Grads) -> Grads:
         self.begin_backward()
         self._again.pop(unit, None)
-        if not self._may_diverge:
+        if not self._is_local:
             return self._reduce(unit, grads)
-        table = self._exchange(_Request.REDUCE, unit, [grad is not None for grad in grads])
-        reduced: Grads = self._serve(table, (_Request.REDUCE, unit), grads)
+        table = self._requests.exchange(Request.REDUCE, unit, [grad is not None for grad in grads])
+        reduced: Grads = self._serve(table, (Request.REDUCE, unit), grads)
         return reduced
 
     def _gather(self, unit: int) -> list[torch.Tensor]:
@@ -174,7 +164,7 @@ class EagerRunner(Lender):
         transport, ranks = self._transport, self._transport.mesh.size()
         given = [(i, grad.to_dense()) for i, grad in enumerate(grads) if grad is not None]
         layouts, stored = self._layouts[unit], self._units[unit]
-        if self._averages:
+        if self._is_local:
             dtype = getattr(torch, self.plan.options.reduce_dtype or "float64")
             keeps_dtype = not self.plan.options.reduce_dtype
             shares = [(grad if keeps_dtype else grad.to(dtype)) / ranks for _, grad in given]
@@ -201,28 +191,40 @@ class EagerRunner(Lender):
 
     def _release(self, keep: int) -> None:
         while len(self._live) > keep:
-            unit, loans = self._live.popitem(last=False)
+            self._live.popitem(last=False)
+        for unit in [unit for unit in self._lent if unit not in self._live]:
+            gathered, holders = self._lent[unit]
+            # Forward may still write to what it holds, as a list of all parameters.
+            if keep and any(map(operator.gt, map(_holders_of, gathered), holders)):
+                continue
+            del self._lent[unit]
             # A write through .data leaves no mark, and a shard is cheap to copy.
-            for stored, loan in (
-                zip(self._units[unit], loans, strict=True) if self._in_forward else ()
-            ):
-                store_written(stored, loan, self._transport.position)
+            for stored, whole in zip(self._units[unit], gathered, strict=True):
+                store_written(stored, whole, self._transport.position)
         if not keep:
             self._by_storage.clear()
 
     def _end_backward(self) -> None:
-        self._serve_until_done()
+        if self._is_local:
+            self.meet()
         self._release(keep=0)
         self._again.clear()
         self._will_finish = False
 
     # What backward saves
 
-    def track(self, unit: int, gathered: Sequence[torch.Tensor]) -> None:
+    def gather_to_lend(self, unit: int) -> list[torch.Tensor]:
+        # Also where an earlier copy serves, since other ranks may have let theirs go.
+        gathered = self.gather(unit)
+        if self._in_forward:
+            if unit in self._lent:
+                return self._lent[unit][0]
+            self._lent[unit] = gathered, list(map(_holders_of, gathered))
         for index, (tensor, stored) in enumerate(zip(gathered, self._units[unit], strict=True)):
             if tensor.numel() and tensor.data_ptr() != local_of(stored).data_ptr():
                 offset = int(tensor.storage_offset())
                 self._by_storage[StorageWeakRef(tensor.untyped_storage())] = unit, index, offset
+        return gathered
 
     @lending(None)
     def _pack(self, tensor: torch.Tensor) -> Saved:
@@ -252,31 +254,15 @@ class EagerRunner(Lender):
 
     # Requests
 
-    def _exchange(
-        self, request: _Request, unit: int = 0, payload: Sequence[float] = ()
-    ) -> torch.Tensor:
-        """A row for each rank: its request, unit and payload."""
-        position, mesh = self._transport.position, self._transport.mesh
-        table = torch.zeros((*mesh.shape, 2 + self._width), dtype=torch.float64, device="cpu")
-        row = torch.tensor([request, unit, *payload], dtype=torch.float64, device="cpu")
-        table[position.coordinates][: len(row)] = row
-        table = self._transport.all_reduce(table.to(self._subject.device), range(mesh.ndim), "sum")
-        table = table.cpu().flatten(0, -2)
-        failed = (table[:, 0] == _Request.FAILED).nonzero()
-        if len(failed) and request != _Request.FAILED:
-            rank = mesh.mesh.flatten()[failed[0, 0]]
-            raise _OtherRankFailed(f"the model's forward failed on rank {int(rank)}; see its error")
-        return table
-
     def _serve(self, table: torch.Tensor, own: Any = None, grads: Grads = ()) -> Any:
         """Takes part in what any rank asks for, and returns the answer to this rank's request."""
         answer = None
         for request, unit in sorted({(int(row[0]), int(row[1])) for row in table[:, :2].tolist()}):
             is_own = (request, unit) == own
-            if request == _Request.GATHER:
+            if request == Request.GATHER:
                 gathered = self._gather(unit)
                 answer = gathered if is_own else answer
-            elif request == _Request.REDUCE:
+            elif request == Request.REDUCE:
                 stored = self._units[unit]
                 askers = table[(table[:, 0] == request) & (table[:, 1] == unit)]
                 needed = askers[:, 2 : 2 + len(stored)].any(0).tolist()
@@ -295,13 +281,24 @@ class EagerRunner(Lender):
         subject = self._subject
         return torch.zeros(stored.shape, dtype=subject.dtype_of(stored), device=subject.device)
 
-    def _serve_until_done(self) -> None:
-        while self._may_diverge and (table := self._exchange(_Request.DONE))[:, 0].any():
-            self._serve(table)
+
+def _holders_of(tensor: torch.Tensor) -> int:
+    return torch._C._storage_Use_Count(storage_of(tensor))
 
 
-class _OtherRankFailed(ShardplanError):
-    pass
+class _Leave(torch.autograd.Function):
+    """Made before forward, so it is the call's last node to run in backward. What comes after it,
+    such as another model, then finds all ranks there."""
+
+    @staticmethod
+    def forward(ctx: Any, runner: EagerRunner, root: torch.Tensor) -> torch.Tensor:
+        ctx.runner, ctx.point = runner, -runner.calls
+        return root.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> Any:
+        ctx.runner.meet(ctx.point)
+        return None, None
 
 
 class _Lend(torch.autograd.Function):
@@ -309,9 +306,7 @@ class _Lend(torch.autograd.Function):
     def forward(ctx: Any, runner: EagerRunner, unit: int, *stored: torch.Tensor) -> Any:
         ctx.runner, ctx.unit = runner, unit
         ctx.set_materialize_grads(False)
-        gathered = runner.gather(unit)
-        runner.track(unit, gathered)
-        loans = [tensor.detach() for tensor in gathered]
+        loans = [tensor.detach() for tensor in runner.gather_to_lend(unit)]
         ctx.mark_non_differentiable(
             *(a for a, b in zip(loans, stored, strict=True) if not b.requires_grad)
         )

@@ -102,7 +102,8 @@ class RunPart(Instruction):
         lender = _PartLender(part, dict(zip(map(id, part.parameters), loans, strict=True)))
         leaves, form = trees.flatten(part.call(part.bind(given, frame.evaluate), lender))
         written = {i for i, t in enumerate((*given, *loans)) if version_of(t) != versions[i]}
-        for index in behaviour.written_parameters:
+        # A write through .data leaves no mark, and may come only in a later call.
+        for index in () if self.axes else range(len(loans)):
             store_written(part.parameters[index], loans[index], self.rank.position)
         results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         results += [given[index] for index in behaviour.written_arguments]

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd.function import once_differentiable
 
+from shardplan.copying import storage_of
 from shardplan.layout import Shape
 from shardplan.lending import local_of
 from shardplan.runtime.boundary import like_stored
@@ -65,6 +66,8 @@ class ParameterFlow:
         self._reductions: dict[Bucket, tuple[list[ParameterEdge], Transfer]] = {}
         # Autograd may hand one tensor to several leaves, but each .grad must be its own.
         self.claimed_storages: set[int] = set()
+        # By id, the parameters that this backward gives no gradient.
+        self.unreached: set[int] = set()
 
     def stored(self, edge: ParameterEdge) -> torch.Tensor:
         return local_of(self._parameters[edge.tensor]).detach()
@@ -126,6 +129,8 @@ class ParameterFlow:
 
     def _accumulate(self, edge: ParameterEdge, grad: torch.Tensor | None) -> torch.Tensor | None:
         """What is to be reduced now."""
+        if id(self._parameters[edge.tensor]) in self.unreached:
+            grad = None
         if grad is not None:
             grad = edge.route.inbound(grad.to_dense() if grad.is_sparse else grad)
         if self._held is None:
@@ -133,7 +138,7 @@ class ParameterFlow:
         return self._held.pass_on(self._parameters[edge.tensor], edge, grad, self._own)
 
     def _own(self, grad: torch.Tensor) -> torch.Tensor:
-        storage = grad.untyped_storage()._cdata
+        storage = storage_of(grad)
         if storage in self.claimed_storages or not grad.is_contiguous():
             return grad.clone(memory_format=torch.contiguous_format)
         self.claimed_storages.add(storage)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from shardplan.layout import Layout, Split
 from shardplan.runtime.boundary import Outcome, as_dtensor, refuse_second_order
 from shardplan.transport import Transport
-from shardplan.transport.groups import group_ranks, process_group
+from shardplan.transport.groups import group_ranks, local_device, process_group
 from shardplan.transport.move import direct_moves
 
 
@@ -88,43 +89,63 @@ class _Join(torch.autograd.Function):
         return exchange.regroup(grad, 0, *reversed(ctx.counts)) * exchange.ranks, None, None
 
 
+class Handover(NamedTuple):
+    outcome: Outcome
+    # Where its rows are, and how many entries of that dimension each rank gets.
+    dim: int | None
+    counts: Sequence[int]
+
+
 class OwnRows(torch.autograd.Function):
-    """A result as a plain tensor: this rank's rows of it, or all of it if it has none. Backward is
-    that of the mean over ranks."""
+    """A call's results as plain tensors: this rank's rows of each, or all of one that has none.
+    Backward is that of the mean over ranks, whose losses need not use the same results. `announce`
+    learns which results any of them uses."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        local: torch.Tensor,
-        outcome: Outcome,
         exchange: RowExchange,
-        dim: int | None,
-        counts: Sequence[int],
-    ) -> torch.Tensor:
-        shape, mesh = outcome.shape, exchange.transport.mesh.shape
-        layout = exchange.layout(len(shape), -1 if dim is None else dim)
-        ctx.back = direct_moves(layout, outcome.layout, shape, mesh)
-        ctx.exchange, ctx.dim, ctx.arrive = exchange, dim, outcome.arrive
-        part = exchange.transport.run(
-            direct_moves(outcome.layout, layout, shape, mesh), local.detach()
-        )
-        if dim is not None:
-            ctx.counts = exchange.even_counts(shape[dim]), counts
-            part = exchange.regroup(part, dim, *ctx.counts)
-        return part.contiguous().detach()
+        handovers: Sequence[Handover],
+        announce: Callable[[tuple[bool, ...]], None],
+        *locals_: torch.Tensor,
+    ) -> Any:
+        ctx.exchange, ctx.announce, ctx.ways_back, parts = exchange, announce, [], []
+        mesh = exchange.transport.mesh.shape
+        for (outcome, dim, counts), local in zip(handovers, locals_, strict=True):
+            layout = exchange.layout(len(outcome.shape), -1 if dim is None else dim)
+            there = direct_moves(outcome.layout, layout, outcome.shape, mesh)
+            part = exchange.transport.run(there, local.detach())
+            if dim is not None:
+                part = exchange.regroup(part, dim, exchange.even_counts(sum(counts)), counts)
+            parts.append(part.contiguous().detach())
+            back = direct_moves(layout, outcome.layout, outcome.shape, mesh)
+            ctx.ways_back.append((dim, counts, back, outcome.arrive, part.shape, part.dtype))
+        ctx.set_materialize_grads(False)
+        pairs = zip(parts, locals_, strict=True)
+        ctx.mark_non_differentiable(*(part for part, local in pairs if not local.requires_grad))
+        return tuple(parts)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         refuse_second_order()
-        exchange = ctx.exchange
-        share = grad / exchange.ranks
-        if ctx.dim is None:
-            share = exchange.sum(share)
-        else:
-            share = exchange.regroup(share, ctx.dim, *reversed(ctx.counts))
-        local = exchange.transport.run(ctx.back, share)
-        ctx.arrive(local)
-        return local, None, None, None, None
+        exchange, used = ctx.exchange, [grad is not None for grad in grads]
+        device = local_device(exchange.transport.mesh)
+        if sum(ctx.needs_input_grad) > 1:
+            used = exchange.sum(torch.tensor(used, device=device).int()).bool().tolist()
+            ctx.announce(tuple(used))
+        found: list[torch.Tensor | None] = [None] * len(grads)
+        for index in itertools.compress(range(len(grads)), used):
+            dim, counts, back, arrive, shape, dtype = ctx.ways_back[index]
+            grad = grads[index]
+            share = torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            share = share / exchange.ranks
+            if dim is None:
+                share = exchange.sum(share)
+            else:
+                share = exchange.regroup(share, dim, counts, exchange.even_counts(sum(counts)))
+            found[index] = exchange.transport.run(back, share)
+            arrive(found[index])
+        return None, None, None, *found
 
 
 class AllRows(torch.autograd.Function):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.capture.part import Part
 from shardplan.capture.subject import shapes_of
+from shardplan.capture.tape import Replay
 from shardplan.capture.tracer import Trace
+from shardplan.copying import storage_of
 from shardplan.errors import InputError
 from shardplan.layout import Layout
 from shardplan.randomness import first_ranks_numbers
@@ -52,6 +55,7 @@ class Runner:
         self._parts = {n.name: n.op for n in trace.tape.nodes if isinstance(n.op, Part)}
         self._from_data = data_symbols(plan)
         self._program = functools.lru_cache(_KEPT_PROGRAMS)(self._lower)
+        self._unreached = functools.lru_cache(_KEPT_PROGRAMS)(self._find_unreached)
 
     @property
     def can_be_compiled(self) -> bool:
@@ -59,7 +63,7 @@ class Runner:
 
     def run(self, values: Sequence[torch.Tensor], arguments: Sequence[Any]) -> list[DTensor]:
         """The results that are tensors. `values` are those of `self.state`, in its order."""
-        outcomes, links = self.run_locally(values, arguments)
+        outcomes, links, _ = self.run_locally(values, arguments)
         mesh, transport = self.transport.mesh, self.transport
         results = [boundary.HandOut.apply(o.local, o, mesh, transport) for o in outcomes]
         for result in results if links else ():
@@ -68,7 +72,7 @@ class Runner:
 
     def run_locally(
         self, values: Sequence[torch.Tensor], arguments: Sequence[Any]
-    ) -> tuple[list[Outcome], VersionLinks | None]:
+    ) -> tuple[list[Outcome], VersionLinks | None, ParameterFlow]:
         state = dict(zip(self.state, values, strict=True))
         symbols = bind_symbols(self.plan, arguments)
         program = self._program(tuple(symbols.items()))
@@ -86,7 +90,7 @@ class Runner:
                 stack.enter_context(torch.no_grad())
             if program.backward_gathers and torch.is_grad_enabled():
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(copies.pack, unpack))
-            if any(part.is_module for part in self._parts.values()):
+            if any(part.is_module or part.behaviour.has_effects for part in self._parts.values()):
                 own = {id(g): g for part in self._parts.values() for g in part.behaviour.generators}
                 stack.enter_context(first_ranks_numbers(self.transport.mesh, list(own.values())))
             stack.callback(copies.end_forward)
@@ -102,7 +106,20 @@ class Runner:
             links = self.link_versions(state, program, arguments)
         self._check_assumptions(frame, arguments)
         self._write(frame, state, arguments)
-        return self._outcomes(frame, symbols | frame.symbols, links), links
+        return self._outcomes(frame, symbols | frame.symbols, links), links, flow
+
+    def keep_unreached_out(self, flow: ParameterFlow, used: tuple[bool, ...]) -> None:
+        """For a backward that also visits the results that are not `used`. An autograd function
+        there makes zeros of their missing gradients, and an optimizer would step on those."""
+        flow.unreached = self._unreached(used)
+
+    def _find_unreached(self, used: tuple[bool, ...]) -> set[int]:
+        tape = self.trace.tape
+        # The anchors of parts come after the results.
+        wanted = list(itertools.compress(tape.results, itertools.chain(used, itertools.repeat(1))))
+        others = set(tape.state) - set(Replay(tape, wanted).roots)
+        sources = [value.storage.source for value in others]
+        return {id(source.fetch()) for source in sources if source and source.fetch}
 
     def run_seeded(
         self, step: Compute, operands: list[torch.Tensor], seed: Any
@@ -207,7 +224,7 @@ class Runner:
         claimed, held = frame.flow.claimed_storages, self._held
 
         def arrive(grad: torch.Tensor) -> None:
-            claimed.add(grad.untyped_storage()._cdata)
+            claimed.add(storage_of(grad))
             if links is not None:
                 links.check()
             if held is not None:
