@@ -6,6 +6,7 @@ import enum
 import itertools
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,7 +21,6 @@ from shardplan.tape_axes import (
     SOFTMAXES,
     WINDOWS,
     Axis,
-    Unjoinable,
     calls,
     named_arguments,
     picks_by_place,
@@ -45,19 +45,33 @@ class _Origin(enum.Flag):
     ROW_NUMBERS = enum.auto()
 
 
-def check_rows(traced: Trace, count: int) -> None:
+def objections(traced: Trace, rows: Axis) -> Iterator[str]:
     for value in filter(None, traced.tape.arguments):
         if value.storage.is_written:
-            raise Unjoinable(f"it writes to its argument '{value.name}'")
-    rows = Axis(traced, lambda dim: dim == 0, {count})
+            yield f"it writes to its argument '{value.name}'"
     origins = _origins(traced, rows)
-    for node, _, _ in calls(traced):
+    for node in traced.tape.nodes:
+        if _computes_with_row_numbers(node, rows, origins):
+            yield f"{node.name} computes with the places of rows in the batch"
+    for node, _, first in calls(traced):
         if _takes_rows_for_a_sequence(node, rows):
-            raise Unjoinable(f"{node.name} runs along the first dimension of its arguments")
+            yield f"{node.name} runs along the first dimension of its arguments"
         if any(origins.get(i.storage) == _Origin.ARGUMENT for i in _row_indices(node, rows)):
-            raise Unjoinable(f"{node.name} takes an argument for row numbers")
-        if count > 1 and (picks_by_place(node, rows.is_at) or _groups_rows(node, rows)):
-            raise Unjoinable(f"{node.name} tells rows apart by their place in the batch")
+            yield f"{node.name} takes an argument for row numbers"
+        is_placed = picks_by_place(node, rows.is_at) or _groups_rows(node, rows)
+        if is_placed and first.storage.from_arguments:
+            yield f"{node.name} tells rows apart by their place in the batch"
+
+
+def _computes_with_row_numbers(node: Node, rows: Axis, origins: dict[Storage, _Origin]) -> bool:
+    op, result = getattr(node.op, "overloadpacket", None), node.results[0]
+    if op is None or result is None or not result.type.dtype.is_floating_point:
+        return False
+    if op is _aten.arange:
+        return bool(rows.dims_in(result))
+    is_arithmetic = op in (_aten.to, _aten.embedding) or torch.Tag.pointwise in node.op.tags
+    operands = (origins.get(operand.storage) for operand in node.operands())
+    return is_arithmetic and _Origin.ROW_NUMBERS in operands
 
 
 def _origins(traced: Trace, rows: Axis) -> dict[Storage, _Origin]:
@@ -69,11 +83,6 @@ def _origins(traced: Trace, rows: Axis) -> dict[Storage, _Origin]:
         for result in filter(None, node.results):
             if op is _aten.arange and rows.dims_in(result):
                 origin = _Origin.ROW_NUMBERS
-            is_number = op in (_aten.arange, _aten.to, _aten.embedding) or (
-                op is not None and torch.Tag.pointwise in node.op.tags
-            )
-            if origin == _Origin.ROW_NUMBERS and is_number and result.type.dtype.is_floating_point:
-                raise Unjoinable(f"{node.name} computes with the places of rows in the batch")
             if _is_count(result):
                 origins[result.storage] = origin | origins.get(result.storage, _Origin.OTHER)
     return origins
@@ -143,7 +152,7 @@ def is_sum_over_rows(scalar: Value, rows: Axis) -> bool:
         if isinstance(by, Value):
             is_fixed = by.storage.source is not None or not by.storage.from_arguments
         else:
-            is_fixed = not isinstance(by, torch.SymInt)
+            is_fixed = not isinstance(by, torch.SymInt) and not (by is not None and rows.is_fixed)
         return is_fixed and any(is_sum_over_rows(operand, rows) for operand in node.operands())
     sums = op is _aten.sum or named_arguments(node).get("reduction") == _SUM_REDUCTION
     return sums and bool(rows.dims_in(node.args[0]))

@@ -16,7 +16,7 @@ from shardplan.capture.sizes import Shapes
 from shardplan.capture.subject import Example
 from shardplan.capture.tape import Replay, TensorType, Value
 from shardplan.capture.tracer import Trace, trace
-from shardplan.joining import check_rows, is_sum_over_rows
+from shardplan.joining import is_sum_over_rows, objections
 from shardplan.local_batches import LocalCall
 from shardplan.padding import check_padding
 from shardplan.tape_axes import RESHAPES, Axis, Unjoinable, works_on_last_dim
@@ -36,13 +36,26 @@ def objection(made: Capture, call: LocalCall) -> str | None:
     if made.trace is None:
         return None
     try:
-        check_rows(made.trace, sum(call.counts))
+        _check_rows(made, made.trace, call)
         if call.has_default_padding:
             check_padding(made, call)
         cuts_of(made, call)
     except Unjoinable as reason:
         return str(reason)
     return None
+
+
+def _check_rows(made: Capture, traced: Trace, call: LocalCall) -> None:
+    total = sum(call.counts)
+    rows = Axis.of_rows(traced, total)
+    found = list(objections(traced, rows))
+    if found and rows.is_fixed:
+        # Another size may be as large by chance, but does not grow with the rows.
+        longer = _trace_at(made, call, _with_rows(call, call.shapes, total + 1))
+        again = set(objections(longer, Axis.of_rows(longer, total + 1)))
+        found = [reason for reason in found if reason in again]
+    if found:
+        raise Unjoinable(found[0])
 
 
 def cuts_of(made: Capture, call: LocalCall) -> list[Cut]:
@@ -93,7 +106,7 @@ def _feeds_a_scalar(traced: Trace, value: Value) -> bool:
 
 def warn_of_summed_loss(made: Capture, call: LocalCall) -> None:
     if made.trace is not None:
-        rows = Axis(made.trace, lambda dim: dim == 0, {sum(call.counts)})
+        rows = Axis.of_rows(made.trace, sum(call.counts))
         trained = (value for value in made.trace.tape.results if value.storage.requires_grad)
         has_sum = any(is_sum_over_rows(value, rows) for value in trained)
     else:
@@ -127,14 +140,19 @@ def _result_shapes(made: Capture, call: LocalCall, shapes: Shapes) -> list[tuple
         if size != first[dim]
     ]
     if not all(traced.sizes.is_free(place, dim) for place, dim in changed):
-        traced = trace(made.subject, _example_at(made, call, shapes), made.opacity)
-        if not isinstance(traced, Trace) or traced.result_form != made.trace.result_form:  # type: ignore[union-attr]
-            raise Unjoinable("it does not run on other numbers of rows, or at other lengths")
+        traced = _trace_at(made, call, shapes)
     evaluate = traced.sizes.evaluator(shapes)
     kinds = [leaf for leaf in traced.results if isinstance(leaf, TensorType)]
     if any(None in kind.hints for kind in kinds):
         raise Unjoinable("the data decides the size of a result")
     return [tuple(map(evaluate, kind.shape)) for kind in kinds]
+
+
+def _trace_at(made: Capture, call: LocalCall, shapes: Shapes) -> Trace:
+    traced = trace(made.subject, _example_at(made, call, shapes), made.opacity)
+    if not isinstance(traced, Trace) or traced.result_form != made.trace.result_form:  # type: ignore[union-attr]
+        raise Unjoinable("it does not run on other numbers of rows, or at other lengths")
+    return traced
 
 
 def _example_at(made: Capture, call: LocalCall, shapes: Shapes) -> Example:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch import nn
 
 from shardplan.capture import Capture
 from shardplan.capture.tape import Node
@@ -51,8 +52,11 @@ def check_padding(made: Capture, call: LocalCall) -> None:
     for node in made.trace.tape.nodes if not has_mask and not is_causal else ():
         if _may_mix_places(node, length):
             raise Unjoinable(f"{node.name} may see the padding of shorter rows, without a mask")
+    for part in made.parts if not is_causal else ():
+        if any(isinstance(member, nn.Conv1d | nn.RNNBase) for member in part.members):
+            raise Unjoinable(f"{part.label} may see the padding of shorter rows")
     for node, op, first in found:
-        if not length.dims_in(first):
+        if not first.storage.from_arguments or not length.dims_in(first):
             continue
         if _counts_from_the_end(node, length):
             raise Unjoinable(f"{node.name} counts from the end of rows that would be padded")
@@ -70,7 +74,7 @@ def check_padding(made: Capture, call: LocalCall) -> None:
 
 
 def _may_mix_places(node: Node, length: Axis) -> bool:
-    operands = [value for value in node.operands() if length.dims_in(value)]
+    operands = [v for v in node.operands() if v.storage.from_arguments and length.dims_in(v)]
     if not any(value.type.dtype.is_floating_point for value in operands):
         return False
     if not isinstance(node.op, torch._ops.OpOverload):

@@ -30,17 +30,23 @@ class Unjoinable(Exception):
 
 
 class Axis:
-    """Known by its symbols, or by its sizes where the trace has none."""
+    """Known by its symbols, and by its sizes where the trace has fixed those, as `len` does."""
 
     def __init__(self, traced: Trace, is_wanted: Callable[[int], bool], sizes: set[int]) -> None:
         self._symbols = {s for (_, dim), s in traced.sizes.symbols.items() if is_wanted(dim)}
-        self._sizes = sizes
+        places = [place for place in traced.sizes.symbols if is_wanted(place[1])]
+        self.is_fixed = not places or not all(traced.sizes.is_free(*place) for place in places)
+        self._sizes = sizes if self.is_fixed else set()
+
+    @staticmethod
+    def of_rows(traced: Trace, count: int) -> Axis:
+        return Axis(traced, lambda dim: dim == 0, {count})
 
     def is_at(self, value: Value, dim: int) -> bool:
         size = value.type.shape[dim] if value.type.shape else None
         if isinstance(size, torch.SymInt):
             return size.node._expr in self._symbols
-        return not self._symbols and size in self._sizes and value.storage.from_arguments
+        return size in self._sizes
 
     def is_within(self, value: Value, dim: int) -> bool:
         """Also where it is flattened with another, or has grown."""

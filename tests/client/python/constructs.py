@@ -265,6 +265,80 @@ class Strided(Layer):
         return h.as_strided(h.shape, (h.stride(0), 0)) * self.b(x)
 
 
+class SwallowsErrors(Layer):
+    eager = "module"
+
+    def forward(self, x):
+        h = self.a(x)
+        try:
+            return h / h.abs().max().item()
+        except BaseException:
+            return h
+
+
+class ClampsUnlessCompiled(Layer):
+    eager = "module"
+
+    def forward(self, x):
+        h = self.a(x)
+        return h.clamp(-1, 1) if not torch.compiler.is_compiling() and h.max() > 0 else h
+
+
+class ClampsItsWeightLater(Layer):
+    eager, calls = "module", 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 2:
+            self.a.weight.data.clamp_(-0.1, 0.1)
+        return self.a(x)
+
+
+class SeedsItsOwnGenerator(Layer):
+    eager = "module"
+
+    def forward(self, x):
+        return self.a(x) + torch.randn(x.shape, generator=torch.Generator().manual_seed(5))
+
+
+class _SumsGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, total):
+        ctx.total = total
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.total.add_(grad.sum(0))
+        return grad, None
+
+
+class WritesInBackward(Layer):
+    eager = "module"
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(8))
+
+    def forward(self, x):
+        return _SumsGradients.apply(self.a(x), self.total)
+
+
+class Profiled(Layer):
+    def forward(self, x):
+        with torch.profiler.record_function("layer"):
+            return self.a(x)
+
+
+class HasCompiledChild(Layer):
+    def __init__(self):
+        super().__init__()
+        self.a = torch.compile(self.a, backend="eager")
+
+    def forward(self, x):
+        return self.a(x)
+
+
 LAYERS = {
     name: kind
     for name, kind in list(globals().items())

@@ -3,8 +3,11 @@
 import copy
 import dataclasses
 import functools
+import gc
 import os
+import sys
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -112,6 +115,44 @@ def test_so_does_one_outside_the_model(mesh):
     assert_same_step(sharded, plain, rows(4, 8))
 
 
+class Slotted:
+    __slots__ = ("__dict__", "unread")
+
+
+class ReadsIndirectly(Layer):
+    def __init__(self):
+        super().__init__()
+        self.options, self.slotted = types.SimpleNamespace(gain_8=1.0), Slotted()
+        self.slotted.gain = self.a.weight.gain = 1.0
+
+    def forward(self, x):
+        from a_models_settings import GAIN
+
+        gains = [
+            getattr(self.options, "later", 1),
+            getattr(self.options, f"gain_{x.shape[1]}"),
+            self.slotted.gain * self.a.weight.gain * getattr(self.a.bias, "gain", 1) * GAIN,
+        ]
+        return self.a(x) * sum(gains)
+
+
+@pytest.mark.parametrize("owner", ["later", "gain_8", "slotted", "weight", "bias", "module"])
+@on_pair
+def test_so_does_one_that_forward_reads_indirectly(mesh, owner):
+    settings = types.ModuleType("a_models_settings")
+    settings.GAIN, settings.__file__ = 1.0, __file__
+    with mock.patch.dict(sys.modules, a_models_settings=settings):
+        model, plain = twins(ReadsIndirectly)
+        sharded = shardplan.parallelize(model, (rows(4, 8),), mesh)
+        for net in (sharded, plain):
+            owners = {"slotted": net.slotted, "weight": net.a.weight, "bias": net.a.bias}
+            if owner in owners:
+                owners[owner].gain = 3.0
+            else:
+                setattr(*((settings, "GAIN") if owner == "module" else (net.options, owner)), 3.0)
+        assert_same_step(sharded, plain, rows(4, 8))
+
+
 @on_pair
 def test_what_forward_does_not_read_causes_no_capture(mesh):
     sharded, plain = tunables(mesh)
@@ -137,7 +178,7 @@ def test_a_value_that_keeps_changing_makes_its_reader_opaque(mesh):
 @on_pair
 def test_a_change_on_one_rank_alone_is_an_error_there(mesh):
     x = rows(4, 8)
-    model = Tunable(Settings(), {"gain": 1.0}).double()
+    model = Tunable(Settings(), {"gain": 1.0}).double().eval()
     # Under this plan a forward has no collective, in which the other rank would wait.
     sharded = shardplan.parallelize(model, (x,), mesh, baseline="ddp")
     if dist.get_rank() == 0:
@@ -216,6 +257,17 @@ def test_a_change_under_torch_compile_is_an_error_that_names_it(mesh):
         compiled(x)
 
 
+@on_pair
+def test_a_buffer_may_be_replaced_under_torch_compile(mesh):
+    model, plain = (net.eval() for net in twins(lambda: nn.BatchNorm1d(8)))
+    sharded, x = shardplan.parallelize(model, (rows(4, 8),), mesh), rows(4, 8)
+    compiled = torch.compile(sharded, backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(whole(compiled(x)), plain(x))
+        for net in (sharded, plain):
+            net.running_mean = net.running_mean + 1
+
+
 class Helper:
     def __init__(self, layer):
         self.layer = layer
@@ -287,6 +339,39 @@ def test_marks_and_hooks_on_parameters_and_state_dicts_survive(mesh):
     assert (sharded.version, loaded) == (2, ["hello", "done"])
 
 
+class HooksItself(Plain):
+    gain = 2.0
+
+    def scale(self, *args):
+        return args[-1] * self.gain
+
+    @staticmethod
+    def negate(parameter):
+        parameter.grad.neg_()
+
+    def hook(self):
+        return [
+            self.a.register_forward_hook(self.scale),
+            self.a.weight.register_hook(self.scale),
+            self.b.weight.register_post_accumulate_grad_hook(self.negate),
+        ]
+
+
+@on_pair
+def test_hooks_follow_the_copy_and_their_handles_and_let_the_original_go(mesh):
+    model, plain = twins(HooksItself)
+    handles, original = [model.hook(), plain.hook()], weakref.ref(model)
+    sharded = shardplan.parallelize(model, (rows(4, 8),), mesh, baseline="fsdp")
+    del model
+    gc.collect()
+    assert original() is None
+    sharded.gain = plain.gain = 3.0
+    for pair in zip(*handles, strict=True):
+        assert_same_step(sharded, plain, rows(4, 8))
+        pair[0].remove(), pair[1].remove()
+    assert_same_step(sharded, plain, rows(4, 8))
+
+
 @pytest.mark.parametrize("options", [{"baseline": "ddp"}, {"baseline": "fsdp"}, {"opaque": [""]}])
 @on_pair
 def test_a_write_between_forward_and_backward_is_an_error(mesh, options):
@@ -324,3 +409,15 @@ def test_different_plain_batches_are_an_error_that_names_local_batches(mesh):
     sharded(x)
     with pytest.raises(shardplan.InputError, match=r"'x' differs .* batch=\"local\""):
         sharded(x + dist.get_rank())
+
+
+class IgnoresOne(Plain):
+    def forward(self, x, numbers):
+        return super().forward(x)
+
+
+@on_pair
+def test_an_argument_that_is_not_read_may_differ(mesh):
+    (model, plain), x = twins(IgnoresOne), rows(4, 8)
+    sharded = shardplan.parallelize(model, (x, torch.zeros(4)), mesh)
+    assert_same_step(sharded, plain, x, torch.full((4,), 1.0 * dist.get_rank()))

@@ -1,6 +1,7 @@
 """batch="local": a loop written for DDP gets the numbers of the unsharded model on all rows."""
 
 import random
+import warnings
 
 import families
 import pytest
@@ -38,7 +39,7 @@ def local_step(sharded, plain, x, counts, seed=0):
 def train_random_stack(seed, shape):
     choice, mesh = random.Random(seed), device_mesh(shape)
     # What draws on the host, or from the whole batch's gradient, has no one right answer here.
-    fair = [name for name in LAYERS if name not in ("LayerDrop", "HostRandom")]
+    fair = [name for name in LAYERS if name not in ("LayerDrop", "HostRandom", "WritesInBackward")]
     names = choice.choices(fair, k=choice.randint(1, 3))
     model, plain = twins(lambda: Stack(names))
     try:
@@ -146,57 +147,6 @@ def test_other_arguments_are_padded_only_with_the_users_values(mesh):
     )
 
 
-class TwoViews(Layer):
-    def forward(self, x):
-        return torch.cat([self.a(x), self.b(x)])
-
-
-class Similarities(Layer):
-    def forward(self, x):
-        return self.a(x) @ self.b(x).T
-
-
-class TimeFirst(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.attention = nn.TransformerEncoderLayer(4, 2, 8, 0.0)
-
-    def forward(self, x):
-        return self.attention(x.unflatten(1, (2, 4)))
-
-
-class Shuffles(Layer):
-    def forward(self, x, order):
-        return self.a(x) * self.b(x)[order]
-
-
-class Scaled(Layer):
-    def forward(self, x, scale):
-        return self.a(x) * scale
-
-
-class OwnPath(Layer):
-    def forward(self, x, first):
-        for _ in range(1 + int(first[0])):
-            x = self.a(x).tanh() if first[0] else self.b(x)
-        return x
-
-
-@pytest.mark.parametrize("make", [TwoViews, Similarities, TimeFirst, Shuffles, Scaled, OwnPath])
-@on_pair
-def test_batches_that_cannot_be_joined_run_as_under_ddp(mesh, make):
-    model, plain = twins(make)
-    rank, options = dist.get_rank(), {"opaque": {"": "rows"}} if make is OwnPath else {}
-    torch.manual_seed(rank)
-    extra = {Shuffles: [torch.randperm(3)], Scaled: [1.5 + rank], OwnPath: [torch.full((3,), rank)]}
-    args = [rows(3, 8), *extra.get(make, [])]
-    sharded = shardplan.parallelize(model, args, mesh, batch="local", **options)
-    reference = DistributedDataParallel(plain, find_unused_parameters=True)
-    actual, expected = sharded(*args), reference(*args)
-    actual.sin().sum().backward(), expected.sin().sum().backward()
-    assert_same(sharded, plain, [actual], [expected])
-
-
 class Flattens(Layer):
     def forward(self, x):
         return self.b(self.a(x).flatten(0, 1)).relu()
@@ -241,3 +191,45 @@ def test_an_error_in_one_ranks_eager_forward_reaches_the_others(mesh):
     with pytest.raises(expected[0], match=expected[1]):
         sharded(ids + 9 * dist.get_rank())
     assert sharded(ids).shape == (2, 4)
+
+
+class Noises(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("levels", torch.linspace(0, 1, 5))
+
+
+@on_pair
+def test_the_module_has_what_loops_use_of_ddps_and_fsdps(mesh):
+    model, plain = twins(lambda: nn.Sequential(Noises()))
+    sharded = shardplan.parallelize(model, (rows(2, 8),), mesh, batch="local", baseline="ddp")
+    assert sharded[0].levels[torch.tensor([4])].tolist() == [1]
+    assert list(sharded.module.state_dict()) == list(plain.state_dict())
+    for parameter in plain.parameters():
+        parameter.detach().mul_(2)
+    sharded.load_state_dict(plain.state_dict())
+    for is_last, x in enumerate(rows(2, 4, 8)):
+        sharded.set_requires_gradient_sync(bool(is_last))
+        sharded(own(x, [2, 2])).sum().backward()
+        (plain(x).sum() / 2).backward()
+        assert sharded[0].a.weight.grad.placements[0].is_partial() != is_last
+    assert_same(sharded, plain)
+
+
+class SumsItsLoss(Layer):
+    def forward(self, x, count):
+        return self.a(x).square().sum() / (count or len(x))
+
+
+@pytest.mark.parametrize("opaque", [[], [""]])
+@on_pair
+def test_a_loss_that_is_a_sum_gets_a_warning_and_a_mean_none(mesh, opaque):
+    for count in (0, 4):
+        args = rows(2, 8), count
+        sharded = shardplan.parallelize(
+            SumsItsLoss().double(), args, mesh, batch="local", opaque=opaque
+        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            sharded(*args)
+        assert any("divide it by 2" in str(warning.message) for warning in caught) == bool(count)

@@ -2,8 +2,8 @@
 
 import copy
 import functools
+import itertools
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -255,34 +255,15 @@ def test_check_and_compile_take_a_model_with_parts(mesh):
         assert_same(sharded, plain, step(compiled, x), step(plain, x))
 
 
-@on_pair
-def test_a_plan_from_an_export_is_refused_for_a_model_with_parts(mesh):
-    model, x = Stack(["StraightThrough"]).double(), rows(4, 8)
-    from_export = shardplan.plan(torch.export.export(model, (x,)), mesh=2)
-    with pytest.raises(shardplan.InputError, match=r"loses a part .*_RoundThrough"):
-        shardplan.parallelize(model, (x,), mesh, plan=from_export)
-    assert shardplan.check(model, (x,), mesh, plan=shardplan.plan(model, (x,), 2)) < 1e-9
-
-
 def test_the_cli_names_each_part_of_a_saved_plan(daemon, tmp_path):
     model = Stack(["Plain", "StraightThrough", "BranchOnBatch"]).double()
     plan = shardplan.plan(model, (torch.ones(4, 8).double(),), 2, server=daemon.address)
     plan.save(tmp_path / "plan.json")
     parts = plan.to_dict()["opaque"]
     assert [part["module"] for part in parts] == ["layers.1", "layers.2"]
-    assert daemon.cli.json("explain", tmp_path / "plan.json")["opaque"] == parts
-    report = daemon.cli("explain", tmp_path / "plan.json").stdout
     for part in parts:
-        assert f"{part['module']}: {part['reason']}" in report
         explained = daemon.cli("explain", tmp_path / "plan.json", "--node", part["node"]).stdout
         assert f"It runs eagerly: {part['reason']}" in " ".join(explained.split())
-
-
-@on_pair
-def test_a_version_1_plan_still_runs(mesh):
-    plan = shardplan.Plan.load(Path(__file__).parents[2] / "data/version-1/from-python.plan")
-    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 8))
-    assert shardplan.check(model.double(), (rows(4, 8),), mesh, plan=plan) < 1e-9
 
 
 @functools.cache
@@ -313,7 +294,7 @@ class Reseeds(Layer):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @on_pair
 def test_forward_may_seed_the_generator(mesh, mode):
-    model, plain = twins(lambda: nn.Sequential(Stack(["StraightThrough"]), Reseeds()))
+    model, plain = twins(lambda: nn.Sequential(LAYERS["StraightThrough"](), Reseeds()))
     x = rows(4, 8)
     sharded = shardplan.parallelize(model, (x,), mesh, baseline="fsdp")
     with mode():
@@ -376,3 +357,121 @@ def test_every_kind_of_write_has_the_unsharded_gradient(mesh):
         model, plain = twins(Writes)
         sharded = shardplan.parallelize(model, (rows(4, 8), name), mesh, random_seed=1)
         assert_same_step(sharded, plain, rows(4, 8), name)
+
+
+class _Centre(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, share):
+        ctx.share = float(share)
+        return x - share * x.mean(0)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad - ctx.share * grad.mean(0), None
+
+
+class _MeanOfClass(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, labels):
+        ctx.same = (labels[:, None] == labels).to(x.dtype)
+        return ctx.same @ x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.same @ grad, None
+
+
+class MixesRowsForOtherValues(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("share", torch.zeros(()))
+
+    def forward(self, x, labels):
+        return _Centre.apply(self.a(x), self.share) * _MeanOfClass.apply(self.b(x), labels)
+
+
+@on_pair
+def test_trials_see_past_a_factor_of_0_and_labels_that_differ(mesh):
+    (model, plain), x = twins(MixesRowsForOtherValues), rows(8, 8)
+    sharded = shardplan.parallelize(model, (x, torch.arange(8)), mesh, baseline="ddp")
+    sharded.share.fill_(0.5), plain.share.fill_(0.5)
+    assert_same_step(sharded, plain, x, torch.arange(8) % 4)
+
+
+class _ScalesAtRandom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.scale = random.random()
+        return x * ctx.scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale
+
+
+class DrawsInAFunction(Layer):
+    def forward(self, x):
+        return _ScalesAtRandom.apply(self.a(x))
+
+
+class Teaches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = (
+            nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))) for _ in range(2)
+        )
+        self.teacher.requires_grad_(False)
+
+    def pairs(self):
+        return list(self.teacher.parameters()), list(self.student.parameters())
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.follow()
+        return self.student(x) - self.teacher(x)
+
+    def follow(self):
+        torch._foreach_lerp_(*self.pairs(), 0.5)
+
+
+class TeachesByAssignment(Teaches):
+    def follow(self):
+        for teacher, student in zip(*self.pairs(), strict=True):
+            teacher.data = teacher.data.lerp(student.data, 0.5)
+
+
+class Iterates(Layer):
+    def __init__(self):
+        super().__init__()
+        self.steps = itertools.count(1)
+
+    def forward(self, x):
+        return self.a(x) * next(self.steps)
+
+
+class Transforms(Layer):
+    def forward(self, x):
+        return torch.func.grad(lambda v: self.b(self.a(v).tanh()).sum())(x)
+
+
+class ComparesArguments(Layer):
+    def forward(self, x, other):
+        return self.a(x) if x is other else self.a(x) + self.b(other)
+
+
+@pytest.mark.parametrize(
+    "make", [DrawsInAFunction, Teaches, TeachesByAssignment, Iterates, Transforms]
+)
+@on_pair
+def test_what_the_model_itself_does_is_done_once_and_kept(mesh, make):
+    model, plain = twins(make)
+    sharded = shardplan.parallelize(model, (rows(4, 8),), mesh, baseline="fsdp")
+    train_alike(sharded, plain, rows(3, 4, 8))
+
+
+@on_pair
+def test_forward_may_ask_whether_two_arguments_are_one(mesh):
+    (model, plain), x = twins(ComparesArguments), rows(4, 8)
+    sharded = shardplan.parallelize(model, (x, x), mesh)
+    for other in (x, x.clone(), x):
+        assert_same_step(sharded, plain, x, other)

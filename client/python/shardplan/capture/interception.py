@@ -68,7 +68,7 @@ def intercepting(interceptor: Interceptor, *, as_export: bool) -> Iterator[None]
         # As in an export, whose key a capture shares. Norms only take the flag as an argument.
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
         torch._C._set_cudnn_enabled(False)
-        with _as_export(as_export or _InLibraries()), autograd(on=False):
+        with _as_export(as_export or _InLibraries(1)), autograd(on=False):
             yield
 
 
@@ -84,7 +84,7 @@ def suspended(watch: Watch) -> Iterator[None]:
             watch.resume()
 
 
-class _InLibraries:
+class _InLibraries(int):
     """True where a library asks. Those have paths without branches on data for an export, with the
     same results. What the user's own code skips when it is compiled may change them."""
 

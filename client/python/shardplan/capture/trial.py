@@ -105,6 +105,8 @@ class _Observer(TorchDispatchMode):
         compared = any(tensor in self._compared for tensor in tensors)
         if func is _aten._local_scalar_dense.default:
             self._findings.branches_on_floats |= floats or compared
+        elif _TAGS.dynamic_output_shape in func.tags:
+            self._findings.branches_on_floats |= compared
         elif isinstance(result, torch.Tensor):
             if _TAGS.nondeterministic_seeded in func.tags:
                 self._random[result] = True

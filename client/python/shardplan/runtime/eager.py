@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ class EagerRunner(Lender):
         self._again: collections.OrderedDict[int, Sequence[torch.Tensor]] = (
             collections.OrderedDict()
         )
-        # By unit: the memory behind this forward's loans, and how many held it before them.
+        # By unit: this forward's loans, and how many held them before forward did.
         self._lent: dict[int, tuple[list[torch.Tensor], list[int]]] = {}
         self._by_storage: dict[StorageWeakRef, tuple[int, int, int]] = {}
         self._in_forward = self._will_finish = self._trains = False
@@ -118,11 +119,22 @@ class EagerRunner(Lender):
         unit, index = self._places[id(stored)]
         if unit not in self._live:
             self._release(keep=_LIVE_UNITS - 1)
-            with torch.set_grad_enabled(self._trains or in_backward()):
-                loans = _Lend.apply(self, unit, *self._units[unit])
-            self._live[unit] = list(map(with_marks, loans, self._units[unit]))
+            self._live[unit] = self._loans_of(unit)
         self._live.move_to_end(unit)
         return self._live[unit][index]
+
+    def _loans_of(self, unit: int) -> list[torch.Tensor]:
+        if unit in self._lent:
+            # Other ranks may have let theirs go.
+            self.gather(unit)
+            return self._lent[unit][0]
+        with torch.set_grad_enabled(self._trains or in_backward()):
+            loans = list(
+                map(with_marks, _Lend.apply(self, unit, *self._units[unit]), self._units[unit])
+            )
+        if self._in_forward:
+            self._lent[unit] = loans, _holders_of(loans)
+        return loans
 
     def begin_backward(self) -> None:
         if not self._in_forward and not self._will_finish:
@@ -193,14 +205,14 @@ class EagerRunner(Lender):
         while len(self._live) > keep:
             self._live.popitem(last=False)
         for unit in [unit for unit in self._lent if unit not in self._live]:
-            gathered, holders = self._lent[unit]
+            loans, holders = self._lent[unit]
             # Forward may still write to what it holds, as a list of all parameters.
-            if keep and any(map(operator.gt, map(_holders_of, gathered), holders)):
+            if keep and any(map(operator.gt, _holders_of(loans), holders)):
                 continue
             del self._lent[unit]
             # A write through .data leaves no mark, and a shard is cheap to copy.
-            for stored, whole in zip(self._units[unit], gathered, strict=True):
-                store_written(stored, whole, self._transport.position)
+            for stored, loan in zip(self._units[unit], loans, strict=True):
+                store_written(stored, loan, self._transport.position)
         if not keep:
             self._by_storage.clear()
 
@@ -213,18 +225,11 @@ class EagerRunner(Lender):
 
     # What backward saves
 
-    def gather_to_lend(self, unit: int) -> list[torch.Tensor]:
-        # Also where an earlier copy serves, since other ranks may have let theirs go.
-        gathered = self.gather(unit)
-        if self._in_forward:
-            if unit in self._lent:
-                return self._lent[unit][0]
-            self._lent[unit] = gathered, list(map(_holders_of, gathered))
+    def track(self, unit: int, gathered: Sequence[torch.Tensor]) -> None:
         for index, (tensor, stored) in enumerate(zip(gathered, self._units[unit], strict=True)):
             if tensor.numel() and tensor.data_ptr() != local_of(stored).data_ptr():
                 offset = int(tensor.storage_offset())
                 self._by_storage[StorageWeakRef(tensor.untyped_storage())] = unit, index, offset
-        return gathered
 
     @lending(None)
     def _pack(self, tensor: torch.Tensor) -> Saved:
@@ -282,8 +287,10 @@ class EagerRunner(Lender):
         return torch.zeros(stored.shape, dtype=subject.dtype_of(stored), device=subject.device)
 
 
-def _holders_of(tensor: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(storage_of(tensor))
+def _holders_of(loans: Sequence[torch.Tensor]) -> list[int]:
+    """How many hold each, and how many its memory."""
+    memory = [torch._C._storage_Use_Count(storage_of(loan)) for loan in loans]
+    return [*map(sys.getrefcount, loans), *memory]
 
 
 class _Leave(torch.autograd.Function):
@@ -306,7 +313,9 @@ class _Lend(torch.autograd.Function):
     def forward(ctx: Any, runner: EagerRunner, unit: int, *stored: torch.Tensor) -> Any:
         ctx.runner, ctx.unit = runner, unit
         ctx.set_materialize_grads(False)
-        loans = [tensor.detach() for tensor in runner.gather_to_lend(unit)]
+        gathered = runner.gather(unit)
+        runner.track(unit, gathered)
+        loans = [tensor.detach() for tensor in gathered]
         ctx.mark_non_differentiable(
             *(a for a, b in zip(loans, stored, strict=True) if not b.requires_grad)
         )
