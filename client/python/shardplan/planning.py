@@ -338,10 +338,8 @@ def apart(opacity: Opacity, reason: str) -> Opacity:
 
 def opacity_of(given: Plan, opacity: Opacity) -> Opacity:
     """With the modules that are opaque in a plan, which may have been made without values."""
-    if given._capture_digests is None:
-        return dataclasses.replace(opacity, is_for_export=True)
     reasons = {}
-    for part in given.to_dict()["opaque"]:
+    for part in given.to_dict()["opaque"] if given._capture_digests else ():
         kind = part["node"].partition("_")[0]
         if kind != FUNCTION_NODE:
             reasons["" if kind == MODEL_NODE else part["module"]] = part["reason"]

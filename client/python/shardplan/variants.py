@@ -220,8 +220,11 @@ class Variants:
             is_small = isinstance(leaf, DTensor) and leaf.numel() * 8 <= _MOST_GATHERED_BYTES
             if is_small and not leaf.is_floating_point() and not leaf.is_meta:
                 example.values[place] = whole_of(leaf, self.transport)
-        opacity = apart(self.opacity, call.obstacle) if call.obstacle else self.opacity
         offered = given or (None if planner.subject.model.training else self.eval_plan)
+        if offered and offered._capture_digests is None:
+            # For good, so that this plan also serves later captures, as one without gradients.
+            self.opacity.is_for_export = True
+        opacity = apart(self.opacity, call.obstacle) if call.obstacle else self.opacity
         opacity = opacity_of(offered, opacity) if offered else opacity
 
         def choose(made: Capture) -> Plan | None:

@@ -77,7 +77,8 @@ static sp_axis_set adopt_cuts(sp_cuts *cuts, const sp_cuts *source, sp_axis_set 
     return offered & ~waiting;
 }
 
-/* Splits further over `axes`: most evenly, and if possible where the goal does not. */
+/* Splits further over `axes`: most evenly, and if possible where the goal does not. It is needed
+ * only where an end splits some dimension. */
 static void invent_cuts(const route_search *search, sp_cuts *cuts, sp_axis_set axes,
                         sp_cut storage[SP_MAX_AXES])
 {
@@ -85,6 +86,8 @@ static void invent_cuts(const route_search *search, sp_cuts *cuts, sp_axis_set a
     SP_EACH_AXIS (axis, axes) {
         double best = INFINITY;
         for (int dim = 0; dim < tensor->shape.rank; dim++) {
+            if (tensor->whole_dims >> dim & 1)
+                continue;
             const sp_cut cut =
                 sp_cut_innermost(cuts, axis, dim, &tensor->shape, &tensor->network->mesh);
             const bool clashes = !sp_cuts_admit(&search->goal, &cut);

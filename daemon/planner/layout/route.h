@@ -36,6 +36,7 @@ typedef struct sp_routed_tensor {
     const sp_network *network;
     sp_extents shape;
     int element_bytes;
+    unsigned whole_dims; /* bit d: neither end splits dimension d, and no step may */
 } sp_routed_tensor;
 
 /* The cheapest route between normalised layouts, never through a copy larger than the larger end.

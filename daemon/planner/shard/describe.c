@@ -189,7 +189,7 @@ sp_strategy_listing sp_list_node_strategies(sp_arena *arena, const sp_graph *gra
 {
     const sp_flow *flow = sp_trace_flow(arena, graph);
     const sp_network network = sp_network_make(cluster, mesh);
-    sp_port_table *table = sp_port_table_create(arena, &network);
+    sp_port_table *table = sp_port_table_create(arena, &network, graph->symbols);
     /* Whatever the graph around it, any operand may be handed in as a partial sum. */
     sp_op_site site = flow->sites[node];
     site.may_be_partial = ~(uint64_t)0;

@@ -1,7 +1,6 @@
 #include "daemon/planner/shard/options.h"
 
 #include "base/text.h"
-#include "daemon/planner/graph/symbols.h"
 
 sp_option_lists *sp_option_lists_create(sp_port_table *ports, const sp_flow *flow,
                                         sp_breadth breadth)
@@ -96,16 +95,14 @@ const sp_options *sp_stored_options(sp_option_lists *lists, int v, bool is_resul
     const sp_value *value = &lists->flow->graph->values[v];
     const bool has_gradient = lists->flow->values[v].has_gradient;
     const bool is_parameter = value->kind == SP_VALUE_PARAMETER && !is_result;
-    const unsigned whole_dims = sp_dims_from_data(lists->flow->graph->symbols, &value->meta->shape);
     const intptr_t key[] = {(intptr_t)sp_layouts_of(lists->ports, &value->meta->shape),
-                            (intptr_t)pinned, has_gradient, is_parameter, whole_dims};
+                            (intptr_t)pinned, has_gradient, is_parameter};
     void **known = sp_intern_value(&lists->stored, key, sizeof key);
     if (*known)
         return *known;
     /* A parameter meets only its own copy, so it can afford every layout. */
-    const sp_placed_list layouts =
-        sp_list_stored_layouts(lists->ports, &value->meta->shape, whole_dims,
-                               is_parameter ? 0 : lists->breadth.follows, is_parameter);
+    const sp_placed_list layouts = sp_list_stored_layouts(
+        lists->ports, &value->meta->shape, is_parameter ? 0 : lists->breadth.follows, is_parameter);
     sp_port *ports = SP_NEW(lists->arena, sp_port, layouts.count + 1);
     int count = 0;
     for (; count < layouts.count; count++) {

@@ -1,9 +1,14 @@
 #include "daemon/planner/shard/port.h"
 
-sp_port_table *sp_port_table_create(sp_arena *arena, const sp_network *network)
+#include "daemon/planner/graph/symbols.h"
+
+#include <string.h>
+
+sp_port_table *sp_port_table_create(sp_arena *arena, const sp_network *network,
+                                    const sp_symbols *symbols)
 {
     sp_port_table *table = SP_NEW(arena, sp_port_table, 1);
-    *table = (sp_port_table){arena, network, {arena}, {arena}};
+    *table = (sp_port_table){arena, network, symbols, {arena}, {arena}};
     return table;
 }
 
@@ -18,9 +23,12 @@ sp_extents sp_extents_of(const sp_shape *shape)
 sp_shape_layouts *sp_layouts_of(sp_port_table *table, const sp_shape *shape)
 {
     const sp_extents extents = sp_extents_of(shape);
-    void **home = sp_intern_value(&table->shapes, extents.size, sizeof(int64_t) * shape->rank);
+    const unsigned whole_dims = table->symbols ? sp_dims_from_data(table->symbols, shape) : 0;
+    int64_t key[1 + SP_MAX_RANK] = {whole_dims};
+    memcpy(key + 1, extents.size, sizeof *key * shape->rank);
+    void **home = sp_intern_value(&table->shapes, key, sizeof *key * (1 + shape->rank));
     if (!*home) {
-        const sp_shape_layouts fresh = {extents, {table->arena}};
+        const sp_shape_layouts fresh = {extents, whole_dims, {table->arena}};
         *home = sp_copy(table->arena, &fresh, 1, sizeof fresh);
     }
     return *home;
@@ -67,10 +75,11 @@ sp_route_prices *sp_prices_of(sp_port_table *table, const sp_shape_layouts *home
     const intptr_t key[] = {(intptr_t)home, element_bytes, count};
     void **prices = sp_intern_value(&table->prices, key, sizeof key);
     if (!*prices) {
-        const sp_route_prices fresh = {table->arena,
-                                       {table->network, home->shape, element_bytes},
-                                       count,
-                                       SP_NEW(table->arena, double *, count)};
+        const sp_route_prices fresh = {
+            table->arena,
+            {table->network, home->shape, element_bytes, home->whole_dims},
+            count,
+            SP_NEW(table->arena, double *, count)};
         *prices = sp_copy(table->arena, &fresh, 1, sizeof fresh);
     }
     return *prices;

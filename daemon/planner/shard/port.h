@@ -19,6 +19,7 @@ typedef struct sp_placed {
 
 struct sp_shape_layouts {
     sp_extents shape;
+    unsigned whole_dims; /* those whose size the data decides */
     sp_intern_table layouts;
 };
 
@@ -30,10 +31,13 @@ typedef struct sp_port {
 typedef struct sp_port_table {
     sp_arena *arena;
     const sp_network *network;
+    const sp_symbols *symbols;
     sp_intern_table shapes, prices;
 } sp_port_table;
 
-sp_port_table *sp_port_table_create(sp_arena *arena, const sp_network *network);
+/* Without `symbols`, any dimension may be split. */
+sp_port_table *sp_port_table_create(sp_arena *arena, const sp_network *network,
+                                    const sp_symbols *symbols);
 sp_extents sp_extents_of(const sp_shape *shape);
 sp_shape_layouts *sp_layouts_of(sp_port_table *table, const sp_shape *shape);
 /* Normalises and interns. */

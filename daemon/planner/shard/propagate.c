@@ -60,7 +60,7 @@ sp_propagated sp_propagate(sp_arena *arena, const sp_mesh *mesh, const sp_rule *
     sp_cluster_builtin("h100", &cluster, &unused);
     const sp_network network = sp_network_make(&cluster, mesh);
     const sp_op_site site = site_of(scratch, rule, operands, outputs, given);
-    sp_port_table *table = sp_port_table_create(scratch, &network);
+    sp_port_table *table = sp_port_table_create(scratch, &network, NULL);
 
     /* Among equals the first wins: it leaves unused axes whole. */
     sp_strategy_list list = {0};

@@ -315,7 +315,7 @@ const sp_space *sp_build_space(sp_arena *arena, const sp_graph *graph, const sp_
                         .paths = SP_NEW(arena, sp_value_path, graph->value_count),
                         .pinned_by_copy = SP_NEW(arena, bool, graph->value_count),
                         .op_variables = SP_NEW(arena, int, graph->node_count)};
-    space->ports = sp_port_table_create(arena, &space->network);
+    space->ports = sp_port_table_create(arena, &space->network, graph->symbols);
     double work;
     sp_breadth breadth = {.follows = following_axes(arena, space->flow, mesh, &work)};
     breadth.exhaustive = settings->random_seed && work < BRIEF_COPY_WORK;

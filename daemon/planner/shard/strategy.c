@@ -338,8 +338,9 @@ static bool is_in_axis_order(const sp_layout *layout)
 
 /* They are the outputs of an op that has no operands and passes every dimension. */
 sp_placed_list sp_list_stored_layouts(sp_port_table *table, const sp_shape *shape,
-                                      unsigned whole_dims, sp_axis_set follows, bool any_order)
+                                      sp_axis_set follows, bool any_order)
 {
+    const unsigned whole_dims = sp_layouts_of(table, shape)->whole_dims;
     sp_factor factors[SP_MAX_RANK] = {0};
     sp_rule_tensor tensor = {.rank = shape->rank};
     for (int d = 0; d < shape->rank; d++) {

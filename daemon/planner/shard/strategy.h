@@ -48,7 +48,7 @@ void sp_list_strategies(sp_port_table *table, const sp_op_site *site, sp_breadth
 /* The layouts that a stored tensor, an input or a result may have: one box a rank. */
 typedef SP_LIST(const sp_placed *) sp_placed_list;
 sp_placed_list sp_list_stored_layouts(sp_port_table *table, const sp_shape *shape,
-                                      unsigned whole_dims, sp_axis_set follows, bool any_order);
+                                      sp_axis_set follows, bool any_order);
 
 sp_factor_set sp_split_factors(const sp_strategy *strategy);
 sp_axis_set sp_axes_splitting(const sp_strategy *strategy, sp_factor_set factors);

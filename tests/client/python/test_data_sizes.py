@@ -61,6 +61,14 @@ def test_selected_rows_are_planned_and_right(ranks, use):
     ranks.run(under_every_plan, use, (2, 2))
 
 
+@pytest.mark.parametrize("use", ["back", "pairs"])
+def test_no_route_passes_through_a_split_of_such_a_size(daemon, use):
+    example = rows(6, 8), torch.arange(6)
+    for seed in range(1, 30):
+        options = {"random_seed": seed, "server": daemon.address}
+        assert not shardplan.plan(Selects(use).double(), example, (2, 2), **options).message.guards
+
+
 class Checks(Layer):
     def forward(self, x, kept):
         h = self.a(x)[kept]

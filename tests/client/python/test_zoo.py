@@ -1,7 +1,6 @@
 """A sample of tests/bench/python/sweep.py, and what users of those libraries do besides."""
 
 import copy
-import os
 
 import pytest
 import torch
@@ -12,8 +11,6 @@ from ranks import device_mesh, on_pair
 from sweeping import disturbed, step, sweep_one, without_random_tensors
 
 import shardplan
-
-os.environ["HF_HUB_OFFLINE"] = "1"
 
 TRACED = [
     *(f"transformers/{name}" for name in ("llama", "gpt2", "opt", "gemma3", "deepseek-v3")),
