@@ -30,7 +30,7 @@ static sp_log_level level_of(const sp_error *status, double seconds)
     return status->code != SP_OK || seconds >= 0.1 ? SP_LOG_INFO : SP_LOG_DEBUG;
 }
 
-static void record(sp_call *call, const sp_error *status)
+static void record(sp_server_call *call, const sp_error *status)
 {
     const sp_method *method = call->endpoint ? call->endpoint->method : NULL;
     const char *name = method ? strrchr(method->name, '.') + 1 : "unknown";
@@ -48,7 +48,7 @@ static void record(sp_call *call, const sp_error *status)
            status->code ? status->message : "");
 }
 
-void sp_call_finish(sp_call *call, sp_packet *answer, const sp_error *status)
+void sp_server_call_finish(sp_server_call *call, sp_packet *answer, const sp_error *status)
 {
     if (call->finished)
         return;
@@ -62,21 +62,21 @@ void sp_call_finish(sp_call *call, sp_packet *answer, const sp_error *status)
 static void on_received(void *context, sp_bytes message)
 {
     (void)message;
-    sp_call *call = context;
+    sp_server_call *call = context;
     sp_schedule_message(call, sp_rpc_message(call->rpc));
 }
 
 static void on_half_closed(void *context)
 {
     static const sp_error ended = {SP_OK}, empty = {SP_INVALID, "the call carries no request"};
-    sp_call *call = context;
-    sp_call_finish(call, NULL,
-                   call->endpoint->method->streaming == SP_BIDI_STREAM ? &ended : &empty);
+    sp_server_call *call = context;
+    sp_server_call_finish(call, NULL,
+                          call->endpoint->method->streaming == SP_BIDI_STREAM ? &ended : &empty);
 }
 
 static void on_closed(void *context, const sp_error *status)
 {
-    sp_call *call = context;
+    sp_server_call *call = context;
     sp_frame *frame = call->frame;
     if (!call->finished)
         record(call, status);
@@ -89,7 +89,7 @@ static void on_closed(void *context, const sp_error *status)
     frame->quieter(frame);
 }
 
-static bool admit(sp_call *call, const sp_rpc_caller *caller, sp_error *error)
+static bool admit(sp_server_call *call, const sp_rpc_caller *caller, sp_error *error)
 {
     const sp_frame *frame = call->frame;
     const sp_config *config = frame->config;
@@ -109,18 +109,18 @@ static bool admit(sp_call *call, const sp_rpc_caller *caller, sp_error *error)
     return true;
 }
 
-void sp_call_accept(void *context, sp_rpc *rpc, const sp_rpc_caller *caller)
+void sp_server_call_accept(void *context, sp_rpc *rpc, const sp_rpc_caller *caller)
 {
     static const sp_rpc_events events = {on_received, on_half_closed, on_closed};
     sp_frame *frame = context;
-    sp_call arrival = {frame, rpc, find_endpoint(frame, caller->method), .id = ++frame->calls,
-                       .arrived = sp_now()};
+    sp_server_call arrival = {frame, rpc, find_endpoint(frame, caller->method),
+                              .id = ++frame->calls, .arrived = sp_now()};
     sp_error refusal;
-    sp_call *call = NULL;
+    sp_server_call *call = NULL;
     if (admit(&arrival, caller, &refusal) && !(call = malloc(sizeof *call)))
         sp_fail_no_memory(&refusal);
     if (!call) {
-        sp_call_finish(&arrival, NULL, &refusal);
+        sp_server_call_finish(&arrival, NULL, &refusal);
         return;
     }
     *call = arrival;

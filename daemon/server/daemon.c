@@ -2,7 +2,7 @@
 
 #include "base/checked.h"
 #include "base/utf8.h"
-#include "daemon/server/network.h"
+#include "daemon/server/listeners.h"
 
 #include <inttypes.h>
 #include <malloc.h>
@@ -19,7 +19,7 @@ enum { EXIT_USAGE = 2, TRIM_AFTER_MS = 2000 };
 
 typedef struct daemon_state {
     sp_frame frame;
-    sp_network network;
+    sp_listeners listeners;
     uv_loop_t loop;
     char **arguments;
     sp_config *first_config, *reloaded_config;
@@ -62,8 +62,8 @@ static void disconnect(uv_timer_t *timer)
     const daemon_state *daemon = timer->data;
     if (daemon->frame.working_calls)
         sp_log(SP_LOG_WARNING, "cancelling %d calls", daemon->frame.working_calls);
-    if (daemon->network.server)
-        sp_rpc_server_disconnect(daemon->network.server);
+    if (daemon->listeners.server)
+        sp_rpc_server_disconnect(daemon->listeners.server);
 }
 
 static void end_when_quiet(uv_timer_t *timer)
@@ -88,7 +88,8 @@ static void on_quieter(sp_frame *frame)
     if (frame->working_calls || daemon->ended)
         return;
     if (frame->draining)
-        uv_timer_start(&daemon->drain, daemon->network.server ? disconnect : end_when_quiet, 0, 0);
+        uv_timer_start(&daemon->drain, daemon->listeners.server ? disconnect : end_when_quiet, 0,
+                       0);
     else
         uv_timer_start(&daemon->trim, trim_memory, TRIM_AFTER_MS, 0);
 }
@@ -105,7 +106,7 @@ static void drain(daemon_state *daemon, const char *reason)
     frame->draining = true;
     uv_timer_stop(&daemon->idle);
     sp_health_announce(frame);
-    sp_network_stop(&daemon->network);
+    sp_listeners_stop(&daemon->listeners);
     start_timer(&daemon->drain, disconnect, frame->config->drain_timeout);
     on_quieter(frame);
 }
@@ -236,7 +237,7 @@ static bool start(daemon_state *daemon, const sp_service *extra, sp_error *error
     const int front_threads = (int)sp_max(4, sp_min(frame->cores, 16));
     if (!(frame->metrics = sp_metrics_create()))
         return sp_fail_no_memory(error);
-    if (!sp_network_bind(&daemon->network, &daemon->loop, frame, error) ||
+    if (!sp_listeners_bind(&daemon->listeners, &daemon->loop, frame, error) ||
         !(frame->cache = sp_cache_open(config->db, config->cache_size, error)) ||
         !(frame->front = sp_pool_create(&frame->mailbox, front_threads, "front", error)) ||
         !(frame->solve =
@@ -246,7 +247,7 @@ static bool start(daemon_state *daemon, const sp_service *extra, sp_error *error
         if (!add_service(daemon, sp_services[i], error))
             return false;
     return (!extra || add_service(daemon, extra, error)) &&
-           sp_network_serve(&daemon->network, error);
+           sp_listeners_serve(&daemon->listeners, error);
 }
 
 static void announce(daemon_state *daemon)
@@ -321,13 +322,13 @@ static int serve(daemon_state *daemon, const sp_service *extra)
             close(ready);
     } else {
         complain(&error);
-        sp_network_stop(&daemon->network);
+        sp_listeners_stop(&daemon->listeners);
         end(daemon);
     }
     uv_run(&daemon->loop, UV_RUN_DEFAULT);
     /* In this order, a daemon that gets our socket finds the database free too. */
     sp_cache_close(daemon->frame.cache);
-    sp_network_release(&daemon->network);
+    sp_listeners_release(&daemon->listeners);
     sp_metrics_destroy(daemon->frame.metrics);
     uv_loop_close(&daemon->loop);
     return started ? EXIT_SUCCESS : EXIT_FAILURE;

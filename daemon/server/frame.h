@@ -46,7 +46,7 @@ typedef struct sp_frame {
     void (*quieter)(struct sp_frame *frame);
 } sp_frame;
 
-typedef struct sp_call {
+typedef struct sp_server_call {
     sp_frame *frame;
     sp_rpc *rpc;
     const sp_endpoint *endpoint;
@@ -56,7 +56,7 @@ typedef struct sp_call {
     double arrived;
     bool finished;
     sp_peer peer;
-} sp_call;
+} sp_server_call;
 
 /* What a request does next. */
 typedef enum sp_stage {
@@ -102,14 +102,14 @@ struct sp_request {
 };
 
 /* call.c */
-void sp_call_accept(void *context, sp_rpc *rpc, const sp_rpc_caller *caller);
+void sp_server_call_accept(void *context, sp_rpc *rpc, const sp_rpc_caller *caller);
 /* Sends `answer`, if there is one, and the status. */
-void sp_call_finish(sp_call *call, sp_packet *answer, const sp_error *status);
+void sp_server_call_finish(sp_server_call *call, sp_packet *answer, const sp_error *status);
 
 /* schedule.c: on the loop */
-void sp_schedule_message(sp_call *call, sp_packet *message);
+void sp_schedule_message(sp_server_call *call, sp_packet *message);
 /* The call has closed. */
-void sp_schedule_departure(sp_call *call);
+void sp_schedule_departure(sp_server_call *call);
 /* Sends a stream's message to the request's calls. */
 void sp_schedule_deliver(sp_request *request, sp_packet *packet, bool is_progress);
 

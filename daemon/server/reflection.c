@@ -147,7 +147,7 @@ static void answer_services(sp_arena *arena, const schema *all, response_message
 static bool reflect(sp_request *request, const void *message, sp_error *error)
 {
     const schema *all = sp_request_state(request);
-    const sp_call *call = SP_MEMBER(sp_chain_first(&request->calls), sp_call, link);
+    const sp_server_call *call = SP_MEMBER(sp_chain_first(&request->calls), sp_server_call, link);
     if (sp_rpc_backlog(call->rpc) > MAX_UNREAD_ANSWERS)
         return sp_fail(error, SP_TOO_LARGE, "read the answers before you ask more");
     Grpc__Reflection__V1__ServerReflectionRequest *asked = (void *)message;

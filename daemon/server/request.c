@@ -116,7 +116,7 @@ void sp_request_finish(sp_request *request, const sp_error *status)
 {
     static const sp_error fine = {SP_OK};
     SP_FOR_EACH (link, &request->calls)
-        sp_call_finish(SP_MEMBER(link, sp_call, link), NULL, status ? status : &fine);
+        sp_server_call_finish(SP_MEMBER(link, sp_server_call, link), NULL, status ? status : &fine);
 }
 
 bool sp_request_cached(sp_request *request, const sp_computation *computation)

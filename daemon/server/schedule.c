@@ -32,8 +32,8 @@ static void conclude(sp_request *request)
     sp_chain_remove(&request->joinable);
     int64_t answered = 0;
     for (sp_chain *link; (link = sp_chain_take(&request->calls)); answered++) {
-        sp_call *call = SP_MEMBER(link, sp_call, link);
-        sp_call_finish(call, request->answer, &request->status);
+        sp_server_call *call = SP_MEMBER(link, sp_server_call, link);
+        sp_server_call_finish(call, request->answer, &request->status);
         call->request = NULL;
     }
     /* The calls that joined had no computation of their own. */
@@ -140,7 +140,7 @@ static void on_task_done(sp_task *task)
     advance(request);
 }
 
-static bool join_equal(sp_call *call, const sp_packet *message, uint64_t hash)
+static bool join_equal(sp_server_call *call, const sp_packet *message, uint64_t hash)
 {
     SP_FOR_EACH (link, &call->frame->joinable[hash % SP_REQUEST_BUCKETS]) {
         sp_request *request = SP_MEMBER(link, sp_request, joinable);
@@ -156,14 +156,14 @@ static bool join_equal(sp_call *call, const sp_packet *message, uint64_t hash)
 }
 
 /* Finishes the call on failure. */
-static sp_request *create(sp_call *call)
+static sp_request *create(sp_server_call *call)
 {
     sp_frame *frame = call->frame;
     sp_request *request = calloc(1, sizeof *request);
     sp_arena *arena = request ? sp_arena_create((size_t)frame->config->request_memory) : NULL;
     if (!arena) {
         free(request);
-        sp_call_finish(call, NULL, &(sp_error){SP_EXHAUSTED, "out of memory"});
+        sp_server_call_finish(call, NULL, &(sp_error){SP_EXHAUSTED, "out of memory"});
         return NULL;
     }
     request->frame = frame;
@@ -177,7 +177,7 @@ static sp_request *create(sp_call *call)
     return call->request = request;
 }
 
-static void handle_on_loop(sp_call *call, sp_packet *message)
+static void handle_on_loop(sp_server_call *call, sp_packet *message)
 {
     const sp_method *method = call->endpoint->method;
     sp_request *request = call->request ? call->request : create(call);
@@ -193,10 +193,10 @@ static void handle_on_loop(sp_call *call, sp_packet *message)
     if (!method->closed)
         conclude(request);
     else if (request->status.code != SP_OK)
-        sp_call_finish(call, NULL, &request->status);
+        sp_server_call_finish(call, NULL, &request->status);
 }
 
-void sp_schedule_message(sp_call *call, sp_packet *message)
+void sp_schedule_message(sp_server_call *call, sp_packet *message)
 {
     sp_frame *frame = call->frame;
     const sp_method *method = call->endpoint->method;
@@ -210,7 +210,7 @@ void sp_schedule_message(sp_call *call, sp_packet *message)
     if (frame->waiting_bytes > frame->config->queue_memory) {
         static const sp_error full = {SP_EXHAUSTED, "the daemon is busy: waiting requests fill its "
                                                     "queue-memory; try again later"};
-        sp_call_finish(call, NULL, &full);
+        sp_server_call_finish(call, NULL, &full);
         return;
     }
     sp_request *request = create(call);
@@ -251,7 +251,7 @@ static bool run_closed_hook(void *context, sp_error *error)
     return true;
 }
 
-void sp_schedule_departure(sp_call *call)
+void sp_schedule_departure(sp_server_call *call)
 {
     sp_request *request = call->request;
     sp_chain_remove(&call->link);
@@ -272,7 +272,7 @@ void sp_schedule_deliver(sp_request *request, sp_packet *packet, bool is_progres
     if (!is_progress)
         sp_chain_remove(&request->joinable);
     SP_FOR_EACH (link, &request->calls) {
-        sp_rpc *rpc = SP_MEMBER(link, sp_call, link)->rpc;
+        sp_rpc *rpc = SP_MEMBER(link, sp_server_call, link)->rpc;
         if (!is_progress || (request->endpoint->method->streaming != SP_UNARY &&
                              sp_rpc_backlog(rpc) < SLOW_READER_BACKLOG))
             sp_rpc_send_packet(rpc, packet);

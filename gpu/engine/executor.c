@@ -18,7 +18,7 @@ typedef enum flight_stage { IDLE, PACKING, TRAVELLING, UNPACKING } flight_stage;
 /* A task under way. */
 typedef struct flight {
     flight_stage stage;
-    const sp_task *task;
+    const sp_transfer_task *task;
     char *slot; /* NULL if the message is the shard's own memory */
     sp_parcel parcel;
     int pending;
@@ -43,7 +43,7 @@ struct sp_executor {
     lane sends, receives;
     sp_box_copy boxes[MOST_BOXES]; /* for the next launch */
     int box_count;
-    const char *terms[SP_MAX_TERMS];
+    const char *terms[SP_MAX_REDUCED_TERMS];
     char *file_scratch; /* a window and a slot, once a file needs them */
 
     void *const *shards; /* of the run */
@@ -108,7 +108,7 @@ static bool can_use_files(sp_executor *run)
 
 static void pack(sp_executor *run, const sp_piece *piece, char *packed)
 {
-    const sp_shard *shard = piece->move->source;
+    const sp_local_shard *shard = piece->move->source;
     sp_box_copy from_file, *box = shard->file ? &from_file : next_box(run);
     sp_piece_copy(piece, shard, NULL, box);
     box->source = shard->file ? NULL : source_of(run, piece);
@@ -120,7 +120,7 @@ static void pack(sp_executor *run, const sp_piece *piece, char *packed)
 
 static void unpack(sp_executor *run, const sp_piece *piece, const char *packed)
 {
-    const sp_shard *shard = piece->move->target;
+    const sp_local_shard *shard = piece->move->target;
     sp_box_copy to_file, *box = shard->file ? &to_file : next_box(run);
     sp_piece_copy(piece, NULL, shard, box);
     box->source = packed;
@@ -160,7 +160,7 @@ static char *term_place(const flight *active, int term)
 
 static void reduce(sp_executor *run, const flight *active)
 {
-    const sp_task *task = active->task;
+    const sp_transfer_task *task = active->task;
     const sp_piece *pieces = task->pieces.items;
     for (int term = 0; term < task->pieces.count; term++) {
         run->terms[term] = term_place(active, term);
@@ -194,7 +194,7 @@ static sp_parcel parcel_of(const sp_executor *run, flight *active, int peer, uin
 
 static void start_send(sp_executor *run, flight *active)
 {
-    const sp_task *task = active->task;
+    const sp_transfer_task *task = active->task;
     const sp_piece *pieces = task->pieces.items;
     const int peer = pieces->move->target->rank;
     active->parcel = parcel_of(run, active, peer, sp_fabric_next_send(run->fabric, peer),
@@ -218,7 +218,7 @@ static void receive_from(sp_executor *run, flight *active, const sp_piece *piece
 
 static void start_receive(sp_executor *run, flight *active)
 {
-    const sp_task *task = active->task;
+    const sp_transfer_task *task = active->task;
     const sp_piece *pieces = task->pieces.items;
     active->stage = TRAVELLING;
     if (!task->reduces) {
@@ -232,7 +232,7 @@ static void start_receive(sp_executor *run, flight *active)
 
 static void finish_receive(sp_executor *run, flight *active)
 {
-    const sp_task *task = active->task;
+    const sp_transfer_task *task = active->task;
     const sp_piece *pieces = task->pieces.items;
     if (task->reduces) {
         reduce(run, active);
@@ -267,7 +267,7 @@ static bool advance_flight(sp_executor *run, lane *way, flight *active)
     return active->stage != before;
 }
 
-static bool needs_slot(const sp_executor *run, const lane *way, const sp_task *task)
+static bool needs_slot(const sp_executor *run, const lane *way, const sp_transfer_task *task)
 {
     const sp_piece *piece = task->pieces.items;
     return !run->direct || task->pieces.count > 1 ||
@@ -279,7 +279,7 @@ static bool start_flight(sp_executor *run, lane *way)
 {
     if (way->started == way->tasks->count || way->started - way->oldest == MOST_FLIGHTS)
         return false;
-    const sp_task *task = &way->tasks->items[way->started];
+    const sp_transfer_task *task = &way->tasks->items[way->started];
     const bool staged = needs_slot(run, way, task);
     if (staged && !way->free_count)
         return false;

@@ -17,10 +17,11 @@ typedef struct reader {
     sp_moves *moves;
     const tensor_message *tensor;
     sp_dtype dtype;
-    sp_shard *shards;
+    sp_local_shard *shards;
 } reader;
 
-static bool place_shard(reader *in, const shard_message *message, sp_shard *shard, sp_error *error)
+static bool place_shard(reader *in, const shard_message *message, sp_local_shard *shard,
+                        sp_error *error)
 {
     if (!message->span) {
         shard->pointer = in->moves->in_memory.count;
@@ -39,7 +40,8 @@ static bool place_shard(reader *in, const shard_message *message, sp_shard *shar
     return true;
 }
 
-static bool read_shard(reader *in, const shard_message *message, sp_shard *shard, sp_error *error)
+static bool read_shard(reader *in, const shard_message *message, sp_local_shard *shard,
+                       sp_error *error)
 {
     if (message->rank >= (uint32_t)in->seat->size)
         return sp_fail(error, SP_INVALID, "there is no rank %u among %d", message->rank,
@@ -47,10 +49,11 @@ static bool read_shard(reader *in, const shard_message *message, sp_shard *shard
     if (message->n_shape > SP_MAX_RANK)
         return sp_fail(error, SP_TOO_LARGE, "it has %zu dimensions; the limit is %d",
                        message->n_shape, SP_MAX_RANK);
-    *shard = (sp_shard){.rank = (int)message->rank,
-                        .pointer = -1,
-                        .bytes = sp_dtype_bytes(in->dtype),
-                        .stride = SP_NEW(in->arena, int64_t, sp_max(1, (int64_t)message->n_shape))};
+    *shard = (sp_local_shard){.rank = (int)message->rank,
+                              .pointer = -1,
+                              .bytes = sp_dtype_bytes(in->dtype),
+                              .stride =
+                                  SP_NEW(in->arena, int64_t, sp_max(1, (int64_t)message->n_shape))};
     shard->stride[0] = shard->bytes; /* a scalar is a vector of one */
     for (int dim = (int)message->n_shape - 1; dim >= 0; dim--) {
         shard->stride[dim] = shard->bytes;
@@ -83,7 +86,7 @@ static bool check_within(const reader *in, const box_message *box, uint32_t inde
     return true;
 }
 
-static int64_t start_in(const sp_shard *shard, const int64_t *offset, size_t dims)
+static int64_t start_in(const sp_local_shard *shard, const int64_t *offset, size_t dims)
 {
     int64_t start = 0;
     for (size_t dim = 0; dim < dims; dim++)
@@ -103,9 +106,9 @@ static sp_dtype reduced_dtype(sp_dtype dtype, sp_reduction reduction)
 
 static bool read_reduction(const reader *in, const box_message *box, sp_move *move, sp_error *error)
 {
-    if (box->terms > SP_MAX_TERMS)
+    if (box->terms > SP_MAX_REDUCED_TERMS)
         return sp_fail(error, SP_TOO_LARGE, "it reduces %u terms; the limit is %d", box->terms,
-                       SP_MAX_TERMS);
+                       SP_MAX_REDUCED_TERMS);
     if ((unsigned)in->tensor->reduction > SP_MAX)
         return sp_fail(error, SP_INVALID, "there is no reduction %d", in->tensor->reduction);
     move->terms = (int)box->terms;
@@ -170,7 +173,7 @@ static bool read_tensor(reader *in, sp_error *error)
     const tensor_message *tensor = in->tensor;
     if ((in->dtype = sp_dtype_parse(tensor->dtype)) == SP_NO_DTYPE)
         return sp_fail(error, SP_INVALID, "there is no dtype '%s'", tensor->dtype);
-    in->shards = SP_NEW(in->arena, sp_shard, tensor->n_shards);
+    in->shards = SP_NEW(in->arena, sp_local_shard, tensor->n_shards);
     for (size_t i = 0; i < tensor->n_shards; i++)
         if (!read_shard(in, tensor->shards[i], &in->shards[i], error))
             return sp_fail_in(error, "shard %zu", i);

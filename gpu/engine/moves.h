@@ -12,17 +12,17 @@ typedef struct sp_file {
     int64_t size;
 } sp_file;
 
-typedef struct sp_shard {
+typedef struct sp_local_shard {
     int rank;
     int pointer;         /* which of a run's pointers is its memory; -1 in a file or elsewhere */
     const sp_file *file; /* of this rank's shards only */
     int64_t file_offset, bytes;
     int64_t *stride; /* in bytes */
-} sp_shard;
+} sp_local_shard;
 
 /* A box transfer that is not empty, and that this rank sends or receives. */
 typedef struct sp_move {
-    const sp_shard *source, *target;
+    const sp_local_shard *source, *target;
     int64_t source_start, target_start; /* in bytes, within the shards */
     const int64_t *size;
     int dims; /* at least 1 */
@@ -36,7 +36,7 @@ typedef struct sp_move {
 
 typedef struct sp_moves {
     SP_LIST(sp_move) list;
-    SP_LIST(const sp_shard *) in_memory; /* this rank's, by `pointer` */
+    SP_LIST(const sp_local_shard *) in_memory; /* this rank's, by `pointer` */
 } sp_moves;
 
 typedef struct sp_seat {

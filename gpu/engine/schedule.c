@@ -31,8 +31,8 @@ int64_t sp_term_spacing(int terms)
     return SP_SLOT_BYTES / terms / 64 * 64;
 }
 
-void sp_piece_copy(const sp_piece *piece, const sp_shard *source, const sp_shard *target,
-                   sp_box_copy *copy)
+void sp_piece_copy(const sp_piece *piece, const sp_local_shard *source,
+                   const sp_local_shard *target, sp_box_copy *copy)
 {
     const sp_move *move = piece->move;
     int64_t packed = move->element_bytes;
@@ -59,7 +59,7 @@ void sp_piece_copy(const sp_piece *piece, const sp_shard *source, const sp_shard
     }
 }
 
-static bool is_dense(const sp_piece *piece, const sp_shard *shard)
+static bool is_dense(const sp_piece *piece, const sp_local_shard *shard)
 {
     sp_box_copy copy;
     sp_piece_copy(piece, shard, NULL, &copy);
@@ -100,10 +100,10 @@ static sp_piece piece_of(const sp_move *move, const cut *by, int64_t index)
     return piece;
 }
 
-static sp_task *add_task(scheduler *plan, sp_task_list *tasks, int64_t round, int64_t turn,
-                         int pieces)
+static sp_transfer_task *add_task(scheduler *plan, sp_task_list *tasks, int64_t round, int64_t turn,
+                                  int pieces)
 {
-    sp_task *task = SP_PUSH(plan->arena, tasks);
+    sp_transfer_task *task = SP_PUSH(plan->arena, tasks);
     task->round = round;
     task->turn = turn;
     task->pieces.items = SP_NEW(plan->arena, sp_piece, pieces);
@@ -117,7 +117,7 @@ static void add_to_stream(scheduler *plan, sp_task_list *tasks, stream *pair, co
     const int size = plan->seat->size;
     const int distance = (piece->move->target->rank - piece->move->source->rank + size) % size;
     const bool small = piece->bytes < BUNDLE_BELOW;
-    sp_task *task = small && pair->bundle ? &tasks->items[pair->bundle - 1] : NULL;
+    sp_transfer_task *task = small && pair->bundle ? &tasks->items[pair->bundle - 1] : NULL;
     if (!task || task->bytes + piece->bytes > SP_SLOT_BYTES) {
         task = add_task(plan, tasks, pair->messages++, distance, 1);
         if (small)
@@ -150,8 +150,9 @@ static int schedule_reduction(scheduler *plan, const sp_move *first, int positio
     const int terms = reduces ? first->terms : 1;
     const cut by = cut_of(first);
     for (int64_t index = 0; index < by.count; index++) {
-        sp_task *task = add_task(plan, reduces ? &plan->phase->receives : &plan->phase->sends,
-                                 index, (int64_t)plan->seat->size + position, terms);
+        sp_transfer_task *task =
+            add_task(plan, reduces ? &plan->phase->receives : &plan->phase->sends, index,
+                     (int64_t)plan->seat->size + position, terms);
         for (int term = 0; term < terms; term++)
             *SP_PUSH(plan->arena, &task->pieces) = piece_of(first + term, &by, index);
         task->bytes = task->pieces.items[0].bytes;
@@ -162,7 +163,7 @@ static int schedule_reduction(scheduler *plan, const sp_move *first, int positio
 
 static int compare_tasks(const void *left, const void *right)
 {
-    const sp_task *a = left, *b = right;
+    const sp_transfer_task *a = left, *b = right;
     if (a->round != b->round)
         return a->round < b->round ? -1 : 1;
     return (a->turn > b->turn) - (a->turn < b->turn);

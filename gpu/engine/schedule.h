@@ -19,14 +19,14 @@ typedef struct sp_piece {
 } sp_piece;
 
 /* One message, of pieces packed back to back; or one reduction, with a piece for each term. */
-typedef struct sp_task {
+typedef struct sp_transfer_task {
     SP_LIST(sp_piece) pieces;
     int64_t bytes; /* of the message, or of one term */
     int64_t round, turn;
     bool reduces;
-} sp_task;
+} sp_transfer_task;
 
-typedef SP_LIST(sp_task) sp_task_list;
+typedef SP_LIST(sp_transfer_task) sp_task_list;
 
 typedef struct sp_phase {
     sp_task_list sends, receives;
@@ -45,5 +45,5 @@ int64_t sp_term_spacing(int terms);
 
 /* The shape of a copy of the piece, with dimensions merged where they can be, and no addresses.
  * NULL for a shard stands for the piece packed densely. */
-void sp_piece_copy(const sp_piece *piece, const sp_shard *source, const sp_shard *target,
-                   sp_box_copy *copy);
+void sp_piece_copy(const sp_piece *piece, const sp_local_shard *source,
+                   const sp_local_shard *target, sp_box_copy *copy);

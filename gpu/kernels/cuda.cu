@@ -92,7 +92,8 @@ static void copy(sp_device *device, const sp_box_copy *boxes, int count)
 
 static void reduce(sp_device *device, const sp_reduce *job)
 {
-    static_assert(SP_MAX_TERMS * sizeof(void *) <= TABLE_BYTES, "the table holds any term list");
+    static_assert(SP_MAX_REDUCED_TERMS * sizeof(void *) <= TABLE_BYTES,
+                  "the table holds any term list");
     cuda_device *cuda = (cuda_device *)device;
     const device_scope scope(cuda);
     if (!upload_table(cuda, job->terms, job->term_count * sizeof *job->terms))

@@ -17,12 +17,12 @@ typedef struct sp_box_copy {
     int64_t size[SP_MAX_RANK], source_stride[SP_MAX_RANK], target_stride[SP_MAX_RANK];
 } sp_box_copy;
 
-enum { SP_MAX_TERMS = 16384 };
+enum { SP_MAX_REDUCED_TERMS = 16384 };
 
 /* target = (terms[0] + terms[1]) + ..., all dense. The target may be one of the terms. */
 typedef struct sp_reduce {
     const char *const *terms;
-    int term_count; /* 2 to SP_MAX_TERMS */
+    int term_count; /* 2 to SP_MAX_REDUCED_TERMS */
     char *target;
     int64_t elements;
     sp_dtype dtype; /* one of SP_REDUCIBLE */

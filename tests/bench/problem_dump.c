@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "base/intern.h"
 #include "base/parse.h"
-#include "daemon/planner/shard/restrict.h"
+#include "daemon/planner/shard/space/restrict.h"
 #include "proto/message.h"
 #include "shardplan/v1/solver.pb-c.h"
 #include "tests/planner/shard/planning.h"

@@ -1,7 +1,7 @@
 /* A .pt2 archive, or the JSON inside one, which a mutated archive's checksum would hide. */
 #include "client/lib/graph/archive.h"
 #include "client/lib/graph/export.h"
-#include "daemon/server/meta/graph_decode.h"
+#include "daemon/server/codec/graph_decode.h"
 #include "tests/fuzz/fuzz.h"
 
 void fuzz_one(sp_arena *arena, sp_bytes input, sp_error *error)

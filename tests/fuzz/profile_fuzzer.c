@@ -1,5 +1,5 @@
 /* A cluster profile file. One that is taken is still taken with every figure filled in. */
-#include "daemon/server/router/codec.h"
+#include "daemon/server/codec/cluster_codec.h"
 #include "proto/json.h"
 #include "tests/fuzz/fuzz.h"
 

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "client/lib/graph/graph_file.h"
-#include "daemon/server/meta/graph_decode.h"
+#include "daemon/server/codec/graph_decode.h"
 #include "tests/support/test.h"
 
 #include <inttypes.h>

@@ -3,8 +3,8 @@
 #include "base/intern.h"
 #include "base/text.h"
 #include "daemon/planner/graph/symbols.h"
-#include "daemon/planner/shard/port.h"
-#include "daemon/planner/shard/propagate.h"
+#include "daemon/planner/shard/strategy/layout_pair.h"
+#include "daemon/planner/shard/strategy/propagate.h"
 
 #include <string.h>
 

@@ -12,7 +12,7 @@ typedef struct slots {
 } slots;
 
 /* The slot of each of t's dimensions. */
-static void find_slots(sp_builder *b, const sp_term *term, const sp_tensor *t, int *slot_of)
+static void find_slots(sp_builder *b, const sp_subscripts *term, const sp_tensor *t, int *slot_of)
 {
     const int spread = sp_term_ellipsis_rank(b, term, t);
     for (int i = 0; i < term->count; i++) {
@@ -24,7 +24,7 @@ static void find_slots(sp_builder *b, const sp_term *term, const sp_tensor *t, i
     }
 }
 
-static void size_slots(sp_builder *b, slots *s, const sp_term *term, const sp_tensor *t)
+static void size_slots(sp_builder *b, slots *s, const sp_subscripts *term, const sp_tensor *t)
 {
     int slot_of[SP_MAX_RANK] = {0};
     find_slots(b, term, t, slot_of);
@@ -39,7 +39,8 @@ static void size_slots(sp_builder *b, slots *s, const sp_term *term, const sp_te
 }
 
 /* Returns the factors of diagonals: letters that the operand has twice. */
-static sp_factor_set bind_operand(sp_builder *b, const slots *s, const sp_term *term, sp_tensor *t)
+static sp_factor_set bind_operand(sp_builder *b, const slots *s, const sp_subscripts *term,
+                                  sp_tensor *t)
 {
     int slot_of[SP_MAX_RANK] = {0};
     find_slots(b, term, t, slot_of);
@@ -60,13 +61,13 @@ static sp_factor_set bind_operand(sp_builder *b, const slots *s, const sp_term *
 }
 
 /* Without "->": the ellipsis, then the letters that stand once, in alphabetical order. */
-static sp_term implied_output(sp_builder *b, const sp_equation *equation)
+static sp_subscripts implied_output(sp_builder *b, const sp_equation *equation)
 {
     int uses[SP_MAX_LABELS + 1] = {0};
     for (int i = 0; i < equation->operands.count; i++)
         for (int d = 0; d < equation->operands.items[i].count; d++)
             uses[equation->operands.items[i].dim[d].factor[0]]++;
-    sp_term term = {1, {{1, {SP_ELLIPSIS}}}};
+    sp_subscripts term = {1, {{1, {SP_ELLIPSIS}}}};
     for (int letter = 'A'; letter <= 'z'; letter++) {
         for (int label = 0; label < equation->label_count; label++) {
             if (equation->labels[label][0] != letter || uses[label] != 1)
@@ -85,7 +86,7 @@ static void keep_slot(sp_builder *b, sp_tensor *y, int factor)
     b->factors[sp_rule_append(b, y, factor)].kind = SP_FACTOR_PASS;
 }
 
-static void bind_output(sp_builder *b, const slots *s, const sp_term *term, sp_tensor *y)
+static void bind_output(sp_builder *b, const slots *s, const sp_subscripts *term, sp_tensor *y)
 {
     for (int i = 0; i < term->count; i++) {
         const int label = term->dim[i].factor[0];
@@ -141,7 +142,7 @@ static void einsum_rule(sp_builder *b)
         size_slots(b, &s, &equation.operands.items[i], operands[i]);
     for (int i = 0; i < count; i++)
         diagonals |= bind_operand(b, &s, &equation.operands.items[i], operands[i]);
-    const sp_term result =
+    const sp_subscripts result =
         equation.outputs.count ? equation.outputs.items[0] : implied_output(b, &equation);
     sp_tensor *y = sp_rule_output(b, sp_result_type(b, operands, count));
     bind_output(b, &s, &result, y);

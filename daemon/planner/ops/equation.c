@@ -56,7 +56,7 @@ static bool read_label(parser *p, sp_dim_factors *dim)
     return true;
 }
 
-static bool read_dim(parser *p, sp_term *term)
+static bool read_dim(parser *p, sp_subscripts *term)
 {
     if (term->count == SP_COUNT_OF(term->dim))
         return fail(p, "a tensor has too many dimensions");
@@ -81,7 +81,7 @@ bool sp_equation_parse(sp_arena *arena, const char *text, bool words, sp_equatio
 {
     *equation = (sp_equation){0};
     parser p = {arena, text, text, words, equation, error};
-    sp_term *term = SP_PUSH(arena, &equation->operands);
+    sp_subscripts *term = SP_PUSH(arena, &equation->operands);
     for (;;) {
         const bool in_outputs = equation->outputs.count > 0;
         if (eat(&p, ","))
@@ -98,7 +98,7 @@ bool sp_equation_parse(sp_arena *arena, const char *text, bool words, sp_equatio
     }
 }
 
-uint64_t sp_term_labels(const sp_term *term)
+uint64_t sp_term_labels(const sp_subscripts *term)
 {
     uint64_t labels = 0;
     for (int d = 0; d < term->count; d++)
@@ -107,7 +107,7 @@ uint64_t sp_term_labels(const sp_term *term)
     return labels;
 }
 
-int sp_term_ellipsis_rank(sp_builder *b, const sp_term *term, const sp_tensor *t)
+int sp_term_ellipsis_rank(sp_builder *b, const sp_subscripts *term, const sp_tensor *t)
 {
     const int named = term->count - term->has_ellipsis;
     sp_require(b, term->has_ellipsis ? t->rank >= named : t->rank == named,

@@ -10,7 +10,7 @@
 enum { MAX_OPS = 1536, MAX_NAME = 72, PARAMETER_POOL = 5120 };
 
 #define FAMILY_ADDRESS(name) &sp_##name##_family,
-static const sp_family *const families[] = {SP_FAMILIES(FAMILY_ADDRESS)};
+static const sp_op_rows *const families[] = {SP_FAMILIES(FAMILY_ADDRESS)};
 
 /* Static, so that filling it cannot fail. */
 static struct {
@@ -22,7 +22,7 @@ static struct {
 } table;
 
 /* `spelling` starts with "mm" or "add.Tensor". */
-static sp_op *add_op(const sp_family *family, const sp_op_row *row, const char *spelling,
+static sp_op *add_op(const sp_op_rows *family, const sp_op_row *row, const char *spelling,
                      bool in_place)
 {
     assert(table.op_count < MAX_OPS);

@@ -21,11 +21,11 @@ typedef struct sp_op_row {
 #define SP_TENSOR_OPTIONS                                                                          \
     "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
 
-typedef struct sp_family {
+typedef struct sp_op_rows {
     const char *title;
     const sp_op_row *rows;
     int count;
-} sp_family;
+} sp_op_rows;
 
 /* clang-format off */
 #define SP_FAMILIES(X) \
@@ -35,17 +35,17 @@ typedef struct sp_family {
     X(matrices) X(spectra) X(queries)
 /* clang-format on */
 
-#define SP_DECLARE_FAMILY(name) extern const sp_family sp_##name##_family;
+#define SP_DECLARE_FAMILY(name) extern const sp_op_rows sp_##name##_family;
 SP_FAMILIES(SP_DECLARE_FAMILY)
 #undef SP_DECLARE_FAMILY
 
 #define SP_FAMILY(name, title, rows)                                                               \
-    const sp_family sp_##name##_family = {(title), (rows), SP_COUNT_OF(rows)}
+    const sp_op_rows sp_##name##_family = {(title), (rows), SP_COUNT_OF(rows)}
 
 struct sp_op {
     const char *name;
     const sp_op_row *row;
-    const sp_family *family;
+    const sp_op_rows *family;
     sp_schema schema;
     const sp_op *twin;
     bool copies;

@@ -36,7 +36,7 @@ static void learn_size(sp_builder *b, labelling *l, const sp_dim_factors *labels
     l->sized |= sp_only(unknown);
 }
 
-static void learn_sizes(sp_builder *b, labelling *l, const sp_term *term, const sp_tensor *t)
+static void learn_sizes(sp_builder *b, labelling *l, const sp_subscripts *term, const sp_tensor *t)
 {
     const int spread = sp_term_ellipsis_rank(b, term, t);
     for (int i = 0, d = 0; i < term->count; i++) {
@@ -55,7 +55,7 @@ static sp_size product_of(sp_builder *b, const sp_dim_factors *labels)
     return size;
 }
 
-static void bind_operand(sp_builder *b, labelling *l, const sp_term *term, sp_tensor *t,
+static void bind_operand(sp_builder *b, labelling *l, const sp_subscripts *term, sp_tensor *t,
                          bool defines_batch)
 {
     const int spread = sp_term_ellipsis_rank(b, term, t);
@@ -74,7 +74,7 @@ static void bind_operand(sp_builder *b, labelling *l, const sp_term *term, sp_te
     }
 }
 
-static void add_output(sp_builder *b, const labelling *l, const sp_term *term, sp_dtype dtype)
+static void add_output(sp_builder *b, const labelling *l, const sp_subscripts *term, sp_dtype dtype)
 {
     sp_tensor *y = sp_rule_output(b, dtype);
     for (int i = 0; i < term->count; i++) {
@@ -227,7 +227,7 @@ static bool uses_words(const char *text)
     return false;
 }
 
-static bool check_term(const sp_equation *equation, const sp_term *term, uint64_t allowed,
+static bool check_term(const sp_equation *equation, const sp_subscripts *term, uint64_t allowed,
                        sp_error *error)
 {
     uint64_t seen = 0;

@@ -1,27 +1,4 @@
-shard_sources = files(
-  'alternatives.c',
-  'chunks.c',
-  'custody.c',
-  'describe.c',
-  'extract.c',
-  'flow.c',
-  'grain.c',
-  'guards.c',
-  'local_program.c',
-  'memory.c',
-  'meshes.c',
-  'model.c',
-  'op_cost.c',
-  'options.c',
-  'pins.c',
-  'port.c',
-  'propagate.c',
-  'restrict.c',
-  'shard.c',
-  'space.c',
-  'stages.c',
-  'strategy.c',
-  'traffic.c',
-  'verify.c',
-  'verify_axis.c',
-)
+shard_sources = files('shard.c')
+subdir('strategy')
+subdir('space')
+subdir('search')

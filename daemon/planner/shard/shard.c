@@ -2,9 +2,9 @@
 
 #include "base/checked.h"
 #include "base/text.h"
-#include "daemon/planner/shard/extract.h"
-#include "daemon/planner/shard/stages.h"
-#include "daemon/planner/shard/verify.h"
+#include "daemon/planner/program/verify.h"
+#include "daemon/planner/shard/search/extract.h"
+#include "daemon/planner/shard/search/stages.h"
 
 #include <math.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/stop.h"
-#include "daemon/planner/shard/plan.h"
+#include "daemon/planner/program/plan.h"
 
 typedef struct sp_shard_request {
     const sp_graph *graph;
@@ -10,7 +10,7 @@ typedef struct sp_shard_request {
     const sp_plan_settings *settings;
     const sp_layout *const *pins; /* from sp_resolve_pins */
     /* A plan for this graph at other sizes: keep its layouts, and only price it anew. */
-    const sp_plan *like;
+    const sp_plan *earlier;
     sp_stop stop;
     int threads;
     /* The step time is 0 while no plan fits. */

@@ -1,16 +1,16 @@
 #include "daemon/planner/solve/solve.h"
 
 #include "base/checked.h"
+#include "daemon/planner/solve/elimination/search.h"
+#include "daemon/planner/solve/general/reduce.h"
+#include "daemon/planner/solve/general/search.h"
 #include "daemon/planner/solve/leanest.h"
-#include "daemon/planner/solve/narrow/narrow.h"
 #include "daemon/planner/solve/problem.h"
-#include "daemon/planner/solve/reduce.h"
-#include "daemon/planner/solve/search.h"
 
 #include <string.h>
 
 /* Elimination is quick where it works at all, so it gets only part of a large budget. */
-static const int64_t NARROW_WORK = 2000000000, NARROW_SHARE = 8;
+static const int64_t ELIMINATION_WORK = 2000000000, ELIMINATION_SHARE = 8;
 
 typedef struct solving {
     sp_arena *scratch;
@@ -75,13 +75,13 @@ static bool try_leanest(solving *s, sp_error *error)
 }
 
 /* True if that settles it, or takes all the time there is. */
-static bool try_narrow(solving *s)
+static bool try_elimination(solving *s)
 {
     sp_solution found;
     sp_solve_options bounded = *s->options;
-    const int64_t budget = bounded.work_budget ? bounded.work_budget : NARROW_WORK;
-    bounded.work_budget = sp_max(sp_min(budget, NARROW_WORK), budget / NARROW_SHARE);
-    const bool settled = sp_solve_narrow(s->scratch, s->problem, &bounded, &found);
+    const int64_t budget = bounded.work_budget ? bounded.work_budget : ELIMINATION_WORK;
+    bounded.work_budget = sp_max(sp_min(budget, ELIMINATION_WORK), budget / ELIMINATION_SHARE);
+    const bool settled = sp_solve_by_elimination(s->scratch, s->problem, &bounded, &found);
     consider(s, found.choice);
     raise_bound(s, found.lower_bound);
     s->tried_leanest = settled;
@@ -129,8 +129,8 @@ static bool reduce_and_search(solving *s, sp_error *error)
     if (sp_meter_cancelled(&meter))
         return true;
     sp_reduced reduced;
-    const bool open = sp_reduce(s->scratch, model, sp_model_allowed(imported, model), cutoff_of(s),
-                                &reduced, &meter);
+    const bool open = sp_reduce_problem(s->scratch, model, sp_model_allowed(imported, model),
+                                        cutoff_of(s), &reduced, &meter);
     sp_arena_destroy(imported);
     if (sp_meter_cancelled(&meter))
         return true;
@@ -151,7 +151,7 @@ bool sp_solve(sp_arena *arena, const sp_problem *problem, const sp_solve_options
         s.choice = SP_NEW(arena, int, problem->node_count);
         for (int start = 0; start < options->start_count; start++)
             consider(&s, options->starts[start]);
-        done = (is_settled(&s) || sp_stop_cancelled(&options->stop) || try_narrow(&s) ||
+        done = (is_settled(&s) || sp_stop_cancelled(&options->stop) || try_elimination(&s) ||
                 reduce_and_search(&s, error)) &&
                try_leanest(&s, error);
     }

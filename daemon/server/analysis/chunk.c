@@ -3,10 +3,10 @@
 #include "base/intern.h"
 #include "base/text.h"
 #include "daemon/server/analysis/handlers.h"
-#include "daemon/server/analysis/loops.h"
-#include "daemon/server/meta/graph_decode.h"
-#include "daemon/server/planner/plan_codec.h"
-#include "daemon/server/router/codec.h"
+#include "daemon/server/codec/cluster_codec.h"
+#include "daemon/server/codec/graph_decode.h"
+#include "daemon/server/codec/loops_encode.h"
+#include "daemon/server/codec/plan_codec.h"
 
 typedef struct chunk_job {
     const sp_graph *graph;

@@ -1,6 +1,6 @@
 #include "base/suggest.h"
 #include "daemon/server/analysis/handlers.h"
-#include "daemon/server/meta/graph_decode.h"
+#include "daemon/server/codec/graph_decode.h"
 
 bool sp_forward_graph_parse(sp_arena *arena, sp_bytes message,
                             const Shardplan__V1__GraphOptions *options, const sp_graph **graph,

@@ -1,1 +1,1 @@
-server_sources += files('chunk.c', 'common.c', 'loops.c', 'partition.c', 'service.c', 'trace.c')
+server_sources += files('chunk.c', 'common.c', 'partition.c', 'service.c', 'trace.c')

@@ -1,6 +1,6 @@
 #include "daemon/planner/partition/partition.h"
 #include "daemon/server/analysis/handlers.h"
-#include "daemon/server/meta/graph_decode.h"
+#include "daemon/server/codec/graph_decode.h"
 
 typedef Shardplan__V1__PartitionResponse response;
 

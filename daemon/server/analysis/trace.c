@@ -1,9 +1,9 @@
 #include "daemon/planner/chunk/trace.h"
 #include "base/checked.h"
 #include "daemon/server/analysis/handlers.h"
-#include "daemon/server/analysis/loops.h"
-#include "daemon/server/meta/graph_decode.h"
-#include "daemon/server/planner/plan_codec.h"
+#include "daemon/server/codec/graph_decode.h"
+#include "daemon/server/codec/loops_encode.h"
+#include "daemon/server/codec/plan_codec.h"
 
 typedef struct trace_job {
     const sp_graph *graph;

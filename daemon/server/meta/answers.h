@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/stop.h"
-#include "daemon/server/meta/graph_decode.h"
+#include "daemon/server/codec/graph_decode.h"
 #include "shardplan/v1/meta.pb-c.h"
 
 /* Both fill an initialised answer. */

@@ -1,7 +1,7 @@
 #include "daemon/server/meta/describe.h"
 
-#include "daemon/planner/shard/port.h"
-#include "daemon/server/router/codec.h"
+#include "daemon/planner/shard/strategy/layout_pair.h"
+#include "daemon/server/codec/cluster_codec.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 
 #include "base/intern.h"
 #include "daemon/planner/meta/walk.h"
-#include "daemon/server/meta/graph_decode.h"
+#include "daemon/server/codec/graph_decode.h"
 #include "shardplan/v1/meta.pb-c.h"
 
 bool sp_size_decode(sp_symbols *symbols, const Shardplan__V1__Size *message, sp_size *size,

@@ -1,12 +1,12 @@
 /* The RPCs that look at a graph or a plan without searching. */
 #include "base/suggest.h"
-#include "daemon/planner/shard/describe.h"
-#include "daemon/planner/shard/verify.h"
-#include "daemon/server/meta/graph_decode.h"
+#include "daemon/planner/program/verify.h"
+#include "daemon/planner/shard/strategy/describe.h"
+#include "daemon/server/codec/cluster_codec.h"
+#include "daemon/server/codec/graph_decode.h"
+#include "daemon/server/codec/options.h"
+#include "daemon/server/codec/plan_codec.h"
 #include "daemon/server/planner/handlers.h"
-#include "daemon/server/planner/options.h"
-#include "daemon/server/planner/plan_codec.h"
-#include "daemon/server/router/codec.h"
 #include "proto/plan_check.h"
 
 static bool refuse_node_name(sp_arena *arena, const sp_graph *graph, const char *name,

@@ -1,13 +1,13 @@
 /* A plan request's way: decode, key, cache, search, and the answer in the caller's names. */
 #include "base/text.h"
-#include "daemon/planner/shard/meshes.h"
-#include "daemon/planner/shard/pins.h"
-#include "daemon/server/meta/graph_decode.h"
+#include "daemon/planner/shard/search/meshes.h"
+#include "daemon/planner/shard/space/pins.h"
+#include "daemon/server/codec/cluster_codec.h"
+#include "daemon/server/codec/graph_decode.h"
+#include "daemon/server/codec/options.h"
+#include "daemon/server/codec/plan_codec.h"
 #include "daemon/server/planner/handlers.h"
-#include "daemon/server/planner/options.h"
-#include "daemon/server/planner/plan_codec.h"
 #include "daemon/server/planner/reuse.h"
-#include "daemon/server/router/codec.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 #include "daemon/server/planner/reuse.h"
 
 #include "base/checked.h"
-#include "daemon/server/planner/plan_codec.h"
+#include "daemon/server/codec/plan_codec.h"
 #include "proto/message.h"
 
 #include <string.h>
@@ -51,7 +51,7 @@ const sp_plan *sp_reuse_plan(sp_arena *arena, sp_cache *cache, const sp_digest *
             !sp_plan_decode(arena, message, request->graph, &earlier, &ignored))
             continue;
         sp_shard_request replay = *request;
-        replay.like = &earlier;
+        replay.earlier = &earlier;
         const sp_plan *plan;
         if (sp_shard(arena, &replay, &plan, &ignored))
             return plan;

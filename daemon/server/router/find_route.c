@@ -1,6 +1,6 @@
 #include "base/checked.h"
+#include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/router/change.h"
-#include "daemon/server/router/codec.h"
 #include "daemon/server/router/handlers.h"
 
 #include <math.h>

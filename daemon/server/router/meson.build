@@ -1,2 +1,2 @@
-server_sources += files('change.c', 'codec.c', 'find_route.c', 'list_transfers.c', 'plan_reshard.c',
+server_sources += files('change.c', 'find_route.c', 'list_transfers.c', 'plan_reshard.c',
   'service.c', 'transfer_list.c')

@@ -4,7 +4,7 @@
 #include "base/random.h"
 #include "client/lib/graph/export.h"
 #include "client/lib/graph/graph_file.h"
-#include "daemon/server/meta/graph_decode.h"
+#include "daemon/server/codec/graph_decode.h"
 #include "proto/json.h"
 #include "tests/support/graphs.h"
 #include "tests/support/test.h"

@@ -2,7 +2,7 @@
 
 #include "base/parse.h"
 #include "base/text.h"
-#include "daemon/planner/shard/pins.h"
+#include "daemon/planner/shard/space/pins.h"
 
 sp_plan_settings test_settings(void)
 {

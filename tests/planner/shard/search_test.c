@@ -2,8 +2,8 @@
 #include "base/checked.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "daemon/planner/shard/extract.h"
-#include "daemon/planner/shard/verify.h"
+#include "daemon/planner/program/verify.h"
+#include "daemon/planner/shard/search/extract.h"
 #include "tests/planner/shard/planning.h"
 
 #include <math.h>

@@ -1,9 +1,9 @@
 /* The solver's stages one by one, where a later stage could hide an earlier one's fault. */
 #include "base/checked.h"
-#include "daemon/planner/solve/bound.h"
-#include "daemon/planner/solve/branch.h"
-#include "daemon/planner/solve/reduce.h"
-#include "daemon/planner/solve/rounding.h"
+#include "daemon/planner/solve/general/bound.h"
+#include "daemon/planner/solve/general/branch.h"
+#include "daemon/planner/solve/general/reduce.h"
+#include "daemon/planner/solve/general/rounding.h"
 #include "tests/planner/solve/problems.h"
 #include "tests/support/test.h"
 
@@ -93,14 +93,14 @@ static void branching_alone_finds_and_proves_the_best(void **state)
                                                   (problem_shape){9, 5, 3, 8, 1000, 0.02, 0, 0.3});
         const sp_solver_model *model = unreduced(*state, &problem);
         sp_effort effort = effort_with(&sp_kernels_portable);
-        sp_tree *tree = sp_tree_create(*state, sp_relaxation_create(*state, model, &effort), 0,
-                                       sp_relaxation_create(*state, model, &effort),
-                                       sp_walk_create(*state, model, &effort));
+        sp_branch_tree *tree = sp_branch_tree_create(
+            *state, sp_relaxation_create(*state, model, &effort), 0,
+            sp_relaxation_create(*state, model, &effort), sp_walk_create(*state, model, &effort));
         sp_incumbent found = sp_incumbent_create(*state, model);
         const int64_t best = search_exhaustively(*state, &problem).cost;
-        for (; sp_tree_step(tree, SP_FORBIDDEN, &found); steps++)
-            assert_true(sp_tree_bound(tree) <= best);
-        assert_true(found.cost == best && sp_tree_bound(tree) == best);
+        for (; sp_branch_tree_step(tree, SP_FORBIDDEN, &found); steps++)
+            assert_true(sp_branch_tree_bound(tree) <= best);
+        assert_true(found.cost == best && sp_branch_tree_bound(tree) == best);
     }
     assert_true(steps > 600);
 }
@@ -115,8 +115,8 @@ static void reduction_keeps_the_cost_and_fit_of_every_choice(void **state)
             random_problem(*state, &random, (problem_shape){100, 6, 1.3, 5, 1000, 0, 0.3, 0.45});
         const sp_solver_model *source = unreduced(*state, &problem);
         sp_reduced reduced;
-        if (!sp_reduce(*state, source, sp_model_allowed(*state, source), SP_FORBIDDEN, &reduced,
-                       &(sp_meter){.limit = INT64_MAX}))
+        if (!sp_reduce_problem(*state, source, sp_model_allowed(*state, source), SP_FORBIDDEN,
+                               &reduced, &(sp_meter){.limit = INT64_MAX}))
             continue;
         const sp_solver_model *model = reduced.model;
         before += problem.node_count;

@@ -1,0 +1,1 @@
+program_sources = files('verify.c', 'verify_axis.c')

@@ -1,0 +1,104 @@
+/* A finished plan, by the canonical graph's values and nodes. plan.proto explains each part. */
+#pragma once
+
+#include "daemon/planner/chunk/program.h"
+#include "daemon/planner/graph/graph.h"
+#include "daemon/planner/layout/route.h"
+#include "daemon/planner/program/settings.h"
+
+typedef enum sp_memory_kind {
+    SP_PARAMETERS, /* and buffers */
+    SP_GRADIENTS,
+    SP_OPTIMIZER,
+    SP_ACTIVATIONS,
+    SP_TEMPORARIES, /* activations' gradients, gathered parameters, kernels' scratch */
+    SP_MEMORY_KINDS
+} sp_memory_kind;
+
+typedef struct sp_memory {
+    int64_t bytes[SP_MEMORY_KINDS];
+} sp_memory;
+
+/* The axes that cut one factor, or one of its inner factors. */
+typedef struct sp_split {
+    int factor;
+    sp_size size; /* of what is cut */
+    int axis_count, axes[SP_MAX_AXES];
+} sp_split;
+
+typedef struct sp_plan_strategy {
+    int node; /* the first that has it */
+    const char *name;
+    /* NULL for an operand that is not read, and for a gradient that does not flow. */
+    const sp_layout **inputs, **outputs, **input_gradients, **output_gradients;
+    const sp_layout **computed_outputs; /* before any further split */
+    int split_count;
+    const sp_split *splits;
+    bool sync;
+    SP_LIST(sp_step) exchanges, backward_exchanges;
+    double forward_seconds, backward_seconds;
+    int64_t output_bytes, saved_bytes;
+} sp_plan_strategy;
+
+typedef struct sp_alternative {
+    const char *name;
+    double extra_compute_seconds, extra_traffic_seconds;
+    int64_t extra_bytes;
+} sp_alternative;
+
+typedef struct sp_plan_node {
+    int strategy;
+    int *redistributions; /* by operand; -1: none */
+    int first_alternative, alternative_count;
+} sp_plan_node;
+
+typedef struct sp_plan_tensor {
+    const sp_layout *layout;   /* as stored or produced; as pinned, where that takes a conversion */
+    const sp_layout *gradient; /* as it reaches the producer, or NULL */
+} sp_plan_tensor;
+
+typedef struct sp_conversion {
+    int rank;
+    const sp_layout *from, *to;
+    const sp_layout *to_gradient, *from_gradient; /* NULL if none flows */
+    sp_route forward, backward;
+} sp_conversion;
+
+typedef struct sp_redistribution {
+    int value, source, conversion, consumer, operand;
+    bool overlapped, gather_again, recomputed;
+} sp_redistribution;
+
+typedef struct sp_baseline {
+    sp_family family;
+    double step_seconds;
+    int64_t peak_bytes;
+} sp_baseline;
+
+typedef struct sp_axis_traffic {
+    int64_t bytes;
+    double seconds;
+} sp_axis_traffic;
+
+typedef struct sp_plan {
+    const sp_graph *graph;
+    sp_mesh mesh;
+    int64_t memory_bytes; /* the limit that it keeps */
+    sp_plan_tensor *tensors;
+    sp_plan_node *nodes;
+    SP_LIST(sp_plan_strategy) strategies;
+    SP_LIST(sp_conversion) conversions;
+    SP_LIST(sp_redistribution) redistributions;
+    int *outputs, *writes;     /* the redistribution of each, or -1 */
+    const bool *recomputed;    /* by block */
+    const sp_program *chunked; /* the running order and its loops, or NULL */
+
+    double step_seconds, lower_bound_seconds, compute_seconds, flops;
+    int64_t peak_bytes, traffic_bytes;
+    sp_memory memory_at_peak;
+    SP_LIST(sp_memory) memory_timeline;
+    sp_axis_traffic traffic[SP_MAX_AXES];
+    SP_LIST(sp_baseline) baselines;
+    SP_LIST(sp_alternative) alternatives;
+    bool cut_short;
+} sp_plan;

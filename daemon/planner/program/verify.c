@@ -1,0 +1,304 @@
+#include "daemon/planner/program/verify.h"
+
+#include "base/checked.h"
+
+typedef struct verifier {
+    sp_arena *arena;
+    const sp_plan *plan;
+    const sp_graph *graph;
+    bool *gets_gradient; /* by value: from a reader that is checked already */
+    int *checked_for;    /* by strategy: 1 + the signature whose rule it is known to follow */
+} verifier;
+
+/* A tensor as it reaches a reader. */
+typedef struct arrival {
+    const sp_layout *layout, *gradient;
+} arrival;
+
+static sp_extents extents_of(const verifier *v, int value)
+{
+    const sp_shape *shape = &v->graph->values[value].meta->shape;
+    sp_extents extents = {shape->rank};
+    for (int d = 0; d < shape->rank; d++)
+        extents.size[d] = shape->dim[d].value;
+    return extents;
+}
+
+static const char *spelt(const verifier *v, int value, const sp_layout *layout)
+{
+    return layout ? sp_layout_text(v->arena, layout, v->graph->values[value].meta->shape.rank)
+                  : "nothing";
+}
+
+static bool same(const sp_layout *a, const sp_layout *b)
+{
+    return a && b && sp_layout_equal(a, b);
+}
+
+static const sp_plan_strategy *strategy_of(const verifier *v, int n)
+{
+    return &v->plan->strategies.items[v->plan->nodes[n].strategy];
+}
+
+static bool arrive(const verifier *v, int value, int redistribution, arrival *arrived,
+                   sp_error *error)
+{
+    const sp_value *made = &v->graph->values[value];
+    if (redistribution < 0) {
+        *arrived =
+            (arrival){made->producer < 0 ? v->plan->tensors[value].layout
+                                         : strategy_of(v, made->producer)->outputs[made->output],
+                      v->plan->tensors[value].gradient};
+        return true;
+    }
+    const sp_redistribution *last = &v->plan->redistributions.items[redistribution];
+    if (last->value != value)
+        return sp_fail(error, SP_INVALID, "it takes '%s' from a redistribution of '%s'", made->name,
+                       v->graph->values[last->value].name);
+    const sp_conversion *conversion = &v->plan->conversions.items[last->conversion];
+    *arrived = (arrival){conversion->to, conversion->to_gradient};
+    return true;
+}
+
+static bool step_is_legal(const sp_mesh *mesh, const sp_layout *from, const sp_step *step)
+{
+    const sp_axis_set was = sp_layout_axes(from, SP_PARTIAL);
+    const sp_axis_set is = sp_layout_axes(&step->to, SP_PARTIAL);
+    const sp_axis_set joined = sp_layout_axes(from, SP_SPLIT) & sp_layout_axes(&step->to, SP_WHOLE);
+    const bool is_local = step->kind == SP_STEP_SLICE || step->kind == SP_STEP_MAKE_PARTIAL;
+    for (int a = 0; a < SP_MAX_AXES; a++) {
+        if (step->axes >> a & 1 && (a >= mesh->axis_count || mesh->size[a] == 1))
+            return false;
+        if ((was & is) >> a & 1 && from->axis[a].reduction != step->to.axis[a].reduction)
+            return false;
+    }
+    if (joined & (is_local ? ~0U : ~step->axes) || (is_local && step->bytes))
+        return false;
+    if (step->kind == SP_STEP_REDUCE_SCATTER || step->kind == SP_STEP_ALL_REDUCE)
+        return !(is & ~was) && was & ~is && !(was & ~is & ~step->axes);
+    return step->kind == SP_STEP_MAKE_PARTIAL ? !(was & ~is) : was == is;
+}
+
+static bool check_route(const verifier *v, int value, const sp_layout *from, const sp_route *route,
+                        const sp_layout *to, sp_error *error)
+{
+    for (int s = 0; s < route->step_count; s++) {
+        if (!step_is_legal(&v->plan->mesh, from, &route->steps[s]))
+            return sp_fail(error, SP_INVALID, "step %d cannot turn %s into %s", s + 1,
+                           spelt(v, value, from), spelt(v, value, &route->steps[s].to));
+        from = &route->steps[s].to;
+    }
+    return same(from, to) || sp_fail(error, SP_INVALID, "its steps end in %s, not in %s",
+                                     spelt(v, value, from), spelt(v, value, to));
+}
+
+static bool check_redistribution(const verifier *v, int r, sp_error *error)
+{
+    const sp_redistribution *checked = &v->plan->redistributions.items[r];
+    const sp_conversion *conversion = &v->plan->conversions.items[checked->conversion];
+    const int value = checked->value;
+    arrival source;
+    if (checked->source >= r)
+        return sp_fail(error, SP_INVALID, "it starts from a later redistribution");
+    if (!arrive(v, value, checked->source, &source, error))
+        return false;
+    if (!same(source.layout, conversion->from))
+        return sp_fail(error, SP_INVALID, "it starts from %s, but the tensor is %s",
+                       spelt(v, value, conversion->from), spelt(v, value, source.layout));
+    if (!check_route(v, value, conversion->from, &conversion->forward, conversion->to, error))
+        return false;
+    return !conversion->to_gradient ||
+           check_route(v, value, conversion->to_gradient, &conversion->backward, source.gradient,
+                       error) ||
+           sp_fail_in(error, "in backward");
+}
+
+/* Split stays split, partial becomes whole, and whole becomes partial on `summed` axes. */
+static bool is_gradient_of(const verifier *v, int value, const sp_layout *gradient,
+                           const sp_layout *layout, sp_axis_set summed)
+{
+    sp_layout expected = *layout;
+    for (int a = 0; a < v->plan->mesh.axis_count; a++) {
+        if (layout->axis[a].kind == SP_PARTIAL)
+            expected.axis[a] = (sp_placement){0};
+        else if (layout->axis[a].kind == SP_WHOLE && summed >> a & 1)
+            expected.axis[a] = (sp_placement){SP_PARTIAL, SP_SUM};
+    }
+    const sp_extents shape = extents_of(v, value);
+    sp_layout_normalize(&expected, &shape, &v->plan->mesh);
+    return same(gradient, &expected);
+}
+
+static bool check_strategy(verifier *v, int n, sp_error *error)
+{
+    const sp_node *node = &v->graph->nodes[n];
+    const sp_plan_strategy *strategy = strategy_of(v, n);
+    int *checked_for = &v->checked_for[v->plan->nodes[n].strategy];
+    if (*checked_for == node->signature + 1)
+        return true;
+    const int count = node->operand_count + node->output_count;
+    const sp_layout **layouts = SP_NEW(v->arena, const sp_layout *, count);
+    const sp_shape **shapes = SP_NEW(v->arena, const sp_shape *, count);
+    for (int t = 0; t < count; t++) {
+        const int output = t - node->operand_count;
+        layouts[t] = output < 0 ? strategy->inputs[t] : strategy->outputs[output];
+        shapes[t] =
+            &v->graph->values[output < 0 ? node->operands[t] : node->outputs[output]].meta->shape;
+        if (!layouts[t] && (output >= 0 || !node->rule->operands[t].meta_only))
+            return sp_fail(error, SP_INVALID, "its strategy lacks a layout");
+    }
+    for (int a = 0; a < v->plan->mesh.axis_count; a++)
+        if (!sp_axis_follows_rule(node->rule, &v->plan->mesh, a, layouts, shapes))
+            return sp_fail(error, SP_INVALID, "%s cannot run as '%s' on mesh axis %d",
+                           node->op_name, strategy->name, a);
+    *checked_for = node->signature + 1;
+    return true;
+}
+
+/* Finds the axes on which ranks do different work, or hold parts of the outputs' gradient. */
+static bool check_output_gradients(const verifier *v, int n, bool *has_backward,
+                                   sp_axis_set *summed, sp_error *error)
+{
+    const sp_node *node = &v->graph->nodes[n];
+    const sp_plan_strategy *strategy = strategy_of(v, n);
+    const sp_axis_set all = (1U << SP_MAX_AXES) - 1;
+    sp_axis_set busy = 0, partial = 0;
+    for (int i = 0; i < node->operand_count; i++)
+        busy |= strategy->inputs[i] ? all & ~sp_layout_axes(strategy->inputs[i], SP_WHOLE) : 0;
+    for (int i = 0; i < node->output_count; i++) {
+        const sp_layout *gradient = v->plan->tensors[node->outputs[i]].gradient;
+        busy |= all & ~sp_layout_axes(strategy->outputs[i], SP_WHOLE);
+        partial |= gradient ? sp_layout_axes(gradient, SP_PARTIAL) : 0;
+    }
+    *has_backward = false;
+    for (int i = 0; i < node->output_count; i++) {
+        const int value = node->outputs[i];
+        const sp_layout *gradient = v->plan->tensors[value].gradient;
+        *has_backward |= v->gets_gradient[value];
+        if (v->gets_gradient[value] &&
+            !is_gradient_of(v, value, gradient, strategy->outputs[i], partial & ~busy))
+            return sp_fail(error, SP_INVALID, "it cannot take the gradient of '%s' as %s",
+                           v->graph->values[value].name, spelt(v, value, gradient));
+    }
+    *summed = busy | partial;
+    return true;
+}
+
+static bool check_node(verifier *v, int n, sp_error *error)
+{
+    const sp_node *node = &v->graph->nodes[n];
+    bool has_backward;
+    sp_axis_set summed;
+    if (!check_strategy(v, n, error) ||
+        !check_output_gradients(v, n, &has_backward, &summed, error))
+        return false;
+    for (int i = 0; i < node->operand_count; i++) {
+        const sp_rule_tensor *operand = &node->rule->operands[i];
+        const sp_layout *wanted = strategy_of(v, n)->inputs[i];
+        const int value = node->operands[i];
+        const sp_value *read = &v->graph->values[value];
+        arrival arrived;
+        if (operand->meta_only)
+            continue;
+        if (!arrive(v, value, v->plan->nodes[n].redistributions[i], &arrived, error))
+            return false;
+        if (!same(arrived.layout, wanted))
+            return sp_fail(error, SP_INVALID, "it needs '%s' as %s, and gets it as %s", read->name,
+                           spelt(v, value, wanted), spelt(v, value, arrived.layout));
+        if (operand->updated && !same(wanted, v->plan->tensors[value].layout))
+            return sp_fail(error, SP_INVALID, "it writes to a copy of '%s'", read->name);
+        if (!has_backward || operand->no_gradient || !read->meta->requires_grad)
+            continue;
+        v->gets_gradient[value] = true;
+        if (!is_gradient_of(v, value, arrived.gradient, wanted, summed))
+            return sp_fail(error, SP_INVALID, "the gradient that it gives '%s' is not %s",
+                           read->name, spelt(v, value, arrived.gradient));
+    }
+    return true;
+}
+
+static bool check_results(verifier *v, sp_error *error)
+{
+    const sp_graph *graph = v->graph;
+    arrival arrived;
+    for (int i = 0; i < graph->output_count; i++) {
+        const int value = graph->outputs[i];
+        if (value < 0)
+            continue;
+        if (!arrive(v, value, v->plan->outputs[i], &arrived, error))
+            return sp_fail_in(error, "result %d", i);
+        v->gets_gradient[value] = graph->values[value].meta->requires_grad;
+        if (!arrived.layout || !sp_layout_is_storable(arrived.layout) ||
+            (v->gets_gradient[value] && !same(arrived.gradient, arrived.layout)))
+            return sp_fail(error, SP_INVALID, "result %d ('%s') cannot be handed out as %s", i,
+                           graph->values[value].name, spelt(v, value, arrived.layout));
+    }
+    for (int i = 0; i < graph->write_count; i++) {
+        const sp_write *write = &graph->writes[i];
+        if (!arrive(v, write->source, v->plan->writes[i], &arrived, error))
+            return sp_fail_in(error, "write %d", i);
+        if (!same(arrived.layout, v->plan->tensors[write->target].layout))
+            return sp_fail(error, SP_INVALID, "'%s' is written in another layout than its own",
+                           graph->values[write->target].name);
+    }
+    return true;
+}
+
+static bool check_tensors(const verifier *v, const sp_layout *const *pins, sp_error *error)
+{
+    int64_t stored_bytes = 0;
+    for (int i = 0; i < v->graph->value_count; i++) {
+        const sp_value *value = &v->graph->values[i];
+        const sp_plan_tensor *tensor = &v->plan->tensors[i];
+        if (pins && pins[i] && !same(pins[i], tensor->layout))
+            return sp_fail(error, SP_INVALID, "'%s' is not as pinned", value->name);
+        if (value->producer >= 0)
+            continue;
+        if (!sp_layout_is_storable(tensor->layout) ||
+            (v->gets_gradient[i] && !same(tensor->gradient, tensor->layout)))
+            return sp_fail(error, SP_INVALID, "'%s' cannot be stored as %s with its gradient as %s",
+                           value->name, spelt(v, i, tensor->layout), spelt(v, i, tensor->gradient));
+        const sp_extents shape = extents_of(v, i);
+        const sp_dtype dtype =
+            value->kind == SP_VALUE_PARAMETER ? value->stored_dtype : value->meta->dtype;
+        stored_bytes = sp_saturating_add(
+            stored_bytes,
+            sp_saturating_mul(sp_layout_local_elements(tensor->layout, &shape, &v->plan->mesh),
+                              sp_dtype_bytes(dtype) * (1 + v->gets_gradient[i])));
+    }
+    return stored_bytes <= v->plan->peak_bytes ||
+           sp_fail(error, SP_INVALID, "its peak memory is less than its stored tensors take");
+}
+
+static bool check_figures(const sp_plan *plan, sp_error *error)
+{
+    if (plan->peak_bytes > plan->memory_bytes)
+        return sp_fail(error, SP_INVALID, "its peak memory is over its limit");
+    double least_seconds = 0;
+    for (int n = 0; n < plan->graph->node_count; n++) {
+        const sp_plan_strategy *strategy = &plan->strategies.items[plan->nodes[n].strategy];
+        least_seconds += strategy->forward_seconds + strategy->backward_seconds;
+    }
+    if (!(plan->step_seconds >= least_seconds * (1 - 1e-5)))
+        return sp_fail(error, SP_INVALID, "its step time is less than its ops take");
+    return plan->lower_bound_seconds <= plan->step_seconds ||
+           sp_fail(error, SP_INVALID, "its lower bound is above its step time");
+}
+
+bool sp_verify_plan(sp_arena *arena, const sp_plan *plan, const sp_layout *const *pins,
+                    sp_error *error)
+{
+    const sp_graph *graph = plan->graph;
+    verifier v = {arena, plan, graph, SP_NEW(arena, bool, graph->value_count),
+                  SP_NEW(arena, int, plan->strategies.count)};
+    if (!check_results(&v, error))
+        return false;
+    for (int n = graph->node_count - 1; n >= 0; n--)
+        if (!check_node(&v, n, error))
+            return sp_fail_in(error, "%s", sp_node_label(arena, &graph->nodes[n]));
+    for (int r = 0; r < plan->redistributions.count; r++)
+        if (!check_redistribution(&v, r, error))
+            return sp_fail_in(error, "redistribution %d, of '%s'", r,
+                              graph->values[plan->redistributions.items[r].value].name);
+    return check_tensors(&v, pins, error) && check_figures(plan, error);
+}

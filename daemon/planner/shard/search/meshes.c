@@ -1,0 +1,56 @@
+#include "daemon/planner/shard/search/meshes.h"
+
+/* An inner axis that spans more hosts than this only repeats what the outer one offers. */
+enum { INNER_AXIS_HOSTS = 4 };
+
+/* Of equally fast meshes, the one that was tried first, and so has fewer axes, stays ahead. */
+static int insert_in_order(sp_arena *arena, sp_mesh_trials *trials, sp_mesh_trial trial)
+{
+    SP_PUSH(arena, trials);
+    int place = trials->count - 1;
+    for (; place > 0 && trial.fits; place--) {
+        const sp_mesh_trial *ahead = &trials->items[place - 1];
+        if (ahead->fits && ahead->step_seconds <= trial.step_seconds)
+            break;
+        trials->items[place] = *ahead;
+    }
+    trials->items[place] = trial;
+    return place;
+}
+
+bool sp_search_meshes(sp_arena *arena, const sp_shard_request *request, int devices,
+                      const sp_plan **plan, sp_mesh_trials *trials, sp_error *error)
+{
+    const int64_t longest_inner =
+        (int64_t)request->settings->cluster.devices_per_host * INNER_AXIS_HOSTS;
+    sp_shard_request trial = *request;
+    sp_arena *best_arena = NULL;
+    sp_plan *best = NULL;
+    bool cut_short = false;
+    *trials = (sp_mesh_trials){0};
+    for (int inner = 1; inner == 1 || (inner < devices && inner <= longest_inner); inner++) {
+        if (devices % inner)
+            continue;
+        trial.mesh = inner == 1 ? (sp_mesh){1, {devices}} : (sp_mesh){2, {devices / inner, inner}};
+        sp_arena *own = sp_arena_child(arena);
+        const sp_plan *made = NULL;
+        if (!sp_shard(own, &trial, &made, error) && error->code != SP_INFEASIBLE &&
+            error->code != SP_DEADLINE)
+            return false;
+        cut_short |= made ? made->cut_short : error->code == SP_DEADLINE;
+        const sp_mesh_trial tried = {trial.mesh, made != NULL, made ? made->step_seconds : 0,
+                                     made ? made->peak_bytes : 0};
+        const bool is_best = insert_in_order(arena, trials, tried) == 0 && made;
+        if (!is_best || best_arena)
+            sp_arena_destroy(is_best ? best_arena : own);
+        if (is_best) {
+            best_arena = own;
+            best = sp_copy(arena, made, 1, sizeof *made);
+        }
+    }
+    if (!best)
+        return sp_fail_in(error, "no mesh of %d devices will do", devices);
+    best->cut_short = cut_short;
+    *plan = best;
+    return true;
+}

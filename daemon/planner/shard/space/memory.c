@@ -1,0 +1,414 @@
+#include "daemon/planner/shard/space/memory.h"
+
+#include "base/checked.h"
+#include "daemon/planner/shard/strategy/op_cost.h"
+
+enum { ANY_MODE = ~0 };
+
+typedef struct accountant {
+    const sp_space *space;
+    const sp_graph *graph;
+    sp_hold_list holds;
+    sp_intern_table arrays;
+    int *previous_parameter_reader, *next_parameter_reader; /* by time */
+    bool has_loss;
+} accountant;
+
+/* A tensor as one variable sees it. */
+typedef struct holder {
+    int variable;
+    const sp_layout_pair *pairs;
+} holder;
+
+static int backward_time(const accountant *a, int forward_time)
+{
+    return sp_backward_time(a->graph, forward_time);
+}
+
+static const sp_variable *variable_of(const accountant *a, int variable)
+{
+    return &a->space->variables.items[variable];
+}
+
+/* `modes` has a bit for each sp_copy_mode in which the tensor is held. */
+static const int64_t *bytes_by_option(accountant *a, holder who, int element_bytes,
+                                      bool of_gradient, int modes)
+{
+    const sp_options *options = variable_of(a, who.variable)->options;
+    const intptr_t key[] = {(intptr_t)who.pairs, modes == ANY_MODE ? 0 : (intptr_t)options->modes,
+                            element_bytes, of_gradient, modes};
+    void **known = sp_intern_value(&a->arrays, key, sizeof key);
+    if (*known)
+        return *known;
+    int64_t *bytes = SP_NEW(a->space->arena, int64_t, options->count);
+    for (int o = 0; o < options->count; o++) {
+        const sp_placed *placed = of_gradient ? who.pairs[o].gradient : who.pairs[o].layout;
+        if (placed && modes >> sp_option_mode(options, o) & 1)
+            bytes[o] = sp_min(sp_saturating_mul(placed->elements, element_bytes), SP_MOST_BYTES);
+    }
+    *known = bytes;
+    return bytes;
+}
+
+static void hold(accountant *a, int variable, sp_interval span, sp_memory_kind kind,
+                 sp_hold_case when, const int64_t *bytes)
+{
+    if (!sp_interval_is_empty(span))
+        *SP_PUSH(a->space->arena, &a->holds) = (sp_hold){variable, span, kind, when, bytes};
+}
+
+/* A recomputed block lets go of what it saved until backward comes to the block. */
+static void hold_unless_recomputed(accountant *a, int variable, sp_interval span, int forward_end,
+                                   const int64_t *bytes)
+{
+    const int block_backward =
+        backward_time(a, a->space->flow->block_last[variable_of(a, variable)->block]);
+    const sp_interval gap = {sp_max(span.start, forward_end), sp_min(span.end, block_backward)};
+    if (sp_interval_is_empty(gap)) {
+        hold(a, variable, span, SP_ACTIVATIONS, SP_EITHER_WAY, bytes);
+        return;
+    }
+    hold(a, variable, (sp_interval){span.start, gap.start}, SP_ACTIVATIONS, SP_EITHER_WAY, bytes);
+    hold(a, variable, gap, SP_ACTIVATIONS, SP_IF_KEPT, bytes);
+    hold(a, variable, (sp_interval){gap.end, span.end}, SP_ACTIVATIONS, SP_EITHER_WAY, bytes);
+}
+
+/* `born` is the node at which the memory was made. */
+static void hold_activation(accountant *a, int v, holder who, sp_interval span, int born, int modes)
+{
+    if (sp_interval_is_empty(span))
+        return;
+    const sp_flow *flow = a->space->flow;
+    const int64_t *bytes =
+        bytes_by_option(a, who, sp_dtype_bytes(a->graph->values[v].meta->dtype), false, modes);
+    const int block = variable_of(a, who.variable)->block;
+    const int forward_end = flow->values[v].forward_end;
+    if (block >= 0 && born >= flow->block_first[block] &&
+        forward_end <= flow->block_last[block] + 1)
+        hold_unless_recomputed(a, who.variable, span, forward_end, bytes);
+    else
+        hold(a, who.variable, span, SP_ACTIVATIONS, SP_EITHER_WAY, bytes);
+}
+
+static holder end_of(const sp_tensor_link *link)
+{
+    return (holder){link->to, link->wanted};
+}
+
+/* A block that runs again keeps its inputs, whether or not it would have saved them. */
+static void hold_block_input(accountant *a, const sp_tensor_link *link)
+{
+    const int block = variable_of(a, link->to)->block, v = link->value;
+    const sp_flow *flow = a->space->flow;
+    if (block < 0 || variable_of(a, link->from)->block == block || a->space->owners[v].born < 0 ||
+        flow->values[v].end > a->graph->node_count + 1 ||
+        flow->values[v].forward_end > flow->block_last[block] + 1)
+        return;
+    const int bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
+    hold(a, link->to,
+         (sp_interval){flow->values[v].forward_end, backward_time(a, flow->block_first[block]) + 1},
+         SP_ACTIVATIONS, SP_IF_RECOMPUTED,
+         bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
+}
+
+static void hold_copy(accountant *a, int v, int copy, sp_interval span)
+{
+    const sp_tensor_link *feeding = &a->space->links.items[variable_of(a, copy)->feeding_link];
+    hold_activation(a, v, end_of(feeding), span, a->graph->values[v].producer, 1 << SP_COPIED);
+}
+
+static bool is_loss(const sp_graph *graph, int v)
+{
+    return v >= 0 && graph->values[v].meta->requires_grad && !graph->values[v].meta->shape.rank;
+}
+
+/* Backward starts from a graph's loss if it has one, and not from the logits beside it. */
+static bool sends_gradient(const accountant *a, int v, const sp_reader *reader)
+{
+    return reader->gives_gradient &&
+           (reader->kind != SP_READ_AS_RESULT || !a->has_loss || is_loss(a->graph, v));
+}
+
+/* The time of the first reader in backward that gives the value a gradient. */
+static int first_gradient_time(const accountant *a, int v)
+{
+    const sp_value_flow *flow = &a->space->flow->values[v];
+    int r = flow->readers.count - 1;
+    while (r > 0 && !sends_gradient(a, v, &flow->readers.items[r]))
+        r--;
+    return backward_time(a, flow->readers.items[r].time);
+}
+
+static void hold_parameter_copy(accountant *a, int v, holder copy)
+{
+    const sp_value_flow *flow = &a->space->flow->values[v];
+    const sp_reader *first = flow->readers.items;
+    const int bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
+    const int64_t *copied =
+        bytes_by_option(a, copy, bytes, false, 1 << SP_COPIED | 1 << SP_COPIED_TWICE);
+    /* It is fetched while the parameter before it is in use; in backward, the one after it. */
+    hold(a, copy.variable,
+         (sp_interval){a->previous_parameter_reader[first->time], flow->forward_end},
+         SP_TEMPORARIES, SP_EITHER_WAY, copied);
+    if (!sp_backward_reads_parameter(a->space, v))
+        return;
+    const int again = sp_max(backward_time(a, a->next_parameter_reader[flow->forward_end - 1]),
+                             flow->forward_end);
+    /* A block that runs again needs all its parameters from the start of its backward. */
+    const sp_tensor_link *link =
+        &a->space->links.items[a->space->paths[v].last_links[flow->readers.count - 1]];
+    const int block = variable_of(a, link->to)->block;
+    if (block >= 0)
+        hold(a, link->to, (sp_interval){backward_time(a, a->space->flow->block_last[block]), again},
+             SP_TEMPORARIES, SP_IF_RECOMPUTED,
+             bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
+    hold(a, copy.variable, (sp_interval){flow->forward_end, again}, SP_TEMPORARIES, SP_EITHER_WAY,
+         bytes_by_option(a, copy, bytes, false, 1 << SP_COPIED));
+    hold(a, copy.variable, (sp_interval){again, backward_time(a, first->time) + 1}, SP_TEMPORARIES,
+         SP_EITHER_WAY, copied);
+}
+
+/* A gradient is reduced while the parameter before it is in use. An all-reduce works on a copy; a
+ * reduce-scatter has a buffer for what leaves and one for what arrives. */
+static void hold_reduction_buffers(accountant *a, int v, holder copy)
+{
+    const sp_options *options = variable_of(a, copy.variable)->options;
+    const int element_bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
+    const intptr_t key[] = {(intptr_t)copy.pairs, (intptr_t)options->modes, element_bytes};
+    void **known = sp_intern_value(&a->arrays, key, sizeof key);
+    if (!*known) {
+        int64_t *bytes = *known = SP_NEW(a->space->arena, int64_t, options->count);
+        for (int o = 0; o < options->count; o++) {
+            const sp_placed *gradient = copy.pairs[o].gradient;
+            const sp_axis_set axes = gradient ? sp_layout_axes(&gradient->layout, SP_PARTIAL) : 0;
+            if (!axes)
+                continue;
+            const int64_t whole =
+                sp_min(sp_saturating_mul(gradient->elements, element_bytes), SP_MOST_BYTES);
+            bytes[o] = sp_option_mode(options, o) == SP_NOT_COPIED
+                           ? whole
+                           : 2 * (whole - whole / a->space->network.group[axes].size);
+        }
+    }
+    const int time = a->space->flow->values[v].readers.items[0].time;
+    const int start = backward_time(a, time);
+    const int end = sp_max(backward_time(a, a->previous_parameter_reader[time]), start + 1);
+    hold(a, copy.variable, (sp_interval){start, end}, SP_TEMPORARIES, SP_EITHER_WAY, *known);
+}
+
+static void hold_stored(accountant *a, int v, holder stored)
+{
+    const sp_value *value = &a->graph->values[v];
+    const sp_plan_settings *settings = a->space->settings;
+    const sp_interval step = {0, a->space->flow->end_of_step};
+    const bool is_parameter = value->kind == SP_VALUE_PARAMETER;
+    const int bytes = sp_dtype_bytes(is_parameter ? value->stored_dtype : value->meta->dtype);
+    const int64_t *shard = bytes_by_option(a, stored, bytes, false, ANY_MODE);
+    hold(a, stored.variable, step, value->kind == SP_VALUE_INPUT ? SP_ACTIVATIONS : SP_PARAMETERS,
+         SP_EITHER_WAY, shard);
+    if (!a->space->flow->values[v].has_gradient)
+        return;
+    const int since = settings->microbatches > 1 ? 0 : first_gradient_time(a, v) + 1;
+    hold(a, stored.variable, (sp_interval){since, step.end}, SP_GRADIENTS, SP_EITHER_WAY, shard);
+    const int state_bytes =
+        settings->optimizer_dtype ? sp_dtype_bytes(settings->optimizer_dtype) : bytes;
+    if (is_parameter && settings->optimizer_states)
+        hold(a, stored.variable, step, SP_OPTIMIZER, SP_EITHER_WAY,
+             bytes_by_option(a, stored, settings->optimizer_states * state_bytes, false, ANY_MODE));
+}
+
+static void hold_for_readers(accountant *a, int v)
+{
+    const sp_memory_owners *owners = &a->space->owners[v];
+    const int bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
+    for (int r = 0; r < a->space->flow->values[v].readers.count; r++) {
+        const sp_tensor_link *link = &a->space->links.items[a->space->paths[v].last_links[r]];
+        const sp_reader *reader = link->reader;
+        hold_activation(a, v, end_of(link), owners->readers[r].always, owners->born, ANY_MODE);
+        if (link->kind == SP_LINK_SAME_PAIR && variable_of(a, link->from)->kind == SP_COPY)
+            hold_copy(a, v, link->from, owners->readers[r].if_copied);
+        if (!sends_gradient(a, v, reader) ||
+            (reader->kind == SP_READ_BY_NODE && a->space->flow->sites[reader->index].is_whole_view))
+            continue;
+        const int time = backward_time(a, reader->time);
+        hold(a, link->to, (sp_interval){time, time + 1}, SP_TEMPORARIES, SP_EITHER_WAY,
+             bytes_by_option(a, end_of(link), bytes, true, ANY_MODE));
+    }
+}
+
+static void hold_value(accountant *a, int v)
+{
+    const sp_value *value = &a->graph->values[v];
+    const sp_value_path *path = &a->space->paths[v];
+    const sp_memory_owners *owners = &a->space->owners[v];
+    const holder producer = {path->producer, path->produced};
+    if (value->producer < 0)
+        hold_stored(a, v, producer);
+    else
+        hold_activation(a, v, producer, owners->producer, owners->born, ANY_MODE);
+    if (value->producer >= 0 && a->space->flow->values[v].has_gradient)
+        hold(a, producer.variable,
+             (sp_interval){first_gradient_time(a, v) + 1, backward_time(a, value->producer) + 1},
+             SP_TEMPORARIES, SP_EITHER_WAY,
+             bytes_by_option(a, producer, sp_dtype_bytes(value->meta->dtype), true, ANY_MODE));
+    if (path->shared >= 0) {
+        const holder shared = {path->shared, variable_of(a, path->shared)->options->outputs[0]};
+        if (value->kind == SP_VALUE_PARAMETER) {
+            hold_parameter_copy(a, v, shared);
+            if (a->space->flow->values[v].has_gradient)
+                hold_reduction_buffers(a, v, shared);
+        } else {
+            hold_activation(a, v, shared, owners->shared.always, owners->born, ANY_MODE);
+            hold_copy(a, v, path->shared, owners->shared.if_copied);
+        }
+    }
+    hold_for_readers(a, v);
+}
+
+static const int64_t *scratch_by_option(accountant *a, const sp_rule *rule,
+                                        const sp_options *options, int life)
+{
+    const intptr_t key[] = {(intptr_t)options, life};
+    void **known = sp_intern_value(&a->arrays, key, sizeof key);
+    if (!*known) {
+        int64_t *bytes = *known = SP_NEW(a->space->arena, int64_t, options->count);
+        for (int o = 0; o < options->count; o++)
+            bytes[o] = sp_min(SP_MOST_BYTES, sp_scratch_bytes(rule, &options->strategies[o],
+                                                              &a->space->network.mesh, life));
+    }
+    return *known;
+}
+
+static void hold_scratch(accountant *a, int n)
+{
+    const sp_op_site *site = &a->space->flow->sites[n];
+    const int variable = a->space->op_variables[n], backward = backward_time(a, n);
+    const bool has_backward = sp_site_has_backward(site);
+    bool is_held[SP_SCRATCH_BACKWARD + 1] = {false};
+    for (int i = 0; i < site->rule->scratch_count; i++) {
+        const int life = site->rule->scratch[i].life;
+        if (is_held[life] || (life == SP_SCRATCH_BACKWARD && !has_backward))
+            continue;
+        is_held[life] = true;
+        const int64_t *bytes =
+            scratch_by_option(a, site->rule, variable_of(a, variable)->options, life);
+        const int start = life == SP_SCRATCH_BACKWARD ? backward : n;
+        const bool is_saved = life == SP_SCRATCH_SAVED && has_backward;
+        const sp_interval span = {start, (is_saved ? backward : start) + 1};
+        if (is_saved && variable_of(a, variable)->block >= 0)
+            hold_unless_recomputed(a, variable, span, n + 1, bytes);
+        else
+            hold(a, variable, span, is_saved ? SP_ACTIVATIONS : SP_TEMPORARIES, SP_EITHER_WAY,
+                 bytes);
+    }
+}
+
+static bool reads_a_parameter(const sp_graph *graph, int n)
+{
+    for (int i = 0; n < graph->node_count && i < graph->nodes[n].operand_count; i++)
+        if (graph->values[graph->nodes[n].operands[i]].kind == SP_VALUE_PARAMETER)
+            return true;
+    return false;
+}
+
+sp_hold_list sp_list_holds(const sp_space *space)
+{
+    const sp_graph *graph = space->graph;
+    const int turn = graph->node_count;
+    accountant a = {space, graph, .arrays = {space->arena},
+                    .previous_parameter_reader = SP_NEW(space->arena, int, turn + 1),
+                    .next_parameter_reader = SP_NEW(space->arena, int, turn + 1)};
+    for (int n = 0, previous = -1; n <= turn; n++) {
+        a.previous_parameter_reader[n] = previous < 0 ? n : previous;
+        previous = reads_a_parameter(graph, n) ? n : previous;
+    }
+    for (int n = turn, next = -1; n >= 0; n--) {
+        a.next_parameter_reader[n] = next < 0 ? n : next;
+        next = reads_a_parameter(graph, n) ? n : next;
+    }
+    for (int i = 0; i < graph->output_count; i++)
+        a.has_loss |= is_loss(graph, graph->outputs[i]);
+    for (int v = 0; v < graph->value_count; v++)
+        hold_value(&a, v);
+    for (int n = 0; n < graph->node_count; n++)
+        hold_scratch(&a, n);
+    for (int l = 0; l < space->links.count; l++)
+        hold_block_input(&a, &space->links.items[l]);
+    return a.holds;
+}
+
+static bool is_view_op(const sp_space *space, const sp_variable *variable)
+{
+    return variable->kind == SP_OP && space->flow->sites[variable->subject].is_view;
+}
+
+/* By copy and by view: until when somebody reads its memory without having copied it. */
+static const int *find_last_uses(sp_arena *arena, const sp_space *space, const int *choice,
+                                 const bool *recomputed)
+{
+    int *last_use = SP_NEW(arena, int, space->variables.count);
+    /* Every link out of a variable comes after those into it. */
+    for (int l = space->links.count - 1; l >= 0; l--) {
+        const sp_tensor_link *link = &space->links.items[l];
+        const sp_variable *from = &space->variables.items[link->from];
+        const sp_variable *to = &space->variables.items[link->to];
+        const bool enters_recomputed =
+            to->block >= 0 && to->block != from->block && recomputed[to->block];
+        if (enters_recomputed)
+            last_use[link->to] = space->flow->end_of_step;
+        int end = link->reader->time + 1;
+        if (link->offered[choice[link->from]].layout == link->wanted[choice[link->to]].layout) {
+            const bool passes_on =
+                to->kind == SP_COPY || (is_view_op(space, to) && link->reader->operand == 0);
+            end = sp_max(end,
+                         passes_on || enters_recomputed ? last_use[link->to] : link->reader->end);
+        }
+        last_use[link->from] = sp_max(last_use[link->from], end);
+    }
+    return last_use;
+}
+
+sp_hold_list sp_trim_holds(sp_arena *arena, const sp_space *space, const sp_hold_list *holds,
+                           const int *choice, const bool *recomputed)
+{
+    const int *last_use = find_last_uses(arena, space, choice, recomputed);
+    sp_hold_list trimmed = {0};
+    for (int h = 0; h < holds->count; h++) {
+        sp_hold held = holds->items[h];
+        const sp_variable *variable = &space->variables.items[held.variable];
+        if (held.kind == SP_ACTIVATIONS && last_use[held.variable] &&
+            (variable->kind == SP_COPY || is_view_op(space, variable)))
+            held.span.end = sp_min(held.span.end, last_use[held.variable]);
+        if (!sp_interval_is_empty(held.span))
+            *SP_PUSH(arena, &trimmed) = held;
+    }
+    return trimmed;
+}
+
+int64_t sp_memory_total(const sp_memory *memory)
+{
+    int64_t total = 0;
+    for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
+        total = sp_saturating_add(total, memory->bytes[kind]);
+    return total;
+}
+
+const sp_memory *sp_memory_over_time(sp_arena *arena, const sp_space *space,
+                                     const sp_hold_list *holds, const int *choice,
+                                     const bool *recomputed)
+{
+    const int end = space->flow->end_of_step;
+    sp_memory *memory = SP_NEW(arena, sp_memory, end + 1);
+    for (int h = 0; h < holds->count; h++) {
+        const sp_hold *held = &holds->items[h];
+        const int block = space->variables.items[held->variable].block;
+        if (held->when == (block >= 0 && recomputed[block] ? SP_IF_KEPT : SP_IF_RECOMPUTED))
+            continue;
+        memory[held->span.start].bytes[held->kind] += held->bytes[choice[held->variable]];
+        memory[held->span.end].bytes[held->kind] -= held->bytes[choice[held->variable]];
+    }
+    for (int time = 1; time < end; time++)
+        for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
+            memory[time].bytes[kind] += memory[time - 1].bytes[kind];
+    return memory;
+}

@@ -1,0 +1,296 @@
+#include "daemon/planner/shard/space/model.h"
+
+#include "base/disjoint_sets.h"
+
+#include <math.h>
+#include <string.h>
+
+/* The kinds of array that are made once and shared. */
+enum { OWN_TICKS, LINK_TICKS, NODE_COST, DOUBLED_EDGE, SAME_CASE_EDGE, USAGE };
+
+static const double PICOSECOND = 1e-12;
+/* Far enough under SP_FORBIDDEN for plans much slower than running unsplit. */
+static const double TICKS_OF_UNSPLIT_STEP = 1e15;
+
+static int64_t ticks(const sp_model *model, double seconds)
+{
+    const double exact = seconds / model->tick_seconds;
+    return exact < (double)SP_FORBIDDEN ? (int64_t)(exact + 0.5) : SP_FORBIDDEN;
+}
+
+static int64_t sum_of(int64_t a, int64_t b)
+{
+    return a + b < SP_FORBIDDEN ? a + b : SP_FORBIDDEN;
+}
+
+static const sp_variable *variable_of(const sp_model *model, int variable)
+{
+    return &model->space->variables.items[variable];
+}
+
+static const int64_t *own_ticks(const sp_model *model, const sp_options *options, bool forward_only)
+{
+    const intptr_t key[] = {OWN_TICKS, (intptr_t)options, forward_only};
+    void **known = sp_intern_value(model->arrays, key, sizeof key);
+    if (*known)
+        return *known;
+    int64_t *cost = *known = SP_NEW(model->space->arena, int64_t, options->count);
+    for (int o = 0; options->strategies && o < options->count; o++) {
+        const sp_strategy *strategy = &options->strategies[o];
+        const double seconds =
+            strategy->forward_seconds + (forward_only ? 0 : strategy->backward_seconds);
+        cost[o] = ticks(model, seconds * model->space->settings->microbatches);
+    }
+    return cost;
+}
+
+const int64_t *sp_variable_ticks(const sp_model *model, int variable)
+{
+    return own_ticks(model, variable_of(model, variable)->options, false);
+}
+
+/* Fills a link's matrix, whose rows are `stride` apart. */
+static void fill_link_ticks(const sp_model *model, const sp_tensor_link *link, bool runs_twice,
+                            int64_t *cost, size_t stride)
+{
+    const sp_link_pricing pricing = sp_price_link(model->space, &model->overlap, link);
+    const sp_options *from = variable_of(model, link->from)->options;
+    const sp_options *to = variable_of(model, link->to)->options;
+    for (int i = 0; i < from->count; i++)
+        for (int j = 0; j < to->count; j++) {
+            const sp_link_seconds seconds = sp_time_link(model->space, &pricing, link->offered[i],
+                                                         link->wanted[j], sp_option_mode(to, j));
+            cost[(size_t)i * stride + j] =
+                ticks(model, (1 + runs_twice) * seconds.forward + seconds.backward);
+        }
+}
+
+static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *link)
+{
+    const sp_options *from = variable_of(model, link->from)->options;
+    const sp_options *to = variable_of(model, link->to)->options;
+    const struct {
+        intptr_t kind, offered, wanted, modes;
+        sp_link_pricing pricing;
+    } key = {LINK_TICKS, (intptr_t)link->offered, (intptr_t)link->wanted, (intptr_t)to->modes,
+             sp_price_link(model->space, &model->overlap, link)};
+    void **known = sp_intern_value(model->arrays, &key, sizeof key);
+    if (!*known) {
+        *known = SP_NEW(model->space->arena, int64_t, (size_t)from->count * to->count);
+        fill_link_ticks(model, link, false, *known, (size_t)to->count);
+    }
+    return *known;
+}
+
+static double unsplit_seconds(const sp_space *space)
+{
+    double seconds = 0;
+    for (int n = 0; n < space->graph->node_count; n++) {
+        const sp_strategy *unsplit =
+            space->variables.items[space->op_variables[n]].options->strategies;
+        seconds += unsplit->forward_seconds + unsplit->backward_seconds;
+    }
+    return seconds * space->settings->microbatches;
+}
+
+const sp_model *sp_build_model(const sp_space *space)
+{
+    sp_arena *arena = space->arena;
+    sp_model *model = SP_NEW(arena, sp_model, 1);
+    sp_problem_edge *edges = SP_NEW(arena, sp_problem_edge, space->links.count);
+    *model = (sp_model){space,
+                        sp_find_overlap(space),
+                        sp_list_holds(space),
+                        fmax(PICOSECOND, unsplit_seconds(space) / TICKS_OF_UNSPLIT_STEP),
+                        sp_copy(arena, &(sp_intern_table){arena}, 1, sizeof(sp_intern_table)),
+                        edges};
+    for (int l = 0; l < space->links.count; l++) {
+        const sp_tensor_link *link = &space->links.items[l];
+        edges[l] = (sp_problem_edge){link->from, link->to, link_ticks(model, link)};
+    }
+    return model;
+}
+
+typedef struct poser {
+    const sp_model *model;
+    const sp_restriction *restriction;
+    sp_arena *arena;
+    SP_LIST(sp_problem_edge) edges;
+} poser;
+
+/* How many times the variable has each option. */
+static int cases_of(const poser *p, int variable)
+{
+    return p->restriction->recompute && variable_of(p->model, variable)->block >= 0 ? 2 : 1;
+}
+
+static sp_problem_node pose_node(const poser *p, int variable)
+{
+    const sp_variable *posed = variable_of(p->model, variable);
+    const int count = posed->options->count, cases = cases_of(p, variable);
+    const bool *allowed = p->restriction->allowed[variable];
+    const sp_policy policy = cases == 2 ? p->restriction->recompute[posed->block] : SP_NEVER;
+    const int64_t *once = own_ticks(p->model, posed->options, false);
+    const int64_t *again = own_ticks(p->model, posed->options, true);
+    const intptr_t key[] = {NODE_COST, (intptr_t)once, (intptr_t)allowed, cases, policy};
+    void **known = sp_intern_value(p->model->arrays, key, sizeof key);
+    if (!*known) {
+        int64_t *cost = *known = SP_NEW(p->arena, int64_t, cases * count);
+        for (int o = 0; o < cases * count; o++) {
+            const bool recomputed = o >= count;
+            const bool is_open =
+                (!allowed || allowed[o % count]) && policy != (recomputed ? SP_NEVER : SP_ALWAYS);
+            cost[o] =
+                is_open ? sum_of(once[o % count], recomputed ? again[o % count] : 0) : SP_FORBIDDEN;
+        }
+    }
+    return (sp_problem_node){cases * count, *known};
+}
+
+/* Inside a block both ends are recomputed or neither is, and the conversion runs again too. */
+static const int64_t *doubled_link_ticks(const poser *p, int l)
+{
+    const sp_tensor_link *link = &p->model->space->links.items[l];
+    const sp_variable *from = variable_of(p->model, link->from);
+    const sp_variable *to = variable_of(p->model, link->to);
+    const int64_t *plain = p->model->edges[l].cost;
+    const int row_cases = cases_of(p, link->from), column_cases = cases_of(p, link->to);
+    if (row_cases == 1 && column_cases == 1)
+        return plain;
+    const bool is_inside = from->block == to->block;
+    const intptr_t key[] = {DOUBLED_EDGE, (intptr_t)plain, row_cases, column_cases, is_inside};
+    void **known = sp_intern_value(p->model->arrays, key, sizeof key);
+    if (*known)
+        return *known;
+    const size_t rows = (size_t)from->options->count, columns = (size_t)to->options->count;
+    const size_t stride = columns * column_cases;
+    int64_t *cost = *known = SP_NEW(p->arena, int64_t, rows * row_cases * stride);
+    for (size_t i = 0; i < rows * row_cases; i++)
+        for (size_t c = 0; c < (size_t)column_cases; c++) {
+            int64_t *part = cost + i * stride + c * columns;
+            if (!is_inside || i / rows == c)
+                memcpy(part, plain + i % rows * columns, sizeof *part * columns);
+            else
+                for (size_t j = 0; j < columns; j++)
+                    part[j] = SP_FORBIDDEN;
+        }
+    if (is_inside)
+        fill_link_ticks(p->model, link, true, cost + rows * stride + columns, stride);
+    return cost;
+}
+
+static void tie_cases(poser *p, int from, int to)
+{
+    const int rows = variable_of(p->model, from)->options->count;
+    const int columns = variable_of(p->model, to)->options->count;
+    const intptr_t key[] = {SAME_CASE_EDGE, rows, columns};
+    void **known = sp_intern_value(p->model->arrays, key, sizeof key);
+    if (!*known) {
+        int64_t *cost = *known = SP_NEW(p->arena, int64_t, (size_t)4 * rows * columns);
+        for (int i = 0; i < 2 * rows; i++)
+            for (int j = 0; j < 2 * columns; j++)
+                cost[(size_t)i * 2 * columns + j] = i / rows == j / columns ? 0 : SP_FORBIDDEN;
+    }
+    *SP_PUSH(p->arena, &p->edges) = (sp_problem_edge){from, to, *known};
+}
+
+/* Parts of a block that no link joins must still be recomputed together. */
+static void tie_loose_parts(poser *p)
+{
+    const sp_space *space = p->model->space;
+    int *parents = sp_sets_create(p->arena, space->variables.count);
+    for (int l = 0; l < space->links.count; l++) {
+        const sp_tensor_link *link = &space->links.items[l];
+        if (variable_of(p->model, link->from)->block == variable_of(p->model, link->to)->block)
+            parents[sp_set_root(parents, link->from)] = sp_set_root(parents, link->to);
+    }
+    for (int v = 0, previous = -1; v < space->variables.count; v++) {
+        if (variable_of(p->model, v)->block < 0)
+            continue;
+        if (previous >= 0 &&
+            variable_of(p->model, previous)->block == variable_of(p->model, v)->block &&
+            sp_set_root(parents, previous) != sp_set_root(parents, v)) {
+            parents[sp_set_root(parents, previous)] = sp_set_root(parents, v);
+            tie_cases(p, previous, v);
+        }
+        previous = v;
+    }
+}
+
+static const int64_t *usage_of(const poser *p, const sp_hold *hold)
+{
+    if (cases_of(p, hold->variable) == 1)
+        return hold->when == SP_IF_RECOMPUTED ? NULL : hold->bytes;
+    const int count = variable_of(p->model, hold->variable)->options->count;
+    const intptr_t key[] = {USAGE, (intptr_t)hold->bytes, hold->when};
+    void **known = sp_intern_value(p->model->arrays, key, sizeof key);
+    if (!*known) {
+        int64_t *usage = *known = SP_NEW(p->arena, int64_t, 2 * count);
+        if (hold->when != SP_IF_RECOMPUTED)
+            memcpy(usage, hold->bytes, sizeof *usage * (size_t)count);
+        if (hold->when != SP_IF_KEPT)
+            memcpy(usage + count, hold->bytes, sizeof *usage * (size_t)count);
+    }
+    return *known;
+}
+
+const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *restriction)
+{
+    const sp_space *space = model->space;
+    poser p = {model, restriction, space->arena};
+    sp_problem_node *nodes = SP_NEW(p.arena, sp_problem_node, space->variables.count);
+    for (int v = 0; v < space->variables.count; v++)
+        nodes[v] = pose_node(&p, v);
+    for (int l = 0; l < space->links.count && restriction->recompute; l++) {
+        const sp_problem_edge edge = {model->edges[l].from, model->edges[l].to,
+                                      doubled_link_ticks(&p, l)};
+        *SP_PUSH(p.arena, &p.edges) = edge;
+    }
+    if (restriction->recompute)
+        tie_loose_parts(&p);
+    sp_problem *problem = SP_NEW(p.arena, sp_problem, 1);
+    *problem =
+        (sp_problem){.node_count = space->variables.count,
+                     .nodes = nodes,
+                     .edge_count = restriction->recompute ? p.edges.count : space->links.count,
+                     .edges = restriction->recompute ? p.edges.items : model->edges,
+                     .usage_limit = restriction->memory_bytes};
+    if (restriction->memory_bytes == SP_NO_LIMIT)
+        return problem;
+    sp_problem_hold *holds = SP_NEW(p.arena, sp_problem_hold, model->holds.count);
+    problem->holds = holds;
+    for (int h = 0; h < model->holds.count; h++) {
+        const sp_hold *hold = &model->holds.items[h];
+        const int64_t *usage = usage_of(&p, hold);
+        if (usage)
+            holds[problem->hold_count++] =
+                (sp_problem_hold){hold->variable, hold->span.start, hold->span.end, usage};
+    }
+    return problem;
+}
+
+sp_decisions sp_read_choice(const sp_model *model, const int *choice)
+{
+    const sp_space *space = model->space;
+    int *options = SP_NEW(space->arena, int, space->variables.count);
+    bool *recomputed = SP_NEW(space->arena, bool, space->graph->block_count);
+    for (int v = 0; v < space->variables.count; v++) {
+        const sp_variable *variable = variable_of(model, v);
+        options[v] = choice[v] % variable->options->count;
+        if (choice[v] >= variable->options->count)
+            recomputed[variable->block] = true;
+    }
+    return (sp_decisions){options, recomputed};
+}
+
+const int *sp_write_choice(const sp_model *model, sp_decisions decisions)
+{
+    const sp_space *space = model->space;
+    int *choice = SP_NEW(space->arena, int, space->variables.count);
+    for (int v = 0; v < space->variables.count; v++) {
+        const sp_variable *variable = variable_of(model, v);
+        const bool recomputed = variable->block >= 0 && decisions.recomputed[variable->block];
+        choice[v] = decisions.choice[v] + (recomputed ? variable->options->count : 0);
+    }
+    return choice;
+}

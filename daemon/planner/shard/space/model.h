@@ -1,0 +1,42 @@
+/* The search space as numbers: what the solver is asked, and what its answer means. */
+#pragma once
+
+#include "daemon/planner/shard/space/memory.h"
+#include "daemon/planner/shard/space/traffic.h"
+#include "daemon/planner/solve/solve.h"
+
+typedef struct sp_model {
+    const sp_space *space;
+    sp_overlap overlap;
+    sp_hold_list holds;
+    double tick_seconds; /* the unit of the solver's costs */
+    sp_intern_table *arrays;
+    const sp_problem_edge *edges; /* by link, when no block is recomputed */
+} sp_model;
+
+/* A point of the space. */
+typedef struct sp_decisions {
+    const int *choice;      /* by variable */
+    const bool *recomputed; /* by block */
+} sp_decisions;
+
+/* A part of the space. */
+typedef struct sp_restriction {
+    const bool *const *allowed; /* by variable, NULL for all of its options */
+    const sp_policy *recompute; /* by block; NULL: never */
+    int64_t memory_bytes;
+} sp_restriction;
+
+const sp_model *sp_build_model(const sp_space *space);
+
+/* Where blocks may be recomputed, their variables have each option twice: kept, then recomputed. */
+const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *restriction);
+sp_decisions sp_read_choice(const sp_model *model, const int *choice);
+const int *sp_write_choice(const sp_model *model, sp_decisions decisions);
+
+const int64_t *sp_variable_ticks(const sp_model *model, int variable);
+
+static inline double sp_ticks_seconds(const sp_model *model, int64_t ticks)
+{
+    return (double)ticks * model->tick_seconds;
+}

@@ -1,0 +1,144 @@
+#include "daemon/planner/shard/space/traffic.h"
+
+#include "base/checked.h"
+#include "daemon/planner/shard/strategy/op_cost.h"
+
+#include <math.h>
+
+/* Small parameters and gradients travel together, as in the runtime's buckets.py: a bucket has
+ * PyTorch's default size, or a share of what a device stores if that is less. */
+static const double BUCKET_BYTES = 25 << 20, BUCKET_SHARE = 1.0 / 8;
+
+static double elements_of(const sp_graph *graph, int v)
+{
+    return (double)sp_shape_elements(graph->symbols, &graph->values[v].meta->shape).value;
+}
+
+sp_overlap sp_find_overlap(const sp_space *space)
+{
+    const sp_graph *graph = space->graph;
+    sp_overlap overlap = {.first_reader = graph->node_count};
+    for (int v = 0; v < graph->value_count; v++)
+        if (graph->values[v].kind == SP_VALUE_PARAMETER && space->flow->values[v].readers.count)
+            overlap.first_reader =
+                sp_min(overlap.first_reader, space->flow->values[v].readers.items[0].time);
+    double elements = 0, bytes = 0;
+    for (int v = 0; v < graph->value_count; v++) {
+        if (graph->values[v].kind != SP_VALUE_PARAMETER)
+            continue;
+        elements += elements_of(graph, v);
+        bytes += elements_of(graph, v) * sp_dtype_bytes(graph->values[v].meta->dtype);
+    }
+    overlap.bucket_bytes = fmin(BUCKET_SHARE * bytes, BUCKET_BYTES);
+
+    /* No strategy beats the unsplit one by more than the number of devices. */
+    const double devices = sp_mesh_devices(&space->network.mesh);
+    overlap.sharded_bucket_bytes = fmin(BUCKET_SHARE * bytes / devices, BUCKET_BYTES);
+    const double launch = space->settings->cluster.launch_seconds;
+    for (int n = 0; n < graph->node_count && elements > 0; n++) {
+        const sp_strategy *unsplit =
+            space->variables.items[space->op_variables[n]].options->strategies;
+        overlap.forward_seconds_per_element +=
+            fmax(unsplit->forward_seconds / devices, fmin(unsplit->forward_seconds, launch)) /
+            elements;
+        overlap.backward_seconds_per_element +=
+            fmax(unsplit->backward_seconds / devices, fmin(unsplit->backward_seconds, launch)) /
+            elements;
+    }
+    return overlap;
+}
+
+sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
+                              const sp_tensor_link *link)
+{
+    const sp_value *value = &space->graph->values[link->value];
+    const sp_shape_layouts *layout_set = link->offered[0].layout->layout_set;
+    const int bytes = sp_dtype_bytes(value->meta->dtype);
+    sp_link_pricing pricing = {.forward = sp_prices_of(space->pairs, layout_set, bytes),
+                               .kind = link->kind};
+    pricing.backward = pricing.forward;
+    if (space->variables.items[link->to].kind != SP_PARAMETER_COPY)
+        return pricing;
+
+    const sp_dtype reduce_dtype = space->settings->reduce_dtype;
+    const int reduce_bytes = reduce_dtype ? sp_dtype_bytes(reduce_dtype) : bytes;
+    const double elements = elements_of(space->graph, link->value);
+    pricing.is_parameter = true;
+    pricing.may_copy_twice = sp_backward_reads_parameter(space, link->value);
+    if (value->stored_dtype != value->meta->dtype)
+        pricing.cast_bytes = bytes + sp_dtype_bytes(value->stored_dtype);
+    pricing.backward = sp_prices_of(space->pairs, layout_set, reduce_bytes);
+    pricing.bucket_members = fmax(1, floor(overlap->bucket_bytes / fmax(1, elements * bytes)));
+    pricing.bucketed =
+        sp_prices_of(space->pairs, layout_set, reduce_bytes * (int)pricing.bucket_members);
+    pricing.sharded_members =
+        fmax(1, floor(overlap->sharded_bucket_bytes / fmax(1, elements * bytes)));
+    pricing.sharded_forward =
+        sp_prices_of(space->pairs, layout_set, bytes * (int)pricing.sharded_members);
+    pricing.sharded_backward =
+        sp_prices_of(space->pairs, layout_set, reduce_bytes * (int)pricing.sharded_members);
+    if (link->reader->time > overlap->first_reader) {
+        pricing.forward_window = overlap->forward_seconds_per_element * elements;
+        pricing.backward_window = overlap->backward_seconds_per_element * elements;
+    }
+    return pricing;
+}
+
+static bool pairs_can_meet(const sp_link_pricing *pricing, sp_layout_pair offered,
+                           sp_layout_pair wanted, sp_copy_mode mode)
+{
+    const bool stays = offered.layout == wanted.layout;
+    if (pricing->kind == SP_LINK_SAME_PAIR)
+        return stays &&
+               (!offered.gradient || !wanted.gradient || offered.gradient == wanted.gradient);
+    if (mode == SP_NOT_COPIED || pricing->kind == SP_LINK_SAME_LAYOUT)
+        return stays && (mode == SP_NOT_COPIED || mode == SP_UNTRACKED);
+    if (mode == SP_COPIED_TWICE)
+        return !stays && pricing->may_copy_twice;
+    return mode == SP_UNTRACKED || !stays || pricing->cast_bytes;
+}
+
+static double exposed(const sp_cluster *cluster, double seconds, double window)
+{
+    return seconds - cluster->overlap * fmin(seconds, window);
+}
+
+static double gradient_seconds(const sp_link_pricing *pricing, bool is_used_as_stored,
+                               const sp_placed *from, const sp_placed *to)
+{
+    if (!pricing->is_parameter)
+        return sp_price(pricing->backward, from, to);
+    if (is_used_as_stored)
+        return sp_price(pricing->bucketed, from, to) / pricing->bucket_members;
+    return sp_price(pricing->sharded_backward, from, to) / pricing->sharded_members;
+}
+
+sp_link_seconds sp_time_link(const sp_space *space, const sp_link_pricing *pricing,
+                             sp_layout_pair offered, sp_layout_pair wanted, sp_copy_mode mode)
+{
+    if (!pairs_can_meet(pricing, offered, wanted, mode))
+        return (sp_link_seconds){INFINITY, INFINITY};
+    const double microbatches = space->settings->microbatches;
+    const bool has_gradient = offered.gradient && wanted.gradient;
+    const double forward = pricing->is_parameter
+                               ? sp_price(pricing->sharded_forward, offered.layout, wanted.layout) /
+                                     pricing->sharded_members
+                               : sp_price(pricing->forward, offered.layout, wanted.layout);
+    /* A parameter that is used as stored gathers its gradient over the microbatches first. */
+    const bool reduces_once = pricing->is_parameter && offered.layout == wanted.layout;
+    const double backward =
+        has_gradient ? gradient_seconds(pricing, reduces_once, wanted.gradient, offered.gradient)
+                     : 0;
+    if (!pricing->is_parameter)
+        return (sp_link_seconds){microbatches * forward, microbatches * backward};
+
+    const sp_cluster *cluster = &space->settings->cluster;
+    const double cast_bytes = (double)pricing->cast_bytes * (double)offered.layout->elements;
+    const double cast = cast_bytes > 0 ? sp_kernel_seconds(cluster, 0, SP_FLOAT32, cast_bytes) : 0;
+    const bool twice = mode == SP_COPIED_TWICE;
+    return (sp_link_seconds){
+        microbatches * (cast + exposed(cluster, forward, pricing->forward_window)),
+        microbatches * cast * (has_gradient + twice) +
+            (reduces_once ? 1 : microbatches) *
+                exposed(cluster, backward + (twice ? forward : 0), pricing->backward_window)};
+}

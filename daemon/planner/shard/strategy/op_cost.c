@@ -1,0 +1,140 @@
+#include "daemon/planner/shard/strategy/op_cost.h"
+
+#include "base/checked.h"
+
+#include <math.h>
+
+bool sp_site_has_backward(const sp_op_site *site)
+{
+    for (int i = 0; i < site->rule->output_count; i++)
+        if (site->output_gradient[i])
+            return true;
+    return false;
+}
+
+int64_t sp_local_bytes(const sp_placed *placed, sp_dtype dtype)
+{
+    return placed ? sp_saturating_mul(placed->elements, sp_dtype_bytes(dtype)) : 0;
+}
+
+int64_t sp_scratch_bytes(const sp_rule *rule, const sp_strategy *strategy, const sp_mesh *mesh,
+                         int life)
+{
+    int64_t bytes = 0;
+    for (int i = 0; i < rule->scratch_count; i++) {
+        const sp_scratch *scratch = &rule->scratch[i];
+        const int64_t points = sp_local_points(rule, strategy, mesh, scratch->factors);
+        if ((int)scratch->life == life)
+            bytes = sp_saturating_add(bytes, sp_saturating_mul(points, scratch->element_bytes));
+    }
+    return bytes;
+}
+
+/* The elements of these factors over one rank of each group that splits none of them. */
+static int64_t points_over_groups(const sp_network *network, const sp_rule *rule,
+                                  const sp_strategy *strategy, const sp_exchange *exchange,
+                                  sp_axis_set group)
+{
+    const sp_strategy unsplit = {0};
+    const sp_axis_set all = (1U << network->mesh.axis_count) - 1;
+    const sp_axis_set repeating = all & ~group & ~sp_axes_splitting(strategy, exchange->elements);
+    return sp_saturating_mul(sp_local_points(rule, &unsplit, &network->mesh, exchange->elements),
+                             network->group[repeating].size);
+}
+
+bool sp_exchange_step(const sp_network *network, const sp_rule *rule, const sp_strategy *strategy,
+                      const sp_exchange *exchange, sp_step *step)
+{
+    const sp_axis_set axes = sp_axes_splitting(strategy, exchange->when_split);
+    if (!axes)
+        return false;
+    const int64_t point_bytes = (int64_t)exchange->per_element * sp_dtype_bytes(exchange->dtype);
+    const double local_bytes =
+        (double)point_bytes *
+        (double)sp_local_points(rule, strategy, &network->mesh, exchange->elements);
+    /* A reduce-scatter and a gather, each of which moves all but one share. */
+    const int64_t moved = 2 * (int64_t)(network->group[axes].size - 1) * point_bytes;
+    *step = (sp_step){.kind = SP_STEP_ALL_REDUCE,
+                      .axes = axes,
+                      .bytes = sp_saturating_mul(
+                          moved, points_over_groups(network, rule, strategy, exchange, axes)),
+                      .seconds = sp_all_reduce_seconds(network, axes, local_bytes)};
+    return true;
+}
+
+static double local_flops(const sp_rule *rule, const sp_strategy *strategy, const sp_mesh *mesh)
+{
+    double flops = rule->flops * (rule->flop_share > 0 ? rule->flop_share : 1);
+    const sp_factor_set split = sp_split_factors(strategy);
+    for (int f = 0; f < rule->factor_count && flops > 0; f++)
+        if (split >> f & 1)
+            flops *= (double)sp_local_points(rule, strategy, mesh, (sp_factor_set)1 << f) /
+                     (double)rule->factors[f].size.value;
+    return flops;
+}
+
+/* Bytes that the kernels move through memory. */
+typedef struct memory_traffic {
+    double forward, backward;
+    double operand_gradients, output_gradients;
+    int gradient_count;
+} memory_traffic;
+
+static memory_traffic count_bytes(const sp_op_site *site, const sp_strategy *strategy,
+                                  const sp_mesh *mesh)
+{
+    const sp_rule *rule = site->rule;
+    memory_traffic moved = {0};
+    double written = 0;
+    for (int i = 0; i < rule->output_count; i++) {
+        const sp_layout_pair *pair = &strategy->outputs[i];
+        const double bytes = (double)sp_local_bytes(pair->layout, site->outputs[i]->dtype);
+        written += bytes;
+        moved.backward += rule->outputs[i].saved ? bytes : 0;
+        moved.output_gradients += pair->gradient ? bytes : 0;
+    }
+    for (int i = 0; i < rule->operand_count; i++) {
+        const sp_layout_pair *pair = &strategy->operands[i];
+        const double bytes = (double)sp_local_bytes(pair->layout, site->operands[i]->dtype);
+        moved.forward += rule->operands[i].sparse_read ? fmin(bytes, written) : bytes;
+        moved.backward += rule->operands[i].saved ? bytes : 0;
+        moved.operand_gradients += pair->gradient ? bytes : 0;
+        moved.gradient_count += pair->gradient != NULL;
+    }
+    const double saved = (double)sp_scratch_bytes(rule, strategy, mesh, SP_SCRATCH_SAVED);
+    moved.forward +=
+        written + saved + 2 * (double)sp_scratch_bytes(rule, strategy, mesh, SP_SCRATCH_FORWARD);
+    moved.backward += moved.operand_gradients + moved.output_gradients + saved +
+                      2 * (double)sp_scratch_bytes(rule, strategy, mesh, SP_SCRATCH_BACKWARD);
+    return moved;
+}
+
+void sp_cost_strategy(const sp_network *network, const sp_op_site *site, sp_strategy *strategy)
+{
+    const sp_rule *rule = site->rule;
+    const sp_cluster *cluster = network->cluster;
+    const bool has_backward = sp_site_has_backward(site);
+    const sp_dtype dtype = rule->output_count ? site->outputs[0]->dtype : SP_FLOAT32;
+    const double flops = local_flops(rule, strategy, &network->mesh);
+    const memory_traffic moved = count_bytes(site, strategy, &network->mesh);
+
+    if (!site->is_view)
+        strategy->forward_seconds = sp_kernel_seconds(cluster, flops, dtype, moved.forward);
+    /* A product's gradient is one such product for each of its two sides. */
+    const double backward_flops = flops * (double)sp_min(moved.gradient_count, 2);
+    if (has_backward && !site->is_whole_view)
+        strategy->backward_seconds =
+            sp_kernel_seconds(cluster, backward_flops, dtype, moved.backward);
+
+    for (int i = 0; i < rule->exchange_count; i++) {
+        const sp_exchange *exchange = &rule->exchanges[i];
+        sp_step step;
+        if ((exchange->backward && !has_backward) ||
+            !sp_exchange_step(network, rule, strategy, exchange, &step))
+            continue;
+        *(exchange->backward ? &strategy->backward_seconds : &strategy->forward_seconds) +=
+            step.seconds;
+        strategy->exchange_seconds += step.seconds;
+        strategy->sync = true;
+    }
+}

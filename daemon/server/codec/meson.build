@@ -1,0 +1,4 @@
+graph_decode_source = files('graph_decode.c', 'source_parse.c')
+server_sources += graph_decode_source
+server_sources += files('cluster_codec.c', 'loops_encode.c', 'names_encode.c', 'options.c',
+  'plan_decode.c', 'plan_encode.c', 'strategy_encode.c')

@@ -1,0 +1,134 @@
+#include "daemon/server/codec/options.h"
+
+#include "base/checked.h"
+#include "base/parse.h"
+#include "base/suggest.h"
+#include "base/text.h"
+#include "daemon/planner/shard/shard.h"
+#include "daemon/server/codec/cluster_codec.h"
+#include "daemon/server/codec/graph_decode.h"
+#include "proto/message.h"
+
+enum { MOST_MICROBATCHES = 1 << 16, MOST_PINS = 100000 };
+
+static const char *const POLICIES[] = {[SP_AUTO] = "auto", "never", "always"};
+static const char *const OPTIMIZERS[] = {"adamw", "adam", "momentum", "rmsprop", "sgd"};
+static const int OPTIMIZER_STATES[] = {2, 2, 1, 1, 0};
+
+/* Respells `*text` as the name that it means; empty text means the first. -1 if it means none. */
+static int choose(sp_arena *arena, const char *field, char **text, const char *const *names,
+                  int count, sp_error *error)
+{
+    const char *typed = sp_trimmed(arena, *text);
+    sp_text known = {arena};
+    for (int i = 0; i < count; i++) {
+        if (!*typed || sp_same_name(typed, names[i])) {
+            *text = (char *)names[i];
+            return i;
+        }
+        sp_text_printf(&known, "%s%s", known.length ? ", " : "", names[i]);
+    }
+    sp_error_set(error, SP_INVALID, "%s: '%s' is not one of %s", field, typed,
+                 sp_text_string(&known));
+    return -1;
+}
+
+static bool decode_dtype(sp_arena *arena, const char *field, char **text, sp_dtype *dtype,
+                         sp_error *error)
+{
+    const char *typed = sp_trimmed(arena, *text);
+    *dtype = *typed ? sp_dtype_parse(typed) : SP_NO_DTYPE;
+    if (*typed && (!*dtype || sp_dtype_class_of(*dtype) != SP_FLOATING))
+        return sp_fail(error, SP_INVALID,
+                       "%s: '%s' is not a floating dtype such as float32 or bfloat16", field,
+                       typed);
+    *text = (char *)(*dtype ? sp_dtype_name(*dtype) : "");
+    return true;
+}
+
+static bool decode_choices(sp_arena *arena, Shardplan__V1__PlanOptions *options,
+                           sp_plan_settings *settings, sp_error *error)
+{
+    const char *families[SP_FAMILY_END];
+    for (sp_family family = SP_ANY_PLAN; family < SP_FAMILY_END; family++)
+        families[family] = sp_family_name(family);
+    const int recompute =
+        choose(arena, "recompute", &options->recompute, POLICIES, SP_COUNT_OF(POLICIES), error);
+    const int gather_again = choose(arena, "gather_again", &options->gather_again, POLICIES,
+                                    SP_COUNT_OF(POLICIES), error);
+    const int optimizer =
+        choose(arena, "optimizer", &options->optimizer, OPTIMIZERS, SP_COUNT_OF(OPTIMIZERS), error);
+    const int family =
+        choose(arena, "baseline", &options->baseline, families, SP_FAMILY_END, error);
+    if (recompute < 0 || gather_again < 0 || optimizer < 0 || family < 0)
+        return false;
+    settings->recompute = (sp_policy)recompute;
+    settings->gather_again = (sp_policy)gather_again;
+    settings->optimizer_states = OPTIMIZER_STATES[optimizer];
+    settings->family = (sp_family)family;
+    return true;
+}
+
+static bool decode_numbers(Shardplan__V1__PlanOptions *options, sp_plan_settings *settings,
+                           sp_error *error)
+{
+    if (options->memory_bytes < 0)
+        return sp_fail(error, SP_INVALID, "memory_bytes is negative; 0 means the device's memory");
+    if (options->microbatches > MOST_MICROBATCHES)
+        return sp_fail(error, SP_INVALID, "microbatches: at most %d", MOST_MICROBATCHES);
+    if (options->n_pins > MOST_PINS)
+        return sp_fail(error, SP_TOO_LARGE, "pins: at most %d; use globs", MOST_PINS);
+    if (options->memory_bytes)
+        settings->memory_bytes = options->memory_bytes;
+    if (options->microbatches)
+        settings->microbatches = (int)options->microbatches;
+    options->memory_bytes = settings->memory_bytes;
+    options->microbatches = (uint32_t)settings->microbatches;
+    settings->inference = options->inference;
+    settings->never_chunk = options->no_chunks;
+    settings->random_seed = options->random_seed;
+    return true;
+}
+
+static void move_pins(sp_arena *arena, Shardplan__V1__PlanOptions *options,
+                      sp_plan_settings *settings)
+{
+    sp_pin *pins = SP_NEW(arena, sp_pin, options->n_pins);
+    for (size_t p = 0; p < options->n_pins; p++)
+        pins[p] = (sp_pin){sp_trimmed(arena, options->pins[p]->glob),
+                           sp_trimmed(arena, options->pins[p]->layout)};
+    settings->pins = pins;
+    settings->pin_count = (int)options->n_pins;
+    options->n_pins = 0;
+}
+
+bool sp_options_decode(sp_arena *arena, const Shardplan__V1__PlanOptions *options,
+                       const Shardplan__V1__GraphOptions *graph_options,
+                       const Shardplan__V1__Cluster *cluster, sp_decoded_options *decoded,
+                       sp_error *error)
+{
+    sp_cluster hardware;
+    if (!sp_cluster_decode(cluster, &hardware, error))
+        return false;
+    Shardplan__V1__PlanOptions *normal =
+        options ? sp_copy(arena, options, 1, sizeof *options)
+                : sp_message_new(arena, &shardplan__v1__plan_options__descriptor);
+    normal->base.n_unknown_fields = 0;
+    sp_plan_settings settings = sp_default_settings(&hardware);
+    sp_graph_options graph = sp_graph_options_decode(arena, graph_options);
+    if (!decode_numbers(normal, &settings, error) ||
+        !decode_choices(arena, normal, &settings, error) ||
+        !decode_dtype(arena, "parameter_dtype", &normal->parameter_dtype, &graph.parameter_dtype,
+                      error) ||
+        !decode_dtype(arena, "compute_dtype", &normal->compute_dtype, &graph.compute_dtype,
+                      error) ||
+        !decode_dtype(arena, "reduce_dtype", &normal->reduce_dtype, &settings.reduce_dtype,
+                      error) ||
+        !decode_dtype(arena, "optimizer_dtype", &normal->optimizer_dtype, &settings.optimizer_dtype,
+                      error))
+        return false;
+    move_pins(arena, normal, &settings);
+    graph.inference = settings.inference;
+    *decoded = (sp_decoded_options){settings, graph, normal};
+    return true;
+}

@@ -1,0 +1,235 @@
+#include "daemon/planner/shard/strategy/layout_pair.h"
+#include "daemon/server/codec/graph_decode.h"
+#include "daemon/server/codec/plan_codec.h"
+#include "proto/message.h"
+#include "proto/plan_check.h"
+
+#include <string.h>
+
+typedef struct decoder {
+    sp_arena *arena;
+    const Shardplan__V1__Plan *message;
+    const sp_graph *graph;
+    sp_plan *plan;
+    sp_error *error;
+} decoder;
+
+static bool parse_layout(const decoder *d, const char *text, int v, const sp_layout **layout)
+{
+    const sp_extents shape = sp_extents_of(&d->graph->values[v].meta->shape);
+    sp_layout *parsed = SP_NEW(d->arena, sp_layout, 1);
+    *layout = parsed;
+    return sp_layout_parse(text, &shape, &d->plan->mesh, parsed, d->error) ||
+           sp_fail_in(d->error, "tensor '%s'", d->graph->values[v].name);
+}
+
+/* No gradient is spelt like a whole scalar. */
+static bool parse_gradient(const decoder *d, const char *text, int v, const sp_layout **layout)
+{
+    const sp_meta *meta = d->graph->values[v].meta;
+    return (!*text && (meta->shape.rank || !meta->requires_grad)) ||
+           parse_layout(d, text, v, layout);
+}
+
+static bool decode_tensors(const decoder *d)
+{
+    for (int v = 0; v < d->graph->value_count; v++) {
+        const Shardplan__V1__TensorType *type = d->message->types[d->message->tensors[v]];
+        if (!parse_layout(d, type->layout, v, &d->plan->tensors[v].layout) ||
+            !parse_gradient(d, type->gradient_layout, v, &d->plan->tensors[v].gradient))
+            return false;
+    }
+    return true;
+}
+
+static bool decode_strategy(const decoder *d, int n, sp_plan_strategy *strategy)
+{
+    const sp_node *node = &d->graph->nodes[n];
+    const Shardplan__V1__Strategy *message = d->message->strategies[d->message->nodes[n]->strategy];
+    if (strategy->name)
+        return d->graph->nodes[strategy->node].signature == node->signature ||
+               sp_fail(d->error, SP_INVALID, "it shares its strategy with another kind of node");
+    if (strcmp(message->op, node->op_name) != 0)
+        return sp_fail(d->error, SP_INVALID, "it is %s in the graph and %s in the plan",
+                       node->op_name, message->op);
+    *strategy = (sp_plan_strategy){n,
+                                   message->name,
+                                   SP_NEW(d->arena, const sp_layout *, node->operand_count),
+                                   SP_NEW(d->arena, const sp_layout *, node->output_count),
+                                   .forward_seconds = message->forward_seconds,
+                                   .backward_seconds = message->backward_seconds};
+    for (int i = 0; i < node->operand_count; i++)
+        if (strcmp(message->inputs[i], "*") != 0 &&
+            !parse_layout(d, message->inputs[i], node->operands[i], &strategy->inputs[i]))
+            return false;
+    for (int i = 0; i < node->output_count; i++)
+        if (!parse_layout(d, message->outputs[i], node->outputs[i], &strategy->outputs[i]))
+            return false;
+    return true;
+}
+
+static bool decode_node(const decoder *d, int n)
+{
+    const sp_node *node = &d->graph->nodes[n];
+    const Shardplan__V1__PlanNode *message = d->message->nodes[n];
+    bool is_same = message->n_operands == (size_t)node->operand_count &&
+                   message->n_outputs == (size_t)node->output_count &&
+                   message->block == node->block;
+    int *redistributions = SP_NEW(d->arena, int, node->operand_count);
+    for (int i = 0; i < node->operand_count && is_same; i++) {
+        is_same = message->operands[i]->tensor == node->operands[i];
+        redistributions[i] = message->operands[i]->redistribution;
+    }
+    for (int i = 0; i < node->output_count && is_same; i++)
+        is_same = message->outputs[i] == (uint32_t)node->outputs[i];
+    if (!is_same)
+        return sp_fail(d->error, SP_INVALID, "the plan gives it other tensors than the graph does");
+    d->plan->nodes[n] = (sp_plan_node){(int)message->strategy, redistributions};
+    return decode_strategy(d, n, &d->plan->strategies.items[message->strategy]);
+}
+
+static bool decode_route(const decoder *d, Shardplan__V1__Step *const *steps, size_t count, int v,
+                         sp_route *route)
+{
+    if (count > SP_MAX_STEPS)
+        return sp_fail(d->error, SP_INVALID, "a route has more than %d steps", SP_MAX_STEPS);
+    for (size_t s = 0; s < count; s++) {
+        const sp_layout *to;
+        if (!parse_layout(d, steps[s]->to, v, &to))
+            return false;
+        sp_step *step = &route->steps[route->step_count++];
+        *step = (sp_step){(sp_step_kind)steps[s]->kind, 0, *to, steps[s]->bytes};
+        for (size_t i = 0; i < steps[s]->n_axes; i++)
+            step->axes |= 1U << steps[s]->axes[i];
+    }
+    return true;
+}
+
+/* Each gets a conversion of its own, since a layout is read against its tensor's shape. */
+static bool decode_redistribution(const decoder *d, const Shardplan__V1__Redistribution *message)
+{
+    const Shardplan__V1__Conversion *text = d->message->conversions[message->conversion];
+    const int v = (int)message->tensor;
+    *SP_PUSH(d->arena, &d->plan->redistributions) =
+        (sp_redistribution){v, message->source, d->plan->conversions.count};
+    sp_conversion *conversion = SP_PUSH(d->arena, &d->plan->conversions);
+    return parse_layout(d, text->from, v, &conversion->from) &&
+           parse_layout(d, text->to, v, &conversion->to) &&
+           parse_gradient(d, text->to_gradient, v, &conversion->to_gradient) &&
+           decode_route(d, text->steps, text->n_steps, v, &conversion->forward) &&
+           decode_route(d, text->backward_steps, text->n_backward_steps, v, &conversion->backward);
+}
+
+static bool decode_boundary(const decoder *d)
+{
+    const sp_graph *graph = d->graph;
+    const Shardplan__V1__Plan *message = d->message;
+    bool is_same = message->n_inputs == (size_t)graph->input_count &&
+                   message->n_outputs == (size_t)graph->output_count &&
+                   message->n_writes == (size_t)graph->write_count;
+    for (int i = 0; i < graph->input_count && is_same; i++)
+        is_same = message->inputs[i] == graph->inputs[i];
+    for (int i = 0; i < graph->output_count && is_same; i++) {
+        is_same = message->outputs[i]->tensor == graph->outputs[i];
+        d->plan->outputs[i] = message->outputs[i]->redistribution;
+    }
+    for (int i = 0; i < graph->write_count && is_same; i++) {
+        is_same = message->writes[i]->target == (uint32_t)graph->writes[i].target &&
+                  message->writes[i]->source->tensor == graph->writes[i].source;
+        d->plan->writes[i] = message->writes[i]->source->redistribution;
+    }
+    bool *recomputed = SP_NEW(d->arena, bool, graph->block_count);
+    d->plan->recomputed = recomputed;
+    for (size_t i = 0; i < message->n_recomputed_blocks && is_same; i++) {
+        is_same = message->recomputed_blocks[i] < (uint32_t)graph->block_count;
+        if (is_same)
+            recomputed[message->recomputed_blocks[i]] = true;
+    }
+    return is_same || sp_fail(d->error, SP_INVALID,
+                              "the plan's inputs, results, writes or blocks are not the graph's");
+}
+
+bool sp_plan_decode(sp_arena *arena, const Shardplan__V1__Plan *message, const sp_graph *graph,
+                    sp_plan *plan, sp_error *error)
+{
+    if (!sp_plan_check_indices(message, error))
+        return false;
+    if (message->n_nodes != (size_t)graph->node_count ||
+        message->n_tensors != (size_t)graph->value_count)
+        return sp_fail(error, SP_INVALID,
+                       "the plan is for another graph: it has %zu nodes and %zu tensors, and this "
+                       "graph has %d and %d",
+                       message->n_nodes, message->n_tensors, graph->node_count, graph->value_count);
+    const int strategy_count = (int)message->n_strategies;
+    *plan =
+        (sp_plan){.graph = graph,
+                  .memory_bytes = message->options->memory_bytes,
+                  .tensors = SP_NEW(arena, sp_plan_tensor, graph->value_count),
+                  .nodes = SP_NEW(arena, sp_plan_node, graph->node_count),
+                  .strategies = {SP_NEW(arena, sp_plan_strategy, strategy_count), strategy_count},
+                  .outputs = SP_NEW(arena, int, graph->output_count),
+                  .writes = SP_NEW(arena, int, graph->write_count),
+                  .step_seconds = message->step_seconds,
+                  .lower_bound_seconds = message->lower_bound_seconds,
+                  .peak_bytes = message->peak_bytes};
+    const decoder d = {arena, message, graph, plan, error};
+    if (!sp_mesh_make(message->mesh, message->n_mesh, &plan->mesh, error) || !decode_boundary(&d))
+        return false;
+    for (int n = 0; n < graph->node_count; n++)
+        if (!decode_node(&d, n))
+            return sp_fail_in(error, "%s", sp_node_label(arena, &graph->nodes[n]));
+    for (size_t r = 0; r < message->n_redistributions; r++)
+        if (!decode_redistribution(&d, message->redistributions[r]))
+            return sp_fail_in(error, "redistribution %zu", r);
+    return decode_tensors(&d);
+}
+
+static bool same_numbers(const int64_t *numbers, size_t count, const sp_extents *expected)
+{
+    return count == (size_t)expected->rank &&
+           (!count || memcmp(numbers, expected->size, sizeof *numbers * count) == 0);
+}
+
+static bool same_arguments(sp_arena *arena, const sp_graph *graph, const sp_node *node,
+                           const Shardplan__V1__Strategy *strategy)
+{
+    bool same = strategy->n_arguments == (size_t)node->argument_count;
+    for (int i = 0; i < node->argument_count && same; i++) {
+        const sp_bytes planned = sp_message_pack(arena, strategy->arguments[i]);
+        const sp_bytes given =
+            sp_message_pack(arena, sp_argument_encode(arena, graph->symbols, &node->arguments[i]));
+        same =
+            planned.length == given.length && memcmp(planned.data, given.data, given.length) == 0;
+    }
+    return same;
+}
+
+bool sp_plan_matches_graph(sp_arena *arena, const Shardplan__V1__Plan *message, const sp_plan *plan,
+                           sp_error *error)
+{
+    const sp_graph *graph = plan->graph;
+    for (int v = 0; v < graph->value_count; v++) {
+        const Shardplan__V1__TensorType *type = message->types[message->tensors[v]];
+        const sp_value *value = &graph->values[v];
+        const sp_extents shape = sp_extents_of(&value->meta->shape);
+        const sp_extents local =
+            sp_layout_local_shape(plan->tensors[v].layout, &shape, &plan->mesh);
+        if (!same_numbers(type->shape, type->n_shape, &shape) ||
+            sp_dtype_parse(type->dtype) != value->meta->dtype ||
+            (bool)type->requires_grad != value->meta->requires_grad)
+            return sp_fail(error, SP_INVALID,
+                           "tensor '%s' has another shape, dtype or requires-grad in the plan",
+                           value->name);
+        if (!same_numbers(type->local_shape, type->n_local_shape, &local))
+            return sp_fail(error, SP_INVALID, "tensor '%s': layout %s gives another local shape",
+                           value->name, type->layout);
+    }
+    for (int s = 0; s < plan->strategies.count; s++) {
+        const sp_plan_strategy *strategy = &plan->strategies.items[s];
+        const sp_node *node = &graph->nodes[strategy->node];
+        if (strategy->name && !same_arguments(arena, graph, node, message->strategies[s]))
+            return sp_fail(error, SP_INVALID, "%s has other arguments in the plan",
+                           sp_node_label(arena, node));
+    }
+    return true;
+}
