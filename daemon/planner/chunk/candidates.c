@@ -17,7 +17,7 @@ enum {
 };
 
 static bool fits_at(const sp_chunk_search *search, sp_arena *arena, const sp_program *program,
-                    const sp_chunk_step *step, int64_t chunk_size, int64_t room,
+                    const sp_instruction *step, int64_t chunk_size, int64_t room,
                     sp_loop_usage *usage)
 {
     sp_loop_resize(step->loop, chunk_size);
@@ -34,7 +34,7 @@ static int64_t even_out(const sp_loop *loop, int64_t size)
 /* The peak is nearly linear in the chunk size, so interpolation finds the largest in a few tries.
  * Single slices fit, with the peak `low_peak`. */
 static int64_t largest_chunk(const sp_chunk_search *search, sp_arena *arena,
-                             const sp_program *program, const sp_chunk_step *step, int64_t room,
+                             const sp_program *program, const sp_instruction *step, int64_t room,
                              int64_t low_peak)
 {
     int64_t low = 1, high = even_out(step->loop, step->loop->extent - 1);
@@ -68,7 +68,7 @@ static bool holds_loop(const sp_program *program)
 }
 
 bool sp_loop_fit(const sp_chunk_search *search, sp_arena *arena, const sp_program *program,
-                 const sp_chunk_step *step, int64_t room, bool may_nest, double *seconds)
+                 const sp_instruction *step, int64_t room, bool may_nest, double *seconds)
 {
     sp_loop *loop = step->loop;
     sp_loop_usage usage;
@@ -106,7 +106,7 @@ typedef struct finder {
     const sp_chunk_search *search;
     sp_arena *arena, *scratch;
     sp_region *region;
-    const sp_step_usage *usage;
+    const sp_instruction_usage *usage;
     int64_t budget;
     sp_candidates found;
     bool *covered;            /* by step: it is inside a near candidate */
@@ -184,7 +184,7 @@ static void try_region(finder *f, attempt *a, int low, int high, bool may_nest)
     const int64_t room = f->budget - sp_region_held_bytes(f->region, f->scratch);
     if (room <= 0)
         return;
-    const sp_chunk_step step = sp_region_make_loop(f->region, f->scratch);
+    const sp_instruction step = sp_region_make_loop(f->region, f->scratch);
     int64_t body_room = room;
     for (int o = 0; o < step.output_count; o++)
         body_room -= sp_tensor_bytes(&program->tensors[step.outputs[o]]);
@@ -336,7 +336,7 @@ static int hotter_first(const void *left, const void *right)
                                           : a->step - b->step;
 }
 
-static uint64_t fingerprint(const sp_chunk_step *step, const sp_step_usage *usage)
+static uint64_t fingerprint(const sp_instruction *step, const sp_instruction_usage *usage)
 {
     sp_random mixer = {(uint64_t)step->signature};
     mixer.state = sp_random_next(&mixer) + (uint64_t)usage->live_bytes;
@@ -355,7 +355,7 @@ sp_candidates sp_candidates_find(const sp_chunk_search *search, sp_arena *arena,
     hot_step *hot = SP_NEW(arena, hot_step, program->step_count);
     int hot_count = 0;
     for (int s = 0; s < program->step_count; s++) {
-        const sp_step_usage *usage = &f.usage[s];
+        const sp_instruction_usage *usage = &f.usage[s];
         f.fingerprints[s + 1] = f.fingerprints[s] + fingerprint(&program->steps[s], usage);
         if (usage->peak_bytes > sp_max(budget, usage->live_bytes) && !program->steps[s].barrier)
             hot[hot_count++] = (hot_step){usage->peak_bytes, s};

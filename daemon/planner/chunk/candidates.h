@@ -21,4 +21,4 @@ sp_candidates sp_candidates_find(const sp_chunk_search *search, sp_arena *arena,
 /* Gives a loop the largest chunks whose peak is within `room`. If single slices are too large and
  * `may_nest`, its body gets loops of its own. False if that is not enough. */
 bool sp_loop_fit(const sp_chunk_search *search, sp_arena *arena, const sp_program *program,
-                 const sp_chunk_step *step, int64_t room, bool may_nest, double *seconds);
+                 const sp_instruction *step, int64_t room, bool may_nest, double *seconds);

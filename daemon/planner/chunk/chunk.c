@@ -95,7 +95,7 @@ static bool seed_of_pin(const sp_graph *graph, const sp_program *program, const 
     if (pin->chunk_size < 1)
         return sp_fail(error, SP_INVALID, "the chunk size must be at least 1");
     const int dim = (pin->dim + rank) % rank;
-    const sp_chunk_step *step = &program->steps[value->producer];
+    const sp_instruction *step = &program->steps[value->producer];
     const sp_rule_tensor *bound = &step->rule->outputs[value->output];
     *seed = (sp_seed){value->producer, .extent = value->meta->shape.dim[dim].value};
     /* Of a dimension that a reshape has joined, the major part. */
@@ -126,7 +126,7 @@ bool sp_chunk_as_pinned(sp_arena *arena, const sp_cluster *cluster, const sp_gra
     const sp_usage usage = sp_program_measure(arena, cluster, &original);
     sp_region region = sp_region_create(arena, &original, &usage);
     sp_region_follow(&region, seed, pin->first_node, pin->last_node);
-    const sp_chunk_step loop = sp_region_make_loop(&region, arena);
+    const sp_instruction loop = sp_region_make_loop(&region, arena);
     sp_loop_resize(loop.loop, sp_min(pin->chunk_size, seed.extent));
 
     sp_program chunked = original;

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "base/stop.h"
-#include "daemon/planner/chunk/program.h"
 #include "daemon/planner/cost/cluster.h"
 #include "daemon/planner/graph/graph.h"
+#include "daemon/planner/program/program.h"
 
 /* Part of the cache key. Raise it when an answer changes. */
 enum { SP_CHUNK_VERSION = 1 };

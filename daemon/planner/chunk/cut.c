@@ -17,7 +17,7 @@ static int64_t repeats_of(const sp_rule_tensor *bound, int dim)
     return sections_are_equal(bound) ? bound->section_count : 0;
 }
 
-bool sp_piece_of_cut(const sp_chunk_step *step, const sp_rule_tensor *bound, sp_dim_cut cut,
+bool sp_piece_of_cut(const sp_instruction *step, const sp_rule_tensor *bound, sp_dim_cut cut,
                      int64_t extent, sp_factor_piece *piece, int64_t *major)
 {
     const sp_dim_factors *dim = &bound->dim[cut.dim];
@@ -44,8 +44,8 @@ bool sp_piece_of_cut(const sp_chunk_step *step, const sp_rule_tensor *bound, sp_
     return false;
 }
 
-bool sp_cut_of_piece(const sp_chunk_step *step, const sp_rule_tensor *bound,
-                     const sp_chunk_tensor *tensor, sp_factor_piece piece, sp_dim_cut *cut)
+bool sp_cut_of_piece(const sp_instruction *step, const sp_rule_tensor *bound,
+                     const sp_local_tensor *tensor, sp_factor_piece piece, sp_dim_cut *cut)
 {
     *cut = (sp_dim_cut){.dim = -1};
     for (int d = 0; d < bound->rank; d++) {
@@ -66,7 +66,7 @@ bool sp_cut_of_piece(const sp_chunk_step *step, const sp_rule_tensor *bound,
     return true;
 }
 
-static bool rewrite_allows(const sp_chunk_step *step, const sp_rewrite *rewrite,
+static bool rewrite_allows(const sp_instruction *step, const sp_rewrite *rewrite,
                            sp_factor_piece piece)
 {
     if (rewrite->kind == SP_REWRITE_RANDOM)
@@ -97,7 +97,7 @@ static bool rewrite_allows(const sp_chunk_step *step, const sp_rewrite *rewrite,
     }
 }
 
-bool sp_piece_is_sliceable(const sp_program *program, const sp_chunk_step *step,
+bool sp_piece_is_sliceable(const sp_program *program, const sp_instruction *step,
                            sp_factor_piece piece)
 {
     const sp_rule *rule = step->rule;
@@ -122,7 +122,7 @@ bool sp_piece_is_sliceable(const sp_program *program, const sp_chunk_step *step,
 
 int sp_seeds_of_step(const sp_program *program, int step, sp_seed *seeds, int room)
 {
-    const sp_chunk_step *seeded = &program->steps[step];
+    const sp_instruction *seeded = &program->steps[step];
     int count = 0;
     for (int factor = 0; factor < seeded->rule->factor_count && count < room; factor++) {
         seeds[count] = (sp_seed){step, {factor, 1, 1}, seeded->factor_sizes[factor]};

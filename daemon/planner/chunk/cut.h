@@ -1,7 +1,7 @@
 /* Carries a cut through one step: from a tensor's dimension to a piece of a factor, and back. */
 #pragma once
 
-#include "daemon/planner/chunk/program.h"
+#include "daemon/planner/program/program.h"
 
 /* Where a region starts from. */
 typedef struct sp_seed {
@@ -9,14 +9,6 @@ typedef struct sp_seed {
     sp_factor_piece piece;
     int64_t extent;
 } sp_seed;
-
-static inline sp_factor_set sp_factors_of_dim(const sp_dim_factors *dim)
-{
-    sp_factor_set factors = 0;
-    for (int i = 0; i < dim->count; i++)
-        factors |= (sp_factor_set)1 << dim->factor[i];
-    return factors;
-}
 
 static inline bool sp_dim_cut_equal(sp_dim_cut a, sp_dim_cut b)
 {
@@ -26,14 +18,14 @@ static inline bool sp_dim_cut_equal(sp_dim_cut a, sp_dim_cut b)
 /* The piece that `cut`, of `extent`, is in a tensor that the step binds as `bound`.
  * False if there is none. When that is because the cut spans several factors, `*major` becomes the
  * extent of the cut's part that lies in the first of them. */
-bool sp_piece_of_cut(const sp_chunk_step *step, const sp_rule_tensor *bound, sp_dim_cut cut,
+bool sp_piece_of_cut(const sp_instruction *step, const sp_rule_tensor *bound, sp_dim_cut cut,
                      int64_t extent, sp_factor_piece *piece, int64_t *major);
 /* The other way. The cut's dim is -1 if the tensor lacks the factor. False if no cut of one
  * dimension matches the piece. */
-bool sp_cut_of_piece(const sp_chunk_step *step, const sp_rule_tensor *bound,
-                     const sp_chunk_tensor *tensor, sp_factor_piece piece, sp_dim_cut *cut);
+bool sp_cut_of_piece(const sp_instruction *step, const sp_rule_tensor *bound,
+                     const sp_local_tensor *tensor, sp_factor_piece piece, sp_dim_cut *cut);
 /* Whether the step can run on slices of the piece, with its results joined or reduced. */
-bool sp_piece_is_sliceable(const sp_program *program, const sp_chunk_step *step,
+bool sp_piece_is_sliceable(const sp_program *program, const sp_instruction *step,
                            sp_factor_piece piece);
 
 /* These write at most `room` sliceable seeds, and return how many. One for each of a step's

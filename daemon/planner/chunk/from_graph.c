@@ -7,10 +7,10 @@
 /* Of all tensors together. It leaves room to add up their copies without overflow. */
 static const int64_t most_bytes = (int64_t)1 << 58;
 
-static sp_chunk_tensor tensor_of_value(const sp_graph *graph, int value)
+static sp_local_tensor tensor_of_value(const sp_graph *graph, int value)
 {
     const sp_meta *meta = graph->values[value].meta;
-    sp_chunk_tensor tensor = {.origin = value, .dtype = meta->dtype, .rank = meta->shape.rank};
+    sp_local_tensor tensor = {.origin = value, .dtype = meta->dtype, .rank = meta->shape.rank};
     for (int d = 0; d < tensor.rank; d++) {
         tensor.size[d] = meta->shape.dim[d].value;
         if (meta->shape.dim[d].expr && sp_size_depends_on_data(graph->symbols, meta->shape.dim[d]))
@@ -33,17 +33,17 @@ static bool has_side_effects(const sp_node *node)
     return !node->op;
 }
 
-static sp_chunk_step step_of_node(sp_arena *arena, const sp_program *program, const sp_node *node,
-                                  int number)
+static sp_instruction step_of_node(sp_arena *arena, const sp_program *program, const sp_node *node,
+                                   int number)
 {
-    sp_chunk_step step = {.origin = number,
-                          .signature = node->signature,
-                          .operand_count = node->operand_count,
-                          .output_count = node->output_count,
-                          .operands = node->operands,
-                          .outputs = node->outputs,
-                          .rule = node->rule,
-                          .factor_sizes = SP_NEW(arena, int64_t, node->rule->factor_count)};
+    sp_instruction step = {.origin = number,
+                           .signature = node->signature,
+                           .operand_count = node->operand_count,
+                           .output_count = node->output_count,
+                           .operands = node->operands,
+                           .outputs = node->outputs,
+                           .rule = node->rule,
+                           .factor_sizes = SP_NEW(arena, int64_t, node->rule->factor_count)};
     for (int f = 0; f < node->rule->factor_count; f++)
         step.factor_sizes[f] = node->rule->factors[f].size.value;
     step.barrier = step.ordered = has_side_effects(node);
@@ -57,8 +57,8 @@ bool sp_program_of_graph(sp_arena *arena, const sp_graph *graph, sp_program *pro
                          sp_error *error)
 {
     *program = (sp_program){graph->value_count, graph->node_count,
-                            SP_NEW(arena, sp_chunk_tensor, graph->value_count),
-                            SP_NEW(arena, sp_chunk_step, graph->node_count)};
+                            SP_NEW(arena, sp_local_tensor, graph->value_count),
+                            SP_NEW(arena, sp_instruction, graph->node_count)};
     int64_t total = 0;
     for (int v = 0; v < graph->value_count; v++) {
         program->tensors[v] = tensor_of_value(graph, v);
@@ -81,7 +81,7 @@ bool sp_program_of_graph(sp_arena *arena, const sp_graph *graph, sp_program *pro
 
 static double value_bytes(const sp_graph *graph, int value)
 {
-    const sp_chunk_tensor tensor = tensor_of_value(graph, value);
+    const sp_local_tensor tensor = tensor_of_value(graph, value);
     return (double)sp_tensor_bytes(&tensor);
 }
 

@@ -2,7 +2,7 @@
 #include "daemon/planner/chunk/chunk.h"
 
 #include "base/text.h"
-#include "daemon/planner/chunk/memory.h"
+#include "daemon/planner/program/memory.h"
 
 enum { MOST_NAMED = 3 };
 
@@ -23,7 +23,7 @@ static void keep_largest(obstacle *largest, obstacle found)
 }
 
 /* The node in `step` that last reads the storage. */
-static int reader_of(const sp_chunk_step *step, const sp_usage *usage, int storage)
+static int reader_of(const sp_instruction *step, const sp_usage *usage, int storage)
 {
     int reader = step->origin;
     for (int i = 0; step->loop && i < step->operand_count; i++) {
@@ -52,7 +52,7 @@ static const char *describe(sp_arena *arena, const sp_graph *graph, const sp_pro
     return sp_format(arena, "'%s' (%s) for '%s'", name, size, reader->name);
 }
 
-static const char *why_whole(const sp_graph *graph, const sp_chunk_step *step)
+static const char *why_whole(const sp_graph *graph, const sp_instruction *step)
 {
     if (!graph->nodes[step->origin].op)
         return ", whose op has no rule";
@@ -65,7 +65,7 @@ const char *sp_chunk_obstacles(sp_arena *arena, const sp_cluster *cluster, const
                                const sp_chunking *chunking)
 {
     obstacle largest[MOST_NAMED] = {{0}};
-    const sp_chunk_step *step = NULL;
+    const sp_instruction *step = NULL;
     for (sp_program program = chunking->program; program.step_count > 0;
          program = step->loop->body) {
         const sp_usage usage = sp_program_measure(arena, cluster, &program);

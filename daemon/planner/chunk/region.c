@@ -27,7 +27,7 @@ static sp_region_place place_of(const sp_region *region, int step)
 static sp_dim_cut made_cut(const sp_region *region, int tensor)
 {
     const sp_tensor_usage *use = &region->usage->tensors[tensor];
-    const sp_chunk_step *step = &region->program->steps[use->producer];
+    const sp_instruction *step = &region->program->steps[use->producer];
     sp_dim_cut cut;
     sp_cut_of_piece(step, &step->rule->outputs[use->output], &region->program->tensors[tensor],
                     region->steps[use->producer].piece, &cut);
@@ -35,7 +35,7 @@ static sp_dim_cut made_cut(const sp_region *region, int tensor)
 }
 
 /* The cut that a step wants of its operand, to run on `piece`. */
-static sp_dim_cut wanted_cut(const sp_region *region, const sp_chunk_step *step,
+static sp_dim_cut wanted_cut(const sp_region *region, const sp_instruction *step,
                              sp_factor_piece piece, int operand)
 {
     sp_dim_cut cut;
@@ -45,7 +45,7 @@ static sp_dim_cut wanted_cut(const sp_region *region, const sp_chunk_step *step,
 }
 
 /* A step that reads the loop's slices joins it if they all are slices of one piece. */
-static sp_region_place place_reader(sp_region *region, const sp_chunk_step *step,
+static sp_region_place place_reader(sp_region *region, const sp_instruction *step,
                                     sp_factor_piece *piece)
 {
     sp_region_place place = SP_UNPLACED;
@@ -76,7 +76,7 @@ static int sweep_forward(sp_region *region, int seed, int high)
     int last = seed, last_reader = seed;
     bool order_deferred = false;
     for (int s = seed; s <= high && s <= last_reader; s++) {
-        const sp_chunk_step *step = &region->program->steps[s];
+        const sp_instruction *step = &region->program->steps[s];
         sp_region_step *state = state_of(region, s);
         if (s > seed)
             state->place = place_reader(region, step, &state->piece);
@@ -98,7 +98,7 @@ static int sweep_forward(sp_region *region, int seed, int high)
 static void demand(sp_region *region, int tensor, sp_dim_cut cut)
 {
     const sp_tensor_usage *use = &region->usage->tensors[tensor];
-    const sp_chunk_step *step = &region->program->steps[use->producer];
+    const sp_instruction *step = &region->program->steps[use->producer];
     sp_region_step *state = state_of(region, use->producer);
     if (state->place == SP_UNPLACED) {
         const bool sliced = cut.dim >= 0 && step->rule &&
@@ -116,7 +116,7 @@ static void demand(sp_region *region, int tensor, sp_dim_cut cut)
  * a part of it. */
 static bool is_trailing_view(const sp_region *region, int s)
 {
-    const sp_chunk_step *step = &region->program->steps[s];
+    const sp_instruction *step = &region->program->steps[s];
     if (region->steps[s].feeds_loop || step->rule->alias == SP_ALIAS_NONE || !step->operand_count)
         return false;
     const sp_tensor_usage *tensors = region->usage->tensors;
@@ -125,9 +125,9 @@ static bool is_trailing_view(const sp_region *region, int s)
         if (tensors[step->outputs[o]].storage != tensors[step->operands[0]].storage)
             return false;
         elements = sp_saturating_add(
-            elements, sp_chunk_tensor_elements(&region->program->tensors[step->outputs[o]]));
+            elements, sp_tensor_elements(&region->program->tensors[step->outputs[o]]));
     }
-    return elements >= sp_chunk_tensor_elements(&region->program->tensors[step->operands[0]]);
+    return elements >= sp_tensor_elements(&region->program->tensors[step->operands[0]]);
 }
 
 /* Places what the loop depends on. Whatever it does not depend on waits until after it. */
@@ -137,7 +137,7 @@ static void sweep_backward(sp_region *region, int seed, int low, int last)
     region->last = -1;
     region->inside_count = 0;
     for (int s = last; s >= earliest; s--) {
-        const sp_chunk_step *step = &region->program->steps[s];
+        const sp_instruction *step = &region->program->steps[s];
         sp_region_step *state = state_of(region, s);
         if (state->place == SP_UNPLACED)
             state->place = step->ordered ? SP_BEFORE : SP_AFTER;
@@ -180,7 +180,7 @@ int64_t sp_region_held_bytes(const sp_region *region, sp_arena *scratch)
     sp_intern_table seen = {scratch};
     for (int pass = 0; pass < 2; pass++) {
         for (int s = region->first; s <= region->last; s++) {
-            const sp_chunk_step *step = &region->program->steps[s];
+            const sp_instruction *step = &region->program->steps[s];
             const bool before = region->steps[s].place == SP_BEFORE;
             if (before != (pass == 1))
                 continue;
@@ -271,7 +271,7 @@ static void export_tensor(loop_builder *builder, int tensor)
 static void add_step(loop_builder *builder, int s)
 {
     const sp_region *region = builder->region;
-    const sp_chunk_step *step = &region->program->steps[s];
+    const sp_instruction *step = &region->program->steps[s];
     const sp_factor_piece piece = region->steps[s].piece;
     sp_program *body = &builder->loop->body;
     int *ends = SP_NEW(builder->arena, int, step->operand_count + step->output_count);
@@ -285,7 +285,7 @@ static void add_step(loop_builder *builder, int s)
             region->usage->tensors[tensor].last_use > region->last)
             export_tensor(builder, tensor);
     }
-    sp_chunk_step *added = &body->steps[body->step_count++];
+    sp_instruction *added = &body->steps[body->step_count++];
     *added = *step;
     added->operands = ends;
     added->outputs = ends + step->operand_count;
@@ -296,9 +296,9 @@ static void add_step(loop_builder *builder, int s)
     added->outside = step;
 }
 
-sp_chunk_step sp_region_make_loop(const sp_region *region, sp_arena *arena)
+sp_instruction sp_region_make_loop(const sp_region *region, sp_arena *arena)
 {
-    const sp_chunk_step *steps = region->program->steps;
+    const sp_instruction *steps = region->program->steps;
     int most_tensors = 0;
     for (int s = region->first; s <= region->last; s++)
         if (region->steps[s].place == SP_INSIDE)
@@ -312,8 +312,8 @@ sp_chunk_step sp_region_make_loop(const sp_region *region, sp_arena *arena)
                             SP_NEW(arena, int, region->last - region->first + 1),
                             {arena}};
     *loop = (sp_loop){.extent = region->extent, .chunk_size = region->extent, .cuts = builder.cuts};
-    loop->body = (sp_program){.tensors = SP_NEW(arena, sp_chunk_tensor, most_tensors),
-                              .steps = SP_NEW(arena, sp_chunk_step, region->inside_count),
+    loop->body = (sp_program){.tensors = SP_NEW(arena, sp_local_tensor, most_tensors),
+                              .steps = SP_NEW(arena, sp_instruction, region->inside_count),
                               .is_body = true};
     for (int s = region->first; s <= region->last; s++) {
         if (region->steps[s].place == SP_INSIDE)
@@ -324,12 +324,12 @@ sp_chunk_step sp_region_make_loop(const sp_region *region, sp_arena *arena)
     }
     loop->inputs = builder.input_ports.items;
     loop->outputs = builder.output_ports.items;
-    return (sp_chunk_step){.origin = loop->body.steps[0].origin,
-                           .signature = -1,
-                           .operand_count = builder.operands.count,
-                           .output_count = builder.outputs.count,
-                           .operands = builder.operands.items,
-                           .outputs = builder.outputs.items,
-                           .barrier = true,
-                           .loop = loop};
+    return (sp_instruction){.origin = loop->body.steps[0].origin,
+                            .signature = -1,
+                            .operand_count = builder.operands.count,
+                            .output_count = builder.outputs.count,
+                            .operands = builder.operands.items,
+                            .outputs = builder.outputs.items,
+                            .barrier = true,
+                            .loop = loop};
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "daemon/planner/chunk/cut.h"
-#include "daemon/planner/chunk/memory.h"
+#include "daemon/planner/program/memory.h"
 
 typedef enum sp_region_place { SP_UNPLACED, SP_BEFORE, SP_INSIDE, SP_AFTER } sp_region_place;
 
@@ -34,4 +34,4 @@ void sp_region_follow(sp_region *region, sp_seed seed, int low, int high);
 /* The memory that is held while the region's loop runs, besides the loop's own. */
 int64_t sp_region_held_bytes(const sp_region *region, sp_arena *scratch);
 /* The region's loop as a step of its program, with one chunk for the whole extent. */
-sp_chunk_step sp_region_make_loop(const sp_region *region, sp_arena *arena);
+sp_instruction sp_region_make_loop(const sp_region *region, sp_arena *arena);

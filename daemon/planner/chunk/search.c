@@ -52,7 +52,7 @@ static const sp_candidate **choose(sp_arena *arena, const sp_candidates *candida
     return beginning;
 }
 
-int sp_region_arrange(const sp_region *region, sp_chunk_step loop, sp_chunk_step *steps)
+int sp_region_arrange(const sp_region *region, sp_instruction loop, sp_instruction *steps)
 {
     int count = 0;
     for (int s = region->first; s <= region->last; s++)
@@ -66,7 +66,7 @@ int sp_region_arrange(const sp_region *region, sp_chunk_step loop, sp_chunk_step
 }
 
 static bool build_loop(const sp_chunk_search *search, sp_arena *arena, sp_region *region,
-                       const sp_candidate *candidate, int64_t budget, sp_chunk_step *loop)
+                       const sp_candidate *candidate, int64_t budget, sp_instruction *loop)
 {
     const sp_seed seed = candidate->seed;
     if (!sp_piece_is_sliceable(region->program, &region->program->steps[seed.step], seed.piece))
@@ -89,11 +89,11 @@ static bool add_loops(const sp_chunk_search *search, sp_arena *arena, sp_arena *
     if (candidates.count == 0)
         return false;
     const sp_candidate **beginning = choose(scratch, &candidates, program->step_count);
-    sp_chunk_step *steps = SP_NEW(arena, sp_chunk_step, program->step_count);
+    sp_instruction *steps = SP_NEW(arena, sp_instruction, program->step_count);
     int count = 0;
     bool added = false;
     for (int s = 0; s < program->step_count; s++) {
-        sp_chunk_step loop;
+        sp_instruction loop;
         if (beginning[s] && build_loop(search, arena, &region, beginning[s], budget, &loop)) {
             count += sp_region_arrange(&region, loop, steps + count);
             s = region.last;

@@ -15,4 +15,4 @@ typedef struct sp_chunk_search {
 bool sp_program_fit(const sp_chunk_search *search, sp_arena *arena, sp_program *program,
                     int64_t budget);
 /* Puts the region's steps in their new order, around `loop`. Returns how many that makes. */
-int sp_region_arrange(const sp_region *region, sp_chunk_step loop, sp_chunk_step *steps);
+int sp_region_arrange(const sp_region *region, sp_instruction loop, sp_instruction *steps);

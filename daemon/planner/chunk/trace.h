@@ -17,7 +17,7 @@ typedef struct sp_trace {
     /* By value: its dimensions, or NULL if no node in the range reads or makes it. */
     sp_traced_dim **values;
     /* Each way to slice the range's last node, as a loop with the nodes that can join it. */
-    SP_LIST(sp_chunk_step) loops;
+    SP_LIST(sp_instruction) loops;
 } sp_trace;
 
 /* Of the nodes from `first` to `last`, in linear time. `program` is the graph's. */

@@ -42,6 +42,14 @@ typedef struct sp_dim_factors {
     uint8_t factor[SP_MAX_RANK];
 } sp_dim_factors;
 
+static inline sp_factor_set sp_factors_of_dim(const sp_dim_factors *dim)
+{
+    sp_factor_set factors = 0;
+    for (int i = 0; i < dim->count; i++)
+        factors |= (sp_factor_set)1 << dim->factor[i];
+    return factors;
+}
+
 typedef struct sp_rule_tensor {
     int rank;
     sp_dim_factors dim[SP_MAX_RANK];

@@ -1,1 +1,2 @@
-program_sources = files('verify.c', 'verify_axis.c')
+program_sources = files('memory.c', 'program.c', 'strides.c', 'temporaries.c', 'verify.c',
+  'verify_axis.c')

@@ -1,9 +1,9 @@
 /* A finished plan, by the canonical graph's values and nodes. plan.proto explains each part. */
 #pragma once
 
-#include "daemon/planner/chunk/program.h"
 #include "daemon/planner/graph/graph.h"
 #include "daemon/planner/layout/route.h"
+#include "daemon/planner/program/program.h"
 #include "daemon/planner/program/settings.h"
 
 typedef enum sp_memory_kind {

@@ -1,8 +1,8 @@
 /* The RPCs of analysis.proto, and what they share. */
 #pragma once
 
-#include "daemon/planner/chunk/program.h"
 #include "daemon/planner/graph/graph.h"
+#include "daemon/planner/program/program.h"
 #include "daemon/server/service.h"
 #include "shardplan/v1/analysis.pb-c.h"
 

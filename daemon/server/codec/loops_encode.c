@@ -15,7 +15,7 @@ static Shardplan__V1__ChunkPort **encode_ports(sp_arena *arena, const sp_program
     Shardplan__V1__ChunkPort **messages =
         sp_messages_new(arena, &shardplan__v1__chunk_port__descriptor, (size_t)count);
     for (int i = 0; i < count; i++) {
-        const sp_chunk_tensor *tensor = &body->tensors[ports[i].tensor];
+        const sp_local_tensor *tensor = &body->tensors[ports[i].tensor];
         messages[i]->tensor = (uint32_t)tensor->origin;
         messages[i]->redistribution = tensor->copy - 1;
         messages[i]->slot = (uint32_t)ports[i].tensor;
@@ -39,13 +39,13 @@ static int output_dim_of(const sp_rule *rule, int factor)
 }
 
 /* `depth` loops lie around the step. */
-static void encode_rewrites(sp_arena *arena, const sp_chunk_step *step, int depth,
+static void encode_rewrites(sp_arena *arena, const sp_instruction *step, int depth,
                             Shardplan__V1__ChunkStep *message)
 {
     SP_LIST(Shardplan__V1__ChunkRewrite *) rewrites = {0};
     for (int r = 0; r < step->rule->rewrite_count; r++) {
         const sp_rewrite *rewrite = &step->rule->rewrites[r];
-        const sp_chunk_step *sliced = step;
+        const sp_instruction *sliced = step;
         for (int level = depth - 1; level >= 0; level--, sliced = sliced->outside) {
             const int factor = sliced->piece.factor;
             /* A reshape names the whole shape of its result, whatever is sliced. */
@@ -68,7 +68,7 @@ static void encode_rewrites(sp_arena *arena, const sp_chunk_step *step, int dept
 
 static Shardplan__V1__ChunkStep **encode_steps(encoder *e, const sp_program *program, int depth);
 
-static uint32_t add_region(encoder *e, const sp_chunk_step *step, int depth)
+static uint32_t add_region(encoder *e, const sp_instruction *step, int depth)
 {
     const sp_loop *loop = step->loop;
     const int number = e->regions.count;
@@ -90,7 +90,7 @@ static Shardplan__V1__ChunkStep **encode_steps(encoder *e, const sp_program *pro
     Shardplan__V1__ChunkStep **messages = sp_messages_new(
         e->arena, &shardplan__v1__chunk_step__descriptor, (size_t)program->step_count);
     for (int s = 0; s < program->step_count; s++) {
-        const sp_chunk_step *step = &program->steps[s];
+        const sp_instruction *step = &program->steps[s];
         Shardplan__V1__ChunkStep *message = messages[s];
         if (step->loop) {
             message->kind_case = SHARDPLAN__V1__CHUNK_STEP__KIND_REGION;
@@ -125,7 +125,7 @@ Shardplan__V1__Chunking *sp_chunking_encode(sp_arena *arena, const sp_program *p
     return message;
 }
 
-Shardplan__V1__ChunkRegion *sp_region_encode(sp_arena *arena, const sp_chunk_step *loop)
+Shardplan__V1__ChunkRegion *sp_region_encode(sp_arena *arena, const sp_instruction *loop)
 {
     encoder e = {arena};
     add_region(&e, loop, 0);

@@ -37,7 +37,7 @@ static sp_chunking chunk(const subject *s, int64_t budget)
 static void check_order(sp_arena *arena, const sp_program *program, bool *made, int *runs)
 {
     for (int s = 0; s < program->step_count; s++) {
-        const sp_chunk_step *step = &program->steps[s];
+        const sp_instruction *step = &program->steps[s];
         for (int o = 0; o < step->operand_count; o++)
             assert_true(made[step->operands[o]]);
         for (int o = 0; o < step->output_count; o++)

@@ -48,7 +48,7 @@ static const char *regions_text(const traced *t)
 {
     sp_text text = {t->arena};
     for (int r = 0; r < t->trace.loops.count; r++) {
-        const sp_chunk_step *step = &t->trace.loops.items[r];
+        const sp_instruction *step = &t->trace.loops.items[r];
         const sp_program *body = &step->loop->body;
         for (int s = 0; s < body->step_count; s++)
             sp_text_printf(&text, "%s%s",

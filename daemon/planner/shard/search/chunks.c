@@ -2,8 +2,8 @@
 
 #include "base/checked.h"
 #include "daemon/planner/chunk/chunk.h"
-#include "daemon/planner/chunk/memory.h"
 #include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/program/memory.h"
 #include "daemon/planner/shard/search/extract.h"
 #include "daemon/planner/shard/search/local_program.h"
 

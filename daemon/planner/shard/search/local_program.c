@@ -13,11 +13,11 @@ typedef struct localiser {
 } localiser;
 
 /* Every rank must run the same loops, so a dimension that is split unevenly is never cut. */
-static sp_chunk_tensor shard_of(const sp_plan *plan, sp_chunk_tensor whole, const sp_layout *layout)
+static sp_local_tensor shard_of(const sp_plan *plan, sp_local_tensor whole, const sp_layout *layout)
 {
     const sp_extents shape = sp_extents_of(&plan->graph->values[whole.origin].meta->shape);
     const sp_extents local = sp_layout_local_shape(layout, &shape, &plan->mesh);
-    sp_chunk_tensor shard = whole;
+    sp_local_tensor shard = whole;
     for (int d = 0; d < shard.rank; d++) {
         int axes[SP_MAX_AXES];
         int64_t covered = shard.size[d] = local.size[d];
@@ -53,19 +53,19 @@ static int provide(localiser *l, int value, int redistribution)
     const sp_redistribution *edge = &l->plan->redistributions.items[redistribution];
     const int ends[] = {provide(l, value, edge->source), tensor};
     const int *kept = sp_copy(l->arena, ends, 2, sizeof *ends);
-    l->program.steps[l->program.step_count++] = (sp_chunk_step){.origin = edge->consumer,
-                                                                .copy = redistribution + 1,
-                                                                .signature = -2 - edge->conversion,
-                                                                .operand_count = 1,
-                                                                .output_count = 1,
-                                                                .operands = kept,
-                                                                .outputs = kept + 1,
-                                                                .barrier = true};
+    l->program.steps[l->program.step_count++] = (sp_instruction){.origin = edge->consumer,
+                                                                 .copy = redistribution + 1,
+                                                                 .signature = -2 - edge->conversion,
+                                                                 .operand_count = 1,
+                                                                 .output_count = 1,
+                                                                 .operands = kept,
+                                                                 .outputs = kept + 1,
+                                                                 .barrier = true};
     return tensor;
 }
 
 static void split_factors(const sp_plan *plan, const sp_plan_strategy *strategy,
-                          sp_chunk_step *step)
+                          sp_instruction *step)
 {
     for (int s = 0; s < strategy->split_count; s++) {
         const sp_split *split = &strategy->splits[s];
@@ -80,7 +80,7 @@ static void split_factors(const sp_plan *plan, const sp_plan_strategy *strategy,
 }
 
 /* Of the ops with collectives inside, only a loss without class weights runs on chunks. */
-static bool is_plain_class_loss(const sp_chunk_step *step)
+static bool is_plain_class_loss(const sp_instruction *step)
 {
     for (int r = 0; r < step->rule->rewrite_count; r++)
         if (step->rule->rewrites[r].kind == SP_REWRITE_CLASS_LOSS)
@@ -88,7 +88,7 @@ static bool is_plain_class_loss(const sp_chunk_step *step)
     return false;
 }
 
-static void add_node(localiser *l, sp_chunk_step step)
+static void add_node(localiser *l, sp_instruction step)
 {
     const sp_plan_node *planned = &l->plan->nodes[step.origin];
     const sp_plan_strategy *strategy = &l->plan->strategies.items[planned->strategy];
@@ -121,7 +121,7 @@ static sp_memory held_throughout(const localiser *l)
     sp_memory held = {0};
     for (int v = 0; v < graph->value_count; v++) {
         const sp_value *value = &graph->values[v];
-        sp_chunk_tensor stored = l->program.tensors[v];
+        sp_local_tensor stored = l->program.tensors[v];
         if (value->kind == SP_VALUE_PARAMETER)
             stored.dtype = value->stored_dtype;
         if (value->producer < 0)
@@ -148,14 +148,14 @@ bool sp_local_program_of(sp_arena *arena, const sp_cluster *cluster, const sp_pl
                    cluster,
                    plan,
                    {whole.tensor_count + copies, 0,
-                    SP_NEW(arena, sp_chunk_tensor, whole.tensor_count + copies),
-                    SP_NEW(arena, sp_chunk_step, whole.step_count + copies)},
+                    SP_NEW(arena, sp_local_tensor, whole.tensor_count + copies),
+                    SP_NEW(arena, sp_instruction, whole.step_count + copies)},
                    SP_NEW(arena, bool, copies)};
     for (int v = 0; v < whole.tensor_count; v++)
         l.program.tensors[v] = shard_of(plan, whole.tensors[v], produced_layout(plan, v));
     for (int r = 0; r < copies; r++) {
         const sp_redistribution *edge = &plan->redistributions.items[r];
-        sp_chunk_tensor *copy = &l.program.tensors[whole.tensor_count + r];
+        sp_local_tensor *copy = &l.program.tensors[whole.tensor_count + r];
         *copy = shard_of(plan, whole.tensors[edge->value],
                          plan->conversions.items[edge->conversion].to);
         copy->copy = r + 1;

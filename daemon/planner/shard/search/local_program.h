@@ -1,8 +1,8 @@
 /* An inference plan as the chunk search sees it: what the fullest device runs on its shards. */
 #pragma once
 
-#include "daemon/planner/chunk/program.h"
 #include "daemon/planner/program/plan.h"
+#include "daemon/planner/program/program.h"
 
 typedef struct sp_local_program {
     /* A step for each node and each redistribution. Copy r + 1 is redistribution r. */

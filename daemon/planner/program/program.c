@@ -1,8 +1,8 @@
-#include "daemon/planner/chunk/program.h"
+#include "daemon/planner/program/program.h"
 
 #include "base/checked.h"
 
-int64_t sp_chunk_tensor_elements(const sp_chunk_tensor *tensor)
+int64_t sp_tensor_elements(const sp_local_tensor *tensor)
 {
     int64_t elements = 1;
     for (int d = 0; d < tensor->rank; d++)
@@ -10,12 +10,12 @@ int64_t sp_chunk_tensor_elements(const sp_chunk_tensor *tensor)
     return elements;
 }
 
-int64_t sp_tensor_bytes(const sp_chunk_tensor *tensor)
+int64_t sp_tensor_bytes(const sp_local_tensor *tensor)
 {
-    return sp_saturating_mul(sp_chunk_tensor_elements(tensor), sp_dtype_bytes(tensor->dtype));
+    return sp_saturating_mul(sp_tensor_elements(tensor), sp_dtype_bytes(tensor->dtype));
 }
 
-void sp_tensor_make_contiguous(sp_chunk_tensor *tensor)
+void sp_tensor_make_contiguous(sp_local_tensor *tensor)
 {
     int64_t stride = 1;
     for (int d = tensor->rank - 1; d >= 0; d--) {
@@ -24,7 +24,7 @@ void sp_tensor_make_contiguous(sp_chunk_tensor *tensor)
     }
 }
 
-bool sp_tensor_is_contiguous(const sp_chunk_tensor *tensor)
+bool sp_tensor_is_contiguous(const sp_local_tensor *tensor)
 {
     int64_t stride = 1;
     for (int d = tensor->rank - 1; d >= 0; d--) {
@@ -44,7 +44,7 @@ void sp_loop_resize(sp_loop *loop, int64_t chunk_size)
             loop->body.tensors[t].size[cut.dim] = cut.outer * chunk_size * cut.inner;
     }
     for (int s = 0; s < loop->body.step_count; s++) {
-        const sp_chunk_step *step = &loop->body.steps[s];
+        const sp_instruction *step = &loop->body.steps[s];
         step->factor_sizes[step->piece.factor] = step->piece.outer * chunk_size * step->piece.inner;
     }
 }

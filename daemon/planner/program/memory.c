@@ -1,8 +1,8 @@
-#include "daemon/planner/chunk/memory.h"
+#include "daemon/planner/program/memory.h"
 
 #include "base/checked.h"
-#include "daemon/planner/chunk/strides.h"
-#include "daemon/planner/chunk/temporaries.h"
+#include "daemon/planner/program/strides.h"
+#include "daemon/planner/program/temporaries.h"
 
 static double traffic_seconds(const sp_cluster *cluster, double bytes)
 {
@@ -11,7 +11,7 @@ static double traffic_seconds(const sp_cluster *cluster, double bytes)
 
 /* The flops that a causal kernel skips, and one with an explicit mask does not. */
 static double unskipped_seconds(const sp_cluster *cluster, const sp_program *program,
-                                const sp_chunk_step *step)
+                                const sp_instruction *step)
 {
     double flops = step->rule->flops * (1 - step->rule->flop_share);
     for (int f = 0; f < step->rule->factor_count; f++)
@@ -22,11 +22,11 @@ static double unskipped_seconds(const sp_cluster *cluster, const sp_program *pro
 }
 
 /* Of a step that allocates its outputs. Its peak is counted from what was live before it. */
-static sp_step_usage measure_kernel(const sp_cluster *cluster, sp_program *program,
-                                    const sp_chunk_step *step)
+static sp_instruction_usage measure_kernel(const sp_cluster *cluster, sp_program *program,
+                                           const sp_instruction *step)
 {
     sp_strides_of_results(program, step);
-    sp_step_usage usage = {.seconds = cluster->launch_seconds + step->startup_seconds};
+    sp_instruction_usage usage = {.seconds = cluster->launch_seconds + step->startup_seconds};
     for (int o = 0; o < step->output_count; o++)
         usage.made_bytes = sp_saturating_add(usage.made_bytes,
                                              sp_tensor_bytes(&program->tensors[step->outputs[o]]));
@@ -47,23 +47,22 @@ static sp_step_usage measure_kernel(const sp_cluster *cluster, sp_program *progr
 }
 
 /* Sums of 16-bit floats are kept in float32 until the loop ends. */
-static int64_t accumulator_bytes(const sp_chunk_tensor *output)
+static int64_t accumulator_bytes(const sp_local_tensor *output)
 {
     const bool widened =
         sp_dtype_class_of(output->dtype) == SP_FLOATING && sp_dtype_bytes(output->dtype) < 4;
-    return widened ? sp_saturating_mul(sp_chunk_tensor_elements(output), 4)
-                   : sp_tensor_bytes(output);
+    return widened ? sp_saturating_mul(sp_tensor_elements(output), 4) : sp_tensor_bytes(output);
 }
 
 sp_loop_usage sp_loop_measure(sp_arena *arena, const sp_cluster *cluster, const sp_program *program,
-                              const sp_chunk_step *step)
+                              const sp_instruction *step)
 {
     sp_loop *loop = step->loop;
     const double chunks = (double)sp_ceil_div(loop->extent, loop->chunk_size);
     const double full_chunks = (double)loop->extent / (double)loop->chunk_size;
     double copied = 0;
     for (int i = 0; i < step->operand_count; i++) {
-        sp_chunk_tensor *slice = &loop->body.tensors[loop->inputs[i].tensor];
+        sp_local_tensor *slice = &loop->body.tensors[loop->inputs[i].tensor];
         const bool viewed =
             sp_strides_of_slice(&program->tensors[step->operands[i]], loop->inputs[i].cut, slice);
         slice->given_bytes = viewed ? 0 : sp_tensor_bytes(slice);
@@ -71,7 +70,7 @@ sp_loop_usage sp_loop_measure(sp_arena *arena, const sp_cluster *cluster, const 
     }
     sp_loop_usage usage = {0};
     for (int o = 0; o < step->output_count; o++) {
-        const sp_chunk_tensor *output = &program->tensors[step->outputs[o]];
+        const sp_local_tensor *output = &program->tensors[step->outputs[o]];
         const bool reduced = loop->outputs[o].cut.dim < 0;
         const int64_t bytes = reduced ? accumulator_bytes(output) : sp_tensor_bytes(output);
         usage.output_bytes = sp_saturating_add(usage.output_bytes, bytes);
@@ -87,11 +86,11 @@ sp_loop_usage sp_loop_measure(sp_arena *arena, const sp_cluster *cluster, const 
     return usage;
 }
 
-static sp_step_usage measure_loop(sp_arena *arena, const sp_cluster *cluster, sp_program *program,
-                                  const sp_chunk_step *step)
+static sp_instruction_usage measure_loop(sp_arena *arena, const sp_cluster *cluster,
+                                         sp_program *program, const sp_instruction *step)
 {
     const sp_loop_usage loop = sp_loop_measure(arena, cluster, program, step);
-    sp_step_usage usage = measure_kernel(cluster, program, step);
+    sp_instruction_usage usage = measure_kernel(cluster, program, step);
     usage.peak_bytes = loop.peak_bytes;
     usage.seconds = loop.seconds;
     return usage;
@@ -103,13 +102,13 @@ static void follow_storages(sp_arena *arena, const sp_cluster *cluster, sp_progr
 {
     sp_tensor_usage *tensors = usage->tensors;
     for (int s = 0; s < program->step_count; s++) {
-        const sp_chunk_step *step = &program->steps[s];
+        const sp_instruction *step = &program->steps[s];
         for (int o = 0; o < step->operand_count; o++) {
             tensors[step->operands[o]].last_use = s;
             tensors[tensors[step->operands[o]].storage].storage_end = s;
         }
         const bool viewed = sp_strides_of_views(program, step);
-        usage->steps[s] = viewed       ? (sp_step_usage){.seconds = cluster->launch_seconds}
+        usage->steps[s] = viewed       ? (sp_instruction_usage){.seconds = cluster->launch_seconds}
                           : step->loop ? measure_loop(arena, cluster, program, step)
                                        : measure_kernel(cluster, program, step);
         for (int o = 0; o < step->output_count; o++) {
@@ -129,7 +128,7 @@ static void follow_storages(sp_arena *arena, const sp_cluster *cluster, sp_progr
 sp_usage sp_program_measure(sp_arena *arena, const sp_cluster *cluster, sp_program *program)
 {
     sp_usage usage = {SP_NEW(arena, sp_tensor_usage, program->tensor_count),
-                      SP_NEW(arena, sp_step_usage, program->step_count + 1)};
+                      SP_NEW(arena, sp_instruction_usage, program->step_count + 1)};
     int64_t live = 0;
     for (int t = 0; t < program->tensor_count; t++) {
         usage.tensors[t] = (sp_tensor_usage){
@@ -142,7 +141,7 @@ sp_usage sp_program_measure(sp_arena *arena, const sp_cluster *cluster, sp_progr
     for (int t = 0; t < program->tensor_count; t++)
         freed[usage.tensors[t].storage_end] += usage.tensors[t].storage_bytes;
     for (int s = 0; s <= program->step_count; s++) {
-        sp_step_usage *step = &usage.steps[s];
+        sp_instruction_usage *step = &usage.steps[s];
         step->live_bytes = live;
         step->peak_bytes = sp_saturating_add(step->peak_bytes, live);
         if (step->peak_bytes > usage.peak_bytes) {

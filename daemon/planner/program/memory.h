@@ -1,8 +1,8 @@
 /* The memory and time of a program that frees each tensor after its last use. */
 #pragma once
 
-#include "daemon/planner/chunk/program.h"
 #include "daemon/planner/cost/cluster.h"
+#include "daemon/planner/program/program.h"
 
 typedef struct sp_tensor_usage {
     int producer, output; /* the step, or -1, and which of its outputs */
@@ -13,16 +13,16 @@ typedef struct sp_tensor_usage {
     int storage_end;
 } sp_tensor_usage;
 
-typedef struct sp_step_usage {
+typedef struct sp_instruction_usage {
     int64_t live_bytes; /* as it starts */
     int64_t made_bytes; /* of its outputs */
     int64_t peak_bytes; /* those two and its temporaries */
     double seconds;
-} sp_step_usage;
+} sp_instruction_usage;
 
 typedef struct sp_usage {
     sp_tensor_usage *tensors;
-    sp_step_usage *steps; /* with one more, for the end */
+    sp_instruction_usage *steps; /* with one more, for the end */
     int64_t peak_bytes;
     int peak_step;
     /* Only what chunking changes: launches, memory traffic and work that is done twice. */
@@ -39,4 +39,4 @@ typedef struct sp_loop_usage {
 sp_usage sp_program_measure(sp_arena *arena, const sp_cluster *cluster, sp_program *program);
 /* Of a loop over tensors of `program`, whose strides are set. Also prepares its body's inputs. */
 sp_loop_usage sp_loop_measure(sp_arena *arena, const sp_cluster *cluster, const sp_program *program,
-                              const sp_chunk_step *step);
+                              const sp_instruction *step);

@@ -1,7 +1,6 @@
-#include "daemon/planner/chunk/strides.h"
+#include "daemon/planner/program/strides.h"
 
 #include "base/checked.h"
-#include "daemon/planner/chunk/cut.h"
 
 #include <string.h>
 
@@ -11,8 +10,8 @@ typedef struct factor_strides {
     int64_t stride[SP_MAX_FACTORS];
 } factor_strides;
 
-static void locate_factors(const sp_chunk_step *step, const sp_rule_tensor *bound,
-                           const sp_chunk_tensor *tensor, factor_strides *located)
+static void locate_factors(const sp_instruction *step, const sp_rule_tensor *bound,
+                           const sp_local_tensor *tensor, factor_strides *located)
 {
     located->present = 0;
     for (int d = 0; d < bound->rank; d++) {
@@ -42,8 +41,8 @@ static void join(joined *group, int64_t stride, int64_t size)
     group->next_stride = sp_saturating_mul(stride, size);
 }
 
-static bool view_by_factors(const sp_chunk_step *step, const factor_strides *source,
-                            const sp_rule_tensor *bound, sp_chunk_tensor *view)
+static bool view_by_factors(const sp_instruction *step, const factor_strides *source,
+                            const sp_rule_tensor *bound, sp_local_tensor *view)
 {
     sp_factor_set used = 0;
     bool possible = true;
@@ -66,21 +65,21 @@ static bool view_by_factors(const sp_chunk_step *step, const factor_strides *sou
     return possible;
 }
 
-bool sp_strides_of_views(sp_program *program, const sp_chunk_step *step)
+bool sp_strides_of_views(sp_program *program, const sp_instruction *step)
 {
     const sp_rule *rule = step->rule;
     if (!rule || rule->alias == SP_ALIAS_NONE || step->operand_count == 0)
         return false;
-    const sp_chunk_tensor *operand = &program->tensors[step->operands[0]];
+    const sp_local_tensor *operand = &program->tensors[step->operands[0]];
     const bool contiguous = sp_tensor_is_contiguous(operand);
     if (rule->result_order == SP_ORDER_CONTIGUOUS && !contiguous)
         return false;
     factor_strides source;
     locate_factors(step, &rule->operands[0], operand, &source);
     for (int o = 0; o < step->output_count; o++) {
-        sp_chunk_tensor *view = &program->tensors[step->outputs[o]];
+        sp_local_tensor *view = &program->tensors[step->outputs[o]];
         const bool reshaped = rule->alias != SP_ALIAS_STRIDED &&
-                              sp_chunk_tensor_elements(view) == sp_chunk_tensor_elements(operand) &&
+                              sp_tensor_elements(view) == sp_tensor_elements(operand) &&
                               (view->rank != operand->rank || rule->alias == SP_ALIAS_IF_DENSE);
         if (reshaped && contiguous)
             sp_tensor_make_contiguous(view);
@@ -95,7 +94,7 @@ bool sp_strides_of_views(sp_program *program, const sp_chunk_step *step)
 }
 
 /* Dense strides, with the dimensions of higher `weight` outside. */
-static void lay_out_by(sp_chunk_tensor *tensor, const int64_t *weight)
+static void lay_out_by(sp_local_tensor *tensor, const int64_t *weight)
 {
     int order[SP_MAX_RANK] = {0};
     for (int d = 0; d < tensor->rank; d++) {
@@ -111,17 +110,17 @@ static void lay_out_by(sp_chunk_tensor *tensor, const int64_t *weight)
     }
 }
 
-static bool has_same_shape(const sp_chunk_tensor *a, const sp_chunk_tensor *b)
+static bool has_same_shape(const sp_local_tensor *a, const sp_local_tensor *b)
 {
     return a->rank == b->rank && !memcmp(a->size, b->size, (size_t)a->rank * sizeof *a->size);
 }
 
 /* The first operand that has the result's shape without being broadcast. */
-static const sp_chunk_tensor *leading_operand(const sp_program *program, const sp_chunk_step *step,
-                                              const sp_chunk_tensor *result)
+static const sp_local_tensor *leading_operand(const sp_program *program, const sp_instruction *step,
+                                              const sp_local_tensor *result)
 {
     for (int o = 0; o < step->operand_count; o++) {
-        const sp_chunk_tensor *operand = &program->tensors[step->operands[o]];
+        const sp_local_tensor *operand = &program->tensors[step->operands[o]];
         bool full = has_same_shape(operand, result);
         for (int d = 0; full && d < operand->rank; d++)
             full = operand->size[d] == 1 || operand->stride[d] != 0;
@@ -145,7 +144,7 @@ typedef struct product {
     sp_factor_set batch, contracted;
 } product;
 
-static bool as_product(const sp_chunk_step *step, product *found)
+static bool as_product(const sp_instruction *step, product *found)
 {
     const sp_rule *rule = step->rule;
     if (!rule || rule->flops <= 0)
@@ -167,8 +166,8 @@ static bool as_product(const sp_chunk_step *step, product *found)
     return true;
 }
 
-static void lay_out_product(const sp_chunk_step *step, const product *matmul,
-                            sp_chunk_tensor *result)
+static void lay_out_product(const sp_instruction *step, const product *matmul,
+                            sp_local_tensor *result)
 {
     const sp_factor_set left = factors_of(&step->rule->operands[matmul->left]);
     int64_t weight[SP_MAX_RANK];
@@ -189,7 +188,7 @@ static bool computes_over_a_factor(const sp_rule *rule)
 }
 
 /* Pointwise kernels do, and fused attention and convolutions; a reshape that copies does not. */
-static bool keeps_operand_order(const sp_chunk_step *step)
+static bool keeps_operand_order(const sp_instruction *step)
 {
     const sp_rule *rule = step->rule;
     product matmul;
@@ -198,12 +197,12 @@ static bool keeps_operand_order(const sp_chunk_step *step)
     return rule->flops > 0 ? !as_product(step, &matmul) : !computes_over_a_factor(rule);
 }
 
-void sp_strides_of_results(sp_program *program, const sp_chunk_step *step)
+void sp_strides_of_results(sp_program *program, const sp_instruction *step)
 {
     const sp_result_order order = step->rule ? step->rule->result_order : SP_ORDER_CONTIGUOUS;
     for (int o = 0; o < step->output_count; o++) {
-        sp_chunk_tensor *result = &program->tensors[step->outputs[o]];
-        const sp_chunk_tensor *leading =
+        sp_local_tensor *result = &program->tensors[step->outputs[o]];
+        const sp_local_tensor *leading =
             keeps_operand_order(step) ? leading_operand(program, step, result) : NULL;
         product matmul;
         if (leading && !sp_tensor_is_contiguous(leading))
@@ -217,8 +216,8 @@ void sp_strides_of_results(sp_program *program, const sp_chunk_step *step)
 
 /* BLAS reads an operand in place if its batch, kept and contracted dimensions each join into one,
  * and one of the last two is dense. */
-static bool blas_reads_in_place(const sp_chunk_step *step, const product *matmul, int operand,
-                                const sp_chunk_tensor *tensor)
+static bool blas_reads_in_place(const sp_instruction *step, const product *matmul, int operand,
+                                const sp_local_tensor *tensor)
 {
     const sp_rule_tensor *bound = &step->rule->operands[operand];
     joined batch = {0}, kept = {0}, contracted = {0};
@@ -236,7 +235,7 @@ static bool blas_reads_in_place(const sp_chunk_step *step, const product *matmul
 }
 
 /* Kernels that work along rows, as softmax and the norms do, want them dense. */
-static bool works_along_rows(const sp_program *program, const sp_chunk_step *step)
+static bool works_along_rows(const sp_program *program, const sp_instruction *step)
 {
     const sp_rule *rule = step->rule;
     return rule->alias == SP_ALIAS_NONE && rule->flops <= 0 && step->operand_count > 0 &&
@@ -245,14 +244,14 @@ static bool works_along_rows(const sp_program *program, const sp_chunk_step *ste
                           &program->tensors[step->outputs[0]]);
 }
 
-int64_t sp_operand_copy_bytes(const sp_program *program, const sp_chunk_step *step)
+int64_t sp_operand_copy_bytes(const sp_program *program, const sp_instruction *step)
 {
     product matmul;
     int64_t bytes = 0;
     if (as_product(step, &matmul)) {
         const int operands[] = {matmul.left, matmul.right};
         for (int i = 0; i < 2; i++) {
-            const sp_chunk_tensor *tensor = &program->tensors[step->operands[operands[i]]];
+            const sp_local_tensor *tensor = &program->tensors[step->operands[operands[i]]];
             if (!blas_reads_in_place(step, &matmul, operands[i], tensor))
                 bytes = sp_saturating_add(bytes, sp_tensor_bytes(tensor));
         }
@@ -263,7 +262,7 @@ int64_t sp_operand_copy_bytes(const sp_program *program, const sp_chunk_step *st
     return bytes;
 }
 
-bool sp_strides_of_slice(const sp_chunk_tensor *whole, sp_dim_cut cut, sp_chunk_tensor *slice)
+bool sp_strides_of_slice(const sp_local_tensor *whole, sp_dim_cut cut, sp_local_tensor *slice)
 {
     memcpy(slice->stride, whole->stride, sizeof slice->stride);
     if (cut.dim < 0 || cut.outer == 1 || slice->size[cut.dim] == whole->size[cut.dim])

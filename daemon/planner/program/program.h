@@ -16,7 +16,7 @@ typedef struct sp_factor_piece {
     int64_t outer, inner;
 } sp_factor_piece;
 
-typedef struct sp_chunk_tensor {
+typedef struct sp_local_tensor {
     int origin; /* the caller's number for it */
     int copy;   /* which of the caller's copies of it, from 1; 0 for the tensor itself */
     sp_dtype dtype;
@@ -29,11 +29,11 @@ typedef struct sp_chunk_tensor {
     int64_t stride[SP_MAX_RANK];
     /* What a tensor that no step makes adds to memory until its last use. */
     int64_t given_bytes;
-} sp_chunk_tensor;
+} sp_local_tensor;
 
 typedef struct sp_loop sp_loop;
 
-typedef struct sp_chunk_step {
+typedef struct sp_instruction {
     int origin;    /* the caller's node */
     int copy;      /* not 0: it is no node, but makes this copy of a tensor for node `origin` */
     int signature; /* equal for steps that are alike */
@@ -49,13 +49,13 @@ typedef struct sp_chunk_step {
     sp_loop *loop;
     /* In a loop's body: what the loop slices, and the step as it is outside the loop. */
     sp_factor_piece piece;
-    const struct sp_chunk_step *outside;
-} sp_chunk_step;
+    const struct sp_instruction *outside;
+} sp_instruction;
 
 typedef struct sp_program {
     int tensor_count, step_count;
-    sp_chunk_tensor *tensors;
-    sp_chunk_step *steps;
+    sp_local_tensor *tensors;
+    sp_instruction *steps;
     /* Results are copied away as they are made, and so need not be held to the end. */
     bool is_body;
 } sp_program;
@@ -76,11 +76,11 @@ struct sp_loop {
     const sp_dim_cut *cuts;
 };
 
-int64_t sp_chunk_tensor_elements(const sp_chunk_tensor *tensor);
-int64_t sp_tensor_bytes(const sp_chunk_tensor *tensor);
+int64_t sp_tensor_elements(const sp_local_tensor *tensor);
+int64_t sp_tensor_bytes(const sp_local_tensor *tensor);
 /* Sets the strides of a fresh, row-major tensor. */
-void sp_tensor_make_contiguous(sp_chunk_tensor *tensor);
-bool sp_tensor_is_contiguous(const sp_chunk_tensor *tensor);
+void sp_tensor_make_contiguous(sp_local_tensor *tensor);
+bool sp_tensor_is_contiguous(const sp_local_tensor *tensor);
 
 /* Gives the body the sizes of one chunk. It must hold no loop yet. */
 void sp_loop_resize(sp_loop *loop, int64_t chunk_size);
