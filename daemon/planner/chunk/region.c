@@ -125,9 +125,9 @@ static bool is_trailing_view(const sp_region *region, int s)
         if (tensors[step->outputs[o]].storage != tensors[step->operands[0]].storage)
             return false;
         elements = sp_saturating_add(
-            elements, sp_tensor_elements(&region->program->tensors[step->outputs[o]]));
+            elements, sp_local_elements(&region->program->tensors[step->outputs[o]]));
     }
-    return elements >= sp_tensor_elements(&region->program->tensors[step->operands[0]]);
+    return elements >= sp_local_elements(&region->program->tensors[step->operands[0]]);
 }
 
 /* Places what the loop depends on. Whatever it does not depend on waits until after it. */

@@ -51,7 +51,7 @@ static int64_t accumulator_bytes(const sp_local_tensor *output)
 {
     const bool widened =
         sp_dtype_class_of(output->dtype) == SP_FLOATING && sp_dtype_bytes(output->dtype) < 4;
-    return widened ? sp_saturating_mul(sp_tensor_elements(output), 4) : sp_tensor_bytes(output);
+    return widened ? sp_saturating_mul(sp_local_elements(output), 4) : sp_tensor_bytes(output);
 }
 
 sp_loop_usage sp_loop_measure(sp_arena *arena, const sp_cluster *cluster, const sp_program *program,

@@ -2,7 +2,7 @@
 
 #include "base/checked.h"
 
-int64_t sp_tensor_elements(const sp_local_tensor *tensor)
+int64_t sp_local_elements(const sp_local_tensor *tensor)
 {
     int64_t elements = 1;
     for (int d = 0; d < tensor->rank; d++)
@@ -12,7 +12,7 @@ int64_t sp_tensor_elements(const sp_local_tensor *tensor)
 
 int64_t sp_tensor_bytes(const sp_local_tensor *tensor)
 {
-    return sp_saturating_mul(sp_tensor_elements(tensor), sp_dtype_bytes(tensor->dtype));
+    return sp_saturating_mul(sp_local_elements(tensor), sp_dtype_bytes(tensor->dtype));
 }
 
 void sp_tensor_make_contiguous(sp_local_tensor *tensor)

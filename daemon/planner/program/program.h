@@ -76,7 +76,7 @@ struct sp_loop {
     const sp_dim_cut *cuts;
 };
 
-int64_t sp_tensor_elements(const sp_local_tensor *tensor);
+int64_t sp_local_elements(const sp_local_tensor *tensor);
 int64_t sp_tensor_bytes(const sp_local_tensor *tensor);
 /* Sets the strides of a fresh, row-major tensor. */
 void sp_tensor_make_contiguous(sp_local_tensor *tensor);

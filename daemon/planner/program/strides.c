@@ -79,7 +79,7 @@ bool sp_strides_of_views(sp_program *program, const sp_instruction *step)
     for (int o = 0; o < step->output_count; o++) {
         sp_local_tensor *view = &program->tensors[step->outputs[o]];
         const bool reshaped = rule->alias != SP_ALIAS_STRIDED &&
-                              sp_tensor_elements(view) == sp_tensor_elements(operand) &&
+                              sp_local_elements(view) == sp_local_elements(operand) &&
                               (view->rank != operand->rank || rule->alias == SP_ALIAS_IF_DENSE);
         if (reshaped && contiguous)
             sp_tensor_make_contiguous(view);

@@ -45,7 +45,7 @@ static int64_t kernel_scratch_bytes(const sp_instruction *step)
 
 static int64_t bytes_as(const sp_local_tensor *tensor, sp_dtype dtype)
 {
-    return sp_saturating_mul(sp_tensor_elements(tensor), sp_dtype_bytes(dtype));
+    return sp_saturating_mul(sp_local_elements(tensor), sp_dtype_bytes(dtype));
 }
 
 /* Operands are promoted to the result's dtype first. Booleans are taken for masks, which are not.
@@ -56,7 +56,7 @@ static int64_t pointwise_bytes(const sp_program *program, const sp_instruction *
     /* Dropout's mask, as booleans and promoted. */
     if (has_rewrite(step->rule, SP_REWRITE_RANDOM, ~(sp_factor_set)0) &&
         !step->rule->operands[0].no_gradient)
-        return sp_tensor_bytes(result) + sp_tensor_elements(result);
+        return sp_tensor_bytes(result) + sp_local_elements(result);
     int64_t bytes = 0;
     int read = 0;
     for (int o = 0; o < step->operand_count; o++) {
