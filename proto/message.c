@@ -1,5 +1,7 @@
 #include "proto/message.h"
 
+#include <string.h>
+
 #include "base/utf8.h"
 #include "proto/wire.h"
 
@@ -101,4 +103,13 @@ sp_bytes sp_message_field_header(sp_arena *arena, uint32_t number, size_t length
     uint8_t *header = sp_alloc(arena, 2, LONGEST_VARINT);
     const size_t tag_length = write_varint(header, SP_BYTES_TAG((uint64_t)number));
     return (sp_bytes){header, tag_length + write_varint(header + tag_length, length)};
+}
+
+bool sp_messages_equal(sp_arena *arena, const void *a, const void *b)
+{
+    if (!a || !b)
+        return a == b;
+    const sp_bytes first = sp_message_pack(arena, a), second = sp_message_pack(arena, b);
+    return first.length == second.length &&
+           (!first.length || memcmp(first.data, second.data, first.length) == 0);
 }

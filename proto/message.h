@@ -24,3 +24,6 @@ void *sp_message_unpack(sp_arena *arena, const ProtobufCMessageDescriptor *type,
 /* What goes before `length` packed bytes to make them field `number` of an outer message. Packed
  * messages of one type merge when concatenated, so stored bytes can be sent without unpacking. */
 sp_bytes sp_message_field_header(sp_arena *arena, uint32_t number, size_t length);
+
+/* Two of one type, or NULL. */
+bool sp_messages_equal(sp_arena *arena, const void *a, const void *b);

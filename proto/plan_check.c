@@ -1,6 +1,8 @@
 #include "proto/plan_check.h"
 
-enum { NEWEST_FORMAT = 1, MOST_AXES = 4 };
+#include <math.h>
+
+enum { MOST_AXES = 4 };
 
 typedef Shardplan__V1__Plan plan_message;
 
@@ -41,15 +43,34 @@ static bool nodes_are_sound(const plan_message *plan)
     return true;
 }
 
+static bool is_duration(double seconds)
+{
+    return isfinite(seconds) && seconds >= 0;
+}
+
 static bool steps_are_sound(const plan_message *plan, Shardplan__V1__Step *const *steps,
                             size_t count)
 {
     for (size_t s = 0; s < count; s++)
         if (steps[s]->kind < SHARDPLAN__V1__STEP__KIND__SLICE ||
             steps[s]->kind > SHARDPLAN__V1__STEP__KIND__MAKE_PARTIAL || steps[s]->bytes < 0 ||
+            !is_duration(steps[s]->seconds) || !steps[s]->n_axes ||
             !all_below(steps[s]->axes, steps[s]->n_axes, plan->n_mesh))
             return false;
     return true;
+}
+
+static bool strategies_are_sound(const plan_message *plan)
+{
+    bool sound = true;
+    for (size_t s = 0; s < plan->n_strategies; s++) {
+        const Shardplan__V1__Strategy *strategy = plan->strategies[s];
+        sound &=
+            is_duration(strategy->forward_seconds) && is_duration(strategy->backward_seconds) &&
+            steps_are_sound(plan, strategy->exchanges, strategy->n_exchanges) &&
+            steps_are_sound(plan, strategy->backward_exchanges, strategy->n_backward_exchanges);
+    }
+    return sound;
 }
 
 static bool redistributions_are_sound(const plan_message *plan)
@@ -106,6 +127,10 @@ static const char *unsound_part(const plan_message *plan)
         return "tensors";
     if (!nodes_are_sound(plan))
         return "nodes";
+    if (!strategies_are_sound(plan))
+        return "strategies";
+    if (plan->format_version > 1 && !plan->program)
+        return "program";
     if (!redistributions_are_sound(plan))
         return "redistributions";
     if (!boundary_is_sound(plan))
@@ -117,11 +142,11 @@ bool sp_plan_check_indices(const plan_message *plan, sp_error *error)
 {
     if (!plan || !plan->format_version)
         return sp_fail(error, SP_INVALID, "it holds no plan; write one with `shardplan plan -o`");
-    if (plan->format_version > NEWEST_FORMAT)
+    if (plan->format_version > SP_NEWEST_PLAN_FORMAT)
         return sp_fail(
             error, SP_INVALID,
             "the plan has format version %u, and this program reads %d; upgrade shardplan",
-            plan->format_version, NEWEST_FORMAT);
+            plan->format_version, SP_NEWEST_PLAN_FORMAT);
     const char *part = unsound_part(plan);
     return !part || sp_fail(error, SP_INVALID, "the plan is damaged in its %s; plan again", part);
 }

@@ -23,6 +23,7 @@ static const sp_option plan_options[] = {
     {"no-cache", NULL, "neither read nor write the cache"},
     {"output", "FILE", "save the plan", 'o'},
     {"html", "FILE", "write the plan as a web page"},
+    {"trace", "FILE", "write the simulated step, for Perfetto"},
     {0},
 };
 

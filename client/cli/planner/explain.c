@@ -49,6 +49,17 @@ static double extra_seconds(const Shardplan__V1__Alternative *alternative)
     return alternative->extra_compute_seconds + alternative->extra_traffic_seconds;
 }
 
+/* The pin on one of the node's outputs, or NULL. */
+static const char *pin_on(const sp_plan_message *plan, const Shardplan__V1__PlanNode *node)
+{
+    for (size_t p = 0; p < plan->names->n_pins; p++)
+        for (size_t t = 0; t < plan->names->pins[p]->n_tensors; t++)
+            for (size_t i = 0; i < node->n_outputs; i++)
+                if (plan->names->pins[p]->tensors[t] == node->outputs[i])
+                    return plan->names->pins[p]->pin;
+    return NULL;
+}
+
 static const char *reason_for(sp_arena *arena, const sp_plan_message *plan, size_t n)
 {
     const Shardplan__V1__PlanNode *node = plan->nodes[n];
@@ -57,6 +68,8 @@ static const char *reason_for(sp_arena *arena, const sp_plan_message *plan, size
     sp_opaque_part part;
     if (sp_opaque_part_of(plan, n, &part))
         return sp_format(arena, "It runs eagerly: %s.", part.reason);
+    if (pin_on(plan, node))
+        return sp_format(arena, "The pin '%s' fixes the layout of its result.", pin_on(plan, node));
     if (!node->n_alternatives)
         return "No other strategy goes with its neighbours'.";
     const Shardplan__V1__Alternative *next = plan->alternatives[node->alternatives[0]];
@@ -68,8 +81,15 @@ static const char *reason_for(sp_arena *arena, const sp_plan_message *plan, size
                                                                                    : "in compute");
     if (extra_seconds(next) == 0)
         return "No other strategy is faster beside its neighbours.";
+    if (plan->names->n_pins || *plan->options->baseline || plan->options->random_seed)
+        return sp_format(
+            arena, "A faster strategy exists, but not under %s or within the memory limit.",
+            plan->names->n_pins ? sp_format(arena, "the pins ('%s'%s)", plan->names->pins[0]->pin,
+                                            plan->names->n_pins > 1 ? ", ..." : "")
+            : plan->options->random_seed ? "this random seed"
+                                         : "this baseline");
     return next->extra_bytes > 0 ? "A faster strategy exists, but it takes more memory."
-                                 : "A faster strategy exists; a pin or the memory limit rules it "
+                                 : "A faster strategy exists; the memory limit rules it "
                                    "out, or the gain lies within the search's gap.";
 }
 

@@ -66,6 +66,8 @@ static bool read_request(sp_cli *cli, Shardplan__V1__PlanRequest *request, sp_er
     int64_t devices = 0;
     request->options = sp_message_new(sp_cli_arena(cli), &shardplan__v1__plan_options__descriptor);
     request->no_cache = sp_cli_has(cli, "no-cache");
+    request->trace = sp_cli_has(cli, "trace");
+    request->max_format_version = SP_NEWEST_PLAN_FORMAT;
     const bool done = sp_cli_mesh(cli, "mesh", &request->mesh, &request->n_mesh, error) &&
                       sp_cli_int(cli, "devices", 1, INT32_MAX, &devices, error) &&
                       sp_cli_seconds(cli, "time-limit", &request->time_limit_seconds, error) &&
@@ -118,6 +120,13 @@ static bool write_files(sp_cli *cli, const sp_plan_response *response, sp_error 
     if (sp_cli_has(cli, "output") &&
         !sp_plan_file_write(arena, sp_cli_value(cli, "output"), response, error))
         return false;
+    if (sp_cli_has(cli, "trace") && !*response->trace)
+        return sp_fail(error, SP_UNSUPPORTED,
+                       "--trace: this daemon writes none; upgrade shardpland");
+    if (sp_cli_has(cli, "trace") &&
+        !sp_file_write(sp_cli_value(cli, "trace"),
+                       (sp_bytes){response->trace, strlen(response->trace)}, error))
+        return false;
     if (!sp_cli_has(cli, "html"))
         return true;
     const char *graph = sp_cli_argument(cli, 0), *slash = strrchr(graph, '/');
@@ -133,9 +142,11 @@ static bool goes_to_stdout(const sp_cli *cli, const char *option)
 bool sp_run_plan(sp_cli *cli, sp_error *error)
 {
     Shardplan__V1__PlanRequest request = SHARDPLAN__V1__PLAN_REQUEST__INIT;
-    const int printed_files = goes_to_stdout(cli, "output") + goes_to_stdout(cli, "html");
+    const int printed_files =
+        goes_to_stdout(cli, "output") + goes_to_stdout(cli, "html") + goes_to_stdout(cli, "trace");
     if (printed_files + sp_cli_has(cli, "json") > 1)
-        return sp_cli_misused(cli, error, "only one of --json, -o and --html can go to stdout");
+        return sp_cli_misused(cli, error,
+                              "only one of --json, -o, --html and --trace can go to stdout");
     if (!read_request(cli, &request, error))
         return false;
     const sp_plan_response *response = ask(cli, &request, error);

@@ -100,6 +100,7 @@ static bool read_plan(sp_cli *cli, sp_bytes text, sp_plan_message **plan, sp_err
             return false;
     } else if (s.key) {
         Shardplan__V1__GetPlanRequest request = SHARDPLAN__V1__GET_PLAN_REQUEST__INIT;
+        request.max_format_version = SP_NEWEST_PLAN_FORMAT;
         request.key = s.key;
         const sp_plan_response *cached =
             sp_cli_call(cli, "/shardplan.v1.Planner/GetPlan", &request,

@@ -55,10 +55,10 @@ static void write_head(page *p, const char *title)
                    escaped(p, sp_plan_setting_text(p->arena, plan)));
     sp_text_printf(&p->html,
                    "<div class=cards><div><b>%s</b>predicted step</div>"
-                   "<div><b>%.2f%%</b>above the lower bound</div>"
+                   "<div><b>%.2f%%</b>search gap</div>"
                    "<div><b>%s</b>peak memory, of %s</div><div><b>%s</b>exposed traffic</div>"
                    "<div><b>%zu</b>recomputed blocks</div></div>\n",
-                   sp_seconds_text(p->arena, plan->step_seconds), sp_plan_gap(plan),
+                   sp_seconds_text(p->arena, plan->step_seconds), 100 * sp_plan_gap(plan),
                    sp_bytes_text(p->arena, plan->peak_bytes),
                    sp_bytes_text(p->arena, plan->options->memory_bytes),
                    sp_seconds_text(p->arena, plan->exposed_traffic_seconds),

@@ -103,7 +103,7 @@ static void print_times(sp_cli *cli, const sp_plan_message *plan)
                            sp_seconds_text(arena, plan->compute_seconds),
                            sp_seconds_text(arena, plan->exposed_traffic_seconds)));
     add_time_row(arena, table, "lower bound", plan->lower_bound_seconds, -1,
-                 sp_format(arena, "gap %.2f%%", sp_plan_gap(plan)));
+                 sp_format(arena, "search gap %.2f%%", 100 * sp_plan_gap(plan)));
     for (size_t b = 0; b < plan->n_baselines; b++) {
         const Shardplan__V1__Baseline *baseline = plan->baselines[b];
         add_time_row(arena, table, baseline->name, baseline->step_seconds, baseline->peak_bytes,

@@ -147,11 +147,12 @@ const char *sp_plan_setting_text(sp_arena *arena, const sp_plan_message *plan)
                      options->inference ? "" : options->optimizer);
 }
 
+/* Before the simulator, the solver's objective was the step time itself. */
 double sp_plan_gap(const sp_plan_message *plan)
 {
-    return plan->lower_bound_seconds > 0
-               ? 100 * (plan->step_seconds / plan->lower_bound_seconds - 1)
-               : 0;
+    if (plan->search_seconds > 0 || !(plan->step_seconds > 0))
+        return plan->search_gap;
+    return 1 - plan->lower_bound_seconds / plan->step_seconds;
 }
 
 static const char *use_text(sp_arena *arena, const sp_plan_message *plan,

@@ -41,7 +41,7 @@ const char *sp_guard_in_callers_names(sp_arena *arena, const sp_plan_message *pl
                                       const char *guard);
 /* "mesh 2x4 of h100, training with adamw" */
 const char *sp_plan_setting_text(sp_arena *arena, const sp_plan_message *plan);
-/* How far above the lower bound the step time is, in per cent. */
+/* The solver's, as a share. */
 double sp_plan_gap(const sp_plan_message *plan);
 
 /* Parameters with one pattern that are treated alike. */

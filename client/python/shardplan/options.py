@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     opaque: Opaque
     time_limit: float
     no_cache: bool
+    trace: str | os.PathLike[str]
     server: str
 
 
@@ -78,9 +79,9 @@ def _set_option(request: planner_pb2.PlanRequest, name: str, value: object) -> N
             request.time_limit_seconds = value
         case "no_cache", bool():
             request.no_cache = value
-        case ("server", str()) | ("opaque", _):
+        case ("server", str()) | ("trace", str() | os.PathLike()) | ("opaque", _):
             pass
-        case "cluster" | "rules" | "time_limit" | "no_cache" | "server", _:
+        case "cluster" | "rules" | "time_limit" | "no_cache" | "server" | "trace", _:
             raise TypeError("wrong type")
         case _, torch.dtype():
             setattr(request.options, name, str(value).removeprefix("torch."))

@@ -61,7 +61,9 @@ def plan(
     request = plan_request(mesh_sizes(mesh), memory, pins, options)
     if isinstance(model, ExportedProgram):
         request.graph.CopyFrom(graph_message(model))
-        return request_plan(request, options.get("server"), export_digest(request.graph))
+        return request_plan(
+            request, options.get("server"), export_digest(request.graph), options.get("trace")
+        )
     if not isinstance(model, nn.Module):
         raise InputError(f"expected an nn.Module or an ExportedProgram, not {type(model).__name__}")
     args, kwargs = as_arguments(args), kwargs or {}
@@ -143,6 +145,7 @@ class Planner:
         self.mesh, self.request, self.server, self.subject = mesh, request, server, subject
         # The first plan settles how tensors are stored.
         self.is_first = True
+        self.trace: str | os.PathLike[str] | None = None
 
     def capture(self, example: Example, opacity: Opacity) -> Capture:
         """What is opaque on one rank, as for a hook that only it has, is so on all."""
@@ -257,7 +260,9 @@ class Planner:
 
         def ask_daemon() -> Plan:
             request.graph.CopyFrom(made.graph(shapes, ranks))
-            answer = request_plan(request, self.server, "/".join(made.digests))
+            answer = request_plan(
+                request, self.server, "/".join(made.digests), self.trace if self.is_first else None
+            )
             if any(s.op == OPAQUE_OP and s.fallback for s in answer.message.strategies):
                 raise ShardplanError(
                     "the model has parts that run eagerly, and this daemon is too old to plan "

@@ -11,11 +11,11 @@ from typing import Any
 from google.protobuf import json_format
 
 from shardplan import daemon
-from shardplan.errors import InputError
+from shardplan.errors import InputError, ShardplanError
 from shardplan.summary import summarize
 from shardplan.v1 import graph_pb2, plan_pb2, planner_pb2
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 class Plan:
@@ -85,10 +85,25 @@ class Plan:
         )
 
 
-def request_plan(request: planner_pb2.PlanRequest, server: str | None, digest: str) -> Plan:
+def request_plan(
+    request: planner_pb2.PlanRequest,
+    server: str | None,
+    digest: str,
+    trace: str | os.PathLike[str] | None,
+) -> Plan:
     """`digest` says what the graph was made from: `export_digest`, or a capture's two digests with
     a slash between them."""
-    return Plan(daemon.call("Planner/MakePlan", request, planner_pb2.PlanResponse, server), digest)
+    request.max_format_version, request.trace = _FORMAT_VERSION, trace is not None
+    response = daemon.call("Planner/MakePlan", request, planner_pb2.PlanResponse, server)
+    if trace is not None:
+        if not response.trace:
+            raise ShardplanError("option trace: this daemon writes none; upgrade shardpland")
+        try:
+            Path(trace).write_text(response.trace, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write the trace: {error}") from None
+        response.ClearField("trace")
+    return Plan(response, digest)
 
 
 def export_digest(graph: graph_pb2.Graph) -> str:

@@ -19,6 +19,7 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
         "mesh": list(plan.mesh),
         "step_seconds": plan.step_seconds,
         "lower_bound_seconds": plan.lower_bound_seconds,
+        "search_gap": _search_gap(plan),
         "peak_bytes": plan.peak_bytes,
         "flops": int(plan.flops),
         "tensors": {name: _tensor(kind) for name, _, kind in named_tensors(plan)},
@@ -112,3 +113,10 @@ def _steps(steps: Sequence[plan_pb2.Step]) -> list[dict[str, Any]]:
         }
         for step in steps
     ]
+
+
+def _search_gap(plan: plan_pb2.Plan) -> float:
+    """Before the simulator, the solver's objective was the step time itself."""
+    if plan.search_seconds > 0 or not plan.step_seconds > 0:
+        return plan.search_gap
+    return 1 - plan.lower_bound_seconds / plan.step_seconds

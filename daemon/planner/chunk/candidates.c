@@ -3,7 +3,7 @@
 #include "base/checked.h"
 #include "base/intern.h"
 #include "base/random.h"
-#include "daemon/planner/chunk/cut.h"
+#include "daemon/planner/program/cut.h"
 
 #include <stdlib.h>
 

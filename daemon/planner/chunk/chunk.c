@@ -1,13 +1,22 @@
 #include "daemon/planner/chunk/chunk.h"
 
 #include "base/checked.h"
-#include "daemon/planner/chunk/cut.h"
 #include "daemon/planner/chunk/search.h"
+#include "daemon/planner/program/cut.h"
 
 #include <math.h>
 
 /* The smallest peak is sought to within this ratio. */
 static const double peak_precision = 1.03;
+
+bool sp_chunkable_program(sp_arena *arena, const sp_graph *graph, sp_program *program,
+                          sp_error *error)
+{
+    *program = sp_program_of_graph(arena, graph);
+    return sp_program_is_countable(program) ||
+           sp_fail(error, SP_TOO_LARGE,
+                   "the graph's tensors have more than 256 PiB between them; use smaller sizes");
+}
 
 static sp_chunking measure(sp_arena *arena, const sp_cluster *cluster, sp_program original,
                            sp_program chunked)

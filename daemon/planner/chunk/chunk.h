@@ -22,11 +22,9 @@ typedef struct sp_chunk_pin {
     int64_t chunk_size;
 } sp_chunk_pin;
 
-/* A step for each node and a tensor for each value, under the same numbers. */
-bool sp_program_of_graph(sp_arena *arena, const sp_graph *graph, sp_program *program,
-                         sp_error *error);
-/* The roofline time of the graph's forward pass. */
-double sp_forward_seconds(const sp_cluster *cluster, const sp_graph *graph);
+/* The graph's program, unless its tensors are too large to count. */
+bool sp_chunkable_program(sp_arena *arena, const sp_graph *graph, sp_program *program,
+                          sp_error *error);
 
 /* The fastest loops found that keep to the budget. False if it finds none. */
 bool sp_chunk_within(sp_arena *arena, const sp_cluster *cluster, const sp_stop *stop,

@@ -2,7 +2,7 @@
 
 #include "base/checked.h"
 #include "base/intern.h"
-#include "daemon/planner/chunk/cut.h"
+#include "daemon/planner/program/cut.h"
 
 sp_region sp_region_create(sp_arena *arena, const sp_program *program, const sp_usage *usage)
 {

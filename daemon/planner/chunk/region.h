@@ -2,7 +2,7 @@
  * over it. The others move before or after that loop. */
 #pragma once
 
-#include "daemon/planner/chunk/cut.h"
+#include "daemon/planner/program/cut.h"
 #include "daemon/planner/program/memory.h"
 
 typedef enum sp_region_place { SP_UNPLACED, SP_BEFORE, SP_INSIDE, SP_AFTER } sp_region_place;

@@ -5,7 +5,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/chunk/candidates.h"
-#include "daemon/planner/chunk/cut.h"
+#include "daemon/planner/program/cut.h"
 
 enum { MAX_ROUNDS = 8 };
 

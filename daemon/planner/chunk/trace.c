@@ -1,7 +1,7 @@
 #include "daemon/planner/chunk/trace.h"
 
-#include "daemon/planner/chunk/cut.h"
 #include "daemon/planner/chunk/region.h"
+#include "daemon/planner/program/cut.h"
 
 enum { MAX_SEEDS = 32 };
 

@@ -1,5 +1,4 @@
 /* Cuts: a layout's splits, one for each mesh axis, in a form that can be compared and recombined.
- * Other folders use them only through route.h.
  *
  * Read an index into a dimension as a number in mixed radix. An axis of size k that splits evenly
  * picks one digit of it, whatever the other axes do: the digit that takes the product of the

@@ -25,6 +25,11 @@ typedef struct sp_step {
     double seconds;
 } sp_step;
 
+static inline bool sp_step_is_local(const sp_step *step)
+{
+    return step->kind == SP_STEP_SLICE || step->kind == SP_STEP_MAKE_PARTIAL;
+}
+
 typedef struct sp_route {
     int step_count;
     sp_step steps[SP_MAX_STEPS];

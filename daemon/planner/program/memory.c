@@ -30,7 +30,7 @@ static sp_instruction_usage measure_kernel(const sp_cluster *cluster, sp_program
     for (int o = 0; o < step->output_count; o++)
         usage.made_bytes = sp_saturating_add(usage.made_bytes,
                                              sp_tensor_bytes(&program->tensors[step->outputs[o]]));
-    int64_t temporary = 0;
+    int64_t temporary = step->temporary_bytes;
     double read = 0;
     if (step->rule) {
         temporary = sp_temporary_bytes(program, step);
@@ -107,7 +107,7 @@ static void follow_storages(sp_arena *arena, const sp_cluster *cluster, sp_progr
             tensors[step->operands[o]].last_use = s;
             tensors[tensors[step->operands[o]].storage].storage_end = s;
         }
-        const bool viewed = sp_strides_of_views(program, step);
+        const bool viewed = step->aliases || sp_strides_of_views(program, step);
         usage->steps[s] = viewed       ? (sp_instruction_usage){.seconds = cluster->launch_seconds}
                           : step->loop ? measure_loop(arena, cluster, program, step)
                                        : measure_kernel(cluster, program, step);

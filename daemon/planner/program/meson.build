@@ -1,2 +1,3 @@
-program_sources = files('memory.c', 'program.c', 'strides.c', 'temporaries.c', 'verify.c',
-  'verify_axis.c')
+program_sources = files('cut.c', 'emit.c', 'expand.c', 'from_graph.c', 'local_program.c',
+  'memory.c', 'one_device.c', 'order.c', 'program.c', 'schedule.c', 'simulate.c', 'strides.c',
+  'temporaries.c', 'verify.c', 'verify_axis.c', 'verify_schedule.c')

@@ -6,18 +6,15 @@
 #include "daemon/planner/program/program.h"
 #include "daemon/planner/program/settings.h"
 
-typedef enum sp_memory_kind {
-    SP_PARAMETERS, /* and buffers */
-    SP_GRADIENTS,
-    SP_OPTIMIZER,
-    SP_ACTIVATIONS,
-    SP_TEMPORARIES, /* activations' gradients, gathered parameters, kernels' scratch */
-    SP_MEMORY_KINDS
-} sp_memory_kind;
+/* A tensor or a peak counts as at most this, which no device has, so that they can be added up. */
+#define SP_MOST_BYTES (INT64_C(1) << 46)
 
 typedef struct sp_memory {
     int64_t bytes[SP_MEMORY_KINDS];
 } sp_memory;
+
+int64_t sp_memory_total(const sp_memory *memory);
+const char *sp_memory_kind_name(sp_memory_kind kind);
 
 /* The axes that cut one factor, or one of its inner factors. */
 typedef struct sp_split {
@@ -49,6 +46,7 @@ typedef struct sp_alternative {
 typedef struct sp_plan_node {
     int strategy;
     int *redistributions; /* by operand; -1: none */
+    int block;            /* or -1 */
     int first_alternative, alternative_count;
 } sp_plan_node;
 
@@ -80,8 +78,18 @@ typedef struct sp_axis_traffic {
     double seconds;
 } sp_axis_traffic;
 
+typedef SP_LIST(sp_action) sp_action_list;
+typedef SP_LIST(int) sp_bucket;
+
+typedef struct sp_schedule {
+    sp_action_list forward, backward;
+    SP_LIST(sp_bucket) buckets;
+} sp_schedule;
+
 typedef struct sp_plan {
     const sp_graph *graph;
+    const struct sp_flow *flow;
+    const sp_plan_settings *settings;
     sp_mesh mesh;
     int64_t memory_bytes; /* the limit that it keeps */
     sp_plan_tensor *tensors;
@@ -89,15 +97,22 @@ typedef struct sp_plan {
     SP_LIST(sp_plan_strategy) strategies;
     SP_LIST(sp_conversion) conversions;
     SP_LIST(sp_redistribution) redistributions;
-    int *outputs, *writes;     /* the redistribution of each, or -1 */
+    int *outputs, *writes; /* the redistribution of each, or -1 */
+    int block_count;
     const bool *recomputed;    /* by block */
     const sp_program *chunked; /* the running order and its loops, or NULL */
+    sp_schedule schedule;
+    int planner_version; /* whose figures it has; 0 if it came without a schedule */
 
-    double step_seconds, lower_bound_seconds, compute_seconds, flops;
+    /* From the simulator. */
+    double step_seconds, compute_seconds;
     int64_t peak_bytes, traffic_bytes;
     sp_memory memory_at_peak;
     SP_LIST(sp_memory) memory_timeline;
     sp_axis_traffic traffic[SP_MAX_AXES];
+
+    double flops, lower_bound_seconds, search_seconds, search_gap;
+    bool keeps_earlier; /* it has the layouts of a plan for other sizes */
     SP_LIST(sp_baseline) baselines;
     SP_LIST(sp_alternative) alternatives;
     bool cut_short;

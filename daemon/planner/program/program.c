@@ -48,3 +48,25 @@ void sp_loop_resize(sp_loop *loop, int64_t chunk_size)
         step->factor_sizes[step->piece.factor] = step->piece.outer * chunk_size * step->piece.inner;
     }
 }
+
+int64_t sp_step_scratch_bytes(const sp_instruction *step, int life)
+{
+    int64_t total = 0;
+    for (int s = 0; s < step->rule->scratch_count; s++) {
+        const sp_scratch *scratch = &step->rule->scratch[s];
+        int64_t bytes = (int)scratch->life == life ? scratch->element_bytes : 0;
+        for (int f = 0; f < step->rule->factor_count; f++)
+            if (scratch->factors >> f & 1)
+                bytes = sp_saturating_mul(bytes, step->factor_sizes[f]);
+        total = sp_saturating_add(total, bytes);
+    }
+    return total;
+}
+
+bool sp_program_is_countable(const sp_program *program)
+{
+    int64_t total = 0;
+    for (int t = 0; t < program->tensor_count; t++)
+        total = sp_saturating_add(total, sp_tensor_bytes(&program->tensors[t]));
+    return total <= INT64_C(1) << 58;
+}

@@ -1,8 +1,47 @@
-/* What the chunk search reads and returns: a straight-line program over tensors of known sizes.
- * A step may be a loop, whose body is again a program, over slices. */
+/* What one rank does, as a straight line of instructions over local tensors of known sizes.
+ * An instruction may be a loop, whose body is again a program, over slices. */
 #pragma once
 
+#include "daemon/planner/graph/graph.h"
+#include "daemon/planner/layout/route.h"
 #include "daemon/planner/ops/rule.h"
+
+typedef enum sp_memory_kind {
+    SP_PARAMETERS, /* and buffers */
+    SP_GRADIENTS,
+    SP_OPTIMIZER,
+    SP_ACTIVATIONS,
+    SP_TEMPORARIES, /* activations' gradients, gathered parameters, kernels' scratch */
+    SP_MEMORY_KINDS
+} sp_memory_kind;
+
+/* The values are those of Program.Action.Kind in plan.proto, which defines each. */
+typedef enum sp_action_kind {
+    SP_RUN_NODE = 1,
+    SP_REDISTRIBUTE = 2,
+    SP_RUN_LOOP = 3,
+    SP_RECOMPUTE = 4,
+    SP_START_GATHER = 5,
+    SP_FINISH_GATHER = 6,
+    SP_START_REDUCTION = 7,
+    SP_FINISH_REDUCTION = 8,
+} sp_action_kind;
+
+typedef struct sp_action {
+    sp_action_kind kind;
+    int subject;
+} sp_action;
+
+typedef enum sp_pass { SP_FORWARD, SP_BACKWARD, SP_FORWARD_AGAIN } sp_pass;
+
+/* One call to the transport. */
+typedef struct sp_collective {
+    sp_step_kind kind;
+    sp_axis_set axes;
+    int64_t bytes; /* that change rank, summed over all ranks */
+    double seconds;
+    int number; /* among its program's */
+} sp_collective;
 
 /* A dimension seen as outer x extent x inner, of which a loop slices the middle. */
 typedef struct sp_dim_cut {
@@ -24,6 +63,7 @@ typedef struct sp_local_tensor {
     unsigned ragged; /* bit d: dimension d has other sizes on other devices or with other data, so
                         it is never cut */
     bool result;
+    sp_memory_kind kind;
     int64_t size[SP_MAX_RANK];
     /* In elements. Given for tensors that no step makes; sp_program_measure sets the others. */
     int64_t stride[SP_MAX_RANK];
@@ -50,6 +90,14 @@ typedef struct sp_instruction {
     /* In a loop's body: what the loop slices, and the step as it is outside the loop. */
     sp_factor_piece piece;
     const struct sp_instruction *outside;
+
+    /* The rest is set when a schedule is expanded. */
+    sp_action action; /* that it is a part of */
+    sp_pass pass;
+    double seconds;          /* on the compute stream */
+    int64_t temporary_bytes; /* where there is no rule to tell */
+    bool aliases;            /* its outputs lie in operand 0's memory */
+    const sp_collective *starts, *awaits;
 } sp_instruction;
 
 typedef struct sp_program {
@@ -81,6 +129,14 @@ int64_t sp_tensor_bytes(const sp_local_tensor *tensor);
 /* Sets the strides of a fresh, row-major tensor. */
 void sp_tensor_make_contiguous(sp_local_tensor *tensor);
 bool sp_tensor_is_contiguous(const sp_local_tensor *tensor);
+
+/* Of the scratch tensors with this life, in the instruction's rule. */
+int64_t sp_step_scratch_bytes(const sp_instruction *step, int life);
+
+/* An instruction for each node and a tensor for each value, under the same numbers. */
+sp_program sp_program_of_graph(sp_arena *arena, const sp_graph *graph);
+/* Whether sums of its tensors' bytes stay far from overflow, as sp_program_measure needs. */
+bool sp_program_is_countable(const sp_program *program);
 
 /* Gives the body the sizes of one chunk. It must hold no loop yet. */
 void sp_loop_resize(sp_loop *loop, int64_t chunk_size);

@@ -1,6 +1,8 @@
 #include "daemon/planner/program/verify.h"
 
 #include "base/checked.h"
+#include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/shard/strategy/flow.h"
 
 typedef struct verifier {
     sp_arena *arena;
@@ -17,11 +19,7 @@ typedef struct arrival {
 
 static sp_extents extents_of(const verifier *v, int value)
 {
-    const sp_shape *shape = &v->graph->values[value].meta->shape;
-    sp_extents extents = {shape->rank};
-    for (int d = 0; d < shape->rank; d++)
-        extents.size[d] = shape->dim[d].value;
-    return extents;
+    return sp_extents_of(&v->graph->values[value].meta->shape);
 }
 
 static const char *spelt(const verifier *v, int value, const sp_layout *layout)
@@ -35,19 +33,15 @@ static bool same(const sp_layout *a, const sp_layout *b)
     return a && b && sp_layout_equal(a, b);
 }
 
-static const sp_plan_strategy *strategy_of(const verifier *v, int n)
-{
-    return &v->plan->strategies.items[v->plan->nodes[n].strategy];
-}
-
 static bool arrive(const verifier *v, int value, int redistribution, arrival *arrived,
                    sp_error *error)
 {
     const sp_value *made = &v->graph->values[value];
     if (redistribution < 0) {
         *arrived =
-            (arrival){made->producer < 0 ? v->plan->tensors[value].layout
-                                         : strategy_of(v, made->producer)->outputs[made->output],
+            (arrival){made->producer < 0
+                          ? v->plan->tensors[value].layout
+                          : sp_strategy_of_node(v->plan, made->producer)->outputs[made->output],
                       v->plan->tensors[value].gradient};
         return true;
     }
@@ -60,30 +54,63 @@ static bool arrive(const verifier *v, int value, int redistribution, arrival *ar
     return true;
 }
 
-static bool step_is_legal(const sp_mesh *mesh, const sp_layout *from, const sp_step *step)
+/* The axes whose splits in `a` are not in `b`. */
+static sp_axis_set splits_lost(const sp_cuts *a, const sp_cuts *b)
 {
-    const sp_axis_set was = sp_layout_axes(from, SP_PARTIAL);
-    const sp_axis_set is = sp_layout_axes(&step->to, SP_PARTIAL);
-    const sp_axis_set joined = sp_layout_axes(from, SP_SPLIT) & sp_layout_axes(&step->to, SP_WHOLE);
-    const bool is_local = step->kind == SP_STEP_SLICE || step->kind == SP_STEP_MAKE_PARTIAL;
+    sp_axis_set lost = a->split & ~b->split;
+    SP_EACH_AXIS (axis, a->split & b->split)
+        lost |= (unsigned)!sp_cut_equal(a->axis[axis], b->axis[axis]) << axis;
+    return lost;
+}
+
+static bool step_is_legal(const sp_mesh *mesh, const sp_extents *shape, const sp_layout *from,
+                          const sp_step *step)
+{
+    sp_cut storage[2][SP_MAX_AXES];
+    const sp_cuts before = sp_cuts_of(from, shape, mesh, storage[0]);
+    const sp_cuts after = sp_cuts_of(&step->to, shape, mesh, storage[1]);
+    const sp_axis_set undone = splits_lost(&before, &after), made = splits_lost(&after, &before);
+    const sp_axis_set reduced = before.partial & ~after.partial;
+    const sp_axis_set made_partial = after.partial & ~before.partial;
     for (int a = 0; a < SP_MAX_AXES; a++) {
         if (step->axes >> a & 1 && (a >= mesh->axis_count || mesh->size[a] == 1))
             return false;
-        if ((was & is) >> a & 1 && from->axis[a].reduction != step->to.axis[a].reduction)
+        if (sp_axis_in(before.partial & after.partial, a) &&
+            from->axis[a].reduction != step->to.axis[a].reduction)
+            return false;
+        if (sp_axis_in(made_partial, a) && step->to.axis[a].reduction != SP_SUM)
             return false;
     }
-    if (joined & (is_local ? ~0U : ~step->axes) || (is_local && step->bytes))
+    if (!step->axes || (sp_step_is_local(step) && step->bytes) ||
+        (made_partial && step->kind != SP_STEP_MAKE_PARTIAL))
         return false;
-    if (step->kind == SP_STEP_REDUCE_SCATTER || step->kind == SP_STEP_ALL_REDUCE)
-        return !(is & ~was) && was & ~is && !(was & ~is & ~step->axes);
-    return step->kind == SP_STEP_MAKE_PARTIAL ? !(was & ~is) : was == is;
+    switch (step->kind) {
+    case SP_STEP_SLICE:
+        return !undone && !reduced;
+    case SP_STEP_MAKE_PARTIAL:
+        return !made && !reduced && !(undone & ~made_partial);
+    case SP_STEP_ALL_REDUCE:
+        return !undone && !made && reduced == step->axes;
+    case SP_STEP_REDUCE_SCATTER:
+        return !undone && made == step->axes && reduced == step->axes;
+    case SP_STEP_GATHER:
+        return !reduced && !made && undone == step->axes;
+    default:
+        return !reduced && !(undone & ~step->axes) && !(step->axes & before.partial);
+    }
 }
 
 static bool check_route(const verifier *v, int value, const sp_layout *from, const sp_route *route,
                         const sp_layout *to, sp_error *error)
 {
+    const sp_extents shape = extents_of(v, value);
+    const unsigned from_data =
+        sp_dims_from_data(v->graph->symbols, &v->graph->values[value].meta->shape);
     for (int s = 0; s < route->step_count; s++) {
-        if (!step_is_legal(&v->plan->mesh, from, &route->steps[s]))
+        bool splits_data_size = false;
+        SP_EACH_AXIS (axis, sp_layout_axes(&route->steps[s].to, SP_SPLIT))
+            splits_data_size |= from_data >> route->steps[s].to.axis[axis].dim & 1;
+        if (splits_data_size || !step_is_legal(&v->plan->mesh, &shape, from, &route->steps[s]))
             return sp_fail(error, SP_INVALID, "step %d cannot turn %s into %s", s + 1,
                            spelt(v, value, from), spelt(v, value, &route->steps[s].to));
         from = &route->steps[s].to;
@@ -107,6 +134,11 @@ static bool check_redistribution(const verifier *v, int r, sp_error *error)
                        spelt(v, value, conversion->from), spelt(v, value, source.layout));
     if (!check_route(v, value, conversion->from, &conversion->forward, conversion->to, error))
         return false;
+    if (conversion->to_gradient && conversion->from_gradient && source.gradient &&
+        !same(conversion->from_gradient, source.gradient))
+        return sp_fail(error, SP_INVALID, "it gives back a gradient as %s, not as %s",
+                       spelt(v, value, conversion->from_gradient),
+                       spelt(v, value, source.gradient));
     return !conversion->to_gradient ||
            check_route(v, value, conversion->to_gradient, &conversion->backward, source.gradient,
                        error) ||
@@ -132,23 +164,15 @@ static bool is_gradient_of(const verifier *v, int value, const sp_layout *gradie
 static bool check_strategy(verifier *v, int n, sp_error *error)
 {
     const sp_node *node = &v->graph->nodes[n];
-    const sp_plan_strategy *strategy = strategy_of(v, n);
+    const sp_plan_strategy *strategy = sp_strategy_of_node(v->plan, n);
     int *checked_for = &v->checked_for[v->plan->nodes[n].strategy];
     if (*checked_for == node->signature + 1)
         return true;
-    const int count = node->operand_count + node->output_count;
-    const sp_layout **layouts = SP_NEW(v->arena, const sp_layout *, count);
-    const sp_shape **shapes = SP_NEW(v->arena, const sp_shape *, count);
-    for (int t = 0; t < count; t++) {
-        const int output = t - node->operand_count;
-        layouts[t] = output < 0 ? strategy->inputs[t] : strategy->outputs[output];
-        shapes[t] =
-            &v->graph->values[output < 0 ? node->operands[t] : node->outputs[output]].meta->shape;
-        if (!layouts[t] && (output >= 0 || !node->rule->operands[t].meta_only))
+    for (int i = 0; i < node->operand_count; i++)
+        if (!strategy->inputs[i] && !node->rule->operands[i].meta_only)
             return sp_fail(error, SP_INVALID, "its strategy lacks a layout");
-    }
     for (int a = 0; a < v->plan->mesh.axis_count; a++)
-        if (!sp_axis_follows_rule(node->rule, &v->plan->mesh, a, layouts, shapes))
+        if (!sp_axis_follows_rule(v->arena, v->plan, node, strategy, a))
             return sp_fail(error, SP_INVALID, "%s cannot run as '%s' on mesh axis %d",
                            node->op_name, strategy->name, a);
     *checked_for = node->signature + 1;
@@ -160,7 +184,7 @@ static bool check_output_gradients(const verifier *v, int n, bool *has_backward,
                                    sp_axis_set *summed, sp_error *error)
 {
     const sp_node *node = &v->graph->nodes[n];
-    const sp_plan_strategy *strategy = strategy_of(v, n);
+    const sp_plan_strategy *strategy = sp_strategy_of_node(v->plan, n);
     const sp_axis_set all = (1U << SP_MAX_AXES) - 1;
     sp_axis_set busy = 0, partial = 0;
     for (int i = 0; i < node->operand_count; i++)
@@ -194,14 +218,14 @@ static bool check_node(verifier *v, int n, sp_error *error)
         return false;
     for (int i = 0; i < node->operand_count; i++) {
         const sp_rule_tensor *operand = &node->rule->operands[i];
-        const sp_layout *wanted = strategy_of(v, n)->inputs[i];
+        const sp_layout *wanted = sp_strategy_of_node(v->plan, n)->inputs[i];
         const int value = node->operands[i];
         const sp_value *read = &v->graph->values[value];
         arrival arrived;
-        if (operand->meta_only)
-            continue;
         if (!arrive(v, value, v->plan->nodes[n].redistributions[i], &arrived, error))
             return false;
+        if (operand->meta_only)
+            continue;
         if (!same(arrived.layout, wanted))
             return sp_fail(error, SP_INVALID, "it needs '%s' as %s, and gets it as %s", read->name,
                            spelt(v, value, wanted), spelt(v, value, arrived.layout));
@@ -240,6 +264,49 @@ static bool check_results(verifier *v, sp_error *error)
         if (!same(arrived.layout, v->plan->tensors[write->target].layout))
             return sp_fail(error, SP_INVALID, "'%s' is written in another layout than its own",
                            graph->values[write->target].name);
+    }
+    return true;
+}
+
+/* A computed tensor's layout is its producer's, unless a pin has every reader take a copy. */
+static bool check_computed_layouts(const verifier *v, sp_error *error)
+{
+    const sp_plan *plan = v->plan;
+    bool *is_converted_to = SP_NEW(v->arena, bool, v->graph->value_count);
+    for (int r = 0; r < plan->redistributions.count; r++) {
+        const sp_redistribution *edge = &plan->redistributions.items[r];
+        is_converted_to[edge->value] |=
+            same(plan->conversions.items[edge->conversion].to, plan->tensors[edge->value].layout);
+    }
+    for (int i = 0; i < v->graph->output_count; i++)
+        if (v->graph->outputs[i] >= 0 && plan->outputs[i] < 0)
+            is_converted_to[v->graph->outputs[i]] = false;
+    for (int i = 0; i < v->graph->value_count; i++)
+        if (!is_converted_to[i] && plan->flow->values[i].readers.count &&
+            !same(plan->tensors[i].layout, sp_slot_layout(plan, i)))
+            return sp_fail(error, SP_INVALID, "'%s' is made as %s, not as %s",
+                           v->graph->values[i].name, spelt(v, i, sp_slot_layout(plan, i)),
+                           spelt(v, i, plan->tensors[i].layout));
+    return true;
+}
+
+static bool check_blocks(const verifier *v, sp_error *error)
+{
+    const sp_plan *plan = v->plan;
+    bool *is_seen = SP_NEW(v->arena, bool, plan->block_count);
+    for (int n = 0; n < v->graph->node_count; n++) {
+        const int block = plan->nodes[n].block;
+        if (block < 0)
+            continue;
+        const char *fault = is_seen[block] && plan->nodes[n - 1].block != block
+                                ? "is apart from the rest of its block"
+                            : plan->recomputed[block] && v->graph->nodes[n].rule->runs_once
+                                ? "has side effects, so its block cannot be recomputed"
+                                : NULL;
+        if (fault)
+            return sp_fail(error, SP_INVALID, "%s %s", sp_node_label(v->arena, &v->graph->nodes[n]),
+                           fault);
+        is_seen[block] = true;
     }
     return true;
 }
@@ -300,5 +367,6 @@ bool sp_verify_plan(sp_arena *arena, const sp_plan *plan, const sp_layout *const
         if (!check_redistribution(&v, r, error))
             return sp_fail_in(error, "redistribution %d, of '%s'", r,
                               graph->values[plan->redistributions.items[r].value].name);
-    return check_tensors(&v, pins, error) && check_figures(plan, error);
+    return check_computed_layouts(&v, error) && check_blocks(&v, error) &&
+           check_tensors(&v, pins, error) && check_figures(plan, error);
 }

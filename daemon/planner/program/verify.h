@@ -2,13 +2,19 @@
  * backwards, from layouts to the factors that would explain them. */
 #pragma once
 
-#include "daemon/planner/program/plan.h"
+#include "daemon/planner/program/order.h"
 
 /* `pins` is by value, or NULL. The plan's indices must be in range. */
 bool sp_verify_plan(sp_arena *arena, const sp_plan *plan, const sp_layout *const *pins,
                     sp_error *error);
 
-/* Whether the op computes the right shards from these, on this mesh axis. `layouts` and `shapes`
- * hold the operands, then the outputs; an operand that is not read has a NULL layout. */
-bool sp_axis_follows_rule(const sp_rule *rule, const sp_mesh *mesh, int axis,
-                          const sp_layout *const *layouts, const sp_shape *const *shapes);
+/* These follow sp_verify_plan. The second simulates the step, and needs the first. */
+bool sp_verify_schedule(sp_arena *arena, const sp_order *order, sp_error *error);
+bool sp_verify_figures(sp_arena *arena, const sp_order *order, sp_error *error);
+
+/* Gives a verified strategy the splits that explain its layouts, by factor and outermost first. */
+void sp_recover_splits(sp_arena *arena, const sp_plan *plan, sp_plan_strategy *strategy);
+
+/* Whether the op computes the right shards from the strategy's layouts, on this mesh axis. */
+bool sp_axis_follows_rule(sp_arena *arena, const sp_plan *plan, const sp_node *node,
+                          const sp_plan_strategy *strategy, int axis);

@@ -102,7 +102,7 @@ static bool same_sections(const sp_layout *a, const sp_layout *b)
                   : a == b;
 }
 
-static bool splits_factor(const inspection *in, int factor)
+static bool splits_factor(const inspection *in, int factor, cut *how)
 {
     const sp_rule *rule = in->rule;
     const sp_factor *split = &rule->factors[factor];
@@ -130,6 +130,7 @@ static bool splits_factor(const inspection *in, int factor)
         first = found;
         first_sections = sections;
     }
+    *how = first;
     return first.outer != 0;
 }
 
@@ -147,14 +148,77 @@ static bool passes_partials(const inspection *in, uint64_t operands)
     return true;
 }
 
-bool sp_axis_follows_rule(const sp_rule *rule, const sp_mesh *mesh, int axis,
-                          const sp_layout *const *layouts, const sp_shape *const *shapes)
+static inspection inspect(sp_arena *arena, const sp_plan *plan, const sp_node *node,
+                          const sp_plan_strategy *strategy, int axis)
 {
-    const inspection in = {rule, mesh, axis, layouts, shapes};
+    const int count = node->operand_count + node->output_count;
+    const sp_layout **layouts = SP_NEW(arena, const sp_layout *, count);
+    const sp_shape **shapes = SP_NEW(arena, const sp_shape *, count);
+    for (int t = 0; t < count; t++) {
+        const int output = t - node->operand_count;
+        const int value = output < 0 ? node->operands[t] : node->outputs[output];
+        layouts[t] = output < 0 ? strategy->inputs[t] : strategy->outputs[output];
+        shapes[t] = &plan->graph->values[value].meta->shape;
+    }
+    return (inspection){node->rule, &plan->mesh, axis, layouts, shapes};
+}
+
+/* The factor that the axis splits, or -1. */
+static int find_split(const inspection *in, cut *how)
+{
+    for (int f = 0; f < in->rule->factor_count; f++)
+        if (sp_factor_may_split(&in->rule->factors[f]) && splits_factor(in, f, how))
+            return f;
+    return -1;
+}
+
+bool sp_axis_follows_rule(sp_arena *arena, const sp_plan *plan, const sp_node *node,
+                          const sp_plan_strategy *strategy, int axis)
+{
+    const inspection in = inspect(arena, plan, node, strategy, axis);
     bool explained = passes_partials(&in, 0);
-    for (int i = 0; i < rule->linear_count && !explained; i++)
-        explained = passes_partials(&in, rule->linear[i]);
-    for (int f = 0; f < rule->factor_count && !explained; f++)
-        explained = sp_factor_may_split(&rule->factors[f]) && splits_factor(&in, f);
-    return explained;
+    for (int i = 0; i < in.rule->linear_count && !explained; i++)
+        explained = passes_partials(&in, in.rule->linear[i]);
+    cut how;
+    return explained || find_split(&in, &how) >= 0;
+}
+
+typedef struct axis_split {
+    int axis, factor;
+    cut how;
+} axis_split;
+
+static bool comes_before(const axis_split *a, const axis_split *b)
+{
+    if (a->factor != b->factor)
+        return a->factor < b->factor;
+    return a->how.outer != b->how.outer ? a->how.outer < b->how.outer
+                                        : a->how.uneven_before < b->how.uneven_before;
+}
+
+void sp_recover_splits(sp_arena *arena, const sp_plan *plan, sp_plan_strategy *strategy)
+{
+    axis_split sorted[SP_MAX_AXES];
+    int count = 0;
+    for (int axis = 0; axis < plan->mesh.axis_count; axis++) {
+        const inspection in =
+            inspect(arena, plan, &plan->graph->nodes[strategy->node], strategy, axis);
+        axis_split found = {axis};
+        if ((found.factor = find_split(&in, &found.how)) < 0)
+            continue;
+        int at = count++;
+        for (; at > 0 && comes_before(&found, &sorted[at - 1]); at--)
+            sorted[at] = sorted[at - 1];
+        sorted[at] = found;
+    }
+    sp_split *splits = SP_NEW(arena, sp_split, count);
+    strategy->splits = splits;
+    strategy->split_count = 0;
+    for (int i = 0; i < count; i++) {
+        if (!strategy->split_count || !sorted[i].how.uneven_before)
+            splits[strategy->split_count++] =
+                (sp_split){sorted[i].factor, sp_constant(sorted[i].how.extent)};
+        sp_split *split = &splits[strategy->split_count - 1];
+        split->axes[split->axis_count++] = sorted[i].axis;
+    }
 }

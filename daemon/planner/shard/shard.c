@@ -3,8 +3,7 @@
 #include "base/checked.h"
 #include "base/text.h"
 #include "daemon/planner/program/verify.h"
-#include "daemon/planner/shard/search/extract.h"
-#include "daemon/planner/shard/search/stages.h"
+#include "daemon/planner/shard/search/choice.h"
 
 #include <math.h>
 
@@ -20,7 +19,7 @@ static int64_t rounded_up(int64_t bytes)
     double unit = 1;
     while (unit * 1024 <= (double)bytes)
         unit *= 1024;
-    return (int64_t)(ceil((double)bytes * 10 / unit) * unit / 10);
+    return (int64_t)ceil(ceil((double)bytes * 10 / unit) * unit / 10);
 }
 
 static bool is_countable(sp_arena *arena, int64_t peak_bytes, sp_error *error)
@@ -32,28 +31,30 @@ static bool is_countable(sp_arena *arena, int64_t peak_bytes, sp_error *error)
                    sp_bytes_text(arena, SP_MOST_BYTES));
 }
 
-static bool explain_no_fit(const sp_model *model, const sp_staged *staged, sp_error *error)
+static bool explain_no_fit(const sp_space *space, const sp_choice *choice, sp_error *error)
 {
-    static const char *const kinds[] = {"parameters", "gradients", "optimizer", "activations",
-                                        "temporaries"};
-    const sp_space *space = model->space;
-    const sp_outcome *least = &staged->best;
-    if (staged->cut_short)
+    if (choice->cut_short && !choice->plan)
         return sp_fail(error, SP_DEADLINE,
                        "no plan was found within the time limit; give a longer one, or none");
-    if (!least->exists)
+    if (!choice->plan)
         return sp_fail(error, SP_INFEASIBLE,
                        "no plan keeps to these pins and options together; a buffer that an op "
                        "writes in place must be pinned as the op can use it");
-    const sp_plan measured =
-        least->chunked ? *least->chunked : sp_measure_memory(model, least->decisions);
+    const sp_plan measured = *choice->plan;
     if (!is_countable(space->arena, measured.peak_bytes, error))
         return false;
     sp_text parts = {space->arena};
     for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
         if (measured.memory_at_peak.bytes[kind])
-            sp_text_printf(&parts, "%s%s %s", parts.length ? ", " : "", kinds[kind],
+            sp_text_printf(&parts, "%s%s %s", parts.length ? ", " : "", sp_memory_kind_name(kind),
                            sp_bytes_text(space->arena, measured.memory_at_peak.bytes[kind]));
+    if (choice->cut_short)
+        return sp_fail(error, SP_DEADLINE,
+                       "no plan that fits %s was found within the time limit; the smallest peak "
+                       "found so far is %s (%s). Give a longer limit, or none.",
+                       sp_bytes_text(space->arena, space->settings->memory_bytes),
+                       sp_bytes_text(space->arena, rounded_up(measured.peak_bytes)),
+                       sp_text_string(&parts));
     return sp_fail(error, SP_INFEASIBLE,
                    "no plan fits %s on mesh %s; the smallest peak found is %s (%s). Use more "
                    "devices or a smaller batch%s.",
@@ -63,51 +64,26 @@ static bool explain_no_fit(const sp_model *model, const sp_staged *staged, sp_er
                    sp_text_string(&parts), space->settings->pin_count ? ", or fewer pins" : "");
 }
 
-/* The plan takes the solver's rounding, so that it compares exactly with baselines and bound. */
-static bool adopt_ticks(const sp_model *model, int64_t ticks, sp_plan *plan, sp_error *error)
-{
-    const double rounding =
-        1e-6 * (double)ticks + model->space->variables.count + model->space->links.count;
-    if (fabs(plan->step_seconds / model->tick_seconds - (double)ticks) > rounding)
-        return sp_fail(error, SP_INTERNAL, "it does not cost what the search found");
-    plan->step_seconds = sp_ticks_seconds(model, ticks);
-    return true;
-}
-
-static bool finish(const sp_model *model, const sp_staged *staged, sp_plan *plan, sp_error *error)
-{
-    if (model->space->settings->random_seed)
-        plan->memory_bytes = sp_max(plan->memory_bytes, plan->peak_bytes);
-    else if (!staged->best.chunked && !adopt_ticks(model, staged->best.ticks, plan, error))
-        return false;
-    plan->lower_bound_seconds =
-        fmin(sp_ticks_seconds(model, staged->best.bound), plan->step_seconds);
-    plan->baselines.items = staged->baselines;
-    plan->baselines.count = staged->baseline_count;
-    plan->cut_short = staged->cut_short;
-    return true;
-}
-
 bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
               sp_error *error)
 {
     const sp_model *model = sp_build_model(
         sp_build_space(arena, request->graph, &request->mesh, request->settings, request->pins));
-    sp_staged staged;
-    if (!sp_run_stages(model, request, &staged, error))
+    sp_choice choice;
+    if (!sp_choose_plan(model, request, &choice, error))
         return false;
-    if (!staged.best.fits)
-        return explain_no_fit(model, &staged, error);
-    sp_plan *made =
-        staged.best.chunked ? staged.best.chunked : sp_extract_plan(model, staged.best.decisions);
-    if (!is_countable(arena, made->peak_bytes, error))
+    if (!choice.plan || choice.plan->peak_bytes > choice.plan->memory_bytes)
+        return explain_no_fit(model->space, &choice, error);
+    if (!is_countable(arena, choice.plan->peak_bytes, error))
         return false;
-    if (!finish(model, &staged, made, error) ||
-        !sp_verify_plan(arena, made, request->pins, error)) {
+    sp_arena *scratch = sp_arena_child(arena);
+    if (!sp_verify_plan(scratch, choice.plan, request->pins, error) ||
+        !sp_verify_schedule(scratch, sp_find_order(scratch, choice.plan), error)) {
         error->code = SP_INTERNAL;
         return sp_fail_in(error, "the planner made a wrong plan; please report this");
     }
-    *plan = made;
+    sp_arena_destroy(scratch);
+    *plan = choice.plan;
     return true;
 }
 

@@ -9,11 +9,12 @@ typedef struct sp_shard_request {
     sp_mesh mesh;
     const sp_plan_settings *settings;
     const sp_layout *const *pins; /* from sp_resolve_pins */
-    /* A plan for this graph at other sizes: keep its layouts, and only price it anew. */
+    /* Plans for this graph at other sizes. One's layouts are kept if they are nearly as good. */
     const sp_plan *earlier;
+    int earlier_count;
     sp_stop stop;
     int threads;
-    /* The step time is 0 while no plan fits. */
+    /* On the solver's objective. The step time is 0 while no plan fits. */
     void (*progress)(void *context, double step_seconds, double lower_bound_seconds);
     void *progress_context;
 } sp_shard_request;

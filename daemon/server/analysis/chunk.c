@@ -1,12 +1,14 @@
 #include "daemon/planner/chunk/chunk.h"
 #include "base/checked.h"
-#include "base/intern.h"
 #include "base/text.h"
+#include "daemon/planner/program/one_device.h"
 #include "daemon/server/analysis/handlers.h"
 #include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/codec/graph_decode.h"
-#include "daemon/server/codec/loops_encode.h"
 #include "daemon/server/codec/plan_codec.h"
+#include "daemon/server/codec/program_codec.h"
+
+#include <math.h>
 
 typedef struct chunk_job {
     const sp_graph *graph;
@@ -31,39 +33,12 @@ static bool decode_pin(sp_arena *arena, const Shardplan__V1__ChunkRequest__Pin *
                                 &job->pin.last_node, error);
 }
 
-/* The graph as a plan for one device, so that clients run it as they run any plan. */
-static Shardplan__V1__Plan *encode_program(sp_arena *arena, const sp_graph *graph)
+static Shardplan__V1__Plan *encode_program(sp_arena *arena, const sp_plan *plan)
 {
-    int longest = (int)sp_max(graph->output_count, graph->write_count);
-    for (int n = 0; n < graph->node_count; n++)
-        longest =
-            (int)sp_max(longest, graph->nodes[n].operand_count + graph->nodes[n].output_count);
-    static const sp_layout whole;
-    const sp_layout **all_whole = SP_NEW(arena, const sp_layout *, longest);
-    int *none = SP_NEW(arena, int, longest);
-    for (int i = 0; i < longest; i++) {
-        all_whole[i] = &whole;
-        none[i] = -1;
-    }
-    sp_plan plan = {.graph = graph,
-                    .mesh = {1, {1}},
-                    .tensors = SP_NEW(arena, sp_plan_tensor, graph->value_count),
-                    .nodes = SP_NEW(arena, sp_plan_node, graph->node_count),
-                    .outputs = none,
-                    .writes = none,
-                    .recomputed = SP_NEW(arena, bool, graph->block_count)};
-    for (int v = 0; v < graph->value_count; v++)
-        plan.tensors[v].layout = &whole;
-    sp_intern_table signatures = {arena};
-    for (int n = 0; n < graph->node_count; n++) {
-        bool added;
-        const int *signature = &graph->nodes[n].signature;
-        plan.nodes[n] =
-            (sp_plan_node){sp_intern(&signatures, signature, sizeof *signature, &added), none};
-        if (added)
-            *SP_PUSH(arena, &plan.strategies) = (sp_plan_strategy){n, "", all_whole, all_whole};
-    }
-    Shardplan__V1__Plan *message = sp_plan_encode(arena, &plan);
+    Shardplan__V1__Plan *message = sp_plan_encode(arena, plan);
+    /* The answer has the loops beside the plan, which any client can run. */
+    message->chunking = NULL;
+    message->format_version = 1;
     /* One device draws random numbers just as the model does. */
     for (size_t s = 0; s < message->n_strategies; s++)
         message->strategies[s]->n_rewrites = 0;
@@ -90,7 +65,7 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
     const sp_stop stop = sp_request_stop(request);
     sp_program program;
     sp_chunking chunking;
-    if (!sp_program_of_graph(arena, job->graph, &program, error))
+    if (!sp_chunkable_program(arena, job->graph, &program, error))
         return false;
     if (!job->pinned)
         chunking = sp_chunk(arena, &job->cluster, &stop, &program, job->budget);
@@ -105,10 +80,11 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
     Shardplan__V1__ChunkResponse stored = SHARDPLAN__V1__CHUNK_RESPONSE__INIT;
     stored.peak_bytes_before = chunking.peak_bytes_before;
     stored.peak_bytes = chunking.peak_bytes;
-    stored.seconds_before = sp_forward_seconds(&job->cluster, job->graph);
-    stored.extra_seconds = chunking.extra_seconds;
+    const sp_plan plan = sp_one_device_plan(arena, job->graph, &job->cluster, &chunking.program);
+    stored.seconds_before = sp_one_device_plan(arena, job->graph, &job->cluster, NULL).step_seconds;
+    stored.extra_seconds = fmax(0, plan.step_seconds - stored.seconds_before);
     stored.chunking = sp_chunking_encode(arena, &chunking.program);
-    stored.program = encode_program(arena, job->graph);
+    stored.program = encode_program(arena, &plan);
     result->contents = sp_message_pack(arena, &stored);
     result->summary = sp_format(arena, "%d nodes, %s to %s", job->graph->node_count,
                                 sp_bytes_text(arena, chunking.peak_bytes_before),
@@ -137,9 +113,9 @@ static sp_digest key_of(const chunk_job *job)
     sp_hasher hasher;
     sp_hasher_start(&hasher, "chunk");
     const sp_chunk_pin *pin = &job->pin;
-    const int64_t numbers[] = {SP_CHUNK_VERSION, SP_RULES_VERSION, job->budget,
-                               job->pinned,      pin->first_node,  pin->last_node,
-                               pin->value,       pin->dim,         pin->chunk_size};
+    const int64_t numbers[] = {SP_CHUNK_VERSION, SP_RULES_VERSION, SP_PLANNER_VERSION, job->budget,
+                               job->pinned,      pin->first_node,  pin->last_node,     pin->value,
+                               pin->dim,         pin->chunk_size};
     for (int i = 0; i < SP_COUNT_OF(numbers); i++)
         sp_hash_int(&hasher, numbers[i]);
     sp_cluster_hash(&job->cluster, &hasher);

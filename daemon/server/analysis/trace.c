@@ -2,8 +2,8 @@
 #include "base/checked.h"
 #include "daemon/server/analysis/handlers.h"
 #include "daemon/server/codec/graph_decode.h"
-#include "daemon/server/codec/loops_encode.h"
 #include "daemon/server/codec/plan_codec.h"
+#include "daemon/server/codec/program_codec.h"
 
 typedef struct trace_job {
     const sp_graph *graph;
@@ -45,7 +45,7 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
     const trace_job *job = context;
     sp_arena *arena = sp_request_arena(request);
     sp_program program;
-    if (!sp_program_of_graph(arena, job->graph, &program, error))
+    if (!sp_chunkable_program(arena, job->graph, &program, error))
         return false;
     const sp_trace trace = sp_trace_graph(arena, job->graph, &program, job->first, job->last);
 

@@ -1,6 +1,6 @@
-#include "daemon/server/codec/loops_encode.h"
+#include "daemon/server/codec/program_codec.h"
 
-#include "daemon/planner/chunk/cut.h"
+#include "daemon/planner/program/cut.h"
 #include "proto/message.h"
 
 typedef struct encoder {
@@ -66,6 +66,23 @@ static void encode_rewrites(sp_arena *arena, const sp_instruction *step, int dep
     message->n_rewrites = (size_t)rewrites.count;
 }
 
+/* By the first of its tensors that has the factor. */
+static void encode_slice(const sp_instruction *sliced, Shardplan__V1__ChunkSlice *message)
+{
+    const sp_rule *rule = sliced->rule;
+    for (int t = 0; t < rule->operand_count + rule->output_count; t++) {
+        const sp_rule_tensor *bound =
+            t < rule->operand_count ? &rule->operands[t] : &rule->outputs[t - rule->operand_count];
+        const sp_dim_cut cut = sp_start_of_piece(sliced->outside, bound, sliced->piece);
+        if (cut.dim < 0)
+            continue;
+        message->tensor = (uint32_t)t;
+        message->dim = (uint32_t)cut.dim;
+        message->outer = cut.outer;
+        return;
+    }
+}
+
 static Shardplan__V1__ChunkStep **encode_steps(encoder *e, const sp_program *program, int depth);
 
 static uint32_t add_region(encoder *e, const sp_instruction *step, int depth)
@@ -108,8 +125,14 @@ static Shardplan__V1__ChunkStep **encode_steps(encoder *e, const sp_program *pro
         message->operands = (uint32_t *)step->operands;
         message->n_outputs = (size_t)step->output_count;
         message->outputs = (uint32_t *)step->outputs;
-        if (!step->loop)
-            encode_rewrites(e->arena, step, depth, message);
+        if (step->loop)
+            continue;
+        encode_rewrites(e->arena, step, depth, message);
+        message->n_slices = (size_t)depth;
+        message->slices =
+            sp_messages_new(e->arena, &shardplan__v1__chunk_slice__descriptor, message->n_slices);
+        for (int level = depth - 1; level >= 0; level--, step = step->outside)
+            encode_slice(step, message->slices[level]);
     }
     return messages;
 }

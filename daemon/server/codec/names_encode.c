@@ -71,3 +71,21 @@ Shardplan__V1__PlanNames *sp_names_encode(sp_arena *arena, const sp_graph *graph
     }
     return names;
 }
+
+void sp_pin_names_encode(sp_arena *arena, const sp_graph *graph, const sp_plan_settings *settings,
+                         const int *pin_numbers, Shardplan__V1__PlanNames *names)
+{
+    names->n_pins = (size_t)settings->pin_count;
+    names->pins =
+        sp_messages_new(arena, &shardplan__v1__plan_names__pinned__descriptor, names->n_pins);
+    for (int p = 0; p < settings->pin_count; p++) {
+        SP_LIST(uint32_t) tensors = {0};
+        for (int v = 0; v < graph->value_count; v++)
+            if (pin_numbers[v] == p + 1)
+                *SP_PUSH(arena, &tensors) = (uint32_t)v;
+        names->pins[p]->pin =
+            sp_format(arena, "%s=%s", settings->pins[p].glob, settings->pins[p].layout);
+        names->pins[p]->tensors = tensors.items;
+        names->pins[p]->n_tensors = (size_t)tensors.count;
+    }
+}

@@ -1,7 +1,5 @@
 #include "daemon/planner/shard/strategy/layout_pair.h"
-#include "daemon/server/codec/graph_decode.h"
 #include "daemon/server/codec/plan_codec.h"
-#include "proto/message.h"
 #include "proto/plan_check.h"
 
 #include <string.h>
@@ -42,6 +40,16 @@ static bool decode_tensors(const decoder *d)
     return true;
 }
 
+/* Without its layout. */
+static sp_step decode_step(const Shardplan__V1__Step *message)
+{
+    sp_step step = {
+        .kind = (sp_step_kind)message->kind, .bytes = message->bytes, .seconds = message->seconds};
+    for (size_t i = 0; i < message->n_axes; i++)
+        step.axes |= 1U << message->axes[i];
+    return step;
+}
+
 static bool decode_strategy(const decoder *d, int n, sp_plan_strategy *strategy)
 {
     const sp_node *node = &d->graph->nodes[n];
@@ -57,7 +65,13 @@ static bool decode_strategy(const decoder *d, int n, sp_plan_strategy *strategy)
                                    SP_NEW(d->arena, const sp_layout *, node->operand_count),
                                    SP_NEW(d->arena, const sp_layout *, node->output_count),
                                    .forward_seconds = message->forward_seconds,
-                                   .backward_seconds = message->backward_seconds};
+                                   .backward_seconds = message->backward_seconds,
+                                   .saved_bytes = message->saved_bytes};
+    for (size_t i = 0; i < message->n_exchanges; i++)
+        *SP_PUSH(d->arena, &strategy->exchanges) = decode_step(message->exchanges[i]);
+    for (size_t i = 0; i < message->n_backward_exchanges; i++)
+        *SP_PUSH(d->arena, &strategy->backward_exchanges) =
+            decode_step(message->backward_exchanges[i]);
     for (int i = 0; i < node->operand_count; i++)
         if (strcmp(message->inputs[i], "*") != 0 &&
             !parse_layout(d, message->inputs[i], node->operands[i], &strategy->inputs[i]))
@@ -73,8 +87,8 @@ static bool decode_node(const decoder *d, int n)
     const sp_node *node = &d->graph->nodes[n];
     const Shardplan__V1__PlanNode *message = d->message->nodes[n];
     bool is_same = message->n_operands == (size_t)node->operand_count &&
-                   message->n_outputs == (size_t)node->output_count &&
-                   message->block == node->block;
+                   message->n_outputs == (size_t)node->output_count && message->block >= -1 &&
+                   message->block < d->graph->node_count;
     int *redistributions = SP_NEW(d->arena, int, node->operand_count);
     for (int i = 0; i < node->operand_count && is_same; i++) {
         is_same = message->operands[i]->tensor == node->operands[i];
@@ -84,7 +98,7 @@ static bool decode_node(const decoder *d, int n)
         is_same = message->outputs[i] == (uint32_t)node->outputs[i];
     if (!is_same)
         return sp_fail(d->error, SP_INVALID, "the plan gives it other tensors than the graph does");
-    d->plan->nodes[n] = (sp_plan_node){(int)message->strategy, redistributions};
+    d->plan->nodes[n] = (sp_plan_node){(int)message->strategy, redistributions, message->block};
     return decode_strategy(d, n, &d->plan->strategies.items[message->strategy]);
 }
 
@@ -98,9 +112,8 @@ static bool decode_route(const decoder *d, Shardplan__V1__Step *const *steps, si
         if (!parse_layout(d, steps[s]->to, v, &to))
             return false;
         sp_step *step = &route->steps[route->step_count++];
-        *step = (sp_step){(sp_step_kind)steps[s]->kind, 0, *to, steps[s]->bytes};
-        for (size_t i = 0; i < steps[s]->n_axes; i++)
-            step->axes |= 1U << steps[s]->axes[i];
+        *step = decode_step(steps[s]);
+        step->to = *to;
     }
     return true;
 }
@@ -111,11 +124,17 @@ static bool decode_redistribution(const decoder *d, const Shardplan__V1__Redistr
     const Shardplan__V1__Conversion *text = d->message->conversions[message->conversion];
     const int v = (int)message->tensor;
     *SP_PUSH(d->arena, &d->plan->redistributions) =
-        (sp_redistribution){v, message->source, d->plan->conversions.count};
+        (sp_redistribution){.value = v,
+                            .source = message->source,
+                            .conversion = d->plan->conversions.count,
+                            .consumer = message->consumer,
+                            .gather_again = message->gather_again,
+                            .recomputed = message->recomputed};
     sp_conversion *conversion = SP_PUSH(d->arena, &d->plan->conversions);
     return parse_layout(d, text->from, v, &conversion->from) &&
            parse_layout(d, text->to, v, &conversion->to) &&
            parse_gradient(d, text->to_gradient, v, &conversion->to_gradient) &&
+           parse_gradient(d, text->from_gradient, v, &conversion->from_gradient) &&
            decode_route(d, text->steps, text->n_steps, v, &conversion->forward) &&
            decode_route(d, text->backward_steps, text->n_backward_steps, v, &conversion->backward);
 }
@@ -138,10 +157,10 @@ static bool decode_boundary(const decoder *d)
                   message->writes[i]->source->tensor == graph->writes[i].source;
         d->plan->writes[i] = message->writes[i]->source->redistribution;
     }
-    bool *recomputed = SP_NEW(d->arena, bool, graph->block_count);
+    bool *recomputed = SP_NEW(d->arena, bool, d->plan->block_count);
     d->plan->recomputed = recomputed;
     for (size_t i = 0; i < message->n_recomputed_blocks && is_same; i++) {
-        is_same = message->recomputed_blocks[i] < (uint32_t)graph->block_count;
+        is_same = message->recomputed_blocks[i] < (uint32_t)d->plan->block_count;
         if (is_same)
             recomputed[message->recomputed_blocks[i]] = true;
     }
@@ -169,6 +188,8 @@ bool sp_plan_decode(sp_arena *arena, const Shardplan__V1__Plan *message, const s
                   .strategies = {SP_NEW(arena, sp_plan_strategy, strategy_count), strategy_count},
                   .outputs = SP_NEW(arena, int, graph->output_count),
                   .writes = SP_NEW(arena, int, graph->write_count),
+                  .block_count = graph->node_count, /* at most; the plan has blocks of its own */
+                  .traffic_bytes = message->traffic_bytes,
                   .step_seconds = message->step_seconds,
                   .lower_bound_seconds = message->lower_bound_seconds,
                   .peak_bytes = message->peak_bytes};
@@ -182,54 +203,4 @@ bool sp_plan_decode(sp_arena *arena, const Shardplan__V1__Plan *message, const s
         if (!decode_redistribution(&d, message->redistributions[r]))
             return sp_fail_in(error, "redistribution %zu", r);
     return decode_tensors(&d);
-}
-
-static bool same_numbers(const int64_t *numbers, size_t count, const sp_extents *expected)
-{
-    return count == (size_t)expected->rank &&
-           (!count || memcmp(numbers, expected->size, sizeof *numbers * count) == 0);
-}
-
-static bool same_arguments(sp_arena *arena, const sp_graph *graph, const sp_node *node,
-                           const Shardplan__V1__Strategy *strategy)
-{
-    bool same = strategy->n_arguments == (size_t)node->argument_count;
-    for (int i = 0; i < node->argument_count && same; i++) {
-        const sp_bytes planned = sp_message_pack(arena, strategy->arguments[i]);
-        const sp_bytes given =
-            sp_message_pack(arena, sp_argument_encode(arena, graph->symbols, &node->arguments[i]));
-        same =
-            planned.length == given.length && memcmp(planned.data, given.data, given.length) == 0;
-    }
-    return same;
-}
-
-bool sp_plan_matches_graph(sp_arena *arena, const Shardplan__V1__Plan *message, const sp_plan *plan,
-                           sp_error *error)
-{
-    const sp_graph *graph = plan->graph;
-    for (int v = 0; v < graph->value_count; v++) {
-        const Shardplan__V1__TensorType *type = message->types[message->tensors[v]];
-        const sp_value *value = &graph->values[v];
-        const sp_extents shape = sp_extents_of(&value->meta->shape);
-        const sp_extents local =
-            sp_layout_local_shape(plan->tensors[v].layout, &shape, &plan->mesh);
-        if (!same_numbers(type->shape, type->n_shape, &shape) ||
-            sp_dtype_parse(type->dtype) != value->meta->dtype ||
-            (bool)type->requires_grad != value->meta->requires_grad)
-            return sp_fail(error, SP_INVALID,
-                           "tensor '%s' has another shape, dtype or requires-grad in the plan",
-                           value->name);
-        if (!same_numbers(type->local_shape, type->n_local_shape, &local))
-            return sp_fail(error, SP_INVALID, "tensor '%s': layout %s gives another local shape",
-                           value->name, type->layout);
-    }
-    for (int s = 0; s < plan->strategies.count; s++) {
-        const sp_plan_strategy *strategy = &plan->strategies.items[s];
-        const sp_node *node = &graph->nodes[strategy->node];
-        if (strategy->name && !same_arguments(arena, graph, node, message->strategies[s]))
-            return sp_fail(error, SP_INVALID, "%s has other arguments in the plan",
-                           sp_node_label(arena, node));
-    }
-    return true;
 }

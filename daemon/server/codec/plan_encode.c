@@ -2,8 +2,8 @@
 #include "daemon/planner/shard/shard.h"
 #include "daemon/planner/shard/strategy/layout_pair.h"
 #include "daemon/server/codec/cluster_codec.h"
-#include "daemon/server/codec/loops_encode.h"
 #include "daemon/server/codec/plan_codec.h"
+#include "daemon/server/codec/program_codec.h"
 #include "proto/message.h"
 
 #include <string.h>
@@ -35,7 +35,7 @@ Shardplan__V1__TensorType *sp_type_encode(sp_arena *arena, sp_symbols *symbols, 
     return type;
 }
 
-static Shardplan__V1__TensorType *encode_placed_type(sp_arena *arena, const sp_plan *plan, int v)
+Shardplan__V1__TensorType *sp_placed_type_encode(sp_arena *arena, const sp_plan *plan, int v)
 {
     const sp_value *value = &plan->graph->values[v];
     const sp_extents shape = sp_extents_of(&value->meta->shape);
@@ -72,7 +72,7 @@ static void encode_tensors(sp_arena *arena, const sp_plan *plan, Shardplan__V1__
         message->tensors[message->n_tensors++] =
             (uint32_t)sp_intern(&types, &key, sizeof key, &added);
         if (added)
-            message->types[message->n_types++] = encode_placed_type(arena, plan, v);
+            message->types[message->n_types++] = sp_placed_type_encode(arena, plan, v);
     }
 }
 
@@ -104,7 +104,7 @@ static void encode_nodes(sp_arena *arena, const sp_plan *plan, Shardplan__V1__Pl
             encode_operands(arena, node->operands, planned->redistributions, node->operand_count);
         encoded->n_outputs = (size_t)node->output_count;
         encoded->outputs = (uint32_t *)node->outputs;
-        encoded->block = node->block;
+        encoded->block = planned->block;
         encoded->alternatives = SP_NEW(arena, uint32_t, planned->alternative_count);
         for (int i = 0; i < planned->alternative_count; i++)
             encoded->alternatives[encoded->n_alternatives++] =
@@ -184,8 +184,8 @@ static void encode_boundary(sp_arena *arena, const sp_plan *plan, Shardplan__V1_
         message->writes[w]->source =
             *encode_operands(arena, &graph->writes[w].source, &plan->writes[w], 1);
     }
-    message->recomputed_blocks = SP_NEW(arena, uint32_t, graph->block_count);
-    for (int b = 0; b < graph->block_count; b++)
+    message->recomputed_blocks = SP_NEW(arena, uint32_t, plan->block_count);
+    for (int b = 0; b < plan->block_count; b++)
         if (plan->recomputed[b])
             message->recomputed_blocks[message->n_recomputed_blocks++] = (uint32_t)b;
     encode_guards(arena, graph->symbols, message);
@@ -225,6 +225,8 @@ static void encode_figures(sp_arena *arena, const sp_plan *plan, Shardplan__V1__
         message->traffic[a]->bytes = plan->traffic[a].bytes;
         message->traffic[a]->seconds = plan->traffic[a].seconds;
     }
+    message->search_seconds = plan->search_seconds;
+    message->search_gap = plan->search_gap;
     message->cut_short = plan->cut_short;
 }
 
@@ -255,7 +257,7 @@ static void encode_comparisons(sp_arena *arena, const sp_plan *plan, Shardplan__
 Shardplan__V1__Plan *sp_plan_encode(sp_arena *arena, const sp_plan *plan)
 {
     Shardplan__V1__Plan *message = sp_message_new(arena, &shardplan__v1__plan__descriptor);
-    message->format_version = SP_PLAN_FORMAT_VERSION;
+    message->format_version = SP_NEWEST_PLAN_FORMAT;
     sp_mesh_encode(arena, &plan->mesh, &message->mesh, &message->n_mesh);
     encode_tensors(arena, plan, message);
     encode_nodes(arena, plan, message);
@@ -263,6 +265,7 @@ Shardplan__V1__Plan *sp_plan_encode(sp_arena *arena, const sp_plan *plan)
     encode_boundary(arena, plan, message);
     if (plan->chunked)
         message->chunking = sp_chunking_encode(arena, plan->chunked);
+    message->program = sp_program_encode(arena, plan);
     encode_figures(arena, plan, message);
     encode_comparisons(arena, plan, message);
     return message;

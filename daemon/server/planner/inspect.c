@@ -1,6 +1,5 @@
 /* The RPCs that look at a graph or a plan without searching. */
 #include "base/suggest.h"
-#include "daemon/planner/program/verify.h"
 #include "daemon/planner/shard/strategy/describe.h"
 #include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/codec/graph_decode.h"
@@ -88,18 +87,15 @@ bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *e
         return false;
     sp_decoded_options options;
     const sp_graph *graph;
-    sp_plan plan;
     if (!sp_plan_check_indices(asked->plan, error) ||
         !sp_options_decode(arena, asked->plan->options, asked->graph_options, asked->plan->cluster,
                            &options, error) ||
         !parse_as_planned(arena, packed_graph, &options.graph, asked->plan->names, &graph, error) ||
-        !sp_plan_decode(arena, asked->plan, graph, &plan, error) ||
-        !sp_plan_matches_graph(arena, asked->plan, &plan, error) ||
-        !sp_verify_plan(arena, &plan, NULL, error))
+        !sp_plan_read(arena, asked->plan, graph, &options.settings, error))
         return false;
     Shardplan__V1__VerifyResponse response = SHARDPLAN__V1__VERIFY_RESPONSE__INIT;
     response.nodes = (uint32_t)graph->node_count;
-    response.redistributions = (uint32_t)plan.redistributions.count;
+    response.redistributions = (uint32_t)asked->plan->n_redistributions;
     sp_request_send(request, &response);
     return true;
 }

@@ -6,6 +6,7 @@
 #include "daemon/server/codec/graph_decode.h"
 #include "daemon/server/codec/options.h"
 #include "daemon/server/codec/plan_codec.h"
+#include "daemon/server/codec/trace_encode.h"
 #include "daemon/server/planner/handlers.h"
 #include "daemon/server/planner/reuse.h"
 
@@ -18,6 +19,7 @@ typedef struct planning {
     bool streams;
     sp_decoded_options options;
     sp_shard_request shard;
+    const int *pin_numbers;
     sp_digest key;
 } planning;
 
@@ -33,10 +35,11 @@ static sp_digest key_of(sp_arena *arena, const planning *p, bool with_sizes)
     return sp_hasher_finish(&hasher);
 }
 
-static sp_bytes pack_names(sp_arena *arena, const sp_graph *graph)
+static sp_bytes pack_names(sp_arena *arena, const planning *p)
 {
     Shardplan__V1__Plan named = SHARDPLAN__V1__PLAN__INIT;
-    named.names = sp_names_encode(arena, graph);
+    named.names = sp_names_encode(arena, p->shard.graph);
+    sp_pin_names_encode(arena, p->shard.graph, p->shard.settings, p->pin_numbers, named.names);
     return sp_message_pack(arena, &named);
 }
 
@@ -93,13 +96,13 @@ static bool search_or_reuse(sp_request *request, const planning *p, const sp_pla
     if (p->asked->no_cache || !sp_symbol_count(p->shard.graph->symbols))
         return sp_shard(arena, &p->shard, plan, error);
     const sp_digest family = key_of(arena, p, false);
-    *plan = sp_reuse_plan(arena, sp_request_cache(request), &family, &p->shard);
-    stored->reused = *plan != NULL;
-    if (stored->reused)
-        return true;
-    if (!sp_shard(arena, &p->shard, plan, error))
+    sp_shard_request offered = p->shard;
+    sp_offer_family(arena, sp_request_cache(request), &family, &offered);
+    if (!sp_shard(arena, &offered, plan, error))
         return false;
-    sp_join_family(arena, sp_request_cache(request), &family, &p->key);
+    stored->reused = (*plan)->keeps_earlier;
+    if (!stored->reused)
+        sp_join_family(arena, sp_request_cache(request), &family, &p->key);
     return true;
 }
 
@@ -121,7 +124,7 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
         return false;
     sp_request_mark(request, "search");
     stored.body = binary(pack_body(arena, p, plan));
-    stored.names = binary(pack_names(arena, plan->graph));
+    stored.names = binary(pack_names(arena, p));
     *result = (sp_result){sp_message_pack(arena, &stored),
                           sp_format(arena, "%d nodes on %s, %s a step", plan->graph->node_count,
                                     sp_mesh_text(arena, &plan->mesh),
@@ -130,32 +133,50 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
     return true;
 }
 
-/* The stored bytes go out as they are. Without a graph, so do the stored names. */
-static bool send_plan(sp_request *request, sp_bytes contents, const sp_graph *graph, bool cached,
-                      bool as_event, sp_error *error)
+/* A later field overrides an earlier one. A runtime of format 1 does without the program. */
+static sp_bytes pack_format(sp_arena *arena, uint32_t max_format_version)
+{
+    Shardplan__V1__Plan older = SHARDPLAN__V1__PLAN__INIT;
+    older.format_version = max_format_version < SP_NEWEST_PLAN_FORMAT;
+    return sp_message_pack(arena, &older);
+}
+
+static const char *trace_of(sp_arena *arena, const planning *p, sp_bytes body, sp_error *error)
+{
+    const Shardplan__V1__Plan *message =
+        sp_message_unpack(arena, &shardplan__v1__plan__descriptor, body, error);
+    const sp_order *order =
+        message ? sp_plan_read(arena, message, p->shard.graph, p->shard.settings, error) : NULL;
+    return order ? sp_trace_encode(arena, order) : NULL;
+}
+
+/* The stored bytes go out as they are. Without a planning, so do the stored names. */
+static bool send_plan(sp_request *request, sp_bytes contents, const planning *p, bool cached,
+                      uint32_t max_format_version, sp_error *error)
 {
     sp_arena *arena = sp_request_arena(request);
     const Shardplan__V1__StoredPlan *stored =
         sp_message_unpack(arena, &shardplan__v1__stored_plan__descriptor, contents, error);
     if (!stored || !stored->body.len)
         return sp_fail(error, SP_DAMAGED, "the cached plan is damaged; ask for it with its graph");
+    const sp_bytes body = {stored->body.data, stored->body.len};
     const sp_bytes names =
-        graph ? pack_names(arena, graph) : (sp_bytes){stored->names.data, stored->names.len};
+        p ? pack_names(arena, p) : (sp_bytes){stored->names.data, stored->names.len};
+    const sp_bytes format = pack_format(arena, max_format_version);
     Shardplan__V1__PlanResponse rest = SHARDPLAN__V1__PLAN_RESPONSE__INIT;
+    if (p && p->asked->trace && !(rest.trace = (char *)trace_of(arena, p, body, error)))
+        return false;
     rest.cached = cached || stored->reused;
     rest.planning_seconds = sp_request_seconds(request);
     rest.n_meshes = stored->n_meshes;
     rest.meshes = stored->meshes;
-    sp_bytes parts[] = {
-        {"", 0},
-        sp_message_field_header(arena, RESPONSE_PLAN_FIELD, stored->body.len + names.length),
-        {stored->body.data, stored->body.len},
-        names,
-        sp_message_pack(arena, &rest)};
-    if (as_event)
+    const size_t plan_length = body.length + names.length + format.length;
+    sp_bytes parts[] = {{"", 0}, sp_message_field_header(arena, RESPONSE_PLAN_FIELD, plan_length),
+                        body,    names,
+                        format,  sp_message_pack(arena, &rest)};
+    if (p && p->streams)
         parts[0] = sp_message_field_header(arena, EVENT_RESPONSE_FIELD,
-                                           parts[1].length + parts[2].length + parts[3].length +
-                                               parts[4].length);
+                                           parts[1].length + plan_length + parts[5].length);
     sp_request_send_packed(request, parts, sizeof parts / sizeof *parts);
     return true;
 }
@@ -164,7 +185,7 @@ static bool answer(sp_request *request, void *context, sp_bytes contents, bool c
                    sp_error *error)
 {
     const planning *p = context;
-    return send_plan(request, contents, p->shard.graph, cached, p->streams, error);
+    return send_plan(request, contents, p, cached, p->asked->max_format_version, error);
 }
 
 static bool decode_mesh(const Shardplan__V1__PlanRequest *asked, sp_mesh *mesh, sp_error *error)
@@ -196,8 +217,8 @@ static bool make_plan(sp_request *request, const sp_bytes *message, bool streams
                            error) ||
         !sp_graph_parse(arena, graph, &p->options.graph, &p->shard.graph, error))
         return false;
-    p->shard.pins =
-        sp_resolve_pins(arena, p->shard.graph, &p->shard.mesh, p->shard.settings, error);
+    p->shard.pins = sp_resolve_pins(arena, p->shard.graph, &p->shard.mesh, p->shard.settings,
+                                    &p->pin_numbers, error);
     if (!p->shard.pins)
         return false;
     p->key = key_of(arena, p, true);
@@ -227,5 +248,5 @@ bool sp_handle_get_plan(sp_request *request, const void *message, sp_error *erro
     if (!sp_cache_get(sp_request_cache(request), sp_request_arena(request), SP_BLOB_PLAN, &key,
                       &contents))
         return sp_fail(error, SP_NOT_FOUND, "no cached plan has this key; ask with the graph");
-    return send_plan(request, contents, NULL, true, false, error);
+    return send_plan(request, contents, NULL, true, asked->max_format_version, error);
 }

@@ -38,25 +38,20 @@ static bool guards_hold(const Shardplan__V1__Plan *plan, sp_symbols *symbols)
     return true;
 }
 
-const sp_plan *sp_reuse_plan(sp_arena *arena, sp_cache *cache, const sp_digest *family,
-                             const sp_shard_request *request)
+void sp_offer_family(sp_arena *arena, sp_cache *cache, const sp_digest *family,
+                     sp_shard_request *request)
 {
     const sp_digest *keys;
     const int count = load_family(arena, cache, family, &keys);
+    sp_plan *earlier = SP_NEW(arena, sp_plan, count);
+    request->earlier = earlier;
     for (int k = 0; k < count; k++) {
         const Shardplan__V1__Plan *message = load_plan(arena, cache, &keys[k]);
         sp_error ignored;
-        sp_plan earlier;
-        if (!message || !guards_hold(message, request->graph->symbols) ||
-            !sp_plan_decode(arena, message, request->graph, &earlier, &ignored))
-            continue;
-        sp_shard_request replay = *request;
-        replay.earlier = &earlier;
-        const sp_plan *plan;
-        if (sp_shard(arena, &replay, &plan, &ignored))
-            return plan;
+        request->earlier_count += message && guards_hold(message, request->graph->symbols) &&
+                                  sp_plan_decode(arena, message, request->graph,
+                                                 &earlier[request->earlier_count], &ignored);
     }
-    return NULL;
 }
 
 void sp_join_family(sp_arena *arena, sp_cache *cache, const sp_digest *family, const sp_digest *key)

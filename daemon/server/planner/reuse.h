@@ -5,8 +5,8 @@
 #include "daemon/planner/shard/shard.h"
 #include "daemon/server/cache.h"
 
-/* NULL if no plan of the family holds at the request's sizes, fits, and beats the baselines. */
-const sp_plan *sp_reuse_plan(sp_arena *arena, sp_cache *cache, const sp_digest *family,
-                             const sp_shard_request *request);
+/* Gives the request, as its earlier plans, those of the family that hold at its sizes. */
+void sp_offer_family(sp_arena *arena, sp_cache *cache, const sp_digest *family,
+                     sp_shard_request *request);
 void sp_join_family(sp_arena *arena, sp_cache *cache, const sp_digest *family,
                     const sp_digest *key);

@@ -18,7 +18,7 @@ static subject subject_of(sp_arena *arena, const sp_graph *graph)
 {
     subject made = {arena, graph};
     sp_error error;
-    assert_ok(sp_program_of_graph(arena, graph, &made.program, &error), error);
+    assert_ok(sp_chunkable_program(arena, graph, &made.program, &error), error);
     assert_ok(sp_cluster_builtin("h100", &made.cluster, &error), error);
     return made;
 }
@@ -173,7 +173,7 @@ static void sizes_past_all_memory_are_refused(void **state)
         *state, "input x f32[1073741824,1073741824]; y = relu(x); return y", &forward_only);
     sp_program program;
     sp_error error;
-    assert_false(sp_program_of_graph(*state, graph, &program, &error));
+    assert_false(sp_chunkable_program(*state, graph, &program, &error));
     assert_int_equal(error.code, SP_TOO_LARGE);
 }
 

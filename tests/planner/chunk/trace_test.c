@@ -15,7 +15,7 @@ static traced trace_range(sp_arena *arena, const char *text, int first, int last
     const sp_graph *graph = test_graph(arena, text, &(sp_graph_options){.inference = true});
     sp_program program;
     sp_error error;
-    assert_ok(sp_program_of_graph(arena, graph, &program, &error), error);
+    assert_ok(sp_chunkable_program(arena, graph, &program, &error), error);
     const int last = graph->node_count - 1 - last_from_end;
     return (traced){arena, graph, sp_trace_graph(arena, graph, &program, first, last)};
 }
@@ -152,7 +152,7 @@ static size_t bytes_to_trace_residual_chain(sp_arena *arena, int length)
     const sp_graph *graph = test_graph(arena, sp_text_string(&text), NULL);
     sp_program program;
     sp_error error;
-    assert_ok(sp_program_of_graph(arena, graph, &program, &error), error);
+    assert_ok(sp_chunkable_program(arena, graph, &program, &error), error);
     sp_arena *own = sp_arena_create(0);
     sp_trace_graph(own, graph, &program, 0, graph->node_count - 1);
     const size_t bytes = sp_arena_peak(own);

@@ -35,8 +35,10 @@ const sp_plan *try_plan(sp_arena *arena, const sp_graph *graph, const char *mesh
     }
     settings.pins = parsed.items;
     settings.pin_count = parsed.count;
-    sp_shard_request request = {graph, test_mesh(mesh), &settings, .threads = 1};
-    request.pins = sp_resolve_pins(arena, graph, &request.mesh, &settings, error);
+    sp_shard_request request = {graph, test_mesh(mesh),
+                                sp_copy(arena, &settings, 1, sizeof settings), .threads = 1};
+    const int *numbers;
+    request.pins = sp_resolve_pins(arena, graph, &request.mesh, &settings, &numbers, error);
     const sp_plan *plan;
     return request.pins && sp_shard(arena, &request, &plan, error) ? plan : NULL;
 }

@@ -132,35 +132,46 @@ class Deferred(Instruction):
 
 
 @dataclass(kw_only=True)
-class Prefetch(Instruction):
+class StartGather(Instruction):
     bucket: Bucket
 
     def run(self, frame: Frame) -> None:
         frame.flow.prefetch(self.bucket)
 
 
+class FinishGather(Instruction):
+    def run(self, frame: Frame) -> None:
+        frame.flow.finish_gather()
+
+
 @dataclass(kw_only=True)
 class Fetch(Instruction):
     edge: ParameterEdge
-    # For a bucket's first edge: the next bucket, which starts when this one has arrived.
-    upcoming: Bucket = ()
 
     def run(self, frame: Frame) -> None:
-        value = frame.slots[self.edge.slot] = frame.flow.fetch(self.edge, self.upcoming)
+        value = frame.slots[self.edge.slot] = frame.flow.fetch(self.edge)
         if self.edge.gather_again:
             frame.copies.track(self.edge.slot, value)
 
 
 @dataclass(kw_only=True)
-class OpenBucket(Instruction):
+class MarkStart(Instruction):
+    """When backward is here, the bucket's reduction starts."""
+
     bucket: Bucket
-    # Later buckets, whose gradients must have arrived when backward is here.
-    expected: Sequence[Bucket]
 
     def run(self, frame: Frame) -> None:
-        for bucket in self.expected:
-            frame.flow.expect(bucket)
         frame.flow.open(self.bucket)
+
+
+@dataclass(kw_only=True)
+class MarkFinish(Instruction):
+    """When backward is here, it waits for the bucket's gradients."""
+
+    bucket: Bucket
+
+    def run(self, frame: Frame) -> None:
+        frame.flow.expect(self.bucket)
 
 
 @dataclass(kw_only=True)

@@ -1,10 +1,9 @@
 """A parameter's way to its ops, and its gradient's way back, beside the compute.
 
-Edges from parameters are grouped into buckets in order of use. One bucket is gathered while the one
-before it is in use. A bucket of gradients has two autograd nodes:
-`_StartReduction`, made just before its first use, and `_FinishReduction`, made a bucket or more
-earlier. Autograd runs the newest node first, so the backward of the ops in between runs while the
-bucket's gradients are on their way.
+The plan's program says which edges from parameters share a bucket, and when each travels.
+A bucket of gradients has two autograd nodes: `_StartReduction`, made before its first use, and
+`_FinishReduction`, made earlier. Autograd runs the newest node first, so the backward of the ops in
+between runs while the bucket's gradients are on their way.
 """
 
 from __future__ import annotations
@@ -17,6 +16,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from shardplan.copying import storage_of
+from shardplan.errors import ShardplanError
 from shardplan.layout import Shape
 from shardplan.lending import local_of
 from shardplan.runtime.boundary import like_stored
@@ -77,17 +77,22 @@ class ParameterFlow:
         return Transfer(self._transport, [edge.route.forward for edge in bucket], sources)
 
     def prefetch(self, bucket: Bucket) -> None:
-        self._gathering = (bucket, self.start_gather(bucket)) if bucket else None
+        self._gathering = bucket, self.start_gather(bucket)
 
-    def fetch(self, edge: ParameterEdge, upcoming: Bucket) -> torch.Tensor:
+    def finish_gather(self) -> None:
+        if self._gathering is not None:
+            (bucket, transfer), self._gathering = self._gathering, None
+            self._gathered.update(zip(bucket, transfer.finish(), strict=True))
+
+    def fetch(self, edge: ParameterEdge) -> torch.Tensor:
         handle = self._handles.pop(edge, None)
+        lacks_gradient = handle is None and edge.requires_grad and torch.is_grad_enabled()
+        if lacks_gradient or (edge.route.changes_values and edge not in self._gathered):
+            raise ShardplanError(
+                "the plan's program leaves a parameter out. Check it with `shardplan verify`"
+            )
         if not edge.route.changes_values:
             return self.stored(edge) if handle is None else handle
-        if edge not in self._gathered:
-            assert self._gathering is not None
-            bucket, transfer = self._gathering
-            self._gathered.update(zip(bucket, transfer.finish(), strict=True))
-            self.prefetch(upcoming)
         gathered = [self._gathered.pop(edge)]
         return gathered[0] if handle is None else _Attach.apply(handle, gathered)
 
@@ -121,11 +126,6 @@ class ParameterFlow:
         return [
             self._as_gradient(edge, reduced[edge]) if edge in reduced else None for edge in bucket
         ]
-
-    def abandon(self) -> None:
-        """Forward ends early, on all ranks at one point."""
-        if self._gathering is not None:
-            self._gathering[1].finish()
 
     def _accumulate(self, edge: ParameterEdge, grad: torch.Tensor | None) -> torch.Tensor | None:
         """What is to be reduced now."""

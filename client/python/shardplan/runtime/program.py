@@ -13,28 +13,42 @@ import torch
 
 from shardplan.capture.part import Part
 from shardplan.chunking_loops import Loop, RunLoop
+from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Shape
-from shardplan.runtime.buckets import Buckets
 from shardplan.runtime.call import Call, Rank
 from shardplan.runtime.instructions import (
     Compute,
     Convert,
     Deferred,
     Fetch,
+    FinishGather,
     Instruction,
+    MarkFinish,
+    MarkStart,
     RecomputedBlock,
+    StartGather,
     assign_frees,
 )
 from shardplan.runtime.opaque import run_part
 from shardplan.runtime.parameters import Bucket, ParameterEdge
 from shardplan.runtime.rewrites import may_draw_unannounced
 from shardplan.runtime.route import Route
+from shardplan.runtime.schedule import (
+    WORK,
+    Kind,
+    Schedule,
+    is_cast,
+    is_parameter,
+    operand_slot,
+    redistribution_in,
+    results_of,
+)
 from shardplan.runtime.strategy import LocalOp, bind_strategy
 from shardplan.runtime.symbols import argument_symbols, data_symbols, tensor_shape
 from shardplan.sizes import symbols_in
 from shardplan.summary import OPAQUE_OP
 from shardplan.transport.move import Move, moves_of
-from shardplan.v1 import chunk_pb2, plan_pb2
+from shardplan.v1 import plan_pb2
 
 
 @dataclass(frozen=True)
@@ -51,12 +65,6 @@ class Program:
         return {edge.tensor for bucket in self.backward_gathers for edge in bucket}
 
 
-def operand_slot(plan: plan_pb2.Plan, operand: plan_pb2.Operand | chunk_pb2.ChunkPort) -> int:
-    if operand.redistribution < 0:
-        return operand.tensor
-    return len(plan.tensors) + operand.redistribution
-
-
 def operand_layout(plan: plan_pb2.Plan, operand: plan_pb2.Operand) -> Layout:
     if operand.redistribution < 0:
         return Layout.parse(plan.types[plan.tensors[operand.tensor]].layout)
@@ -67,29 +75,16 @@ def operand_layout(plan: plan_pb2.Plan, operand: plan_pb2.Operand) -> Layout:
 def lower(plan: plan_pb2.Plan, rank: Rank, parts: Mapping[str, Part]) -> Program:
     """`parts` are by the name of their node."""
     lowering = _Lowering(plan, rank, parts)
-    blocks = lowering.blocks()
-    kept = {operand_slot(plan, operand) for operand in _results(plan)}
-    everything = [step for _, steps in blocks for step in steps]
-    assign_frees(everything, kept)
-    buckets = Buckets(plan, blocks)
-    instructions = buckets.chain_prefetches()
-    openings = buckets.openings()
-    for recomputed, steps in blocks:
-        body: list[Instruction] = []
-        for step in steps:
-            if isinstance(step, Fetch) and step.edge in openings:
-                body.append(openings[step.edge])
-            body.append(step)
-        if recomputed:
-            body = [RecomputedBlock(body=body, buffers=lowering.buffers)]
-        instructions += body
+    stretches = list(lowering.stretches())
+    everything = [step for _, steps in stretches for step in steps]
+    assign_frees(everything, {operand_slot(plan, operand) for operand in results_of(plan)})
+    instructions: list[Instruction] = []
+    for recomputed, steps in stretches:
+        instructions += (
+            [RecomputedBlock(body=steps, buffers=lowering.buffers)] if recomputed else steps
+        )
     draws = any(getattr(step, "is_random", False) for step in everything)
-    return Program(instructions, buckets.backward_gathers(), draws)
-
-
-def _results(plan: plan_pb2.Plan) -> list[plan_pb2.Operand]:
-    operands = [*plan.outputs, *(write.source for write in plan.writes)]
-    return [operand for operand in operands if operand.tensor >= 0]
+    return Program(instructions, lowering.backward_gathers, draws)
 
 
 def _moves(
@@ -103,7 +98,7 @@ def _moves(
 
 def _count_edges(plan: plan_pb2.Plan) -> collections.Counter[int]:
     """By tensor, the forms that are made straight from it."""
-    operands = [*(o for node in plan.nodes for o in node.operands), *_results(plan)]
+    operands = [*(o for node in plan.nodes for o in node.operands), *results_of(plan)]
     counts = collections.Counter({o.tensor for o in operands if o.redistribution < 0})
     counts.update(edge.tensor for edge in plan.redistributions if edge.source < 0)
     return counts
@@ -116,49 +111,76 @@ class _Lowering:
         self._edge_counts = _count_edges(plan)
         self._types = [plan.types[index] for index in plan.tensors]
         self._ops: dict[tuple[int, ...], LocalOp] = {}
-        self._ready: set[int] = set()
-        self._gathered_again: set[int] = set()
         kinds = (plan_pb2.TensorType.BUFFER, plan_pb2.TensorType.CONSTANT)
         self.buffers = {t for t, kind in enumerate(self._types) if kind.kind in kinds}
+        self._schedule = schedule = Schedule.of(plan)
+        again = [
+            schedule.buckets[a.subject] for a in schedule.backward if a.kind == Kind.FINISH_GATHER
+        ]
+        self._gathered_again = {slot for slots in again for slot in slots}
+        self._edge = functools.cache(self._make_edge)
+        self._buckets = [tuple(map(self._edge, slots)) for slots in schedule.buckets]
+        self.backward_gathers = [tuple(map(self._edge, slots)) for slots in again]
+        self._fetched: set[int] = set()
 
-    def blocks(self) -> list[tuple[bool, list[Instruction]]]:
-        """The program in stretches, each with whether it is a recomputed block."""
-        plan, recomputed = self._plan, set(self._plan.recomputed_blocks)
-        blocks: list[tuple[bool, list[Instruction]]] = []
-        if plan.HasField("chunking"):
-            blocks.append((False, [i for step in plan.chunking.steps for i in self._chunked(step)]))
-        for index, node in enumerate(() if blocks else plan.nodes):
-            repeats = node.block in recomputed
-            if index == 0 or node.block != plan.nodes[index - 1].block:
-                blocks.append((repeats, []))
-            steps = blocks[-1][1]
-            for operand in node.operands:
-                steps += self._provide(operand.tensor, operand.redistribution)
-            steps.append(self._compute(index, node, repeats))
-        last = [step for o in _results(plan) for step in self._provide(o.tensor, o.redistribution)]
-        return [*blocks, (False, last)]
+    def stretches(self) -> Iterator[tuple[bool, list[Instruction]]]:
+        """The instructions in order. Each stretch says whether it is a recomputed block."""
+        plan, recomputed, marks = self._plan, set(self._plan.recomputed_blocks), self._marks()
+        stretch: list[Instruction] = []
+        # What follows a node goes with the next.
+        waiting = marks.pop()
+        block = -1
+        for kind, subject in self._schedule.forward:
+            if kind == Kind.START_GATHER:
+                waiting.append(StartGather(bucket=self._buckets[subject]))
+            elif kind == Kind.FINISH_GATHER:
+                waiting.append(FinishGather())
+            else:
+                work = self._work(kind, subject, recomputed)
+                waiting += [*self._fetches(work.inputs), work]
+                if kind == Kind.RUN_NODE:
+                    if plan.nodes[subject].block != block:
+                        yield block in recomputed, stretch
+                        stretch, block = [], plan.nodes[subject].block
+                    stretch += waiting
+                    waiting = []
+                waiting += marks.pop()
+        yield block in recomputed, stretch
+        yield False, [*waiting, *self._fetches([operand_slot(plan, o) for o in results_of(plan)])]
+
+    def _marks(self) -> list[list[Instruction]]:
+        """What goes between forward's nodes and redistributions, last first. Autograd runs the
+        newest node first, so a mark there is reached at the mirrored place in backward."""
+        marks: list[list[Instruction]] = [[]]
+        for kind, subject in self._schedule.backward:
+            if kind in WORK:
+                marks.append([])
+            elif kind in (Kind.START_REDUCTION, Kind.FINISH_REDUCTION):
+                mark = MarkStart if kind == Kind.START_REDUCTION else MarkFinish
+                marks[-1].insert(0, mark(bucket=self._buckets[subject]))
+        count = sum(action.kind in WORK for action in self._schedule.forward)
+        return marks if self._schedule.backward else [[] for _ in range(count + 1)]
+
+    def _work(self, kind: int, subject: int, recomputed: set[int]) -> Instruction:
+        plan = self._plan
+        if kind == Kind.RUN_NODE:
+            return self._compute(
+                subject, plan.nodes[subject], plan.nodes[subject].block in recomputed
+            )
+        if kind == Kind.REDISTRIBUTE:
+            return self._convert(subject)
+        if kind != Kind.RUN_LOOP:
+            raise ShardplanError("the plan's program needs a newer shardplan package")
+        index = plan.chunking.steps[subject].region
+        region = plan.chunking.regions[index]
+        return RunLoop(
+            inputs=[operand_slot(plan, port) for port in region.inputs],
+            outputs=[port.tensor for port in region.outputs],
+            loop=Loop(plan.chunking, index, self._bind, self._types),
+        )
 
     def _shape(self, tensor: int) -> Shape:
         return tensor_shape(self._types[tensor], self._rank.symbols)
-
-    def _chunked(self, step: chunk_pb2.ChunkStep) -> Iterator[Instruction]:
-        plan = self._plan
-        if step.HasField("redistribution"):
-            index = step.redistribution
-            yield from self._provide(plan.redistributions[index].tensor, index)
-        elif step.HasField("node"):
-            for operand in plan.nodes[step.node].operands:
-                yield from self._provide(operand.tensor, operand.redistribution)
-            yield self._compute(step.node, plan.nodes[step.node], repeats=False)
-        else:
-            region = plan.chunking.regions[step.region]
-            for port in region.inputs:
-                yield from self._provide(port.tensor, port.redistribution)
-            yield RunLoop(
-                inputs=[operand_slot(plan, port) for port in region.inputs],
-                outputs=[port.tensor for port in region.outputs],
-                loop=Loop(plan.chunking, step.region, self._bind, self._types),
-            )
 
     def _bind(
         self, index: int, adapt: Callable[[Call], None] | None = None, rank: Rank | None = None
@@ -222,61 +244,46 @@ class _Lowering:
             self._ops[key] = self._bind(index)
         return compute(self._ops[key], self._rank)
 
-    def _provide(self, tensor: int, redistribution: int) -> Iterator[Instruction]:
-        """The instructions still needed to fill an operand's slot."""
-        kind = self._types[tensor]
-        slot = tensor if redistribution < 0 else len(self._types) + redistribution
-        if slot in self._ready:
-            return
-        self._ready.add(slot)
-        if redistribution < 0:
-            if kind.kind == kind.PARAMETER:
-                yield self._fetch(tensor, slot, (), (), kind.layout, gather_again=False)
-            return
-        edge = self._plan.redistributions[redistribution]
-        conversion = self._plan.conversions[edge.conversion]
-        forward, backward = _moves(conversion, self._shape(tensor))
-        if kind.kind == kind.PARAMETER and edge.source < 0:
-            again = edge.gather_again or edge.recomputed
-            yield self._fetch(tensor, slot, forward, backward, conversion.to, gather_again=again)
-            return
-        yield from self._provide(tensor, edge.source)
-        source = tensor if edge.source < 0 else len(self._types) + edge.source
-        ends: dict[str, Any] = {"inputs": [source], "outputs": [slot], "repeats": edge.recomputed}
-        if not self._has_data_size([tensor]):
-            yield Convert(route=Route(forward, backward), **ends)
-            return
+    def _convert(self, index: int) -> Instruction:
+        edge = self._plan.redistributions[index]
+        kind, conversion = self._types[edge.tensor], self._plan.conversions[edge.conversion]
+        source = edge.tensor if edge.source < 0 else len(self._types) + edge.source
+        ends: dict[str, Any] = {
+            "inputs": [source],
+            "outputs": [len(self._types) + index],
+            "repeats": edge.recomputed,
+        }
 
         def convert(symbols: Mapping[str, int]) -> Instruction:
             shape = tensor_shape(kind, self._rank_with(symbols).symbols)
             return Convert(route=Route(*_moves(conversion, shape)), **ends)
 
-        yield Deferred(make=convert, **ends)
+        return Deferred(make=convert, **ends) if self._has_data_size([edge.tensor]) else convert({})
 
-    def _fetch(
-        self,
-        tensor: int,
-        slot: int,
-        forward: tuple[Move, ...],
-        backward: tuple[Move, ...],
-        layout: str,
-        gather_again: bool,
-    ) -> Fetch:
-        kind, reduce_dtype = self._types[tensor], self._plan.options.reduce_dtype
-        dtype = getattr(torch, kind.dtype)
+    def _fetches(self, slots: Sequence[int]) -> Iterator[Instruction]:
+        for slot in slots:
+            if slot not in self._fetched and is_parameter(self._plan, slot):
+                self._fetched.add(slot)
+                yield Fetch(outputs=[slot], edge=self._edge(slot))
+
+    def _make_edge(self, slot: int) -> ParameterEdge:
+        plan, redistribution = self._plan, redistribution_in(self._plan, slot)
+        tensor = slot if redistribution is None else redistribution.tensor
+        kind, shape = self._types[tensor], self._shape(tensor)
+        forward: tuple[Move, ...] = ()
+        layout, backward = kind.layout, forward
+        if redistribution is not None:
+            conversion = plan.conversions[redistribution.conversion]
+            layout, (forward, backward) = conversion.to, _moves(conversion, shape)
+        dtype, reduce_dtype = getattr(torch, kind.dtype), plan.options.reduce_dtype
         route = Route(
             forward,
             backward,
-            dtype if kind.stored_dtype not in ("", kind.dtype) else None,
+            dtype if redistribution is not None and is_cast(kind) else None,
             getattr(torch, reduce_dtype) if reduce_dtype and backward else None,
         )
-        shape = self._shape(tensor)
         local_shape = Layout.parse(layout).local_shape(shape, self._rank.position)
-        again = gather_again and route.changes_values
-        if again:
-            self._gathered_again.add(slot)
-        is_only = self._edge_counts[tensor] == 1
-        edge = ParameterEdge(
+        again, is_only = slot in self._gathered_again, self._edge_counts[tensor] == 1
+        return ParameterEdge(
             tensor, slot, route, shape, local_shape, dtype, kind.requires_grad, again, is_only
         )
-        return Fetch(outputs=[slot], edge=edge)

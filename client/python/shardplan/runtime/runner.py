@@ -26,8 +26,9 @@ from shardplan.runtime.held import HeldGradients
 from shardplan.runtime.instructions import Compute, Frame, run_all
 from shardplan.runtime.opaque import Outgrown
 from shardplan.runtime.parameters import ParameterFlow
-from shardplan.runtime.program import Program, lower, operand_layout, operand_slot
+from shardplan.runtime.program import Program, lower, operand_layout
 from shardplan.runtime.saving import GatheredCopies, unpack
+from shardplan.runtime.schedule import operand_slot
 from shardplan.runtime.symbols import bind_symbols, check_data_sizes, data_symbols, tensor_shape
 from shardplan.runtime.versions import VersionLinks
 from shardplan.sizes import evaluate
@@ -101,7 +102,7 @@ class Runner:
             try:
                 run_all(program.instructions, frame)
             except Outgrown:
-                flow.abandon()
+                flow.finish_gather()
                 raise
             links = self.link_versions(state, program, arguments)
         self._check_assumptions(frame, arguments)

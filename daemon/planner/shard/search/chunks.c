@@ -2,14 +2,15 @@
 
 #include "base/checked.h"
 #include "daemon/planner/chunk/chunk.h"
-#include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/program/local_program.h"
 #include "daemon/planner/program/memory.h"
+#include "daemon/planner/program/schedule.h"
 #include "daemon/planner/shard/search/extract.h"
-#include "daemon/planner/shard/search/local_program.h"
 
 #include <math.h>
 
-/* The first leaves activations out, so no chunked plan beats its bound. */
+enum { ATTEMPTS = 4 };
+/* The first leaves activations out, so no chunked plan is faster. */
 static const double SHARES[] = {0, 1.0 / 16, 1.0 / 4, 1.0 / 2};
 /* The search ends once no chunks could gain more than this. */
 static const double NEGLIGIBLE_GAIN = 0.01;
@@ -46,145 +47,72 @@ static const sp_model *relax(const sp_model *model, double share)
     return relaxed;
 }
 
-static int64_t peak_of(const sp_model *model, sp_decisions decisions)
+/* NULL if no loops keep to the limit, unless the smallest peak will do. */
+static sp_plan *chunk_choice(sp_search *s, sp_decisions decisions, bool smallest)
 {
-    return sp_measure_memory(model, decisions).peak_bytes;
-}
-
-static void record_memory(const sp_space *space, sp_memory held, sp_chunking *chunking,
-                          sp_plan *plan)
-{
-    const sp_usage usage =
-        sp_program_measure(space->arena, &space->settings->cluster, &chunking->program);
-    const int64_t times = chunking->program.step_count + 1;
-    const int64_t spans = sp_min(times, plan->memory_timeline.count);
-    plan->memory_timeline.count = (int)spans;
-    for (int64_t span = 0; span < spans; span++) {
-        int64_t fullest = 0;
-        for (int64_t time = span * times / spans; time < (span + 1) * times / spans; time++)
-            fullest = sp_max(fullest, usage.steps[time].peak_bytes);
-        plan->memory_timeline.items[span] = held;
-        plan->memory_timeline.items[span].bytes[SP_ACTIVATIONS] += fullest;
+    const sp_cluster *cluster = &s->settings->cluster;
+    const sp_stop *stop = &s->request->stop;
+    sp_plan *plan = sp_extract_plan(s->model, decisions);
+    sp_program local = sp_local_program(s->arena, plan);
+    if (!sp_program_is_countable(&local))
+        return NULL;
+    sp_schedule_plan(s->arena, plan, true);
+    /* The chunk search sees neither stored tensors nor transfers in flight. */
+    int64_t budget = plan->memory_bytes - plan->peak_bytes +
+                     sp_program_measure(s->arena, cluster, &local).peak_bytes;
+    for (int attempt = 1; attempt <= ATTEMPTS && (budget > 0 || smallest); attempt++) {
+        sp_chunking *chunking = SP_NEW(s->arena, sp_chunking, 1);
+        if (smallest)
+            *chunking = sp_chunk(s->arena, cluster, stop, &local, 0);
+        else if (!sp_chunk_within(s->arena, cluster, stop, &local, budget, chunking))
+            break;
+        plan->chunked =
+            chunking->peak_bytes < chunking->peak_bytes_before ? &chunking->program : NULL;
+        sp_schedule_plan(s->arena, plan, true);
+        if (smallest || plan->peak_bytes <= plan->memory_bytes)
+            return plan;
+        budget = chunking->peak_bytes - attempt * (plan->peak_bytes - plan->memory_bytes);
     }
-    plan->memory_at_peak = held;
-    plan->memory_at_peak.bytes[SP_ACTIVATIONS] += usage.peak_bytes;
-    plan->peak_bytes = sp_memory_total(&plan->memory_at_peak);
+    return NULL;
 }
 
-/* `*plan` is NULL if no loops keep to the limit, unless the smallest peak will do. */
-static bool chunk_choice(const sp_chunked_request *request, sp_decisions decisions,
-                         bool or_smallest, sp_plan **plan, sp_error *error)
+bool sp_try_chunks(sp_search *s, const bool *const *allowed, sp_candidate_plan *best,
+                   sp_error *error)
 {
-    const sp_space *space = request->model->space;
-    const sp_plan_settings *settings = space->settings;
-    sp_plan *made = sp_extract_plan(request->model, decisions);
-    sp_local_program local;
-    *plan = NULL;
-    if (!sp_local_program_of(space->arena, &settings->cluster, made, &local, error))
-        return false;
-    /* The search's own count of memory is the one that said this does not fit, so what it holds
-     * beyond the program's count is kept. */
-    const int64_t counted =
-        sp_memory_total(&local.held) +
-        sp_program_measure(space->arena, &settings->cluster, &local.program).peak_bytes;
-    local.held.bytes[SP_TEMPORARIES] += sp_max(0, made->peak_bytes - counted);
-
-    const int64_t budget = sp_max(0, settings->memory_bytes - sp_memory_total(&local.held));
-    sp_chunking *chunking = SP_NEW(space->arena, sp_chunking, 1);
-    if (or_smallest)
-        *chunking =
-            sp_chunk(space->arena, &settings->cluster, request->stop, &local.program, budget);
-    else if (!sp_chunk_within(space->arena, &settings->cluster, request->stop, &local.program,
-                              budget, chunking))
-        return true;
-    record_memory(space, local.held, chunking, made);
-    made->chunked = &chunking->program;
-    made->compute_seconds += chunking->extra_seconds * settings->microbatches;
-    made->step_seconds += chunking->extra_seconds * settings->microbatches;
-    *plan = made;
-    return true;
-}
-
-/* Loops are written for one set of sizes. */
-static void fix_symbols(sp_symbols *symbols)
-{
-    for (int i = 0; i < sp_symbol_count(symbols); i++)
-        if (sp_symbol_at(symbols, i)->has_hint)
-            sp_size_fix(symbols, sp_symbol_at(symbols, i)->size);
-}
-
-/* `*latest` is the last choice that fitted its relaxed model. */
-static bool try_shares(const sp_chunked_request *request, sp_chunked_answer *answer,
-                       sp_relaxed_choice *latest, sp_error *error)
-{
-    const double tick = request->model->tick_seconds;
-    double to_beat = request->plain.fits ? (double)request->plain.ticks * tick : INFINITY;
+    const int64_t limit = s->settings->memory_bytes;
+    sp_outcome latest = {0};
     for (int i = 0; i < SP_COUNT_OF(SHARES); i++) {
-        answer->cut_short = sp_stop_due(request->stop);
-        if (answer->cut_short && i > 0)
+        s->cut_short |= sp_stop_due(&s->request->stop);
+        if (s->cut_short && i > 0)
             break;
-        const sp_model *relaxed = relax(request->model, SHARES[i]);
-        if (latest->fits &&
-            peak_of(relaxed, latest->decisions) <= request->model->space->settings->memory_bytes)
+        const sp_model *relaxed = relax(s->model, SHARES[i]);
+        if (latest.fits && sp_counted_peak(relaxed, latest.decisions) <= limit)
             continue;
-        sp_relaxed_choice found;
-        if (!request->solve(request->context, relaxed, &found, error))
+        if (!sp_solve_other_holds(s, relaxed, allowed, limit, &latest, error))
             return false;
-        if (i == 0 && found.fits)
-            answer->bound = sp_max(answer->bound, found.bound);
-        const double worth_beating = (double)found.ticks * tick * (1 + NEGLIGIBLE_GAIN);
-        if (!found.fits || worth_beating >= to_beat)
+        const double worth_beating =
+            sp_ticks_seconds(s->model, latest.ticks) * (1 + NEGLIGIBLE_GAIN);
+        if (!latest.fits || (best->plan && worth_beating >= best->plan->step_seconds))
             break;
-        *latest = found;
-        sp_plan *plan;
-        if (!chunk_choice(request, found.decisions, false, &plan, error))
-            return false;
-        if (plan && plan->step_seconds < to_beat) {
-            answer->plan = plan;
-            to_beat = plan->step_seconds;
-        }
-        if (worth_beating >= to_beat)
+        sp_plan *plan = chunk_choice(s, latest.decisions, false);
+        if (plan && (!best->plan || plan->step_seconds < best->plan->step_seconds))
+            *best = (sp_candidate_plan){plan, latest};
+        if (best->plan && worth_beating >= best->plan->step_seconds)
             break;
     }
     return true;
 }
 
-/* Where no share gave a plan: as small as chunks make the smallest choices. */
-static bool try_smallest(const sp_chunked_request *request, sp_decisions relaxed,
-                         sp_chunked_answer *answer, sp_error *error)
+bool sp_try_smallest_chunks(sp_search *s, const bool *const *allowed, sp_candidate_plan *smallest,
+                            sp_error *error)
 {
-    const sp_decisions choices[] = {relaxed, request->plain.decisions};
-    int64_t least = peak_of(request->model, request->plain.decisions);
-    for (int i = 0; i < SP_COUNT_OF(choices); i++) {
-        sp_plan *plan;
-        if (!chunk_choice(request, choices[i], true, &plan, error))
-            return false;
-        if (plan->peak_bytes < least) {
-            least = plan->peak_bytes;
-            answer->plan = plan;
-        }
-        if (least <= request->model->space->settings->memory_bytes)
-            break;
-    }
-    return true;
-}
-
-bool sp_shard_with_chunks(const sp_chunked_request *request, sp_chunked_answer *answer,
-                          sp_error *error)
-{
-    const sp_relaxed_choice *plain = &request->plain;
-    sp_symbols *symbols = request->model->space->graph->symbols;
-    *answer = (sp_chunked_answer){.bound = plain->bound};
-    /* A dynamic plan keeps its freedom if it can. */
-    if (plain->fits && (sp_symbol_count(symbols) > 0 ||
-                        (double)plain->ticks <= (double)plain->bound * (1 + NEGLIGIBLE_GAIN)))
-        return true;
-    sp_relaxed_choice latest = {0};
-    if (!try_shares(request, answer, &latest, error) ||
-        (!answer->plan && !plain->fits && latest.fits &&
-         !try_smallest(request, latest.decisions, answer, error)))
+    sp_outcome choices[] = {smallest->outcome, {0}};
+    if (!sp_solve_leanest(s, relax(s->model, SHARES[1]), allowed, &choices[1], error))
         return false;
-    if (answer->plan)
-        fix_symbols(symbols);
+    for (int i = 0; i < SP_COUNT_OF(choices); i++) {
+        sp_plan *plan = choices[i].exists ? chunk_choice(s, choices[i].decisions, true) : NULL;
+        if (plan && plan->peak_bytes < smallest->plan->peak_bytes)
+            *smallest = (sp_candidate_plan){plan, choices[i]};
+    }
     return true;
 }

@@ -1,6 +1,8 @@
 /* The conditions under which a plan of a dynamic graph holds at other sizes. */
 #include "daemon/planner/shard/search/extract.h"
 
+#include "daemon/planner/graph/symbols.h"
+
 static bool is_in_a_product(const sp_rule_tensor *tensors, int count, int factor)
 {
     for (int t = 0; t < count; t++)
@@ -81,6 +83,10 @@ static void guard_products(const sp_plan *plan, const sp_rule *rule, const sp_ru
 void sp_guard_plan(const sp_plan *plan)
 {
     const sp_graph *graph = plan->graph;
+    /* Loops are written for one set of sizes. */
+    for (int i = 0; plan->chunked && i < sp_symbol_count(graph->symbols); i++)
+        if (sp_symbol_at(graph->symbols, i)->has_hint)
+            sp_size_fix(graph->symbols, sp_symbol_at(graph->symbols, i)->size);
     for (int s = 0; s < plan->strategies.count; s++) {
         const sp_plan_strategy *strategy = &plan->strategies.items[s];
         const sp_node *node = &graph->nodes[strategy->node];

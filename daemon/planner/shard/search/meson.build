@@ -1,2 +1,2 @@
-shard_sources += files('alternatives.c', 'chunks.c', 'extract.c', 'guards.c', 'local_program.c',
+shard_sources += files('alternatives.c', 'choice.c', 'chunks.c', 'extract.c', 'guards.c',
   'meshes.c', 'stages.c')

@@ -2,8 +2,6 @@
 
 #include "base/checked.h"
 #include "base/random.h"
-#include "daemon/planner/shard/search/chunks.h"
-#include "daemon/planner/shard/search/extract.h"
 #include "daemon/planner/shard/space/restrict.h"
 
 /* Up to this many variables the search is exact, whatever gap an effort allows. */
@@ -18,22 +16,9 @@ typedef struct effort {
 } effort;
 
 static const effort QUICK = {0.05, 400000000}, THOROUGH = {0.015, 1500000000, true};
+static const effort BOUNDING = {0.03, 400000000, true};
 
-typedef struct search {
-    sp_arena *arena;
-    const sp_shard_request *request;
-    const sp_plan_settings *settings;
-    const sp_model *model;
-    const sp_policy *recompute; /* by block, as the user allows; NULL if none may be */
-    const sp_policy *forced;    /* the same with only those that must be; NULL if none must */
-    bool may_choose_recompute;
-    SP_LIST(sp_decisions) starts; /* the baselines' first */
-    SP_LIST(sp_baseline) baselines;
-    int64_t reported_bound;
-    bool limit_binds, cut_short;
-} search;
-
-static void report(const search *s, int64_t ticks, int64_t bound)
+static void report(const sp_search *s, int64_t ticks, int64_t bound)
 {
     if (s->request->progress)
         s->request->progress(s->request->progress_context,
@@ -45,25 +30,25 @@ static void report(const search *s, int64_t ticks, int64_t bound)
 static void report_cost(void *context, int64_t ticks, int64_t bound)
 {
     (void)bound;
-    report(context, ticks, ((const search *)context)->reported_bound);
+    report(context, ticks, ((const sp_search *)context)->reported_bound);
 }
 
 static void report_cost_and_bound(void *context, int64_t ticks, int64_t bound)
 {
-    report(context, ticks, sp_max(bound, ((const search *)context)->reported_bound));
+    report(context, ticks, sp_max(bound, ((const sp_search *)context)->reported_bound));
 }
 
-static bool is_exact(const search *s)
+bool sp_is_exact(const sp_search *s)
 {
     return s->model->space->variables.count <= EXACT_VARIABLES;
 }
 
-static bool solve_problem(search *s, const sp_problem *problem, effort how, sp_outcome *found,
+static bool solve_problem(sp_search *s, const sp_problem *problem, effort how, sp_outcome *found,
                           sp_error *error)
 {
-    sp_solve_options options = {is_exact(s) ? 0 : how.gap, how.work_budget,
-                                s->request->stop,          s->request->threads,
-                                .progress = how.progress,  .progress_context = s};
+    sp_solve_options options = {
+        sp_is_exact(s) ? 0 : how.gap, how.work_budget,          s->request->stop,
+        s->request->threads,          .progress = how.progress, .progress_context = s};
     const int **starts = SP_NEW(s->arena, const int *, s->starts.count);
     for (int i = 0; i < s->starts.count && how.uses_starts; i++)
         starts[options.start_count++] = sp_write_choice(s->model, s->starts.items[i]);
@@ -82,50 +67,32 @@ static bool solve_problem(search *s, const sp_problem *problem, effort how, sp_o
     return true;
 }
 
-static bool solve(search *s, sp_restriction restriction, effort how, sp_outcome *found,
+static bool solve(sp_search *s, sp_restriction restriction, effort how, sp_outcome *found,
                   sp_error *error)
 {
     return solve_problem(s, sp_pose_problem(s->model, &restriction), how, found, error);
 }
 
-/* Each baseline is the fastest plan of its family, whatever the pins and the memory limit. */
-static bool price_baselines(search *s, sp_error *error)
+bool sp_solve_baseline(sp_search *s, sp_family family, sp_outcome *found, sp_error *error)
 {
-    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
-        s->cut_short |= sp_stop_due(&s->request->stop);
-        if (s->cut_short || !sp_family_applies(s->model->space, family))
-            continue;
-        const sp_restriction restriction = {sp_allow_family(s->model, family, false), s->forced,
-                                            SP_NO_LIMIT};
-        sp_outcome found;
-        if (!solve(s, restriction, QUICK, &found, error))
-            return false;
-        if (!found.fits)
-            continue;
-        *SP_PUSH(s->arena, &s->baselines) =
-            (sp_baseline){family, sp_ticks_seconds(s->model, found.ticks),
-                          sp_measure_memory(s->model, found.decisions).peak_bytes};
-        *SP_PUSH(s->arena, &s->starts) = found.decisions;
-    }
-    return true;
+    const sp_restriction restriction = {sp_allow_family(s->model, family, false), s->forced,
+                                        SP_NO_LIMIT};
+    return solve(s, restriction, QUICK, found, error);
 }
 
-/* A gain that the cost model cannot resolve is not worth an unusual plan. */
-static void prefer_baseline(search *s, const sp_problem *problem, sp_outcome *best)
+bool sp_solve_unlimited(sp_search *s, const bool *const *allowed, sp_outcome *found,
+                        sp_error *error)
 {
-    int64_t bar = best->bound + (int64_t)(NEGLIGIBLE_GAP * (double)best->bound);
-    for (int b = 0; b < s->baselines.count && !is_exact(s); b++) {
-        const int64_t ticks =
-            sp_problem_cost(problem, sp_write_choice(s->model, s->starts.items[b]));
-        if (ticks < bar && s->baselines.items[b].peak_bytes <= s->settings->memory_bytes) {
-            best->decisions = s->starts.items[b];
-            best->ticks = bar = ticks;
-        }
-    }
+    return solve(s, (sp_restriction){allowed, s->forced, SP_NO_LIMIT}, THOROUGH, found, error);
+}
+
+int64_t sp_counted_peak(const sp_model *model, sp_decisions decisions)
+{
+    return sp_peak_of_holds(model->space, &model->holds, decisions.choice, decisions.recomputed);
 }
 
 /* The search may end within its gap while memory is left for a block or two. */
-static void keep_blocks_that_fit(search *s, const sp_problem *problem, sp_outcome *best)
+static void keep_blocks_that_fit(sp_search *s, const sp_problem *problem, sp_outcome *best)
 {
     const int count = s->model->space->graph->block_count;
     bool *recomputed = sp_copy(s->arena, best->decisions.recomputed, (size_t)count, sizeof(bool));
@@ -134,40 +101,24 @@ static void keep_blocks_that_fit(search *s, const sp_problem *problem, sp_outcom
         if (!recomputed[b] || s->recompute[b] == SP_ALWAYS)
             continue;
         recomputed[b] = false;
-        recomputed[b] =
-            sp_measure_memory(s->model, best->decisions).peak_bytes > problem->usage_limit;
+        recomputed[b] = sp_counted_peak(s->model, best->decisions) > problem->usage_limit;
         misses += recomputed[b];
     }
     best->ticks = sp_problem_cost(problem, sp_write_choice(s->model, best->decisions));
 }
 
-/* Each stage opens more of the space, and runs only if the one before could be bettered. */
-static bool find_best(search *s, const bool *const *allowed, sp_outcome *best, sp_error *error)
+/* Recomputation is tried only if the plan without it could be bettered. */
+bool sp_solve_within(sp_search *s, const bool *const *allowed, int64_t limit, int64_t known_bound,
+                     sp_outcome *best, sp_error *error)
 {
-    const int64_t limit = s->settings->memory_bytes;
     effort how = THOROUGH;
-    sp_outcome unlimited;
-    const sp_problem *problem =
-        sp_pose_problem(s->model, &(sp_restriction){allowed, s->forced, SP_NO_LIMIT});
-    if (!solve_problem(s, problem, how, &unlimited, error))
-        return false;
-    prefer_baseline(s, problem, &unlimited);
-    *best = unlimited;
-    if (!unlimited.fits)
-        return true;
-    best->fits = sp_measure_memory(s->model, unlimited.decisions).peak_bytes <= limit;
-    if (best->fits)
-        return true;
-    s->limit_binds = true;
-    s->reported_bound = unlimited.bound;
-    *SP_PUSH(s->arena, &s->starts) = unlimited.decisions;
-
+    s->reported_bound = known_bound;
     const bool has_last_stage = s->may_choose_recompute;
     how.progress = has_last_stage ? report_cost : report_cost_and_bound;
     if (!solve(s, (sp_restriction){allowed, s->forced, limit}, how, best, error))
         return false;
-    best->bound = has_last_stage ? unlimited.bound : sp_max(best->bound, unlimited.bound);
-    const double gap = is_exact(s) ? 0 : NEGLIGIBLE_GAP;
+    best->bound = has_last_stage ? known_bound : sp_max(best->bound, known_bound);
+    const double gap = sp_is_exact(s) ? 0 : NEGLIGIBLE_GAP;
     if (!has_last_stage ||
         (best->fits && (double)(best->ticks - best->bound) <= gap * (double)best->ticks))
         return true;
@@ -175,32 +126,47 @@ static bool find_best(search *s, const bool *const *allowed, sp_outcome *best, s
         *SP_PUSH(s->arena, &s->starts) = best->decisions;
 
     how.progress = report_cost_and_bound;
-    problem = sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, limit});
+    const sp_problem *problem =
+        sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, limit});
     if (!solve_problem(s, problem, how, best, error))
         return false;
     if (best->fits)
         keep_blocks_that_fit(s, problem, best);
-    best->bound = sp_max(best->bound, unlimited.bound);
+    best->bound = sp_max(best->bound, known_bound);
     return true;
 }
 
-/* What the ops cost at the least, with nothing between them. */
-static int64_t compute_floor(const search *s)
+bool sp_solve_other_holds(sp_search *s, const sp_model *model, const bool *const *allowed,
+                          int64_t limit, sp_outcome *found, sp_error *error)
 {
-    const sp_space *space = s->model->space;
-    int64_t floor_ticks = 0;
-    for (int v = 0; v < space->variables.count; v++) {
-        const int64_t *ticks = sp_variable_ticks(s->model, v);
-        int64_t least = ticks[0];
-        for (int o = 1; o < space->variables.items[v].options->count; o++)
-            least = sp_min(least, ticks[o]);
-        floor_ticks += least;
-    }
-    return floor_ticks;
+    const sp_restriction restriction = {allowed, s->recompute, limit};
+    return solve_problem(s, sp_pose_problem(model, &restriction), THOROUGH, found, error);
+}
+
+bool sp_solve_leanest(sp_search *s, const sp_model *model, const bool *const *allowed,
+                      sp_outcome *found, sp_error *error)
+{
+    effort how = THOROUGH;
+    how.uses_starts = false;
+    const sp_restriction restriction = {allowed, s->recompute, 0};
+    return solve_problem(s, sp_pose_problem(model, &restriction), how, found, error);
+}
+
+bool sp_bound_simulated_time(sp_search *s, const bool *const *allowed, int64_t limit,
+                             int64_t *bound, sp_error *error)
+{
+    const sp_restriction restriction = {allowed, limit == SP_NO_LIMIT ? s->forced : s->recompute,
+                                        limit};
+    sp_outcome found;
+    if (!solve_problem(s, sp_pose_problem(sp_ideal_model(s->model), &restriction), BOUNDING, &found,
+                       error))
+        return false;
+    *bound = found.bound;
+    return true;
 }
 
 /* The cheapest plan under random costs, which outweigh the true ones. */
-static bool find_random(search *s, const bool *const *allowed, sp_outcome *best, sp_error *error)
+bool sp_solve_random(sp_search *s, const bool *const *allowed, sp_outcome *best, sp_error *error)
 {
     sp_problem problem =
         *sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, SP_NO_LIMIT});
@@ -215,78 +181,40 @@ static bool find_random(search *s, const bool *const *allowed, sp_outcome *best,
         nodes[v].cost = cost;
     }
     problem.nodes = nodes;
-    if (!solve_problem(s, &problem, THOROUGH, best, error))
-        return false;
-    best->bound = compute_floor(s);
-    return true;
+    return solve_problem(s, &problem, THOROUGH, best, error);
 }
 
-static bool reprice_earlier(search *s, sp_outcome *best, sp_error *error)
+bool sp_solve_as_earlier(sp_search *s, const sp_plan *earlier, sp_outcome *best, sp_error *error)
 {
-    const sp_plan *earlier = s->request->earlier;
-    sp_policy *recompute = SP_NEW(s->arena, sp_policy, earlier->graph->block_count);
+    const int block_count = earlier->graph->block_count;
+    sp_policy *recompute = SP_NEW(s->arena, sp_policy, block_count);
     bool recomputes = false;
-    for (int b = 0; b < earlier->graph->block_count; b++) {
+    for (int b = 0; b < block_count; b++) {
         recompute[b] = earlier->recomputed[b] ? SP_ALWAYS : SP_NEVER;
         recomputes |= earlier->recomputed[b];
     }
     const sp_restriction restriction = {sp_allow_earlier(s->model, earlier),
                                         recomputes ? recompute : NULL, s->settings->memory_bytes};
-    if (!restriction.allowed)
-        return sp_fail(error, SP_INFEASIBLE, "the earlier plan does not suit these sizes");
-    if (!solve(s, restriction, QUICK, best, error))
-        return false;
-    for (int b = 0; b < s->baselines.count; b++)
-        if (s->baselines.items[b].peak_bytes <= s->settings->memory_bytes &&
-            s->baselines.items[b].step_seconds < sp_ticks_seconds(s->model, best->ticks) &&
-            !s->settings->pin_count && !s->settings->family && !s->settings->random_seed)
-            return sp_fail(error, SP_INFEASIBLE,
-                           "a baseline beats the earlier plan at these sizes");
-    sp_outcome unlimited;
-    const sp_restriction all = {sp_allow_family(s->model, s->settings->family, true), s->forced,
-                                SP_NO_LIMIT};
-    if (!solve(s, all, QUICK, &unlimited, error))
-        return false;
-    best->bound = unlimited.bound;
-    return true;
+    *best = (sp_outcome){0};
+    return !restriction.allowed || solve(s, restriction, QUICK, best, error);
 }
 
-static bool solve_relaxed(void *context, const sp_model *relaxed, sp_relaxed_choice *choice,
-                          sp_error *error)
+bool sp_is_allowed(const sp_search *s, const bool *const *allowed, sp_decisions decisions)
 {
-    search *s = context;
-    const sp_restriction restriction = {sp_allow_family(s->model, s->settings->family, true), NULL,
-                                        s->settings->memory_bytes};
-    sp_outcome found;
-    if (!solve_problem(s, sp_pose_problem(relaxed, &restriction), THOROUGH, &found, error))
-        return false;
-    *choice = (sp_relaxed_choice){found.fits, found.decisions, found.ticks, found.bound};
+    for (int v = 0; v < s->model->space->variables.count; v++)
+        if (allowed[v] && !allowed[v][decisions.choice[v]])
+            return false;
     return true;
 }
 
-/* Chunks count only if they make a faster plan, or a smaller one where none fits. */
-static bool find_chunked(search *s, sp_outcome *best, sp_error *error)
+int64_t sp_objective(const sp_search *s, sp_decisions decisions)
 {
-    if (!s->settings->inference || s->settings->never_chunk || !s->limit_binds || !best->exists)
-        return true;
-    *SP_PUSH(s->arena, &s->starts) = best->decisions;
-    const sp_chunked_request request = {
-        s->model,
-        &s->request->stop,
-        {best->fits, best->decisions, best->ticks, s->reported_bound},
-        solve_relaxed,
-        s};
-    sp_chunked_answer answer;
-    if (!sp_shard_with_chunks(&request, &answer, error))
-        return false;
-    s->cut_short |= answer.cut_short;
-    best->chunked = answer.plan;
-    best->fits |= answer.plan && answer.plan->peak_bytes <= s->settings->memory_bytes;
-    best->bound = answer.bound;
-    return true;
+    const int count = s->model->space->variables.count;
+    const sp_restriction all = {SP_NEW(s->arena, const bool *, count), s->recompute, SP_NO_LIMIT};
+    return sp_problem_cost(sp_pose_problem(s->model, &all), sp_write_choice(s->model, decisions));
 }
 
-static void set_recompute_policies(search *s)
+static void set_recompute_policies(sp_search *s)
 {
     const sp_space *space = s->model->space;
     sp_policy *allowed = SP_NEW(s->arena, sp_policy, space->graph->block_count);
@@ -305,40 +233,9 @@ static void set_recompute_policies(search *s)
     }
 }
 
-static bool find_among(search *s, const bool *const *allowed, sp_outcome *best, sp_error *error)
+sp_search sp_search_begin(const sp_model *model, const sp_shard_request *request)
 {
-    return s->settings->random_seed ? find_random(s, allowed, best, error)
-                                    : find_best(s, allowed, best, error);
-}
-
-static bool find_unchunked(search *s, sp_outcome *best, sp_error *error)
-{
-    const sp_family family = s->settings->family;
-    if (family != SP_ANY_PLAN && !sp_family_applies(s->model->space, family))
-        return sp_fail(error, SP_INFEASIBLE,
-                       "the %s baseline does not apply to this graph on mesh %s; hsdp needs two "
-                       "mesh axes, tp a matrix parameter, and all but ddp several devices",
-                       sp_family_name(family), sp_mesh_text(s->arena, &s->request->mesh));
-    if (!price_baselines(s, error))
-        return false;
-    if (s->request->earlier)
-        return reprice_earlier(s, best, error);
-    const bool *const *allowed = sp_allow_family(s->model, family, true);
-    if (!find_among(s, allowed, best, error))
-        return false;
-    /* As when the batch has fewer rows than the mesh has devices. */
-    return best->exists || family == SP_ANY_PLAN || s->cut_short ||
-           find_among(s, sp_allow_stored_as(s->model, family), best, error);
-}
-
-bool sp_run_stages(const sp_model *model, const sp_shard_request *request, sp_staged *staged,
-                   sp_error *error)
-{
-    search s = {model->space->arena, request, request->settings, model};
+    sp_search s = {model->space->arena, request, request->settings, model};
     set_recompute_policies(&s);
-    sp_outcome best;
-    if (!find_unchunked(&s, &best, error) || !find_chunked(&s, &best, error))
-        return false;
-    *staged = (sp_staged){best, s.baselines.items, s.baselines.count, s.cut_short};
-    return true;
+    return s;
 }

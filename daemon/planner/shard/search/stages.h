@@ -1,23 +1,52 @@
-/* The stages of a search, from the baselines to recomputation and chunks. */
+/* The questions that a search puts to the solver. Their times and peaks are the solver's own. */
 #pragma once
 
 #include "daemon/planner/shard/shard.h"
 #include "daemon/planner/shard/space/model.h"
+
+typedef struct sp_search {
+    sp_arena *arena;
+    const sp_shard_request *request;
+    const sp_plan_settings *settings;
+    const sp_model *model;
+    const sp_policy *recompute; /* by block, as the user allows; NULL if none may be */
+    const sp_policy *forced;    /* the same with only those that must be; NULL if none must */
+    bool may_choose_recompute;
+    SP_LIST(sp_decisions) starts;
+    int64_t reported_bound;
+    bool cut_short;
+} sp_search;
 
 typedef struct sp_outcome {
     /* If nothing fits, the decisions are those with the smallest peak found. */
     bool exists, fits;
     sp_decisions decisions;
     int64_t ticks, bound;
-    sp_plan *chunked; /* a finished plan that stands in for the decisions, or NULL */
 } sp_outcome;
 
-typedef struct sp_staged {
-    sp_outcome best;
-    sp_baseline *baselines;
-    int baseline_count;
-    bool cut_short;
-} sp_staged;
+sp_search sp_search_begin(const sp_model *model, const sp_shard_request *request);
+/* Whether the graph is so small that no gap is left. */
+bool sp_is_exact(const sp_search *s);
+bool sp_is_allowed(const sp_search *s, const bool *const *allowed, sp_decisions decisions);
+int64_t sp_objective(const sp_search *s, sp_decisions decisions);
+int64_t sp_counted_peak(const sp_model *model, sp_decisions decisions);
 
-bool sp_run_stages(const sp_model *model, const sp_shard_request *request, sp_staged *staged,
-                   sp_error *error);
+/* The fastest of a family, whatever the pins and the memory limit. */
+bool sp_solve_baseline(sp_search *s, sp_family family, sp_outcome *found, sp_error *error);
+bool sp_solve_unlimited(sp_search *s, const bool *const *allowed, sp_outcome *found,
+                        sp_error *error);
+/* `known_bound` is the one without a limit. */
+bool sp_solve_within(sp_search *s, const bool *const *allowed, int64_t limit, int64_t known_bound,
+                     sp_outcome *best, sp_error *error);
+/* `model` differs from the search's in its holds alone. */
+bool sp_solve_other_holds(sp_search *s, const sp_model *model, const bool *const *allowed,
+                          int64_t limit, sp_outcome *found, sp_error *error);
+/* The smallest peak. It depends neither on the limit nor on what was found before. */
+bool sp_solve_leanest(sp_search *s, const sp_model *model, const bool *const *allowed,
+                      sp_outcome *found, sp_error *error);
+bool sp_solve_random(sp_search *s, const bool *const *allowed, sp_outcome *best, sp_error *error);
+/* With the layouts of a plan for other sizes. */
+bool sp_solve_as_earlier(sp_search *s, const sp_plan *earlier, sp_outcome *best, sp_error *error);
+/* Nothing that the solver counts as within `limit` is simulated in fewer ticks. */
+bool sp_bound_simulated_time(sp_search *s, const bool *const *allowed, int64_t limit,
+                             int64_t *bound, sp_error *error);

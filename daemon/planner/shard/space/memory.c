@@ -11,7 +11,6 @@ typedef struct accountant {
     sp_hold_list holds;
     sp_intern_table arrays;
     int *previous_parameter_reader, *next_parameter_reader; /* by time */
-    bool has_loss;
 } accountant;
 
 /* A tensor as one variable sees it. */
@@ -50,11 +49,11 @@ static const int64_t *bytes_by_option(accountant *a, holder who, int element_byt
     return bytes;
 }
 
-static void hold(accountant *a, int variable, sp_interval span, sp_memory_kind kind,
-                 sp_hold_case when, const int64_t *bytes)
+static void hold(accountant *a, int variable, sp_interval span, sp_hold_case when,
+                 const int64_t *bytes)
 {
     if (!sp_interval_is_empty(span))
-        *SP_PUSH(a->space->arena, &a->holds) = (sp_hold){variable, span, kind, when, bytes};
+        *SP_PUSH(a->space->arena, &a->holds) = (sp_hold){variable, span, when, bytes};
 }
 
 /* A recomputed block lets go of what it saved until backward comes to the block. */
@@ -65,12 +64,12 @@ static void hold_unless_recomputed(accountant *a, int variable, sp_interval span
         backward_time(a, a->space->flow->block_last[variable_of(a, variable)->block]);
     const sp_interval gap = {sp_max(span.start, forward_end), sp_min(span.end, block_backward)};
     if (sp_interval_is_empty(gap)) {
-        hold(a, variable, span, SP_ACTIVATIONS, SP_EITHER_WAY, bytes);
+        hold(a, variable, span, SP_EITHER_WAY, bytes);
         return;
     }
-    hold(a, variable, (sp_interval){span.start, gap.start}, SP_ACTIVATIONS, SP_EITHER_WAY, bytes);
-    hold(a, variable, gap, SP_ACTIVATIONS, SP_IF_KEPT, bytes);
-    hold(a, variable, (sp_interval){gap.end, span.end}, SP_ACTIVATIONS, SP_EITHER_WAY, bytes);
+    hold(a, variable, (sp_interval){span.start, gap.start}, SP_EITHER_WAY, bytes);
+    hold(a, variable, gap, SP_IF_KEPT, bytes);
+    hold(a, variable, (sp_interval){gap.end, span.end}, SP_EITHER_WAY, bytes);
 }
 
 /* `born` is the node at which the memory was made. */
@@ -87,7 +86,7 @@ static void hold_activation(accountant *a, int v, holder who, sp_interval span, 
         forward_end <= flow->block_last[block] + 1)
         hold_unless_recomputed(a, who.variable, span, forward_end, bytes);
     else
-        hold(a, who.variable, span, SP_ACTIVATIONS, SP_EITHER_WAY, bytes);
+        hold(a, who.variable, span, SP_EITHER_WAY, bytes);
 }
 
 static holder end_of(const sp_tensor_link *link)
@@ -101,14 +100,13 @@ static void hold_block_input(accountant *a, const sp_tensor_link *link)
     const int block = variable_of(a, link->to)->block, v = link->value;
     const sp_flow *flow = a->space->flow;
     if (block < 0 || variable_of(a, link->from)->block == block || a->space->owners[v].born < 0 ||
-        flow->values[v].end > a->graph->node_count + 1 ||
+        sp_lives_into_backward(a->graph, flow->values[v].end) ||
         flow->values[v].forward_end > flow->block_last[block] + 1)
         return;
     const int bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
     hold(a, link->to,
          (sp_interval){flow->values[v].forward_end, backward_time(a, flow->block_first[block]) + 1},
-         SP_ACTIVATIONS, SP_IF_RECOMPUTED,
-         bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
+         SP_IF_RECOMPUTED, bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
 }
 
 static void hold_copy(accountant *a, int v, int copy, sp_interval span)
@@ -117,24 +115,12 @@ static void hold_copy(accountant *a, int v, int copy, sp_interval span)
     hold_activation(a, v, end_of(feeding), span, a->graph->values[v].producer, 1 << SP_COPIED);
 }
 
-static bool is_loss(const sp_graph *graph, int v)
-{
-    return v >= 0 && graph->values[v].meta->requires_grad && !graph->values[v].meta->shape.rank;
-}
-
-/* Backward starts from a graph's loss if it has one, and not from the logits beside it. */
-static bool sends_gradient(const accountant *a, int v, const sp_reader *reader)
-{
-    return reader->gives_gradient &&
-           (reader->kind != SP_READ_AS_RESULT || !a->has_loss || is_loss(a->graph, v));
-}
-
 /* The time of the first reader in backward that gives the value a gradient. */
 static int first_gradient_time(const accountant *a, int v)
 {
     const sp_value_flow *flow = &a->space->flow->values[v];
     int r = flow->readers.count - 1;
-    while (r > 0 && !sends_gradient(a, v, &flow->readers.items[r]))
+    while (r > 0 && !flow->readers.items[r].sends_gradient)
         r--;
     return backward_time(a, flow->readers.items[r].time);
 }
@@ -148,8 +134,8 @@ static void hold_parameter_copy(accountant *a, int v, holder copy)
         bytes_by_option(a, copy, bytes, false, 1 << SP_COPIED | 1 << SP_COPIED_TWICE);
     /* It is fetched while the parameter before it is in use; in backward, the one after it. */
     hold(a, copy.variable,
-         (sp_interval){a->previous_parameter_reader[first->time], flow->forward_end},
-         SP_TEMPORARIES, SP_EITHER_WAY, copied);
+         (sp_interval){a->previous_parameter_reader[first->time], flow->forward_end}, SP_EITHER_WAY,
+         copied);
     if (!sp_backward_reads_parameter(a->space, v))
         return;
     const int again = sp_max(backward_time(a, a->next_parameter_reader[flow->forward_end - 1]),
@@ -160,12 +146,11 @@ static void hold_parameter_copy(accountant *a, int v, holder copy)
     const int block = variable_of(a, link->to)->block;
     if (block >= 0)
         hold(a, link->to, (sp_interval){backward_time(a, a->space->flow->block_last[block]), again},
-             SP_TEMPORARIES, SP_IF_RECOMPUTED,
-             bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
-    hold(a, copy.variable, (sp_interval){flow->forward_end, again}, SP_TEMPORARIES, SP_EITHER_WAY,
+             SP_IF_RECOMPUTED, bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
+    hold(a, copy.variable, (sp_interval){flow->forward_end, again}, SP_EITHER_WAY,
          bytes_by_option(a, copy, bytes, false, 1 << SP_COPIED));
-    hold(a, copy.variable, (sp_interval){again, backward_time(a, first->time) + 1}, SP_TEMPORARIES,
-         SP_EITHER_WAY, copied);
+    hold(a, copy.variable, (sp_interval){again, backward_time(a, first->time) + 1}, SP_EITHER_WAY,
+         copied);
 }
 
 /* A gradient is reduced while the parameter before it is in use. An all-reduce works on a copy; a
@@ -193,7 +178,7 @@ static void hold_reduction_buffers(accountant *a, int v, holder copy)
     const int time = a->space->flow->values[v].readers.items[0].time;
     const int start = backward_time(a, time);
     const int end = sp_max(backward_time(a, a->previous_parameter_reader[time]), start + 1);
-    hold(a, copy.variable, (sp_interval){start, end}, SP_TEMPORARIES, SP_EITHER_WAY, *known);
+    hold(a, copy.variable, (sp_interval){start, end}, SP_EITHER_WAY, *known);
 }
 
 static void hold_stored(accountant *a, int v, holder stored)
@@ -204,16 +189,15 @@ static void hold_stored(accountant *a, int v, holder stored)
     const bool is_parameter = value->kind == SP_VALUE_PARAMETER;
     const int bytes = sp_dtype_bytes(is_parameter ? value->stored_dtype : value->meta->dtype);
     const int64_t *shard = bytes_by_option(a, stored, bytes, false, ANY_MODE);
-    hold(a, stored.variable, step, value->kind == SP_VALUE_INPUT ? SP_ACTIVATIONS : SP_PARAMETERS,
-         SP_EITHER_WAY, shard);
+    hold(a, stored.variable, step, SP_EITHER_WAY, shard);
     if (!a->space->flow->values[v].has_gradient)
         return;
     const int since = settings->microbatches > 1 ? 0 : first_gradient_time(a, v) + 1;
-    hold(a, stored.variable, (sp_interval){since, step.end}, SP_GRADIENTS, SP_EITHER_WAY, shard);
+    hold(a, stored.variable, (sp_interval){since, step.end}, SP_EITHER_WAY, shard);
     const int state_bytes =
         settings->optimizer_dtype ? sp_dtype_bytes(settings->optimizer_dtype) : bytes;
     if (is_parameter && settings->optimizer_states)
-        hold(a, stored.variable, step, SP_OPTIMIZER, SP_EITHER_WAY,
+        hold(a, stored.variable, step, SP_EITHER_WAY,
              bytes_by_option(a, stored, settings->optimizer_states * state_bytes, false, ANY_MODE));
 }
 
@@ -227,11 +211,11 @@ static void hold_for_readers(accountant *a, int v)
         hold_activation(a, v, end_of(link), owners->readers[r].always, owners->born, ANY_MODE);
         if (link->kind == SP_LINK_SAME_PAIR && variable_of(a, link->from)->kind == SP_COPY)
             hold_copy(a, v, link->from, owners->readers[r].if_copied);
-        if (!sends_gradient(a, v, reader) ||
+        if (!reader->sends_gradient ||
             (reader->kind == SP_READ_BY_NODE && a->space->flow->sites[reader->index].is_whole_view))
             continue;
         const int time = backward_time(a, reader->time);
-        hold(a, link->to, (sp_interval){time, time + 1}, SP_TEMPORARIES, SP_EITHER_WAY,
+        hold(a, link->to, (sp_interval){time, time + 1}, SP_EITHER_WAY,
              bytes_by_option(a, end_of(link), bytes, true, ANY_MODE));
     }
 }
@@ -249,7 +233,7 @@ static void hold_value(accountant *a, int v)
     if (value->producer >= 0 && a->space->flow->values[v].has_gradient)
         hold(a, producer.variable,
              (sp_interval){first_gradient_time(a, v) + 1, backward_time(a, value->producer) + 1},
-             SP_TEMPORARIES, SP_EITHER_WAY,
+             SP_EITHER_WAY,
              bytes_by_option(a, producer, sp_dtype_bytes(value->meta->dtype), true, ANY_MODE));
     if (path->shared >= 0) {
         const holder shared = {path->shared, variable_of(a, path->shared)->options->outputs[0]};
@@ -298,8 +282,7 @@ static void hold_scratch(accountant *a, int n)
         if (is_saved && variable_of(a, variable)->block >= 0)
             hold_unless_recomputed(a, variable, span, n + 1, bytes);
         else
-            hold(a, variable, span, is_saved ? SP_ACTIVATIONS : SP_TEMPORARIES, SP_EITHER_WAY,
-                 bytes);
+            hold(a, variable, span, SP_EITHER_WAY, bytes);
     }
 }
 
@@ -326,8 +309,6 @@ sp_hold_list sp_list_holds(const sp_space *space)
         a.next_parameter_reader[n] = next < 0 ? n : next;
         next = reads_a_parameter(graph, n) ? n : next;
     }
-    for (int i = 0; i < graph->output_count; i++)
-        a.has_loss |= is_loss(graph, graph->outputs[i]);
     for (int v = 0; v < graph->value_count; v++)
         hold_value(&a, v);
     for (int n = 0; n < graph->node_count; n++)
@@ -337,78 +318,24 @@ sp_hold_list sp_list_holds(const sp_space *space)
     return a.holds;
 }
 
-static bool is_view_op(const sp_space *space, const sp_variable *variable)
+int64_t sp_peak_of_holds(const sp_space *space, const sp_hold_list *holds, const int *choice,
+                         const bool *recomputed)
 {
-    return variable->kind == SP_OP && space->flow->sites[variable->subject].is_view;
-}
-
-/* By copy and by view: until when somebody reads its memory without having copied it. */
-static const int *find_last_uses(sp_arena *arena, const sp_space *space, const int *choice,
-                                 const bool *recomputed)
-{
-    int *last_use = SP_NEW(arena, int, space->variables.count);
-    /* Every link out of a variable comes after those into it. */
-    for (int l = space->links.count - 1; l >= 0; l--) {
-        const sp_tensor_link *link = &space->links.items[l];
-        const sp_variable *from = &space->variables.items[link->from];
-        const sp_variable *to = &space->variables.items[link->to];
-        const bool enters_recomputed =
-            to->block >= 0 && to->block != from->block && recomputed[to->block];
-        if (enters_recomputed)
-            last_use[link->to] = space->flow->end_of_step;
-        int end = link->reader->time + 1;
-        if (link->offered[choice[link->from]].layout == link->wanted[choice[link->to]].layout) {
-            const bool passes_on =
-                to->kind == SP_COPY || (is_view_op(space, to) && link->reader->operand == 0);
-            end = sp_max(end,
-                         passes_on || enters_recomputed ? last_use[link->to] : link->reader->end);
-        }
-        last_use[link->from] = sp_max(last_use[link->from], end);
-    }
-    return last_use;
-}
-
-sp_hold_list sp_trim_holds(sp_arena *arena, const sp_space *space, const sp_hold_list *holds,
-                           const int *choice, const bool *recomputed)
-{
-    const int *last_use = find_last_uses(arena, space, choice, recomputed);
-    sp_hold_list trimmed = {0};
-    for (int h = 0; h < holds->count; h++) {
-        sp_hold held = holds->items[h];
-        const sp_variable *variable = &space->variables.items[held.variable];
-        if (held.kind == SP_ACTIVATIONS && last_use[held.variable] &&
-            (variable->kind == SP_COPY || is_view_op(space, variable)))
-            held.span.end = sp_min(held.span.end, last_use[held.variable]);
-        if (!sp_interval_is_empty(held.span))
-            *SP_PUSH(arena, &trimmed) = held;
-    }
-    return trimmed;
-}
-
-int64_t sp_memory_total(const sp_memory *memory)
-{
-    int64_t total = 0;
-    for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
-        total = sp_saturating_add(total, memory->bytes[kind]);
-    return total;
-}
-
-const sp_memory *sp_memory_over_time(sp_arena *arena, const sp_space *space,
-                                     const sp_hold_list *holds, const int *choice,
-                                     const bool *recomputed)
-{
-    const int end = space->flow->end_of_step;
-    sp_memory *memory = SP_NEW(arena, sp_memory, end + 1);
+    sp_arena *scratch = sp_arena_child(space->arena);
+    int64_t *change = SP_NEW(scratch, int64_t, space->flow->end_of_step + 1);
     for (int h = 0; h < holds->count; h++) {
         const sp_hold *held = &holds->items[h];
         const int block = space->variables.items[held->variable].block;
         if (held->when == (block >= 0 && recomputed[block] ? SP_IF_KEPT : SP_IF_RECOMPUTED))
             continue;
-        memory[held->span.start].bytes[held->kind] += held->bytes[choice[held->variable]];
-        memory[held->span.end].bytes[held->kind] -= held->bytes[choice[held->variable]];
+        change[held->span.start] += held->bytes[choice[held->variable]];
+        change[held->span.end] -= held->bytes[choice[held->variable]];
     }
-    for (int time = 1; time < end; time++)
-        for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
-            memory[time].bytes[kind] += memory[time - 1].bytes[kind];
-    return memory;
+    int64_t peak = 0;
+    for (int64_t time = 0, now = 0; time < space->flow->end_of_step; time++) {
+        now += change[time];
+        peak = sp_max(peak, now);
+    }
+    sp_arena_destroy(scratch);
+    return peak;
 }

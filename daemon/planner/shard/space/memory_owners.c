@@ -25,7 +25,7 @@ static sp_charge charge_reader(ledger *l, int v, const sp_reader *reader, int pa
 {
     const sp_graph *graph = l->flow->graph;
     sp_charge charge = {.if_copied = {reader->time, sp_min(reader->end, paid_until)}};
-    if (!l->brief_copies && charge.if_copied.end <= graph->node_count + 1)
+    if (!l->brief_copies && !sp_lives_into_backward(graph, charge.if_copied.end))
         charge.if_copied = (sp_interval){0};
     const bool is_view = reader->kind == SP_READ_BY_NODE && reader->operand == 0 &&
                          l->flow->sites[reader->index].is_view;

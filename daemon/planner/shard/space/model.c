@@ -111,6 +111,20 @@ const sp_model *sp_build_model(const sp_space *space)
     return model;
 }
 
+const sp_model *sp_ideal_model(const sp_model *model)
+{
+    const sp_space *space = model->space;
+    sp_model *ideal = sp_copy(space->arena, model, 1, sizeof *model);
+    sp_problem_edge *edges =
+        sp_copy(space->arena, model->edges, (size_t)space->links.count, sizeof *edges);
+    ideal->overlap.is_ideal = true;
+    ideal->edges = edges;
+    for (int l = 0; l < space->links.count; l++)
+        if (space->graph->values[space->links.items[l].value].kind == SP_VALUE_PARAMETER)
+            edges[l].cost = link_ticks(ideal, &space->links.items[l]);
+    return ideal;
+}
+
 typedef struct poser {
     const sp_model *model;
     const sp_restriction *restriction;

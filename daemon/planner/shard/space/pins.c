@@ -11,6 +11,7 @@ typedef struct resolver {
     const sp_graph *graph;
     const sp_mesh *mesh;
     const sp_layout **pinned;
+    int *numbers, number;
     const sp_pin *pin;
     bool has_wildcard;
     int applied;
@@ -44,6 +45,7 @@ static void apply(resolver *r, int v)
                             layout.axis[a].dim);
     if (suits) {
         r->pinned[v] = sp_copy(r->arena, &layout, 1, sizeof layout);
+        r->numbers[v] = r->number;
         r->applied++;
     } else if (!r->refusal.code) {
         r->refusal = why;
@@ -101,12 +103,16 @@ static bool resolve(resolver *r, sp_error *error)
 }
 
 const sp_layout *const *sp_resolve_pins(sp_arena *arena, const sp_graph *graph, const sp_mesh *mesh,
-                                        const sp_plan_settings *settings, sp_error *error)
+                                        const sp_plan_settings *settings, const int **numbers,
+                                        sp_error *error)
 {
+    int *applying = SP_NEW(arena, int, graph->value_count);
+    *numbers = applying;
     const sp_layout **pinned = SP_NEW(arena, const sp_layout *, graph->value_count);
     for (int p = 0; p < settings->pin_count; p++) {
         const sp_pin *pin = &settings->pins[p];
-        resolver r = {arena, graph, mesh, pinned, pin, strpbrk(pin->glob, "*?[") != NULL};
+        resolver r = {arena,    graph, mesh, pinned,
+                      applying, p + 1, pin,  strpbrk(pin->glob, "*?[") != NULL};
         if (!resolve(&r, error)) {
             sp_error_prefix(error, "pin '%s=%s'", pin->glob, pin->layout);
             return NULL;

@@ -37,7 +37,7 @@ bool sp_backward_reads_parameter(const sp_space *space, int value)
     const sp_value_flow *flow = &space->flow->values[value];
     for (int r = 0; r < flow->readers.count; r++) {
         const sp_reader *reader = &flow->readers.items[r];
-        if (reader->end > space->graph->node_count + 1)
+        if (sp_lives_into_backward(space->graph, reader->end))
             return true;
         if (reader->kind == SP_READ_BY_NODE &&
             space->variables.items[space->op_variables[reader->index]].block >= 0)

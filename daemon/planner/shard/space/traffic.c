@@ -1,13 +1,13 @@
 #include "daemon/planner/shard/space/traffic.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/schedule.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include <math.h>
 
-/* Small parameters and gradients travel together, as in the runtime's buckets.py: a bucket has
- * PyTorch's default size, or a share of what a device stores if that is less. */
-static const double BUCKET_BYTES = 25 << 20, BUCKET_SHARE = 1.0 / 8;
+/* So many share a collective that its latency is nothing to each. */
+enum { IDEAL_BUCKET_MEMBERS = 1 << 16 };
 
 static double elements_of(const sp_graph *graph, int v)
 {
@@ -29,11 +29,11 @@ sp_overlap sp_find_overlap(const sp_space *space)
         elements += elements_of(graph, v);
         bytes += elements_of(graph, v) * sp_dtype_bytes(graph->values[v].meta->dtype);
     }
-    overlap.bucket_bytes = fmin(BUCKET_SHARE * bytes, BUCKET_BYTES);
+    overlap.bucket_bytes = sp_bucket_bytes(bytes);
 
     /* No strategy beats the unsplit one by more than the number of devices. */
     const double devices = sp_mesh_devices(&space->network.mesh);
-    overlap.sharded_bucket_bytes = fmin(BUCKET_SHARE * bytes / devices, BUCKET_BYTES);
+    overlap.sharded_bucket_bytes = sp_bucket_bytes(bytes / devices);
     const double launch = space->settings->cluster.launch_seconds;
     for (int n = 0; n < graph->node_count && elements > 0; n++) {
         const sp_strategy *unsplit =
@@ -48,6 +48,11 @@ sp_overlap sp_find_overlap(const sp_space *space)
     return overlap;
 }
 
+static double members_of(const sp_overlap *overlap, double bucket_bytes, double bytes)
+{
+    return overlap->is_ideal ? IDEAL_BUCKET_MEMBERS : fmax(1, floor(bucket_bytes / fmax(1, bytes)));
+}
+
 sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
                               const sp_tensor_link *link)
 {
@@ -57,8 +62,12 @@ sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
     sp_link_pricing pricing = {.forward = sp_prices_of(space->pairs, layout_set, bytes),
                                .kind = link->kind};
     pricing.backward = pricing.forward;
-    if (space->variables.items[link->to].kind != SP_PARAMETER_COPY)
+    pricing.skips_backward =
+        link->reader->kind == SP_READ_AS_RESULT && !link->reader->sends_gradient;
+    if (space->variables.items[link->to].kind != SP_PARAMETER_COPY) {
+        pricing.is_free = overlap->is_ideal && value->kind == SP_VALUE_PARAMETER;
         return pricing;
+    }
 
     const sp_dtype reduce_dtype = space->settings->reduce_dtype;
     const int reduce_bytes = reduce_dtype ? sp_dtype_bytes(reduce_dtype) : bytes;
@@ -68,16 +77,18 @@ sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
     if (value->stored_dtype != value->meta->dtype)
         pricing.cast_bytes = bytes + sp_dtype_bytes(value->stored_dtype);
     pricing.backward = sp_prices_of(space->pairs, layout_set, reduce_bytes);
-    pricing.bucket_members = fmax(1, floor(overlap->bucket_bytes / fmax(1, elements * bytes)));
+    pricing.is_ideal = overlap->is_ideal;
+    pricing.bucket_members = members_of(overlap, overlap->bucket_bytes, elements * bytes);
     pricing.bucketed =
         sp_prices_of(space->pairs, layout_set, reduce_bytes * (int)pricing.bucket_members);
-    pricing.sharded_members =
-        fmax(1, floor(overlap->sharded_bucket_bytes / fmax(1, elements * bytes)));
+    pricing.sharded_members = members_of(overlap, overlap->sharded_bucket_bytes, elements * bytes);
     pricing.sharded_forward =
         sp_prices_of(space->pairs, layout_set, bytes * (int)pricing.sharded_members);
     pricing.sharded_backward =
         sp_prices_of(space->pairs, layout_set, reduce_bytes * (int)pricing.sharded_members);
-    if (link->reader->time > overlap->first_reader) {
+    if (overlap->is_ideal) {
+        pricing.forward_window = pricing.backward_window = INFINITY;
+    } else if (link->reader->time > overlap->first_reader) {
         pricing.forward_window = overlap->forward_seconds_per_element * elements;
         pricing.backward_window = overlap->backward_seconds_per_element * elements;
     }
@@ -127,15 +138,22 @@ sp_link_seconds sp_time_link(const sp_space *space, const sp_link_pricing *prici
     /* A parameter that is used as stored gathers its gradient over the microbatches first. */
     const bool reduces_once = pricing->is_parameter && offered.layout == wanted.layout;
     const double backward =
-        has_gradient ? gradient_seconds(pricing, reduces_once, wanted.gradient, offered.gradient)
-                     : 0;
+        has_gradient && !pricing->skips_backward
+            ? gradient_seconds(pricing, reduces_once, wanted.gradient, offered.gradient)
+            : 0;
+    if (isinf(forward + backward))
+        return (sp_link_seconds){INFINITY, INFINITY};
+    if (pricing->is_free)
+        return (sp_link_seconds){0, 0};
     if (!pricing->is_parameter)
         return (sp_link_seconds){microbatches * forward, microbatches * backward};
 
     const sp_cluster *cluster = &space->settings->cluster;
     const double cast_bytes = (double)pricing->cast_bytes * (double)offered.layout->elements;
-    const double cast = cast_bytes > 0 ? sp_kernel_seconds(cluster, 0, SP_FLOAT32, cast_bytes) : 0;
-    const bool twice = mode == SP_COPIED_TWICE;
+    const double cast = cast_bytes > 0 && !pricing->is_ideal
+                            ? sp_kernel_seconds(cluster, 0, SP_FLOAT32, cast_bytes)
+                            : 0;
+    const bool twice = mode == SP_COPIED_TWICE && !pricing->is_ideal;
     return (sp_link_seconds){
         microbatches * (cast + exposed(cluster, forward, pricing->forward_window)),
         microbatches * cast * (has_gradient + twice) +

@@ -10,6 +10,9 @@ typedef struct sp_overlap {
     double forward_seconds_per_element, backward_seconds_per_element;
     int first_reader; /* nothing runs before this node's parameters, or after their gradients */
     double bucket_bytes, sharded_bucket_bytes; /* of parameters used as stored, and of others */
+    /* Every parameter's traffic has all the compute that it needs beside it, and no latency. No
+     * simulated step is faster than that. */
+    bool is_ideal;
 } sp_overlap;
 
 sp_overlap sp_find_overlap(const sp_space *space);
@@ -18,7 +21,7 @@ sp_overlap sp_find_overlap(const sp_space *space);
 typedef struct sp_link_pricing {
     sp_route_prices *forward, *backward, *bucketed, *sharded_forward, *sharded_backward;
     int64_t kind; /* sp_link_kind */
-    int64_t is_parameter, may_copy_twice;
+    int64_t is_parameter, may_copy_twice, skips_backward, is_ideal, is_free;
     int64_t cast_bytes; /* read and written for each element of a stored shard */
     double bucket_members, sharded_members, forward_window, backward_window;
 } sp_link_pricing;

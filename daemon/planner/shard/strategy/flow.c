@@ -90,19 +90,51 @@ static void add_reader(sp_arena *arena, sp_value_flow *value, sp_reader reader)
     value->has_gradient |= reader.gives_gradient;
 }
 
+/* By value: whether a loss, which is a scalar result with a gradient, is computed from it. */
+static const bool *find_sources_of_losses(sp_arena *arena, const sp_graph *graph)
+{
+    bool *is_source = SP_NEW(arena, bool, graph->value_count);
+    bool *is_loss = SP_NEW(arena, bool, graph->value_count);
+    for (int i = 0; i < graph->output_count; i++)
+        if (graph->outputs[i] >= 0)
+            is_loss[graph->outputs[i]] = !graph->values[graph->outputs[i]].meta->shape.rank;
+    for (int n = graph->node_count - 1; n >= 0; n--) {
+        const sp_node *node = &graph->nodes[n];
+        bool leads_to_loss = false;
+        for (int i = 0; i < node->output_count; i++)
+            leads_to_loss |= graph->values[node->outputs[i]].meta->requires_grad &&
+                             (is_loss[node->outputs[i]] || is_source[node->outputs[i]]);
+        for (int i = 0; i < node->operand_count && leads_to_loss; i++)
+            is_source[node->operands[i]] |=
+                !node->rule->operands[i].no_gradient && !node->rule->operands[i].meta_only;
+    }
+    return is_source;
+}
+
 static void trace_results(sp_arena *arena, sp_flow *flow)
 {
     const sp_graph *graph = flow->graph;
     const int turn = graph->node_count;
+    const bool *feeds_loss = find_sources_of_losses(arena, graph);
     for (int i = graph->write_count - 1; i >= 0; i--)
         add_reader(arena, &flow->values[graph->writes[i].source],
-                   (sp_reader){SP_READ_FOR_WRITE, i, 0, turn, turn + 1, turn + 1});
+                   (sp_reader){.kind = SP_READ_FOR_WRITE,
+                               .index = i,
+                               .time = turn,
+                               .forward_end = turn + 1,
+                               .end = turn + 1});
     for (int i = graph->output_count - 1; i >= 0; i--) {
         const int v = graph->outputs[i];
+        const bool requires_grad = v >= 0 && graph->values[v].meta->requires_grad;
         if (v >= 0)
             add_reader(arena, &flow->values[v],
-                       (sp_reader){SP_READ_AS_RESULT, i, 0, turn, turn + 1, flow->end_of_step,
-                                   graph->values[v].meta->requires_grad});
+                       (sp_reader){.kind = SP_READ_AS_RESULT,
+                                   .index = i,
+                                   .time = turn,
+                                   .forward_end = turn + 1,
+                                   .end = flow->end_of_step,
+                                   .gives_gradient = requires_grad,
+                                   .sends_gradient = requires_grad && !feeds_loss[v]});
     }
 }
 
@@ -137,8 +169,14 @@ static void trace_backward(sp_arena *arena, sp_flow *flow, int n)
         const int end =
             sp_max(has_backward && operand->saved ? saved_end : n + 1, is_viewed ? views_end : 0);
         add_reader(arena, &flow->values[node->operands[i]],
-                   (sp_reader){SP_READ_BY_NODE, n, i, n, is_viewed ? views_forward_end : n + 1, end,
-                               gradients[i]});
+                   (sp_reader){.kind = SP_READ_BY_NODE,
+                               .index = n,
+                               .operand = i,
+                               .time = n,
+                               .forward_end = is_viewed ? views_forward_end : n + 1,
+                               .end = end,
+                               .gives_gradient = gradients[i],
+                               .sends_gradient = gradients[i]});
     }
 }
 

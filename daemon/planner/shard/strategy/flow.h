@@ -15,6 +15,8 @@ typedef struct sp_reader {
     int time;
     int forward_end, end; /* until when it needs the memory, through views of it too */
     bool gives_gradient;
+    /* In the step that is priced. The logits beside a loss have a way back, but it is not taken. */
+    bool sends_gradient;
 } sp_reader;
 
 typedef struct sp_value_flow {
@@ -37,6 +39,12 @@ typedef struct sp_flow {
 } sp_flow;
 
 const sp_flow *sp_trace_flow(sp_arena *arena, const sp_graph *graph);
+
+/* Whether what is needed until `end` outlives the forward pass. */
+static inline bool sp_lives_into_backward(const sp_graph *graph, int end)
+{
+    return end > graph->node_count + 1;
+}
 
 static inline int sp_backward_time(const sp_graph *graph, int forward_time)
 {

@@ -50,8 +50,7 @@ static void give_sections(spread *s, sp_inner_factors *inner_factors, int count,
     s->changed = true;
 }
 
-/* Rewrites that use a shard's offset need the shard to be one run of the factor. */
-static sp_factor_set plain_factors(const sp_rule *rule)
+sp_factor_set sp_plain_factors(const sp_rule *rule)
 {
     sp_factor_set kept = 0, rows = 0;
     for (int f = 0; f < rule->factor_count; f++)
@@ -140,7 +139,7 @@ const sp_inner_factors *const *sp_find_inner_factors(sp_arena *arena, const sp_g
                 SP_NEW(arena, sp_inner_factors *, graph->node_count), true};
     sp_factor_set *closed = SP_NEW(arena, sp_factor_set, graph->node_count);
     for (int n = 0; n < graph->node_count; n++)
-        closed[n] = plain_factors(graph->nodes[n].rule);
+        closed[n] = sp_plain_factors(graph->nodes[n].rule);
     for (int sweep = 0; sweep < MAX_SWEEPS && s.changed; sweep++) {
         s.changed = false;
         for (int n = 0; n < graph->node_count; n++)
@@ -182,7 +181,7 @@ const sp_inner_factors *sp_inner_factors_of_layouts(sp_arena *arena, const sp_ru
     for (int i = 0; i < rule->operand_count; i++) {
         values[i].meta = operands[i];
         s.of_value[i] = inner_factors_of_layout(arena, &operands[i]->shape, &layouts[i]);
-        share_with_tensor(&s, 0, &rule->operands[i], i, plain_factors(rule));
+        share_with_tensor(&s, 0, &rule->operands[i], i, sp_plain_factors(rule));
     }
     return factors;
 }

@@ -22,3 +22,5 @@ const sp_inner_factors *const *sp_find_inner_factors(sp_arena *arena, const sp_g
 const sp_inner_factors *sp_inner_factors_of_layouts(sp_arena *arena, const sp_rule *rule,
                                                     const sp_meta *const *operands,
                                                     const sp_layout *layouts);
+/* Rewrites that use a shard's offset need the shard to be one run of the factor. */
+sp_factor_set sp_plain_factors(const sp_rule *rule);

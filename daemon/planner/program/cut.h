@@ -24,6 +24,9 @@ bool sp_piece_of_cut(const sp_instruction *step, const sp_rule_tensor *bound, sp
  * dimension matches the piece. */
 bool sp_cut_of_piece(const sp_instruction *step, const sp_rule_tensor *bound,
                      const sp_local_tensor *tensor, sp_factor_piece piece, sp_dim_cut *cut);
+/* That cut's dim and outer, if there is such a cut. */
+sp_dim_cut sp_start_of_piece(const sp_instruction *step, const sp_rule_tensor *bound,
+                             sp_factor_piece piece);
 /* Whether the step can run on slices of the piece, with its results joined or reduced. */
 bool sp_piece_is_sliceable(const sp_program *program, const sp_instruction *step,
                            sp_factor_piece piece);

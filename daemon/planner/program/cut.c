@@ -1,4 +1,4 @@
-#include "daemon/planner/chunk/cut.h"
+#include "daemon/planner/program/cut.h"
 
 static bool sections_are_equal(const sp_rule_tensor *bound)
 {
@@ -44,6 +44,25 @@ bool sp_piece_of_cut(const sp_instruction *step, const sp_rule_tensor *bound, sp
     return false;
 }
 
+/* How many runs of its factor `i` dimension `d` has. */
+static int64_t runs_before(const sp_instruction *step, const sp_rule_tensor *bound, int d, int i)
+{
+    int64_t before = repeats_of(bound, d);
+    for (int j = 0; j < i; j++)
+        before *= step->factor_sizes[bound->dim[d].factor[j]];
+    return before;
+}
+
+sp_dim_cut sp_start_of_piece(const sp_instruction *step, const sp_rule_tensor *bound,
+                             sp_factor_piece piece)
+{
+    for (int d = 0; d < bound->rank; d++)
+        for (int i = 0; i < bound->dim[d].count; i++)
+            if (bound->dim[d].factor[i] == piece.factor)
+                return (sp_dim_cut){d, runs_before(step, bound, d, i) * piece.outer};
+    return (sp_dim_cut){.dim = -1};
+}
+
 bool sp_cut_of_piece(const sp_instruction *step, const sp_rule_tensor *bound,
                      const sp_local_tensor *tensor, sp_factor_piece piece, sp_dim_cut *cut)
 {
@@ -53,9 +72,7 @@ bool sp_cut_of_piece(const sp_instruction *step, const sp_rule_tensor *bound,
         for (int i = 0; i < dim->count; i++) {
             if (dim->factor[i] != piece.factor)
                 continue;
-            int64_t before = repeats_of(bound, d);
-            for (int j = 0; j < i; j++)
-                before *= step->factor_sizes[dim->factor[j]];
+            const int64_t before = runs_before(step, bound, d, i);
             const int64_t through = before * step->factor_sizes[piece.factor];
             if (cut->dim >= 0 || through == 0 || tensor->size[d] == 0 ||
                 tensor->size[d] % through != 0 || tensor->ragged >> d & 1)

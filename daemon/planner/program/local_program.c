@@ -1,19 +1,16 @@
-#include "daemon/planner/shard/search/local_program.h"
+#include "daemon/planner/program/local_program.h"
 
 #include "base/checked.h"
-#include "daemon/planner/chunk/chunk.h"
 #include "daemon/planner/shard/strategy/layout_pair.h"
 
 typedef struct localiser {
     sp_arena *arena;
-    const sp_cluster *cluster;
     const sp_plan *plan;
     sp_program program;
     bool *redistributed; /* by redistribution: it has its step */
 } localiser;
 
-/* Every rank must run the same loops, so a dimension that is split unevenly is never cut. */
-static sp_local_tensor shard_of(const sp_plan *plan, sp_local_tensor whole, const sp_layout *layout)
+sp_local_tensor sp_shard_of(const sp_plan *plan, sp_local_tensor whole, const sp_layout *layout)
 {
     const sp_extents shape = sp_extents_of(&plan->graph->values[whole.origin].meta->shape);
     const sp_extents local = sp_layout_local_shape(layout, &shape, &plan->mesh);
@@ -23,6 +20,7 @@ static sp_local_tensor shard_of(const sp_plan *plan, sp_local_tensor whole, cons
         int64_t covered = shard.size[d] = local.size[d];
         for (int i = sp_layout_dim_axes(layout, d, axes); i-- > 0;)
             covered = sp_saturating_mul(covered, plan->mesh.size[axes[i]]);
+        /* Every rank must run the same loops, so an uneven split is never cut. */
         shard.ragged |= (unsigned)(covered != shape.size[d]) << d;
     }
     shard.result = false;
@@ -30,23 +28,21 @@ static sp_local_tensor shard_of(const sp_plan *plan, sp_local_tensor whole, cons
     return shard;
 }
 
-static const sp_layout *produced_layout(const sp_plan *plan, int v)
+const sp_layout *sp_slot_layout(const sp_plan *plan, int slot)
 {
-    const sp_value *value = &plan->graph->values[v];
+    const sp_redistribution *edge = sp_slot_redistribution(plan, slot);
+    if (edge)
+        return plan->conversions.items[edge->conversion].to;
+    const sp_value *value = &plan->graph->values[slot];
     if (value->producer < 0)
-        return plan->tensors[v].layout;
-    return plan->strategies.items[plan->nodes[value->producer].strategy].outputs[value->output];
-}
-
-static int tensor_of(const localiser *l, int value, int redistribution)
-{
-    return redistribution < 0 ? value : l->plan->graph->value_count + redistribution;
+        return plan->tensors[slot].layout;
+    return sp_strategy_of_node(plan, value->producer)->outputs[value->output];
 }
 
 /* Returns the tensor, after adding the steps that it still needs. */
 static int provide(localiser *l, int value, int redistribution)
 {
-    const int tensor = tensor_of(l, value, redistribution);
+    const int tensor = sp_slot_of(l->plan, value, redistribution);
     if (redistribution < 0 || l->redistributed[redistribution])
         return tensor;
     l->redistributed[redistribution] = true;
@@ -97,10 +93,13 @@ static void add_node(localiser *l, sp_instruction step)
         operands[o] = provide(l, step.operands[o], planned->redistributions[o]);
     step.operands = operands;
     step.signature = planned->strategy;
+    step.factor_sizes =
+        sp_copy(l->arena, step.factor_sizes, (size_t)step.rule->factor_count, sizeof(int64_t));
     split_factors(l->plan, strategy, &step);
     step.barrier |=
         (strategy->sync || strategy->exchanges.count > 0) && !is_plain_class_loss(&step);
-    step.startup_seconds = strategy->exchanges.count * l->cluster->collective_seconds;
+    step.startup_seconds =
+        strategy->exchanges.count * l->plan->settings->cluster.collective_seconds;
     l->program.steps[l->program.step_count++] = step;
 }
 
@@ -115,54 +114,27 @@ static void add_results(localiser *l)
         l->program.tensors[provide(l, graph->writes[w].source, plan->writes[w])].result = true;
 }
 
-static sp_memory held_throughout(const localiser *l)
+sp_program sp_local_program(sp_arena *arena, const sp_plan *plan)
 {
-    const sp_graph *graph = l->plan->graph;
-    sp_memory held = {0};
-    for (int v = 0; v < graph->value_count; v++) {
-        const sp_value *value = &graph->values[v];
-        sp_local_tensor stored = l->program.tensors[v];
-        if (value->kind == SP_VALUE_PARAMETER)
-            stored.dtype = value->stored_dtype;
-        if (value->producer < 0)
-            held.bytes[value->kind == SP_VALUE_INPUT ? SP_ACTIVATIONS : SP_PARAMETERS] +=
-                sp_tensor_bytes(&stored);
-    }
-    /* The next parameter is gathered while one is in use. */
-    for (int r = 0; r < l->plan->redistributions.count; r++)
-        if (l->plan->redistributions.items[r].overlapped)
-            held.bytes[SP_TEMPORARIES] =
-                sp_max(held.bytes[SP_TEMPORARIES],
-                       sp_tensor_bytes(&l->program.tensors[tensor_of(l, 0, r)]));
-    return held;
-}
-
-bool sp_local_program_of(sp_arena *arena, const sp_cluster *cluster, const sp_plan *plan,
-                         sp_local_program *local, sp_error *error)
-{
-    sp_program whole;
-    if (!sp_program_of_graph(arena, plan->graph, &whole, error))
-        return false;
+    sp_arena *scratch = sp_arena_child(arena);
+    const sp_program whole = sp_program_of_graph(scratch, plan->graph);
     const int copies = plan->redistributions.count;
     localiser l = {arena,
-                   cluster,
                    plan,
-                   {whole.tensor_count + copies, 0,
-                    SP_NEW(arena, sp_local_tensor, whole.tensor_count + copies),
-                    SP_NEW(arena, sp_instruction, whole.step_count + copies)},
-                   SP_NEW(arena, bool, copies)};
+                   {.tensor_count = whole.tensor_count + copies,
+                    .tensors = SP_NEW(arena, sp_local_tensor, whole.tensor_count + copies),
+                    .steps = SP_NEW(arena, sp_instruction, whole.step_count + copies)},
+                   SP_NEW(scratch, bool, copies)};
     for (int v = 0; v < whole.tensor_count; v++)
-        l.program.tensors[v] = shard_of(plan, whole.tensors[v], produced_layout(plan, v));
-    for (int r = 0; r < copies; r++) {
-        const sp_redistribution *edge = &plan->redistributions.items[r];
-        sp_local_tensor *copy = &l.program.tensors[whole.tensor_count + r];
-        *copy = shard_of(plan, whole.tensors[edge->value],
-                         plan->conversions.items[edge->conversion].to);
-        copy->copy = r + 1;
+        l.program.tensors[v] = sp_shard_of(plan, whole.tensors[v], sp_slot_layout(plan, v));
+    for (int slot = whole.tensor_count; slot < l.program.tensor_count; slot++) {
+        l.program.tensors[slot] =
+            sp_shard_of(plan, whole.tensors[sp_slot_value(plan, slot)], sp_slot_layout(plan, slot));
+        l.program.tensors[slot].copy = slot - whole.tensor_count + 1;
     }
     for (int n = 0; n < whole.step_count; n++)
         add_node(&l, whole.steps[n]);
     add_results(&l);
-    *local = (sp_local_program){l.program, held_throughout(&l)};
-    return true;
+    sp_arena_destroy(scratch);
+    return l.program;
 }

@@ -1,0 +1,470 @@
+#include "daemon/planner/program/expand.h"
+
+#include "base/checked.h"
+#include "daemon/planner/program/emit.h"
+#include "daemon/planner/program/memory.h"
+#include "daemon/planner/shard/strategy/flow.h"
+#include "daemon/planner/shard/strategy/op_cost.h"
+
+#include <math.h>
+
+typedef SP_LIST(int) tensor_list;
+
+typedef struct expander {
+    sp_emitter e;
+    const sp_plan *plan;
+    const sp_order *order;
+    const sp_schedule *schedule;
+    bool is_last_microbatch;
+    /* By slot: its tensor now, its copy gathered for backward, and its gradient so far; or -1. */
+    int *current, *regathered, *gradient;
+    int *saved_scratch;      /* by node, or -1 */
+    sp_batch *batches;       /* by bucket */
+    tensor_list reductions;  /* the buckets in flight */
+    tensor_list reads, made; /* of the instruction at hand */
+    const sp_usage *unlooped;
+    const int *unlooped_steps; /* by node */
+} expander;
+
+static const sp_route NO_ROUTE;
+
+static const sp_value *value_of(const expander *x, int slot)
+{
+    return &x->plan->graph->values[sp_slot_value(x->plan, slot)];
+}
+
+static void will_read(expander *x, int tensor)
+{
+    if (tensor >= 0)
+        *SP_PUSH(x->e.arena, &x->reads) = tensor;
+}
+
+static int will_make(expander *x, int tensor)
+{
+    return *SP_PUSH(x->e.arena, &x->made) = tensor;
+}
+
+static sp_instruction *emit(expander *x)
+{
+    sp_instruction *step =
+        sp_emit(&x->e, x->reads.items, x->reads.count, x->made.items, x->made.count);
+    x->reads.count = x->made.count = 0;
+    return step;
+}
+
+static double seconds_of(const sp_step *steps, int count)
+{
+    double seconds = 0;
+    for (int i = 0; i < count; i++)
+        seconds += steps[i].seconds;
+    return seconds;
+}
+
+/* `seconds` includes the exchanges. */
+static void add_exchanges(expander *x, sp_instruction *kernel, double seconds,
+                          const sp_step *exchanges, int count)
+{
+    kernel->seconds = fmax(0, seconds - seconds_of(exchanges, count));
+    for (int i = 0; i < count; i++)
+        sp_emit_exchange(&x->e, &exchanges[i]);
+}
+
+/* The template's kernel or loop, on the slots' tensors of now. */
+static sp_instruction *run_on_slots(expander *x, const sp_instruction *template)
+{
+    for (int i = 0; i < template->operand_count; i++)
+        will_read(x, x->current[template->operands[i]]);
+    for (int i = 0; i < template->output_count; i++) {
+        const int slot = template->outputs[i];
+        x->current[slot] = will_make(
+            x, x->e.pass == SP_FORWARD ? slot : sp_emit_like(&x->e, slot, SP_ACTIVATIONS));
+    }
+    sp_instruction *step = emit(x);
+    step->rule = template->rule;
+    step->factor_sizes = template->factor_sizes;
+    step->shifted = template->shifted;
+    step->loop = template->loop;
+    return step;
+}
+
+static void run_node(expander *x, const sp_instruction *template)
+{
+    const sp_plan_strategy *strategy = sp_strategy_of_node(x->plan, template->origin);
+    add_exchanges(x, run_on_slots(x, template), strategy->forward_seconds,
+                  strategy->exchanges.items, strategy->exchanges.count);
+    const int64_t saved = sp_site_has_backward(&x->plan->flow->sites[template->origin])
+                              ? sp_step_scratch_bytes(template, SP_SCRATCH_SAVED)
+                              : 0;
+    if (!saved)
+        return;
+    x->saved_scratch[template->origin] = will_make(x, sp_emit_buffer(&x->e, saved, SP_ACTIVATIONS));
+    emit(x);
+}
+
+/* What its nodes take as planned, and in the terms of sp_program_measure. */
+static void add_unlooped(const expander *x, const sp_program *body, double *planned,
+                         double *measured)
+{
+    for (const sp_instruction *step = body->steps; step < body->steps + body->step_count; step++) {
+        if (step->loop) {
+            add_unlooped(x, &step->loop->body, planned, measured);
+            continue;
+        }
+        *planned += sp_strategy_of_node(x->plan, step->origin)->forward_seconds;
+        *measured += x->unlooped->steps[x->unlooped_steps[step->origin]].seconds;
+    }
+}
+
+/* Returns the slots, with the strides that they have without loops. */
+static const sp_local_tensor *measure_unlooped(expander *x)
+{
+    sp_arena *arena = x->e.arena;
+    sp_program local = sp_local_program(arena, x->plan);
+    const sp_usage usage = sp_program_measure(arena, x->e.network->cluster, &local);
+    int *steps = SP_NEW(arena, int, x->plan->graph->node_count);
+    for (int s = 0; s < local.step_count; s++)
+        if (!local.steps[s].copy)
+            steps[local.steps[s].origin] = s;
+    x->unlooped = sp_copy(arena, &usage, 1, sizeof usage);
+    x->unlooped_steps = steps;
+    return local.tensors;
+}
+
+static void run_loop(expander *x, const sp_instruction *template)
+{
+    double planned = 0, unlooped = 0;
+    add_unlooped(x, &template->loop->body, &planned, &unlooped);
+    const sp_program so_far = {.tensors = x->e.tensors.items};
+    const double looped =
+        sp_loop_measure(x->e.arena, x->e.network->cluster, &so_far, template).seconds;
+    run_on_slots(x, template)->seconds = planned + fmax(0, looped - unlooped);
+}
+
+static void run_forward(expander *x, const sp_work *work)
+{
+    const sp_instruction *step = work->step;
+    if (work->action.kind == SP_RUN_NODE)
+        run_node(x, step);
+    else if (work->action.kind == SP_RUN_LOOP)
+        run_loop(x, step);
+    else
+        x->current[step->outputs[0]] =
+            sp_emit_route(&x->e, x->current[step->operands[0]],
+                          &x->order->slots[step->outputs[0]].conversion->forward, SP_ACTIVATIONS);
+}
+
+/* A slot as backward finds it: a view of a gathered parameter becomes one of its second copy. */
+static int as_saved(expander *x, int slot)
+{
+    const int base = x->order->slots[slot].regathered;
+    if (base < 0 || x->regathered[base] < 0)
+        return x->current[slot];
+    if (slot == base)
+        return x->regathered[base];
+    const int view = sp_emit_like(&x->e, slot, SP_TEMPORARIES);
+    sp_emit(&x->e, &x->regathered[base], 1, &view, 1)->aliases = true;
+    return view;
+}
+
+static void recompute(expander *x, int last)
+{
+    const sp_work *work = x->order->work;
+    int first = last;
+    sp_ends_recomputed_block(x->order, last, &first);
+    const int first_new_tensor = x->e.tensors.count;
+    tensor_list inputs = {0};
+    x->e.pass = SP_FORWARD_AGAIN;
+    for (int w = first; w <= last; w++) {
+        if (!work[w].repeats)
+            continue;
+        x->e.action = work[w].action;
+        for (int i = 0; i < work[w].step->operand_count; i++) {
+            const int slot = work[w].step->operands[i];
+            if (x->current[slot] < first_new_tensor)
+                *SP_PUSH(x->e.arena, &inputs) = x->current[slot] = as_saved(x, slot);
+        }
+        run_forward(x, &work[w]);
+    }
+    sp_emit(&x->e, inputs.items, inputs.count, NULL, 0);
+    x->e.pass = SP_BACKWARD;
+}
+
+/* The first gradient of a slot is kept, and later ones are added to it in place. */
+static void accumulate(expander *x, int slot, int gradient)
+{
+    if (x->gradient[slot] < 0)
+        x->gradient[slot] = gradient;
+    else
+        sp_emit(&x->e, (const int[]){x->gradient[slot], gradient}, 2, NULL, 0);
+}
+
+static void run_node_backward(expander *x, int w)
+{
+    const sp_instruction *template = x->order->work[w].step;
+    const sp_op_site *site = &x->plan->flow->sites[template->origin];
+    const sp_plan_strategy *strategy = sp_strategy_of_node(x->plan, template->origin);
+    if (!sp_site_has_backward(site))
+        return;
+    for (int i = 0; i < template->output_count; i++)
+        will_read(x, x->gradient[template->outputs[i]]);
+    const bool views_gradient = site->is_whole_view && x->reads.count;
+    for (int i = 0; i < template->output_count; i++)
+        if (site->rule->outputs[i].saved)
+            will_read(x, x->current[template->outputs[i]]);
+    for (int i = 0; i < template->operand_count; i++) {
+        const int slot = template->operands[i];
+        if (site->rule->operands[i].saved || sp_regathered_for(x->order, w, i) == slot)
+            will_read(x, as_saved(x, slot));
+        if (site->operand_gradient[i])
+            will_make(x, sp_emit_like(&x->e, slot, SP_TEMPORARIES));
+    }
+    will_read(x, x->saved_scratch[template->origin]);
+    sp_instruction *kernel = emit(x);
+    const int *gradients = kernel->outputs;
+    kernel->aliases = views_gradient;
+    kernel->temporary_bytes = sp_step_scratch_bytes(template, SP_SCRATCH_BACKWARD);
+    add_exchanges(x, kernel, strategy->backward_seconds, strategy->backward_exchanges.items,
+                  strategy->backward_exchanges.count);
+    for (int i = 0; i < template->operand_count; i++)
+        if (site->operand_gradient[i])
+            accumulate(x, template->operands[i], *gradients++);
+}
+
+static void run_backward(expander *x, int w)
+{
+    const sp_instruction *step = x->order->work[w].step;
+    if (x->order->work[w].action.kind == SP_RUN_NODE)
+        run_node_backward(x, w);
+    else if (x->gradient[step->outputs[0]] >= 0)
+        accumulate(x, step->operands[0],
+                   sp_emit_route(&x->e, x->gradient[step->outputs[0]],
+                                 &x->order->slots[step->outputs[0]].conversion->backward,
+                                 SP_TEMPORARIES));
+}
+
+static void start_gather(expander *x, int bucket)
+{
+    const sp_bucket *slots = &x->schedule->buckets.items[bucket];
+    sp_batch *batch = &x->batches[bucket];
+    batch->kind = SP_TEMPORARIES;
+    for (int i = 0; i < slots->count; i++) {
+        const int slot = slots->items[i];
+        const int shard = sp_emit_cast(&x->e, x->current[sp_slot_value(x->plan, slot)],
+                                       value_of(x, slot)->meta->dtype);
+        *SP_PUSH(x->e.arena, &batch->travellers) =
+            (sp_traveller){shard, &x->order->slots[slot].conversion->forward};
+    }
+    sp_emit_advance(&x->e, batch);
+}
+
+static void finish_gather(expander *x, int bucket)
+{
+    const sp_bucket *slots = &x->schedule->buckets.items[bucket];
+    sp_emit_finish(&x->e, &x->batches[bucket]);
+    for (int i = 0; i < slots->count; i++)
+        (x->e.pass == SP_FORWARD ? x->current : x->regathered)[slots->items[i]] =
+            x->batches[bucket].travellers.items[i].tensor;
+}
+
+static sp_dtype reduced_as(const expander *x, int slot)
+{
+    const sp_conversion *conversion = x->order->slots[slot].conversion;
+    const sp_dtype asked = x->plan->settings->reduce_dtype;
+    return asked && conversion && conversion->backward.step_count ? asked
+                                                                  : value_of(x, slot)->meta->dtype;
+}
+
+static void start_reduction(expander *x, int bucket)
+{
+    for (int i = 0; i < x->reductions.count; i++)
+        sp_emit_advance(&x->e, &x->batches[x->reductions.items[i]]);
+    *SP_PUSH(x->e.arena, &x->reductions) = bucket;
+    const sp_bucket *slots = &x->schedule->buckets.items[bucket];
+    sp_batch *batch = &x->batches[bucket];
+    batch->kind = SP_TEMPORARIES;
+    for (int i = 0; i < slots->count; i++) {
+        const int number = slots->items[i];
+        const sp_slot *slot = &x->order->slots[number];
+        if (x->gradient[number] < 0)
+            continue;
+        const int gradient = sp_emit_cast(&x->e, x->gradient[number], reduced_as(x, number));
+        will_read(x, gradient);
+        if (x->is_last_microbatch || !slot->is_held)
+            *SP_PUSH(x->e.arena, &batch->travellers) = (sp_traveller){
+                gradient, slot->conversion ? &slot->conversion->backward : &NO_ROUTE};
+        x->gradient[number] = -1;
+    }
+    emit(x);
+    sp_emit_advance(&x->e, batch);
+}
+
+static void keep_gradient(expander *x, int tensor)
+{
+    x->e.tensors.items[tensor].kind = SP_GRADIENTS;
+    x->e.tensors.items[tensor].result = true;
+}
+
+static void finish_reduction(expander *x, int bucket, bool *has_gradient)
+{
+    sp_batch *batch = &x->batches[bucket];
+    sp_emit_finish(&x->e, batch);
+    int kept = 0;
+    for (int i = 0; i < x->reductions.count; i++)
+        if (x->reductions.items[i] != bucket)
+            x->reductions.items[kept++] = x->reductions.items[i];
+    x->reductions.count = kept;
+    for (int i = 0; i < batch->travellers.count; i++) {
+        const int reduced = batch->travellers.items[i].tensor;
+        const int v = x->e.tensors.items[reduced].origin;
+        const int gradient = sp_emit_cast(&x->e, reduced, value_of(x, v)->stored_dtype);
+        will_read(x, gradient);
+        if (!has_gradient[v] && x->plan->settings->microbatches == 1)
+            keep_gradient(x, gradient);
+        has_gradient[v] = true;
+    }
+    emit(x);
+}
+
+static void run_actions(expander *x, const sp_action_list *actions)
+{
+    bool *has_gradient = SP_NEW(x->e.arena, bool, x->plan->graph->value_count);
+    int w = x->e.pass == SP_FORWARD ? 0 : x->order->work_count - 1;
+    for (const sp_action *action = actions->items; action < actions->items + actions->count;
+         action++) {
+        x->e.action = *action;
+        if (action->kind == SP_START_GATHER)
+            start_gather(x, action->subject);
+        else if (action->kind == SP_FINISH_GATHER)
+            finish_gather(x, action->subject);
+        else if (action->kind == SP_START_REDUCTION)
+            start_reduction(x, action->subject);
+        else if (action->kind == SP_FINISH_REDUCTION)
+            finish_reduction(x, action->subject, has_gradient);
+        else if (action->kind == SP_RECOMPUTE)
+            recompute(x, w);
+        else if (x->e.pass == SP_FORWARD)
+            run_forward(x, &x->order->work[w++]);
+        else
+            run_backward(x, w--);
+    }
+}
+
+/* The caller keeps the results to the end of the step. What is written back is then let go. */
+static void hand_out_results(expander *x)
+{
+    const sp_order *order = x->order;
+    for (int i = 0; i < order->results.count; i++) {
+        const int tensor = x->current[order->results.items[i]];
+        x->e.tensors.items[tensor].result |= i < order->results.count - x->plan->graph->write_count;
+        will_read(x, tensor);
+    }
+    emit(x);
+}
+
+static void receive_gradients(expander *x)
+{
+    const sp_graph *graph = x->plan->graph;
+    for (int i = 0; i < graph->output_count; i++) {
+        const sp_value_flow *flow =
+            graph->outputs[i] < 0 ? NULL : &x->plan->flow->values[graph->outputs[i]];
+        /* Results are a value's last readers, and all or none of them send a gradient. */
+        int r = flow ? flow->readers.count - 1 : 0;
+        while (flow && flow->readers.items[r].kind != SP_READ_AS_RESULT)
+            r--;
+        if (!flow || !flow->readers.items[r].sends_gradient)
+            continue;
+        const int slot = sp_slot_of(x->plan, graph->outputs[i], x->plan->outputs[i]);
+        const int gradient = will_make(x, sp_emit_like(&x->e, slot, SP_TEMPORARIES));
+        emit(x);
+        accumulate(x, slot, gradient);
+    }
+}
+
+static void hold(sp_memory *held, sp_memory_kind kind, int64_t elements, int element_bytes)
+{
+    const int64_t bytes = sp_saturating_mul(elements, element_bytes);
+    held->bytes[kind] = sp_min(sp_saturating_add(held->bytes[kind], bytes), SP_MOST_BYTES);
+}
+
+static sp_memory held_throughout(const expander *x)
+{
+    const sp_plan_settings *settings = x->plan->settings;
+    sp_memory held = {0};
+    for (int slot = 0; slot < x->order->local.tensor_count; slot++) {
+        const sp_value *value = value_of(x, slot);
+        const int64_t elements = sp_local_elements(&x->order->local.tensors[slot]);
+        const sp_dtype dtype =
+            value->kind == SP_VALUE_PARAMETER ? value->stored_dtype : value->meta->dtype;
+        /* A held sum lies beside `.grad` if it is kept in another dtype. */
+        if (settings->microbatches > 1 && x->order->slots[slot].is_held &&
+            reduced_as(x, slot) != dtype)
+            hold(&held, SP_GRADIENTS, elements, sp_dtype_bytes(reduced_as(x, slot)));
+        if (value->producer >= 0 || sp_slot_redistribution(x->plan, slot))
+            continue;
+        hold(&held, value->kind == SP_VALUE_INPUT ? SP_ACTIVATIONS : SP_PARAMETERS, elements,
+             sp_dtype_bytes(dtype));
+        if (value->kind != SP_VALUE_PARAMETER || !x->plan->flow->values[slot].has_gradient)
+            continue;
+        hold(&held, SP_GRADIENTS, settings->microbatches > 1 ? elements : 0, sp_dtype_bytes(dtype));
+        hold(&held, SP_OPTIMIZER, elements,
+             settings->optimizer_states *
+                 sp_dtype_bytes(settings->optimizer_dtype ? settings->optimizer_dtype : dtype));
+    }
+    return held;
+}
+
+static int *all_missing(sp_arena *arena, int count)
+{
+    int *tensors = SP_NEW(arena, int, count);
+    for (int i = 0; i < count; i++)
+        tensors[i] = -1;
+    return tensors;
+}
+
+/* The first tensors are the slots. */
+static void declare_slots(expander *x)
+{
+    const sp_program *local = &x->order->local;
+    const sp_local_tensor *slots = x->plan->chunked ? measure_unlooped(x) : local->tensors;
+    for (int slot = 0; slot < local->tensor_count; slot++) {
+        *SP_PUSH(x->e.arena, &x->e.tensors) = slots[slot];
+        x->e.tensors.items[slot].result = false;
+        x->current[slot] = x->order->slots[slot].is_parameter ? sp_slot_value(x->plan, slot) : slot;
+    }
+    for (int slot = 0; slot < x->plan->graph->value_count; slot++)
+        if (x->order->slots[slot].is_parameter)
+            x->e.tensors.items[slot].dtype = value_of(x, slot)->stored_dtype;
+}
+
+sp_expansion sp_expand(sp_arena *arena, const sp_order *order, const sp_schedule *schedule,
+                       bool is_last_microbatch)
+{
+    const sp_plan *plan = order->plan;
+    const sp_network network = sp_network_make(&plan->settings->cluster, &plan->mesh);
+    const int slot_count = order->local.tensor_count;
+    expander x = {.e = {arena, order, &network},
+                  .plan = plan,
+                  .order = order,
+                  .schedule = schedule,
+                  .is_last_microbatch = is_last_microbatch,
+                  .current = SP_NEW(arena, int, slot_count),
+                  .regathered = all_missing(arena, slot_count),
+                  .gradient = all_missing(arena, slot_count),
+                  .saved_scratch = all_missing(arena, plan->graph->node_count),
+                  .batches = SP_NEW(arena, sp_batch, schedule->buckets.count)};
+    declare_slots(&x);
+    run_actions(&x, &schedule->forward);
+    hand_out_results(&x);
+    x.e.pass = SP_BACKWARD;
+    receive_gradients(&x);
+    run_actions(&x, &schedule->backward);
+    for (int v = 0; v < plan->graph->value_count; v++)
+        if (plan->graph->values[v].kind == SP_VALUE_INPUT && x.gradient[v] >= 0)
+            keep_gradient(&x, x.gradient[v]);
+    return (sp_expansion){{.tensor_count = x.e.tensors.count,
+                           .step_count = x.e.steps.count,
+                           .tensors = x.e.tensors.items,
+                           .steps = x.e.steps.items},
+                          x.e.collective_count,
+                          held_throughout(&x)};
+}

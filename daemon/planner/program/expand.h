@@ -1,0 +1,15 @@
+/* Spells a schedule out as one microbatch's instructions: every kernel, collective and tensor of
+ * forward and backward. Memory then follows from which instructions read a tensor. */
+#pragma once
+
+#include "daemon/planner/program/order.h"
+
+typedef struct sp_expansion {
+    sp_program program;
+    int collective_count;
+    sp_memory held; /* throughout, besides the program's tensors */
+} sp_expansion;
+
+/* Before the last microbatch, gradients that can be held are not reduced. */
+sp_expansion sp_expand(sp_arena *arena, const sp_order *order, const sp_schedule *schedule,
+                       bool is_last_microbatch);

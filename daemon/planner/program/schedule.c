@@ -1,0 +1,222 @@
+/* One bucket is gathered while the one before it is in use, in forward and again in backward.
+ * A bucket of gradients is reduced while backward computes the next. With buckets A and B:
+ *
+ *     forward    start A, finish A, start B, A's ops, finish B, B's ops
+ *     backward   B's ops, start B, A's ops, start A, finish B, finish A
+ */
+#include "daemon/planner/program/schedule.h"
+
+#include "base/checked.h"
+#include "daemon/planner/program/simulate.h"
+
+#include <math.h>
+
+/* PyTorch's default, unless that is much of what a rank stores. */
+static const double BUCKET_BYTES = 25 << 20, SHARE_OF_STORED = 1.0 / 8;
+/* Activations go as gradients come, so beside many of them, buckets of gradients can be larger. */
+static const double SHARE_OF_ACTIVATIONS = 1.0 / 16;
+
+/* Buckets of one purpose, in the order in which they are filled. */
+typedef struct series {
+    double limit, filled;
+    bool of_gradients;
+    int first, count;    /* among the schedule's */
+    SP_LIST(int) opened; /* by bucket: the work at which it is first needed */
+    int last_work;       /* that added to it */
+} series;
+
+typedef struct scheduler {
+    sp_arena *arena, *scratch;
+    const sp_order *order;
+    sp_schedule made;
+} scheduler;
+
+double sp_bucket_bytes(double stored_bytes)
+{
+    return fmin(SHARE_OF_STORED * stored_bytes, BUCKET_BYTES);
+}
+
+static double stored_bytes(const sp_order *order)
+{
+    double bytes = 0;
+    for (int v = 0; v < order->plan->graph->value_count; v++)
+        if (order->slots[v].is_parameter)
+            bytes += (double)sp_tensor_bytes(&order->local.tensors[v]);
+    return bytes;
+}
+
+static double saved_bytes(const sp_order *order)
+{
+    double bytes = 0;
+    for (const sp_work *work = order->work; work < order->work + order->work_count; work++)
+        if (work->action.kind == SP_RUN_NODE && !work->repeats)
+            bytes += (double)sp_strategy_of_node(order->plan, work->action.subject)->saved_bytes;
+    return bytes;
+}
+
+/* Of the whole parameter, if it travels or is cast. */
+static double moved_bytes(const sp_order *order, int slot, bool of_gradient)
+{
+    const sp_graph *graph = order->plan->graph;
+    const sp_value *value = &graph->values[sp_slot_value(order->plan, slot)];
+    const sp_conversion *conversion = order->slots[slot].conversion;
+    if (of_gradient && value->stored_dtype == value->meta->dtype &&
+        !(conversion && conversion->backward.step_count))
+        return 0;
+    return (double)sp_shape_elements(graph->symbols, &value->meta->shape).value *
+           sp_dtype_bytes(value->meta->dtype);
+}
+
+/* One op's parameters stay together: it needs them, and makes their gradients, at one moment. */
+static void add_to_series(scheduler *s, series *buckets, int slot, int work, int needed_at)
+{
+    if (!buckets->count)
+        buckets->first = s->made.buckets.count;
+    if (!buckets->count || (buckets->filled >= buckets->limit && work != buckets->last_work)) {
+        SP_PUSH(s->arena, &s->made.buckets);
+        *SP_PUSH(s->scratch, &buckets->opened) = needed_at;
+        buckets->count++;
+        buckets->filled = 0;
+    }
+    *SP_PUSH(s->arena, &s->made.buckets.items[buckets->first + buckets->count - 1]) = slot;
+    buckets->filled += moved_bytes(s->order, slot, buckets->of_gradients);
+    buckets->last_work = work;
+}
+
+static series fill_in_order_of_use(scheduler *s, double limit, bool of_gradients)
+{
+    /* Gradients that do not travel never fill even a lean bucket. */
+    series buckets = {.limit = fmax(limit, 1), .of_gradients = of_gradients};
+    bool *is_added = SP_NEW(s->scratch, bool, s->order->local.tensor_count);
+    for (int w = 0; w <= s->order->work_count; w++) {
+        const int *read;
+        for (int i = 0, count = sp_slots_read(s->order, w, &read); i < count; i++) {
+            const sp_slot *slot = &s->order->slots[read[i]];
+            if ((of_gradients ? slot->is_reduced : slot->is_gathered) && !is_added[read[i]])
+                add_to_series(s, &buckets, read[i], w, w);
+            is_added[read[i]] = true;
+        }
+    }
+    return buckets;
+}
+
+static series fill_second_gathers(scheduler *s, double limit)
+{
+    const sp_order *order = s->order;
+    series buckets = {.limit = limit};
+    bool *is_added = SP_NEW(s->scratch, bool, order->local.tensor_count);
+    for (int last = order->work_count - 1; last >= 0; last--) {
+        /* A block that runs again needs all its parameters before its backward. */
+        int first = last;
+        sp_ends_recomputed_block(order, last, &first);
+        for (int w = first; w <= last; w++)
+            for (int i = 0; i < order->work[w].step->operand_count; i++) {
+                const int slot = sp_regathered_for(order, w, i);
+                if (slot < 0 || is_added[slot])
+                    continue;
+                is_added[slot] = true;
+                add_to_series(s, &buckets, slot, w, last);
+            }
+    }
+    return buckets;
+}
+
+static void add(scheduler *s, sp_action_list *actions, sp_action_kind kind, int subject)
+{
+    *SP_PUSH(s->arena, actions) = (sp_action){kind, subject};
+}
+
+/* Those first needed at `work`. `*next` is the first that is not finished. */
+static void finish_gathers(scheduler *s, sp_action_list *actions, const series *gathers, int *next,
+                           int work)
+{
+    for (; *next < gathers->count && gathers->opened.items[*next] == work; ++*next) {
+        add(s, actions, SP_FINISH_GATHER, gathers->first + *next);
+        if (*next + 1 < gathers->count)
+            add(s, actions, SP_START_GATHER, gathers->first + *next + 1);
+    }
+}
+
+static void schedule_forward(scheduler *s, double gather_limit)
+{
+    const series gathers = fill_in_order_of_use(s, gather_limit, false);
+    if (gathers.count)
+        add(s, &s->made.forward, SP_START_GATHER, gathers.first);
+    for (int w = 0, next = 0; w <= s->order->work_count; w++) {
+        finish_gathers(s, &s->made.forward, &gathers, &next, w);
+        if (w < s->order->work_count)
+            *SP_PUSH(s->arena, &s->made.forward) = s->order->work[w].action;
+    }
+}
+
+/* A reduction gets one bucket's time for each collective of the longest route. */
+static int most_collectives(const sp_order *order)
+{
+    int most = 1;
+    for (const sp_slot *slot = order->slots; slot < order->slots + order->local.tensor_count;
+         slot++) {
+        int count = 0;
+        for (int i = 0;
+             slot->is_reduced && slot->conversion && i < slot->conversion->backward.step_count; i++)
+            count += !sp_step_is_local(&slot->conversion->backward.steps[i]);
+        most = (int)sp_max(most, count);
+    }
+    return most;
+}
+
+static void schedule_backward(scheduler *s, double gather_limit, double reduction_limit)
+{
+    const sp_order *order = s->order;
+    sp_action_list *actions = &s->made.backward;
+    const series reductions = fill_in_order_of_use(s, reduction_limit, true);
+    const series gathers = fill_second_gathers(s, gather_limit);
+    const int lead = most_collectives(order);
+    int unstarted = reductions.count - 1, unfinished = unstarted, next_gather = 0;
+    for (int w = order->work_count; w >= 0; w--) {
+        int first;
+        if (gathers.count && gathers.opened.items[0] == w)
+            add(s, actions, SP_START_GATHER, gathers.first);
+        finish_gathers(s, actions, &gathers, &next_gather, w);
+        if (w < order->work_count && sp_ends_recomputed_block(order, w, &first))
+            add(s, actions, SP_RECOMPUTE, order->work[w].block);
+        if (w < order->work_count)
+            *SP_PUSH(s->arena, actions) = order->work[w].action;
+        if (unstarted < 0 || reductions.opened.items[unstarted] != w)
+            continue;
+        add(s, actions, SP_START_REDUCTION, reductions.first + unstarted);
+        while (unfinished >= (unstarted ? unstarted + lead : 0))
+            add(s, actions, SP_FINISH_REDUCTION, reductions.first + unfinished--);
+        unstarted--;
+    }
+}
+
+sp_schedule sp_make_schedule(sp_arena *arena, const sp_order *order, bool lean)
+{
+    scheduler s = {arena, sp_arena_child(arena), order};
+    const double gather_limit = lean ? 0 : sp_bucket_bytes(stored_bytes(order));
+    const double room = lean ? 0 : fmin(SHARE_OF_ACTIVATIONS * saved_bytes(order), BUCKET_BYTES);
+    schedule_forward(&s, gather_limit);
+    if (!order->plan->settings->inference)
+        schedule_backward(&s, gather_limit, fmax(gather_limit, room));
+    sp_arena_destroy(s.scratch);
+    return s.made;
+}
+
+void sp_schedule_plan(sp_arena *arena, sp_plan *plan, bool or_smallest)
+{
+    sp_arena *scratch = sp_arena_child(arena);
+    const sp_order *order = sp_find_order(scratch, plan);
+    plan->planner_version = SP_PLANNER_VERSION;
+    plan->schedule = sp_make_schedule(arena, order, false);
+    sp_simulate(arena, order, plan, NULL);
+    const int64_t excess = plan->peak_bytes - plan->memory_bytes;
+    if (excess > 0 && (or_smallest || excess <= plan->memory_at_peak.bytes[SP_TEMPORARIES])) {
+        sp_plan lean = *plan;
+        lean.schedule = sp_make_schedule(arena, order, true);
+        sp_simulate(arena, order, &lean, NULL);
+        if (lean.peak_bytes < plan->peak_bytes &&
+            (or_smallest || lean.peak_bytes <= plan->memory_bytes))
+            *plan = lean;
+    }
+    sp_arena_destroy(scratch);
+}

@@ -1,0 +1,23 @@
+/* The simulator: replays a plan's schedule on a host thread, a compute stream and the links of each
+ * mesh axis. Every time and peak that a plan reports comes from here. See docs/cost-model.md. */
+#pragma once
+
+#include "daemon/planner/program/order.h"
+
+typedef enum sp_lane { SP_HOST, SP_COMPUTE, SP_LINKS, SP_MEMORY } sp_lane;
+
+typedef struct sp_event {
+    sp_lane lane;
+    sp_action action;
+    sp_pass pass;
+    int microbatch;
+    double start, seconds;
+    sp_collective collective; /* on the links; on the compute stream, one that is waited for */
+    sp_memory memory;         /* of SP_MEMORY */
+} sp_event;
+
+typedef SP_LIST(sp_event) sp_event_list;
+
+/* Sets the plan's figures. `order` is that of a plan with the same decisions. Unless it is NULL,
+ * `events` gets those of the first and the last microbatch, in the order of the program. */
+void sp_simulate(sp_arena *arena, const sp_order *order, sp_plan *plan, sp_event_list *events);

@@ -1,0 +1,345 @@
+#include "daemon/planner/shard/search/choice.h"
+
+#include "base/checked.h"
+#include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/program/schedule.h"
+#include "daemon/planner/shard/search/chunks.h"
+#include "daemon/planner/shard/search/extract.h"
+#include "daemon/planner/shard/space/restrict.h"
+
+#include <math.h>
+
+/* How often the solver's limit is lowered by what the simulator finds beyond it. */
+enum { LIMIT_ATTEMPTS = 4 };
+/* Gains too small for an unusual plan, for new layouts at new sizes, and for loops. */
+static const double OVER_BASELINE = 0.001, OVER_EARLIER = 0.02, OVER_UNCHUNKED = 0.01;
+/* How much faster than the solver's estimate a simulated step may turn out. */
+static const double ESTIMATE_ERROR = 0.05;
+static const double ROUNDING = 1e-6;
+
+typedef struct chooser {
+    sp_search search;
+    const bool *const *allowed;
+    sp_candidate_plan baselines[SP_FAMILY_END];
+    bool limit_binds;
+} chooser;
+
+static sp_candidate_plan simulated(const sp_search *s, sp_outcome outcome, bool or_smallest)
+{
+    if (!outcome.exists)
+        return (sp_candidate_plan){0};
+    sp_plan *plan = sp_extract_plan(s->model, outcome.decisions);
+    sp_schedule_plan(s->arena, plan, or_smallest);
+    return (sp_candidate_plan){plan, outcome};
+}
+
+static bool fits(sp_candidate_plan candidate)
+{
+    return candidate.plan && candidate.plan->peak_bytes <= candidate.plan->memory_bytes;
+}
+
+/* The other may be slower by this share. */
+static bool prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowance)
+{
+    const bool wins =
+        fits(other) &&
+        (!fits(*best) || other.plan->step_seconds < best->plan->step_seconds * (1 + allowance));
+    if (wins)
+        *best = other;
+    return wins;
+}
+
+static bool price_baselines(chooser *c, sp_error *error)
+{
+    sp_search *s = &c->search;
+    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
+        s->cut_short |= sp_stop_due(&s->request->stop);
+        if (s->cut_short || !sp_family_applies(s->model->space, family))
+            continue;
+        sp_outcome found;
+        if (!sp_solve_baseline(s, family, &found, error))
+            return false;
+        if (!found.fits)
+            continue;
+        c->baselines[family] = simulated(s, found, false);
+        *SP_PUSH(s->arena, &s->starts) = found.decisions;
+    }
+    return true;
+}
+
+/* Leaves a plan in `*best` only if it fits. On entry it is the one without a limit. */
+static bool solve_to_fit(sp_search *s, const bool *const *allowed, sp_candidate_plan *best,
+                         sp_error *error)
+{
+    const int64_t limit = s->settings->memory_bytes, known_bound = best->outcome.bound;
+    for (int attempt = 0; attempt < LIMIT_ATTEMPTS && best->plan && !fits(*best); attempt++) {
+        *SP_PUSH(s->arena, &s->starts) = best->outcome.decisions;
+        const int64_t counted = sp_counted_peak(s->model, best->outcome.decisions);
+        const int64_t excess = best->plan->peak_bytes - limit;
+        const int64_t lowered =
+            counted > limit ? limit : counted - (excess << sp_max(attempt - 1, 0));
+        sp_outcome found = {0};
+        if (lowered > 0 && !sp_solve_within(s, allowed, lowered, known_bound, &found, error))
+            return false;
+        *best = found.fits ? simulated(s, found, false) : (sp_candidate_plan){0};
+    }
+    if (!fits(*best))
+        *best = (sp_candidate_plan){.outcome = {.exists = true, .bound = known_bound}};
+    return true;
+}
+
+/* `best->outcome.exists` says whether any plan is allowed, fitting or not. */
+static bool find_fastest(chooser *c, const bool *const *allowed, sp_candidate_plan *best,
+                         sp_error *error)
+{
+    sp_outcome unlimited;
+    if (!sp_solve_unlimited(&c->search, allowed, &unlimited, error))
+        return false;
+    *best = (sp_candidate_plan){0};
+    for (sp_family family = SP_DDP; family < SP_FAMILY_END && unlimited.fits; family++) {
+        const sp_candidate_plan *baseline = &c->baselines[family];
+        if (baseline->plan && baseline->outcome.ticks == unlimited.ticks &&
+            sp_is_allowed(&c->search, allowed, baseline->outcome.decisions) && !best->plan) {
+            unlimited.decisions = baseline->outcome.decisions;
+            *best = (sp_candidate_plan){baseline->plan, unlimited};
+        }
+    }
+    if (unlimited.fits && !best->plan)
+        *best = simulated(&c->search, unlimited, false);
+    if (!best->plan || fits(*best))
+        return true;
+    c->limit_binds = true;
+    return solve_to_fit(&c->search, allowed, best, error);
+}
+
+/* What `--baseline` would answer under this limit, so that no such plan is faster than ours. */
+static bool try_families_within_limit(chooser *c, int first_starts, sp_candidate_plan *best,
+                                      sp_error *error)
+{
+    sp_search *s = &c->search;
+    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
+        const sp_candidate_plan *baseline = &c->baselines[family];
+        s->cut_short |= sp_stop_due(&s->request->stop);
+        if (s->cut_short || !baseline->plan || fits(*baseline) ||
+            (fits(*best) && sp_ticks_seconds(s->model, baseline->outcome.bound) >
+                                best->plan->step_seconds * (1 + ESTIMATE_ERROR)))
+            continue;
+        const sp_memory *held = &baseline->plan->memory_at_peak;
+        if (held->bytes[SP_PARAMETERS] + held->bytes[SP_OPTIMIZER] > s->settings->memory_bytes)
+            continue;
+        sp_shard_request quiet = *s->request;
+        quiet.progress = NULL;
+        chooser own = *c;
+        own.search.request = &quiet;
+        own.search.starts.items =
+            sp_copy(s->arena, s->starts.items, (size_t)first_starts, sizeof(sp_decisions));
+        own.search.starts.count = own.search.starts.capacity = first_starts;
+        sp_candidate_plan found;
+        if (!find_fastest(&own, sp_allow_family(s->model, family, true), &found, error))
+            return false;
+        s->cut_short |= own.search.cut_short;
+        prefer(best, found, 0);
+    }
+    return true;
+}
+
+static bool may_chunk(const chooser *c)
+{
+    return c->search.settings->inference && !c->search.settings->never_chunk;
+}
+
+static bool try_chunks(chooser *c, sp_candidate_plan *best, sp_error *error)
+{
+    const sp_search *s = &c->search;
+    /* A dynamic plan keeps its freedom if it can. */
+    if (fits(*best) &&
+        (sp_symbol_count(s->model->space->graph->symbols) > 0 ||
+         (double)best->outcome.ticks <= (double)s->reported_bound * (1 + OVER_UNCHUNKED)))
+        return true;
+    return sp_try_chunks(&c->search, c->allowed, best, error);
+}
+
+/* It does not depend on the limit, so the peak that it finds is a limit that can be met. */
+static bool find_smallest(chooser *c, sp_candidate_plan *best, sp_error *error)
+{
+    sp_search *s = &c->search;
+    const int64_t known_bound = best->outcome.bound;
+    sp_outcome leanest = {0};
+    if (!s->cut_short && !sp_solve_leanest(s, s->model, c->allowed, &leanest, error))
+        return false;
+    *best = simulated(s, leanest, true);
+    if (best->plan && may_chunk(c) && !fits(*best) &&
+        !sp_try_smallest_chunks(s, c->allowed, best, error))
+        return false;
+    /* The solver's count of memory can be higher than the simulator's for every plan. */
+    if (fits(*best) && !best->plan->chunked) {
+        *SP_PUSH(s->arena, &s->starts) = leanest.decisions;
+        sp_outcome found;
+        if (!sp_solve_within(s, c->allowed, sp_counted_peak(s->model, leanest.decisions),
+                             known_bound, &found, error))
+            return false;
+        best->outcome.ticks = sp_objective(s, leanest.decisions);
+        best->outcome.bound = found.bound;
+        prefer(best, found.fits ? simulated(s, found, false) : (sp_candidate_plan){0}, 0);
+    } else if (best->plan) {
+        best->outcome.ticks = sp_objective(s, best->outcome.decisions);
+        best->outcome.bound = known_bound;
+    }
+    for (int i = 0; i < s->starts.count && s->cut_short && !fits(*best); i++) {
+        const sp_outcome earlier = {.exists = sp_is_allowed(s, c->allowed, s->starts.items[i]),
+                                    .decisions = s->starts.items[i]};
+        if (earlier.exists &&
+            (!best->plan || sp_counted_peak(s->model, earlier.decisions) <
+                                sp_counted_peak(s->model, best->outcome.decisions)))
+            *best = simulated(s, earlier, true);
+    }
+    return true;
+}
+
+static bool try_earlier_plans(chooser *c, sp_candidate_plan *best, sp_error *error)
+{
+    const sp_shard_request *request = c->search.request;
+    for (int i = 0; i < request->earlier_count; i++) {
+        sp_outcome found;
+        if (!sp_solve_as_earlier(&c->search, &request->earlier[i], &found, error))
+            return false;
+        sp_candidate_plan kept = simulated(&c->search, found, false);
+        bool beats_baselines = true;
+        for (sp_family family = SP_DDP; family < SP_FAMILY_END && kept.plan; family++) {
+            const sp_candidate_plan *baseline = &c->baselines[family];
+            beats_baselines &=
+                !fits(*baseline) ||
+                !sp_is_allowed(&c->search, c->allowed, baseline->outcome.decisions) ||
+                kept.plan->step_seconds <= baseline->plan->step_seconds;
+        }
+        if (beats_baselines && prefer(best, kept, OVER_EARLIER)) {
+            best->plan->keeps_earlier = true;
+            break;
+        }
+    }
+    return true;
+}
+
+static double gap_of(sp_outcome outcome)
+{
+    return outcome.ticks > 0 ? 1 - (double)outcome.bound / (double)outcome.ticks : 0;
+}
+
+static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_error *error)
+{
+    sp_search *s = &c->search;
+    const int first_starts = s->starts.count;
+    if (!find_fastest(c, c->allowed, best, error))
+        return false;
+    /* As when the batch has fewer rows than the mesh has devices. */
+    if (!best->outcome.exists && s->settings->family && !s->cut_short) {
+        c->allowed = sp_allow_stored_as(s->model, s->settings->family);
+        if (!find_fastest(c, c->allowed, best, error))
+            return false;
+    }
+    if (c->limit_binds && may_chunk(c) && !try_chunks(c, best, error))
+        return false;
+    if (!best->plan && (best->outcome.exists || s->cut_short) && !find_smallest(c, best, error))
+        return false;
+    *gap = gap_of(best->outcome);
+    if (c->limit_binds && fits(*best) && !s->settings->family && !s->settings->pin_count &&
+        !try_families_within_limit(c, first_starts, best, error))
+        return false;
+    sp_candidate_plan usual = {0};
+    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++)
+        if (c->baselines[family].plan &&
+            sp_is_allowed(s, c->allowed, c->baselines[family].outcome.decisions))
+            prefer(&usual, c->baselines[family], 0);
+    prefer(best, usual, sp_is_exact(s) ? 0 : OVER_BASELINE);
+    return try_earlier_plans(c, best, error);
+}
+
+static bool find_random(chooser *c, sp_candidate_plan *best, sp_error *error)
+{
+    sp_search *s = &c->search;
+    sp_outcome found;
+    if (!sp_solve_random(s, c->allowed, &found, error))
+        return false;
+    if (!found.exists && s->settings->family && !s->cut_short) {
+        c->allowed = sp_allow_stored_as(s->model, s->settings->family);
+        if (!sp_solve_random(s, c->allowed, &found, error))
+            return false;
+    }
+    *best = (sp_candidate_plan){found.exists ? sp_extract_plan(s->model, found.decisions) : NULL,
+                                found};
+    if (!best->plan)
+        return true;
+    best->plan->memory_bytes = INT64_MAX;
+    sp_schedule_plan(s->arena, best->plan, false);
+    best->plan->memory_bytes = sp_max(s->settings->memory_bytes, best->plan->peak_bytes);
+    best->outcome.ticks = sp_objective(s, found.decisions);
+    return true;
+}
+
+static bool add_bound(chooser *c, sp_candidate_plan chosen, sp_error *error)
+{
+    sp_search *s = &c->search;
+    const sp_decisions decisions = chosen.outcome.decisions;
+    /* Loops can shrink what the solver counts to nearly nothing. */
+    const int64_t limit =
+        c->limit_binds && !may_chunk(c)
+            ? sp_max(s->settings->memory_bytes, sp_counted_peak(s->model, decisions))
+            : SP_NO_LIMIT;
+    int64_t ticks;
+    *SP_PUSH(s->arena, &s->starts) = decisions;
+    if (!sp_bound_simulated_time(s, c->allowed, limit, &ticks, error))
+        return false;
+    const double bound = sp_ticks_seconds(s->model, ticks), simulated = chosen.plan->step_seconds;
+    const int terms = s->model->space->variables.count + s->model->space->links.count;
+    if (bound > simulated * (1 + ROUNDING) + sp_ticks_seconds(s->model, terms))
+        return sp_fail(
+            error, SP_INTERNAL,
+            "the planner's lower bound, %g s, is above its plan's %g s; please report this", bound,
+            simulated);
+    chosen.plan->lower_bound_seconds = fmin(bound, simulated); /* rounding only */
+    return true;
+}
+
+static bool finish(chooser *c, sp_candidate_plan chosen, sp_error *error)
+{
+    sp_search *s = &c->search;
+    sp_plan *plan = chosen.plan;
+    if (!add_bound(c, chosen, error))
+        return false;
+    plan->search_seconds = sp_ticks_seconds(s->model, chosen.outcome.ticks);
+    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
+        const sp_plan *baseline = c->baselines[family].plan;
+        if (baseline)
+            *SP_PUSH(s->arena, &plan->baselines) =
+                (sp_baseline){family, baseline->step_seconds, baseline->peak_bytes};
+    }
+    plan->cut_short = s->cut_short;
+    sp_find_alternatives(s->model, chosen.outcome.decisions, plan);
+    sp_guard_plan(plan);
+    return true;
+}
+
+bool sp_choose_plan(const sp_model *model, const sp_shard_request *request, sp_choice *choice,
+                    sp_error *error)
+{
+    const sp_family family = request->settings->family;
+    if (family != SP_ANY_PLAN && !sp_family_applies(model->space, family))
+        return sp_fail(error, SP_INFEASIBLE,
+                       "the %s baseline does not apply to this graph on mesh %s; hsdp needs two "
+                       "mesh axes, tp a matrix parameter, and all but ddp several devices",
+                       sp_family_name(family), sp_mesh_text(model->space->arena, &request->mesh));
+    chooser c = {sp_search_begin(model, request), sp_allow_family(model, family, true)};
+    sp_candidate_plan best;
+    double gap = 0;
+    if (!price_baselines(&c, error) ||
+        !(request->settings->random_seed ? find_random(&c, &best, error)
+                                         : find_chosen(&c, &best, &gap, error)))
+        return false;
+    if (fits(best)) {
+        best.plan->search_gap = gap;
+        if (!finish(&c, best, error))
+            return false;
+    }
+    *choice = (sp_choice){best.plan, c.search.cut_short};
+    return true;
+}
