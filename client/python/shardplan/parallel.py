@@ -78,7 +78,7 @@ def parallelize(
             dynamic = dynamic or planned_dimensions(given.message)
         model_copy, names = ModelCopy(model, mesh, plain_buffers=local), signature.names(form)
         opacity = declared_opacity(model, options.get("opaque"), local=local)
-        variants = Variants(Planner(mesh, request, server, model_copy.subject), mover, opacity)
+        variants = Variants(Planner(mesh, request, options, model_copy.subject), mover, opacity)
         variants.eval_plan, variants.dynamic_shapes = load_plan(eval_plan), dynamic_shapes
         caller, pads = Caller(variants, signature, board), check_pad_values(pad_values, local)
         if local:

@@ -71,7 +71,7 @@ def plan(
     leaves, form = signature.flatten(args, kwargs, strict=True)
     dynamic = declared_dimensions(signature, model, leaves, form, dynamic_shapes)
     example = example_of(subject, leaves, form, signature.names(form), dynamic)
-    planner = Planner(None, request, options.get("server"), subject)
+    planner = Planner(None, request, options, subject)
     opacity = declared_opacity(model, options.get("opaque"), local=False)
     with torch.set_grad_enabled(not request.options.inference):
         return planner.capture_and_plan(example, opacity, {})[1]
@@ -139,13 +139,13 @@ class Planner:
         self,
         mesh: DeviceMesh | None,
         request: planner_pb2.PlanRequest,
-        server: str | None,
+        options: Options,
         subject: Subject,
     ) -> None:
-        self.mesh, self.request, self.server, self.subject = mesh, request, server, subject
+        self.mesh, self.request, self.subject = mesh, request, subject
+        self.server, self.trace = options.get("server"), options.get("trace")
         # The first plan settles how tensors are stored.
         self.is_first = True
-        self.trace: str | os.PathLike[str] | None = None
 
     def capture(self, example: Example, opacity: Opacity) -> Capture:
         """What is opaque on one rank, as for a hook that only it has, is so on all."""

@@ -166,26 +166,15 @@ static int as_saved(expander *x, int slot)
     return view;
 }
 
-static void recompute(expander *x, int last)
+static void recompute(expander *x, const sp_work *work)
 {
-    const sp_work *work = x->order->work;
-    int first = last;
-    sp_ends_recomputed_block(x->order, last, &first);
-    const int first_new_tensor = x->e.tensors.count;
-    tensor_list inputs = {0};
+    x->e.action = work->action;
     x->e.pass = SP_FORWARD_AGAIN;
-    for (int w = first; w <= last; w++) {
-        if (!work[w].repeats)
-            continue;
-        x->e.action = work[w].action;
-        for (int i = 0; i < work[w].step->operand_count; i++) {
-            const int slot = work[w].step->operands[i];
-            if (x->current[slot] < first_new_tensor)
-                *SP_PUSH(x->e.arena, &inputs) = x->current[slot] = as_saved(x, slot);
-        }
-        run_forward(x, &work[w]);
+    for (int i = 0; i < work->step->operand_count; i++) {
+        const int slot = work->step->operands[i];
+        x->current[slot] = as_saved(x, slot);
     }
-    sp_emit(&x->e, inputs.items, inputs.count, NULL, 0);
+    run_forward(x, work);
     x->e.pass = SP_BACKWARD;
 }
 
@@ -198,9 +187,9 @@ static void accumulate(expander *x, int slot, int gradient)
         sp_emit(&x->e, (const int[]){x->gradient[slot], gradient}, 2, NULL, 0);
 }
 
-static void run_node_backward(expander *x, int w)
+static void run_node_backward(expander *x, const sp_work *work)
 {
-    const sp_instruction *template = x->order->work[w].step;
+    const sp_instruction *template = work->step;
     const sp_op_site *site = &x->plan->flow->sites[template->origin];
     const sp_plan_strategy *strategy = sp_strategy_of_node(x->plan, template->origin);
     if (!sp_site_has_backward(site))
@@ -213,7 +202,7 @@ static void run_node_backward(expander *x, int w)
             will_read(x, x->current[template->outputs[i]]);
     for (int i = 0; i < template->operand_count; i++) {
         const int slot = template->operands[i];
-        if (site->rule->operands[i].saved || sp_regathered_for(x->order, w, i) == slot)
+        if (site->rule->operands[i].saved || (x->order->slots[slot].regathered == slot && !work->repeats))
             will_read(x, as_saved(x, slot));
         if (site->operand_gradient[i])
             will_make(x, sp_emit_like(&x->e, slot, SP_TEMPORARIES));
@@ -230,11 +219,11 @@ static void run_node_backward(expander *x, int w)
             accumulate(x, template->operands[i], *gradients++);
 }
 
-static void run_backward(expander *x, int w)
+static void run_backward(expander *x, const sp_work *work)
 {
-    const sp_instruction *step = x->order->work[w].step;
-    if (x->order->work[w].action.kind == SP_RUN_NODE)
-        run_node_backward(x, w);
+    const sp_instruction *step = work->step;
+    if (work->action.kind == SP_RUN_NODE)
+        run_node_backward(x, work);
     else if (x->gradient[step->outputs[0]] >= 0)
         accumulate(x, step->operands[0],
                    sp_emit_route(&x->e, x->gradient[step->outputs[0]],
@@ -341,11 +330,11 @@ static void run_actions(expander *x, const sp_action_list *actions)
         else if (action->kind == SP_FINISH_REDUCTION)
             finish_reduction(x, action->subject, has_gradient);
         else if (action->kind == SP_RECOMPUTE)
-            recompute(x, w);
+            recompute(x, &x->order->work[action->subject]);
         else if (x->e.pass == SP_FORWARD)
             run_forward(x, &x->order->work[w++]);
         else
-            run_backward(x, w--);
+            run_backward(x, &x->order->work[w--]);
     }
 }
 

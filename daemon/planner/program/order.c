@@ -47,6 +47,27 @@ static void add_work(sp_order *order, int s)
         order->slots[step->outputs[o]].regathered = order->slots[step->operands[0]].regathered;
 }
 
+static void add_backward(sp_arena *arena, sp_order *order, sp_action action, int w)
+{
+    *SP_PUSH(arena, &order->backward) = action;
+    *SP_PUSH(arena, &order->backward_work) = w;
+}
+
+static void order_backward(sp_arena *arena, sp_order *order)
+{
+    for (int last = order->work_count - 1; last >= 0;) {
+        const int block = order->work[last].block;
+        int first = last;
+        while (block >= 0 && first > 0 && order->work[first - 1].block == block)
+            first--;
+        for (int w = first; w <= last; w++)
+            if (order->work[w].repeats)
+                add_backward(arena, order, (sp_action){SP_RECOMPUTE, w}, w);
+        for (; last >= first; last--)
+            add_backward(arena, order, order->work[last].action, last);
+    }
+}
+
 static void note_reads(sp_order *order)
 {
     for (int w = order->work_count; w >= 0; w--) {
@@ -90,6 +111,8 @@ const sp_order *sp_find_order(sp_arena *arena, const sp_plan *plan)
     for (int i = 0; i < graph->write_count; i++)
         *SP_PUSH(arena, &order->results) =
             sp_slot_of(plan, graph->writes[i].source, plan->writes[i]);
+    if (!plan->settings->inference)
+        order_backward(arena, order);
     note_reads(order);
     mark_held_gradients(arena, order);
     return order;
@@ -101,19 +124,9 @@ int sp_slots_read(const sp_order *order, int w, const int **slots)
     return w == order->work_count ? order->results.count : order->work[w].step->operand_count;
 }
 
-bool sp_ends_recomputed_block(const sp_order *order, int w, int *first)
+int sp_regathered_for(const sp_order *order, int b, int operand)
 {
-    const int block = order->work[w].block;
-    if (block < 0 || (w + 1 < order->work_count && order->work[w + 1].block == block))
-        return false;
-    for (*first = w; *first > 0 && order->work[*first - 1].block == block;)
-        --*first;
-    return true;
-}
-
-int sp_regathered_for(const sp_order *order, int w, int operand)
-{
-    const sp_work *work = &order->work[w];
+    const sp_work *work = &order->work[order->backward_work.items[b]];
     const int slot = work->step->operands[operand], base = order->slots[slot].regathered;
     if (base < 0 || work->repeats)
         return base;

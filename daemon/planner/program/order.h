@@ -31,6 +31,8 @@ typedef struct sp_order {
     sp_slot *slots;
     int work_count;
     sp_work *work;
+    sp_action_list backward; /* that work in reverse, and what runs again before it */
+    SP_LIST(int) backward_work; /* by action of that list */
     SP_LIST(int) results; /* the slots that are handed out or written back */
 } sp_order;
 
@@ -38,8 +40,5 @@ const sp_order *sp_find_order(sp_arena *arena, const sp_plan *plan);
 
 /* The slots that work `w` reads, or the results if `w` is work_count. Returns how many. */
 int sp_slots_read(const sp_order *order, int w, const int **slots);
-/* Whether a recomputed block ends with this work; then `*first` is where it begins. */
-bool sp_ends_recomputed_block(const sp_order *order, int w, int *first);
-/* The slot that must be gathered again before the backward of work `w`, or before its second run,
- * for this operand; or -1. */
-int sp_regathered_for(const sp_order *order, int w, int operand);
+/* The slot that must be gathered again for this operand of action `b` of backward; or -1. */
+int sp_regathered_for(const sp_order *order, int b, int operand);

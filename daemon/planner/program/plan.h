@@ -106,6 +106,9 @@ typedef struct sp_plan {
 
     /* From the simulator. */
     double step_seconds, compute_seconds;
+    double bucket_wait_seconds; /* the part of the step that compute stands still for parameters */
+    /* Of one microbatch: all else, which parameters can travel beside. */
+    double busy_forward_seconds, busy_backward_seconds;
     int64_t peak_bytes, traffic_bytes;
     sp_memory memory_at_peak;
     SP_LIST(sp_memory) memory_timeline;

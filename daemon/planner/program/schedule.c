@@ -15,19 +15,22 @@
 static const double BUCKET_BYTES = 25 << 20, SHARE_OF_STORED = 1.0 / 8;
 /* Activations go as gradients come, so beside many of them, buckets of gradients can be larger. */
 static const double SHARE_OF_ACTIVATIONS = 1.0 / 16;
+/* Larger buckets take more memory, and must save this share of the step for it. */
+static const double WAIT_WORTH_MEMORY = 0.01;
 
 /* Buckets of one purpose, in the order in which they are filled. */
 typedef struct series {
     double limit, filled;
     bool of_gradients;
     int first, count;    /* among the schedule's */
-    SP_LIST(int) opened; /* by bucket: the work at which it is first needed */
+    SP_LIST(int) opened; /* by bucket: where in its pass it is first needed */
     int last_work;       /* that added to it */
 } series;
 
 typedef struct scheduler {
     sp_arena *arena, *scratch;
     const sp_order *order;
+    sp_bucket_size size;
     sp_schedule made;
 } scheduler;
 
@@ -67,12 +70,35 @@ static double moved_bytes(const sp_order *order, int slot, bool of_gradient)
            sp_dtype_bytes(value->meta->dtype);
 }
 
-/* One op's parameters stay together: it needs them, and makes their gradients, at one moment. */
+static int block_of(const sp_order *order, int w)
+{
+    const bool is_node = w < order->work_count && order->work[w].action.kind == SP_RUN_NODE;
+    return is_node ? order->plan->nodes[order->work[w].action.subject].block : -1;
+}
+
+static bool needs_new_bucket(const scheduler *s, const series *buckets, int work)
+{
+    /* One op needs its parameters, and makes their gradients, at one moment. */
+    if (!buckets->count || work == buckets->last_work)
+        return !buckets->count;
+    const int block = block_of(s->order, work);
+    if (s->size == SP_BUCKETS_OF_BLOCKS && block >= 0 && block == block_of(s->order, buckets->last_work))
+        return false;
+    if (buckets->filled > 0)
+        return buckets->filled >= buckets->limit;
+    /* A gradient that travels does not wait for some that stay. */
+    const int *read;
+    for (int i = sp_slots_read(s->order, work, &read); i-- > 0;)
+        if (s->order->slots[read[i]].is_parameter && moved_bytes(s->order, read[i], buckets->of_gradients) > 0)
+            return true;
+    return false;
+}
+
 static void add_to_series(scheduler *s, series *buckets, int slot, int work, int needed_at)
 {
     if (!buckets->count)
         buckets->first = s->made.buckets.count;
-    if (!buckets->count || (buckets->filled >= buckets->limit && work != buckets->last_work)) {
+    if (needs_new_bucket(s, buckets, work)) {
         SP_PUSH(s->arena, &s->made.buckets);
         *SP_PUSH(s->scratch, &buckets->opened) = needed_at;
         buckets->count++;
@@ -85,8 +111,7 @@ static void add_to_series(scheduler *s, series *buckets, int slot, int work, int
 
 static series fill_in_order_of_use(scheduler *s, double limit, bool of_gradients)
 {
-    /* Gradients that do not travel never fill even a lean bucket. */
-    series buckets = {.limit = fmax(limit, 1), .of_gradients = of_gradients};
+    series buckets = {.limit = limit, .of_gradients = of_gradients};
     bool *is_added = SP_NEW(s->scratch, bool, s->order->local.tensor_count);
     for (int w = 0; w <= s->order->work_count; w++) {
         const int *read;
@@ -105,18 +130,15 @@ static series fill_second_gathers(scheduler *s, double limit)
     const sp_order *order = s->order;
     series buckets = {.limit = limit};
     bool *is_added = SP_NEW(s->scratch, bool, order->local.tensor_count);
-    for (int last = order->work_count - 1; last >= 0; last--) {
-        /* A block that runs again needs all its parameters before its backward. */
-        int first = last;
-        sp_ends_recomputed_block(order, last, &first);
-        for (int w = first; w <= last; w++)
-            for (int i = 0; i < order->work[w].step->operand_count; i++) {
-                const int slot = sp_regathered_for(order, w, i);
-                if (slot < 0 || is_added[slot])
-                    continue;
-                is_added[slot] = true;
-                add_to_series(s, &buckets, slot, w, last);
-            }
+    for (int b = 0; b < order->backward.count; b++) {
+        const int w = order->backward_work.items[b];
+        for (int i = 0; i < order->work[w].step->operand_count; i++) {
+            const int slot = sp_regathered_for(order, b, i);
+            if (slot < 0 || is_added[slot])
+                continue;
+            is_added[slot] = true;
+            add_to_series(s, &buckets, slot, w, b);
+        }
     }
     return buckets;
 }
@@ -172,15 +194,16 @@ static void schedule_backward(scheduler *s, double gather_limit, double reductio
     const series gathers = fill_second_gathers(s, gather_limit);
     const int lead = most_collectives(order);
     int unstarted = reductions.count - 1, unfinished = unstarted, next_gather = 0;
-    for (int w = order->work_count; w >= 0; w--) {
-        int first;
-        if (gathers.count && gathers.opened.items[0] == w)
+    /* The results come first, and may be parameters. */
+    for (int b = -1; b < order->backward.count; b++) {
+        if (gathers.count && gathers.opened.items[0] == b)
             add(s, actions, SP_START_GATHER, gathers.first);
-        finish_gathers(s, actions, &gathers, &next_gather, w);
-        if (w < order->work_count && sp_ends_recomputed_block(order, w, &first))
-            add(s, actions, SP_RECOMPUTE, order->work[w].block);
-        if (w < order->work_count)
-            *SP_PUSH(s->arena, actions) = order->work[w].action;
+        finish_gathers(s, actions, &gathers, &next_gather, b);
+        if (b >= 0)
+            *SP_PUSH(s->arena, actions) = order->backward.items[b];
+        if (b >= 0 && order->backward.items[b].kind == SP_RECOMPUTE)
+            continue;
+        const int w = b < 0 ? order->work_count : order->backward_work.items[b];
         if (unstarted < 0 || reductions.opened.items[unstarted] != w)
             continue;
         add(s, actions, SP_START_REDUCTION, reductions.first + unstarted);
@@ -190,9 +213,10 @@ static void schedule_backward(scheduler *s, double gather_limit, double reductio
     }
 }
 
-sp_schedule sp_make_schedule(sp_arena *arena, const sp_order *order, bool lean)
+sp_schedule sp_make_schedule(sp_arena *arena, const sp_order *order, sp_bucket_size size)
 {
-    scheduler s = {arena, sp_arena_child(arena), order};
+    scheduler s = {arena, sp_arena_child(arena), order, size};
+    const bool lean = size == SP_BUCKETS_OF_OPS;
     const double gather_limit = lean ? 0 : sp_bucket_bytes(stored_bytes(order));
     const double room = lean ? 0 : fmin(SHARE_OF_ACTIVATIONS * saved_bytes(order), BUCKET_BYTES);
     schedule_forward(&s, gather_limit);
@@ -202,21 +226,32 @@ sp_schedule sp_make_schedule(sp_arena *arena, const sp_order *order, bool lean)
     return s.made;
 }
 
+static sp_plan with_schedule(sp_arena *arena, const sp_order *order, sp_bucket_size size)
+{
+    sp_plan plan = *order->plan;
+    plan.planner_version = SP_PLANNER_VERSION;
+    plan.schedule = sp_make_schedule(arena, order, size);
+    sp_simulate(arena, order, &plan, NULL);
+    return plan;
+}
+
 void sp_schedule_plan(sp_arena *arena, sp_plan *plan, bool or_smallest)
 {
     sp_arena *scratch = sp_arena_child(arena);
     const sp_order *order = sp_find_order(scratch, plan);
-    plan->planner_version = SP_PLANNER_VERSION;
-    plan->schedule = sp_make_schedule(arena, order, false);
-    sp_simulate(arena, order, plan, NULL);
-    const int64_t excess = plan->peak_bytes - plan->memory_bytes;
-    if (excess > 0 && (or_smallest || excess <= plan->memory_at_peak.bytes[SP_TEMPORARIES])) {
-        sp_plan lean = *plan;
-        lean.schedule = sp_make_schedule(arena, order, true);
-        sp_simulate(arena, order, &lean, NULL);
-        if (lean.peak_bytes < plan->peak_bytes &&
-            (or_smallest || lean.peak_bytes <= plan->memory_bytes))
-            *plan = lean;
+    sp_plan best = with_schedule(arena, order, SP_BUCKETS_OF_BYTES);
+    const int64_t limit = plan->memory_bytes, excess = best.peak_bytes - limit;
+    if (excess > 0 && (or_smallest || excess <= best.memory_at_peak.bytes[SP_TEMPORARIES])) {
+        const sp_plan lean = with_schedule(arena, order, SP_BUCKETS_OF_OPS);
+        if (lean.peak_bytes < best.peak_bytes && (or_smallest || lean.peak_bytes <= limit))
+            best = lean;
+    } else if (excess <= 0 && plan->block_count &&
+               best.bucket_wait_seconds > WAIT_WORTH_MEMORY * best.step_seconds) {
+        const sp_plan roomy = with_schedule(arena, order, SP_BUCKETS_OF_BLOCKS);
+        if (roomy.peak_bytes <= limit &&
+            roomy.step_seconds < best.step_seconds * (1 - WAIT_WORTH_MEMORY))
+            best = roomy;
     }
+    *plan = best;
     sp_arena_destroy(scratch);
 }

@@ -3,11 +3,13 @@
 
 #include "daemon/planner/program/order.h"
 
-/* With `lean`, a bucket has only one op's parameters, which takes the least memory. */
-sp_schedule sp_make_schedule(sp_arena *arena, const sp_order *order, bool lean);
+/* The smallest take the least memory. The largest even out ops of unlike sizes. */
+typedef enum sp_bucket_size { SP_BUCKETS_OF_OPS, SP_BUCKETS_OF_BYTES, SP_BUCKETS_OF_BLOCKS } sp_bucket_size;
 
-/* Gives the plan its schedule, and the figures that the simulator finds for it. The schedule is
- * lean if only that keeps to the plan's memory limit or, with `or_smallest`, comes nearer to it. */
+sp_schedule sp_make_schedule(sp_arena *arena, const sp_order *order, sp_bucket_size size);
+
+/* Gives the plan the fastest schedule that keeps to its memory limit, and the figures that the
+ * simulator finds. If none does, `or_smallest` asks for the one that comes nearest. */
 void sp_schedule_plan(sp_arena *arena, sp_plan *plan, bool or_smallest);
 
 /* The size at which a bucket of a rank's parameters, which take `stored_bytes`, is full. */

@@ -104,6 +104,8 @@ static void await_collective(simulator *s, const sp_instruction *step)
         exposed + (1 - s->plan->settings->cluster.overlap) * fmax(0, collective->seconds - exposed);
     record(s, step, SP_COMPUTE, s->stream, lost);
     s->stream += lost;
+    if (step->action.kind >= SP_START_GATHER)
+        s->plan->bucket_wait_seconds += s->repeats * exposed;
 }
 
 /* By instruction, and once more for the end: what is held at its fullest. */
@@ -172,12 +174,16 @@ static void replay(simulator *s, const sp_order *order, bool is_last)
         const sp_instruction *step = &program->steps[i];
         if (s->events && (!i || sp_memory_total(&memory[i]) != sp_memory_total(&memory[i - 1])))
             record(s, step, SP_MEMORY, s->stream, 0)->memory = memory[i];
+        const double before = s->stream;
         if (step->starts)
             start_collective(s, step);
         else if (step->awaits)
             await_collective(s, step);
         else if (step->seconds > 0)
             run_kernel(s, program, step);
+        if (is_last && step->action.kind < SP_START_GATHER)
+            *(step->pass == SP_FORWARD ? &s->plan->busy_forward_seconds
+                                       : &s->plan->busy_backward_seconds) += s->stream - before;
     }
     s->plan->step_seconds += s->repeats * s->stream;
     sp_arena_destroy(scratch);
@@ -185,7 +191,8 @@ static void replay(simulator *s, const sp_order *order, bool is_last)
 
 void sp_simulate(sp_arena *arena, const sp_order *order, sp_plan *plan, sp_event_list *events)
 {
-    plan->step_seconds = plan->compute_seconds = 0;
+    plan->step_seconds = plan->compute_seconds = plan->bucket_wait_seconds = 0;
+    plan->busy_forward_seconds = plan->busy_backward_seconds = 0;
     plan->peak_bytes = -1;
     plan->traffic_bytes = 0;
     for (int axis = 0; axis < SP_MAX_AXES; axis++)

@@ -19,11 +19,12 @@ typedef struct checker {
     const sp_order *order;
     const sp_schedule *schedule;
     bool is_backward;
-    int work; /* the next */
+    int next;           /* among the pass's actions that are no transfers */
+    int differentiated; /* the first work whose backward has run */
     progress *buckets;
     progress *gathered, *reduced; /* by slot, in this pass */
     int gathering;                /* the bucket in flight, or -1 */
-    bool has_gathered, is_recomputed;
+    bool has_gathered;
 } checker;
 
 static const char *name_of(const checker *c, int slot)
@@ -40,21 +41,28 @@ static const char *label_of(const checker *c, int w)
     return sp_node_label(c->arena, &c->order->plan->graph->nodes[step->origin]);
 }
 
-/* The first work whose parameters backward must have before it goes on. */
-static int first_due(const checker *c)
+/* The work of the next action, or what lies beyond the pass. */
+static int next_work(const checker *c)
 {
-    int first = c->work;
-    if (c->work >= 0)
-        sp_ends_recomputed_block(c->order, c->work, &first);
-    return first;
+    if (!c->is_backward)
+        return c->next;
+    return c->next < c->order->backward.count ? c->order->backward_work.items[c->next] : -1;
+}
+
+/* The slot that must have been gathered for this operand of the next action, or -1. */
+static int due_for(const checker *c, int operand, int slot)
+{
+    if (c->is_backward)
+        return sp_regathered_for(c->order, c->next, operand);
+    return c->order->slots[slot].is_gathered ? slot : -1;
 }
 
 static bool is_due(const checker *c, int slot)
 {
-    for (int w = first_due(c); w >= 0 && w <= c->work; w++)
-        for (int i = 0; i < c->order->work[w].step->operand_count; i++)
-            if (sp_regathered_for(c->order, w, i) == slot)
-                return true;
+    const int *read;
+    for (int i = next_work(c) < 0 ? 0 : sp_slots_read(c->order, next_work(c), &read); i-- > 0;)
+        if (due_for(c, i, read[i]) == slot)
+            return true;
     return false;
 }
 
@@ -63,7 +71,7 @@ static bool may_travel(const checker *c, sp_action_kind kind, int number)
     const sp_slot *slot = &c->order->slots[number];
     if (kind == SP_START_GATHER || kind == SP_FINISH_GATHER)
         return slot->is_gathered && (!c->is_backward || slot->regathered == number);
-    return c->is_backward && slot->is_reduced && slot->first_read > c->work;
+    return c->is_backward && slot->is_reduced && slot->first_read >= c->differentiated;
 }
 
 static bool check_transfer(checker *c, sp_action action, sp_error *error)
@@ -111,42 +119,37 @@ static bool check_second_gather(checker *c, const sp_action *action, sp_error *e
                                 action->subject);
 }
 
-static bool check_reads(const checker *c, int w, sp_error *error)
+static bool check_reads(const checker *c, sp_error *error)
 {
-    const int *read;
+    const int *read, w = next_work(c);
     for (int i = 0, count = sp_slots_read(c->order, w, &read); i < count; i++) {
-        const int slot = c->is_backward                         ? sp_regathered_for(c->order, w, i)
-                         : c->order->slots[read[i]].is_gathered ? read[i]
-                                                                : -1;
+        const int slot = due_for(c, i, read[i]);
         if (slot >= 0 && c->gathered[slot] != FINISHED)
             return sp_fail(error, SP_INVALID, "%s reads '%s' before it is gathered",
-                           w < c->order->work_count ? label_of(c, w) : "a result",
-                           name_of(c, slot));
+                           w < c->order->work_count ? label_of(c, w) : "a result", name_of(c, slot));
     }
     return true;
 }
 
+static bool has_work_left(const checker *c)
+{
+    return c->next < (c->is_backward ? c->order->backward.count : c->order->work_count);
+}
+
 static bool check_work(checker *c, sp_action action, sp_error *error)
 {
-    if (c->work < 0 || c->work >= c->order->work_count)
+    if (!has_work_left(c))
         return sp_fail(error, SP_INVALID, "it goes on after the last node");
-    const sp_work *work = &c->order->work[c->work];
-    int first;
-    if (c->is_backward && !c->is_recomputed &&
-        sp_ends_recomputed_block(c->order, c->work, &first)) {
-        c->is_recomputed = action.kind == SP_RECOMPUTE && action.subject == work->block;
-        for (int w = first; w <= c->work && c->is_recomputed; w++)
-            if (!check_reads(c, w, error))
-                return false;
-        return c->is_recomputed || sp_fail(error, SP_INVALID, "the block of %s must run again here",
-                                           label_of(c, c->work));
-    }
-    if (action.kind != work->action.kind || action.subject != work->action.subject)
-        return sp_fail(error, SP_INVALID, "%s must run here", label_of(c, c->work));
-    if (!check_reads(c, c->work, error))
+    const sp_action due =
+        c->is_backward ? c->order->backward.items[c->next] : c->order->work[c->next].action;
+    if (action.kind != due.kind || action.subject != due.subject)
+        return sp_fail(error, SP_INVALID, "%s must run%s here", label_of(c, next_work(c)),
+                       due.kind == SP_RECOMPUTE ? " again" : "");
+    if (!check_reads(c, error))
         return false;
-    c->is_recomputed = false;
-    c->work += c->is_backward ? -1 : 1;
+    if (c->is_backward && action.kind != SP_RECOMPUTE)
+        c->differentiated = next_work(c);
+    c->next++;
     return true;
 }
 
@@ -154,6 +157,11 @@ static bool check_action(checker *c, const sp_action *action, sp_error *error)
 {
     if (action->kind <= SP_RECOMPUTE)
         return check_work(c, *action, error);
+    /* A runtime marks a reduction's place between two nodes' backward. */
+    const bool splits_second_run = c->is_backward && c->next && action->kind > SP_FINISH_GATHER &&
+                                   c->order->backward.items[c->next - 1].kind == SP_RECOMPUTE;
+    if (splits_second_run)
+        return sp_fail(error, SP_INVALID, "bucket %d cannot be reduced while a block runs again", action->subject);
     return check_transfer(c, *action, error) &&
            (!c->is_backward || action->kind > SP_FINISH_GATHER ||
             check_second_gather(c, action, error));
@@ -162,17 +170,18 @@ static bool check_action(checker *c, const sp_action *action, sp_error *error)
 static bool check_pass(checker *c, const sp_action_list *actions, sp_error *error)
 {
     const sp_order *order = c->order;
-    c->work = c->is_backward ? order->work_count - 1 : 0;
+    c->next = 0;
+    c->differentiated = order->work_count;
     c->gathered = SP_NEW(c->arena, progress, order->local.tensor_count);
     for (int i = 0; i < actions->count; i++)
         if (!check_action(c, &actions->items[i], error))
             return false;
-    if (c->work >= 0 && c->work < order->work_count)
-        return sp_fail(error, SP_INVALID, "it ends before %s", label_of(c, c->work));
+    if (has_work_left(c))
+        return sp_fail(error, SP_INVALID, "it ends before %s", label_of(c, next_work(c)));
     for (int b = 0; b < c->schedule->buckets.count; b++)
         if (c->buckets[b] == STARTED)
             return sp_fail(error, SP_INVALID, "bucket %d never finishes", b);
-    return c->is_backward || check_reads(c, order->work_count, error);
+    return c->is_backward || check_reads(c, error);
 }
 
 bool sp_verify_schedule(sp_arena *arena, const sp_order *order, sp_error *error)

@@ -198,7 +198,7 @@ static const sp_order *read_program(const reader *r)
     const Shardplan__V1__Plan *message = r->message;
     if (!message->program) {
         const sp_order *order = sp_find_order(r->arena, r->plan);
-        r->plan->schedule = sp_make_schedule(r->arena, order, true);
+        r->plan->schedule = sp_make_schedule(r->arena, order, SP_BUCKETS_OF_OPS);
         return order;
     }
     if (message->chunking && !sp_chunking_decode(r->arena, message->chunking, r->plan, r->error)) {

@@ -4,14 +4,19 @@
 
 typedef Shardplan__V1__Program__Action action_message;
 
+static int step_of(sp_action_kind kind, int direction)
+{
+    return kind == SP_RECOMPUTE ? 1 : direction;
+}
+
 static action_message **encode_actions(sp_arena *arena, const sp_action_list *actions,
                                        int direction, size_t *count)
 {
     SP_LIST(action_message *) runs = {0};
     for (int i = 0; i < actions->count; i++) {
         const sp_action *action = &actions->items[i];
-        if (i && action->kind <= SP_REDISTRIBUTE && action[-1].kind == action->kind &&
-            action[-1].subject + direction == action->subject) {
+        if (i && action->kind <= SP_RECOMPUTE && action[-1].kind == action->kind &&
+            action[-1].subject + step_of(action->kind, direction) == action->subject) {
             runs.items[runs.count - 1]->more++;
             continue;
         }
@@ -50,12 +55,13 @@ static bool decode_actions(sp_arena *arena, action_message *const *runs, size_t 
     for (size_t r = 0; r < count; r++) {
         const sp_action_kind kind = (sp_action_kind)runs[r]->kind;
         const int64_t end = kind >= SP_START_GATHER ? (int64_t)bucket_count : most;
-        const int64_t first = runs[r]->subject, last = first + direction * (int64_t)runs[r]->more;
+        const int64_t first = runs[r]->subject, step = step_of(kind, direction);
+        const int64_t last = first + step * runs[r]->more;
         added += runs[r]->more;
         if (kind < SP_RUN_NODE || kind > SP_FINISH_REDUCTION || first >= end || last >= end ||
-            last < 0 || added > most)
+            last < 0 || added > 2 * most)
             return false;
-        for (int64_t subject = first; subject != last + direction; subject += direction)
+        for (int64_t subject = first; subject != last + step; subject += step)
             *SP_PUSH(arena, actions) = (sp_action){kind, (int)subject};
     }
     return true;

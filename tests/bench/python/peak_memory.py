@@ -43,8 +43,8 @@ def main():
                 ratios.append(peaks[0][0] / max(measured for _, measured in peaks))
             row = "".join(f"{ratio:10.3f}" for ratio in ratios[-len(kinds) :])
             print(f"{family:7} {heavy:12}{row}", flush=True)
-    near = sum(abs(ratio - 1) <= 0.1 for ratio in ratios)
-    print(f"{near} of {len(ratios)} within 10%; from {min(ratios):.3f} to {max(ratios):.3f}")
+    near = sum(abs(ratio - 1) <= 0.05 for ratio in ratios)
+    print(f"{near} of {len(ratios)} within 5%; from {min(ratios):.3f} to {max(ratios):.3f}")
 
 
 if __name__ == "__main__":

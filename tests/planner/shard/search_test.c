@@ -3,7 +3,7 @@
 #include "base/random.h"
 #include "base/text.h"
 #include "daemon/planner/program/verify.h"
-#include "daemon/planner/shard/search/extract.h"
+#include "daemon/planner/shard/search/stages.h"
 #include "tests/planner/shard/planning.h"
 
 #include <math.h>
@@ -77,8 +77,7 @@ static void enumerate(enumeration *e, int variable, int64_t ticks)
 {
     const sp_space *space = e->model->space;
     if (variable == space->variables.count) {
-        const sp_plan measured = sp_measure_memory(e->model, (sp_decisions){e->choice});
-        if (measured.peak_bytes <= space->settings->memory_bytes)
+        if (sp_counted_peak(e->model, (sp_decisions){e->choice}) <= space->settings->memory_bytes)
             e->best = ticks;
         return;
     }

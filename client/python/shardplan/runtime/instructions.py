@@ -198,12 +198,17 @@ class RecomputedBlock(Instruction):
         saved: dict[int, tuple[Saved, bool]] = {}
         blank = dataclasses.replace(frame, slots={})
 
+        def restore(slot: int, get: Saved, requires_grad: bool) -> torch.Tensor:
+            value = get().clone() if slot in self.buffers else get().detach()
+            return value.requires_grad_(requires_grad)
+
         def run_again() -> None:
-            for slot, (get, requires_grad) in saved.items():
-                value = get().clone() if slot in self.buffers else get().detach()
-                blank.slots[slot] = value.requires_grad_(requires_grad)
             with torch._C._DisableAutocast():
-                run_all(self._second_run, blank)
+                for step in self._second_run:
+                    # Each at its first use, so that the next is gathered meanwhile.
+                    for slot in filter(saved.__contains__, step.inputs):
+                        blank.slots[slot] = restore(slot, *saved.pop(slot))
+                    run_all([step], blank)
 
         recomputation = Recomputation(run_again)
         with torch.autograd.graph.saved_tensors_hooks(recomputation.pack, unpack):

@@ -70,7 +70,7 @@ def _type_in(plan: plan_pb2.Plan, slot: int) -> plan_pb2.TensorType:
 
 def _spelt_out(runs: Iterable[plan_pb2.Program.Action], direction: int) -> list[Action]:
     return [
-        Action(run.kind, run.subject + direction * offset)
+        Action(run.kind, run.subject + (offset if run.kind == Kind.RECOMPUTE else direction * offset))
         for run in runs
         for offset in range(run.more + 1)
     ]

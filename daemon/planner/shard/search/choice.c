@@ -13,8 +13,9 @@
 enum { LIMIT_ATTEMPTS = 4 };
 /* Gains too small for an unusual plan, for new layouts at new sizes, and for loops. */
 static const double OVER_BASELINE = 0.001, OVER_EARLIER = 0.02, OVER_UNCHUNKED = 0.01;
-/* How much faster than the solver's estimate a simulated step may turn out. */
-static const double ESTIMATE_ERROR = 0.05;
+/* How much faster than the solver's estimate a simulated step may turn out, and from where on
+ * that calls for a second search. */
+static const double ESTIMATE_ERROR = 0.15, WORTH_A_SEARCH = 0.03;
 static const double ROUNDING = 1e-6;
 
 typedef struct chooser {
@@ -36,6 +37,11 @@ static sp_candidate_plan simulated(const sp_search *s, sp_outcome outcome, bool 
 static bool fits(sp_candidate_plan candidate)
 {
     return candidate.plan && candidate.plan->peak_bytes <= candidate.plan->memory_bytes;
+}
+
+static double gap_of(sp_outcome outcome)
+{
+    return outcome.ticks > 0 ? 1 - (double)outcome.bound / (double)outcome.ticks : 0;
 }
 
 /* The other may be slower by this share. */
@@ -112,8 +118,35 @@ static bool find_fastest(chooser *c, const bool *const *allowed, sp_candidate_pl
     return solve_to_fit(&c->search, allowed, best, error);
 }
 
+/* The first search hides parameters' traffic only behind what every plan computes. Where that was
+ * far too little, a second one hides it behind all that the simulated step had. */
+static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, double *gap,
+                                         sp_error *error)
+{
+    sp_search *s = &c->search;
+    const sp_plan *plan = best->plan;
+    if (plan->chunked || s->cut_short ||
+        sp_ticks_seconds(s->model, best->outcome.ticks) <= plan->step_seconds * (1 + WORTH_A_SEARCH))
+        return true;
+    sp_overlap overlap = s->model->overlap;
+    overlap.forward_seconds = plan->busy_forward_seconds;
+    overlap.backward_seconds = plan->busy_backward_seconds;
+    s->model = sp_model_with_overlap(s->model, overlap);
+    *SP_PUSH(s->arena, &s->starts) = best->outcome.decisions;
+    const int64_t limit =
+        c->limit_binds ? sp_counted_peak(s->model, best->outcome.decisions) : SP_NO_LIMIT;
+    sp_outcome found;
+    if (!sp_solve_other_model(s, s->model, c->allowed, limit, &found, error))
+        return false;
+    best->outcome.ticks = sp_objective(s, best->outcome.decisions);
+    if (found.fits && found.ticks < best->outcome.ticks &&
+        prefer(best, simulated(s, found, false), 0))
+        *gap = gap_of(found);
+    return true;
+}
+
 /* What `--baseline` would answer under this limit, so that no such plan is faster than ours. */
-static bool try_families_within_limit(chooser *c, int first_starts, sp_candidate_plan *best,
+static bool try_families_within_limit(chooser *c, const chooser *first, int first_starts, sp_candidate_plan *best,
                                       sp_error *error)
 {
     sp_search *s = &c->search;
@@ -129,13 +162,16 @@ static bool try_families_within_limit(chooser *c, int first_starts, sp_candidate
             continue;
         sp_shard_request quiet = *s->request;
         quiet.progress = NULL;
-        chooser own = *c;
+        chooser own = *first;
         own.search.request = &quiet;
         own.search.starts.items =
             sp_copy(s->arena, s->starts.items, (size_t)first_starts, sizeof(sp_decisions));
         own.search.starts.count = own.search.starts.capacity = first_starts;
         sp_candidate_plan found;
-        if (!find_fastest(&own, sp_allow_family(s->model, family, true), &found, error))
+        double gap;
+        own.allowed = sp_allow_family(s->model, family, true);
+        if (!find_fastest(&own, own.allowed, &found, error) ||
+            (fits(found) && !solve_with_simulated_overlap(&own, &found, &gap, error)))
             return false;
         s->cut_short |= own.search.cut_short;
         prefer(best, found, 0);
@@ -220,11 +256,6 @@ static bool try_earlier_plans(chooser *c, sp_candidate_plan *best, sp_error *err
     return true;
 }
 
-static double gap_of(sp_outcome outcome)
-{
-    return outcome.ticks > 0 ? 1 - (double)outcome.bound / (double)outcome.ticks : 0;
-}
-
 static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_error *error)
 {
     sp_search *s = &c->search;
@@ -242,8 +273,11 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
     if (!best->plan && (best->outcome.exists || s->cut_short) && !find_smallest(c, best, error))
         return false;
     *gap = gap_of(best->outcome);
+    const chooser first = *c;
+    if (fits(*best) && !solve_with_simulated_overlap(c, best, gap, error))
+        return false;
     if (c->limit_binds && fits(*best) && !s->settings->family && !s->settings->pin_count &&
-        !try_families_within_limit(c, first_starts, best, error))
+        !try_families_within_limit(c, &first, first_starts, best, error))
         return false;
     sp_candidate_plan usual = {0};
     for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++)

@@ -50,8 +50,15 @@ static bool solve_problem(sp_search *s, const sp_problem *problem, effort how, s
         sp_is_exact(s) ? 0 : how.gap, how.work_budget,          s->request->stop,
         s->request->threads,          .progress = how.progress, .progress_context = s};
     const int **starts = SP_NEW(s->arena, const int *, s->starts.count);
-    for (int i = 0; i < s->starts.count && how.uses_starts; i++)
-        starts[options.start_count++] = sp_write_choice(s->model, s->starts.items[i]);
+    for (int i = 0; i < s->starts.count && how.uses_starts; i++) {
+        const int *choice = sp_write_choice(s->model, s->starts.items[i]);
+        /* One that recomputes is no choice of a problem that never does. */
+        bool is_posed = true;
+        for (int v = 0; v < problem->node_count; v++)
+            is_posed &= choice[v] < problem->nodes[v].option_count;
+        if (is_posed)
+            starts[options.start_count++] = choice;
+    }
     options.starts = starts;
 
     sp_arena *scratch = sp_arena_child(s->arena);
@@ -136,10 +143,11 @@ bool sp_solve_within(sp_search *s, const bool *const *allowed, int64_t limit, in
     return true;
 }
 
-bool sp_solve_other_holds(sp_search *s, const sp_model *model, const bool *const *allowed,
+bool sp_solve_other_model(sp_search *s, const sp_model *model, const bool *const *allowed,
                           int64_t limit, sp_outcome *found, sp_error *error)
 {
-    const sp_restriction restriction = {allowed, s->recompute, limit};
+    const sp_restriction restriction = {allowed, limit == SP_NO_LIMIT ? s->forced : s->recompute,
+                                        limit};
     return solve_problem(s, sp_pose_problem(model, &restriction), THOROUGH, found, error);
 }
 
@@ -157,8 +165,10 @@ bool sp_bound_simulated_time(sp_search *s, const bool *const *allowed, int64_t l
 {
     const sp_restriction restriction = {allowed, limit == SP_NO_LIMIT ? s->forced : s->recompute,
                                         limit};
+    sp_overlap ideal = s->model->overlap;
+    ideal.is_ideal = true;
     sp_outcome found;
-    if (!solve_problem(s, sp_pose_problem(sp_ideal_model(s->model), &restriction), BOUNDING, &found,
+    if (!solve_problem(s, sp_pose_problem(sp_model_with_overlap(s->model, ideal), &restriction), BOUNDING, &found,
                        error))
         return false;
     *bound = found.bound;

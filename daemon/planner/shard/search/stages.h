@@ -38,8 +38,8 @@ bool sp_solve_unlimited(sp_search *s, const bool *const *allowed, sp_outcome *fo
 /* `known_bound` is the one without a limit. */
 bool sp_solve_within(sp_search *s, const bool *const *allowed, int64_t limit, int64_t known_bound,
                      sp_outcome *best, sp_error *error);
-/* `model` differs from the search's in its holds alone. */
-bool sp_solve_other_holds(sp_search *s, const sp_model *model, const bool *const *allowed,
+/* `model` differs from the search's in its holds or its overlap. */
+bool sp_solve_other_model(sp_search *s, const sp_model *model, const bool *const *allowed,
                           int64_t limit, sp_outcome *found, sp_error *error);
 /* The smallest peak. It depends neither on the limit nor on what was found before. */
 bool sp_solve_leanest(sp_search *s, const sp_model *model, const bool *const *allowed,

@@ -111,18 +111,18 @@ const sp_model *sp_build_model(const sp_space *space)
     return model;
 }
 
-const sp_model *sp_ideal_model(const sp_model *model)
+const sp_model *sp_model_with_overlap(const sp_model *model, sp_overlap overlap)
 {
     const sp_space *space = model->space;
-    sp_model *ideal = sp_copy(space->arena, model, 1, sizeof *model);
+    sp_model *other = sp_copy(space->arena, model, 1, sizeof *model);
     sp_problem_edge *edges =
         sp_copy(space->arena, model->edges, (size_t)space->links.count, sizeof *edges);
-    ideal->overlap.is_ideal = true;
-    ideal->edges = edges;
+    other->overlap = overlap;
+    other->edges = edges;
     for (int l = 0; l < space->links.count; l++)
         if (space->graph->values[space->links.items[l].value].kind == SP_VALUE_PARAMETER)
-            edges[l].cost = link_ticks(ideal, &space->links.items[l]);
-    return ideal;
+            edges[l].cost = link_ticks(other, &space->links.items[l]);
+    return other;
 }
 
 typedef struct poser {

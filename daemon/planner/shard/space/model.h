@@ -28,8 +28,8 @@ typedef struct sp_restriction {
 } sp_restriction;
 
 const sp_model *sp_build_model(const sp_space *space);
-/* The same with ideal overlap, so that its bounds hold for simulated times. */
-const sp_model *sp_ideal_model(const sp_model *model);
+/* The same, but for what hides parameters' traffic. */
+const sp_model *sp_model_with_overlap(const sp_model *model, sp_overlap overlap);
 
 /* Where blocks may be recomputed, their variables have each option twice: kept, then recomputed. */
 const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *restriction);

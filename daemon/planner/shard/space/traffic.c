@@ -22,11 +22,11 @@ sp_overlap sp_find_overlap(const sp_space *space)
         if (graph->values[v].kind == SP_VALUE_PARAMETER && space->flow->values[v].readers.count)
             overlap.first_reader =
                 sp_min(overlap.first_reader, space->flow->values[v].readers.items[0].time);
-    double elements = 0, bytes = 0;
+    double bytes = 0;
     for (int v = 0; v < graph->value_count; v++) {
         if (graph->values[v].kind != SP_VALUE_PARAMETER)
             continue;
-        elements += elements_of(graph, v);
+        overlap.elements += elements_of(graph, v);
         bytes += elements_of(graph, v) * sp_dtype_bytes(graph->values[v].meta->dtype);
     }
     overlap.bucket_bytes = sp_bucket_bytes(bytes);
@@ -35,15 +35,13 @@ sp_overlap sp_find_overlap(const sp_space *space)
     const double devices = sp_mesh_devices(&space->network.mesh);
     overlap.sharded_bucket_bytes = sp_bucket_bytes(bytes / devices);
     const double launch = space->settings->cluster.launch_seconds;
-    for (int n = 0; n < graph->node_count && elements > 0; n++) {
+    for (int n = 0; n < graph->node_count; n++) {
         const sp_strategy *unsplit =
             space->variables.items[space->op_variables[n]].options->strategies;
-        overlap.forward_seconds_per_element +=
-            fmax(unsplit->forward_seconds / devices, fmin(unsplit->forward_seconds, launch)) /
-            elements;
-        overlap.backward_seconds_per_element +=
-            fmax(unsplit->backward_seconds / devices, fmin(unsplit->backward_seconds, launch)) /
-            elements;
+        overlap.forward_seconds +=
+            fmax(unsplit->forward_seconds / devices, fmin(unsplit->forward_seconds, launch));
+        overlap.backward_seconds +=
+            fmax(unsplit->backward_seconds / devices, fmin(unsplit->backward_seconds, launch));
     }
     return overlap;
 }
@@ -89,8 +87,8 @@ sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
     if (overlap->is_ideal) {
         pricing.forward_window = pricing.backward_window = INFINITY;
     } else if (link->reader->time > overlap->first_reader) {
-        pricing.forward_window = overlap->forward_seconds_per_element * elements;
-        pricing.backward_window = overlap->backward_seconds_per_element * elements;
+        pricing.forward_window = overlap->forward_seconds * elements / fmax(1, overlap->elements);
+        pricing.backward_window = overlap->backward_seconds * elements / fmax(1, overlap->elements);
     }
     return pricing;
 }
