@@ -2,7 +2,8 @@
  * play no part, and then settles the names. */
 #include "daemon/planner/graph/builder.h"
 
-#include <ctype.h>
+#include "daemon/planner/graph/blocks.h"
+
 #include <string.h>
 
 typedef struct finisher {
@@ -152,43 +153,6 @@ static void list_uses(finisher *end)
     }
 }
 
-/* Of "model.layers.3.mlp", the length of "model.layers.3". 0 if no part is a number. */
-static size_t block_prefix_length(const char *module)
-{
-    for (const char *part = module; *part; part += *part == '.') {
-        const char *start = part;
-        while (isdigit((unsigned char)*part))
-            part++;
-        if (part > start && (!*part || *part == '.'))
-            return (size_t)(part - module);
-        while (*part && *part != '.')
-            part++;
-    }
-    return 0;
-}
-
-static void number_blocks(finisher *end)
-{
-    const char *block = "";
-    size_t length = 0;
-    for (int n = 0; n < end->graph->node_count; n++) {
-        sp_node *node = &end->builder->nodes.items[n];
-        if (node->checkpoint) {
-            end->graph->block_count += n == 0 || node[-1].checkpoint != node->checkpoint;
-            node->block = end->graph->block_count - 1;
-            length = 0;
-            continue;
-        }
-        if (!length || strncmp(node->module, block, length) != 0 ||
-            (node->module[length] && node->module[length] != '.')) {
-            block = node->module;
-            length = block_prefix_length(block);
-            end->graph->block_count += length > 0;
-        }
-        node->block = length ? end->graph->block_count - 1 : -1;
-    }
-}
-
 /* `name`, or it with the first free number after it. */
 static const char *claim(sp_intern_table *taken, sp_intern_table *tried, const char *name)
 {
@@ -313,7 +277,7 @@ const sp_graph *sp_build_finish(sp_graph_builder *builder)
     number_placeholders(&end);
     number_nodes(&end);
     list_uses(&end);
-    number_blocks(&end);
+    end.graph->block_count = sp_number_blocks(builder->scratch, end.graph, builder->nodes.items);
     settle_names(&end);
     list_other_names(&end, drafted);
     return end.graph;

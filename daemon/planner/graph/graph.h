@@ -43,8 +43,8 @@ typedef struct sp_node {
     /* Nodes with equal op, arguments and operand metas share a number and their rule. */
     int signature;
     const sp_rule *rule;
-    /* Its checkpointed region, or else the outermost numbered module that holds it ("layers.3"),
-     * counted from 0 in node order, or -1. A block's nodes are consecutive. */
+    /* Its checkpointed region, or else its layer as blocks.h finds it, counted from 0 in node
+     * order; or -1. A block's nodes are consecutive. */
     int block;
     uint32_t checkpoint; /* not 0: the model asks for its block to be recomputed */
 } sp_node;

@@ -1,3 +1,3 @@
-graph_sources = files('build.c', 'build_calls.c', 'build_finish.c', 'build_in_place.c', 'build_inputs.c',
+graph_sources = files('blocks.c', 'build.c', 'build_calls.c', 'build_finish.c', 'build_in_place.c', 'build_inputs.c',
   'build_names.c', 'build_numbers.c', 'build_writes.c', 'call.c', 'expr.c', 'graph.c', 'size.c',
-  'size_parse.c', 'size_text.c', 'source.c', 'symbols.c')
+  'size_parse.c', 'size_text.c', 'source.c', 'sublayers.c', 'symbols.c')
