@@ -8,7 +8,7 @@
 #include "daemon/planner/program/program.h"
 
 /* Part of the cache key. Raise it when an answer changes. */
-enum { SP_CHUNK_VERSION = 1 };
+enum { SP_CHUNK_VERSION = 2 };
 
 typedef struct sp_chunking {
     sp_program program; /* with its loops */

@@ -36,6 +36,7 @@ static void prelu_rule(sp_builder *b)
     sp_require_same_dtype(b, slope, x);
     sp_require_rank(b, slope, 0, 1);
     sp_rule_elementwise(b, x, x->dtype);
+    sp_rule_pointwise_kernel(b);
     if (slope->rank && !sp_is(b, slope->size[0], 1)) {
         sp_require_rank(b, x, 2, SP_MAX_RANK);
         sp_rule_align(b, slope, 0, x, 1);
@@ -70,6 +71,7 @@ static void dropout_rule(sp_builder *b)
     const double p = sp_arg_real(b, "p");
     sp_require(b, p >= 0 && p <= 1, "p must be from 0 to 1, not %g", p);
     sp_rule_elementwise(b, x, x->dtype);
+    sp_rule_pointwise_kernel(b);
     if (!sp_arg_flag(b, "train") || p == 0 || sp_tensor_is_empty(x)) {
         sp_rule_view(b, x, SP_ALIAS_VIEW);
         return;
@@ -85,6 +87,7 @@ static void dropout_rule(sp_builder *b)
         sp_rule_no_empty_shard(b, ~drawn);
     }
     sp_rule_rewrite(b, SP_REWRITE_RANDOM, drawn);
+    b->rule->kernel = SP_KERNEL_DROPOUT;
     sp_rule_scratch(b, drawn, mask_bytes, SP_SCRATCH_SAVED);
 }
 
@@ -92,6 +95,7 @@ static void native_dropout_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0);
     sp_rule_elementwise(b, x, x->dtype);
+    sp_rule_pointwise_kernel(b);
     /* Of an empty input, the mask has the input's dtype. */
     sp_tensor *mask = sp_rule_output_like(b, x, sp_tensor_is_empty(x) ? x->dtype : SP_BOOL);
     sp_rule_save(mask);
@@ -101,6 +105,7 @@ static void native_dropout_rule(sp_builder *b)
     if (!sp_tensor_is_empty(x))
         sp_require_floating(b, x);
     sp_rule_rewrite(b, SP_REWRITE_RANDOM, SP_ALL_FACTORS);
+    b->rule->kernel = SP_KERNEL_DROPOUT;
 }
 
 enum { SMOOTH = FLOATS | NO_COMPLEX | SAVES_OPERANDS };

@@ -67,6 +67,8 @@ static void account_memory(sp_builder *b, attention *a, sp_factor_set rows)
         sp_rule_scratch(b, scores, 2 * bytes, SP_SCRATCH_BACKWARD);
         return;
     }
+    b->rule->kernel = SP_KERNEL_FUSED_ATTENTION;
+    b->rule->result_order = SP_ORDER_HEADS_INSIDE;
     a->q->rule.saved = a->k->rule.saved = a->v->rule.saved = a->y->rule.saved = true;
     if (b->outputs.count == 1)
         sp_rule_scratch(b, rows, sp_dtype_bytes(accumulator), SP_SCRATCH_SAVED);

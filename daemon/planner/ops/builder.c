@@ -227,6 +227,25 @@ void sp_rule_linear_in(sp_builder *b, sp_tensor *const *tensors, int count)
         *SP_PUSH(b->arena, &b->linear) = set;
 }
 
+void sp_rule_pointwise_kernel(sp_builder *b)
+{
+    b->rule->kernel = SP_KERNEL_POINTWISE;
+    b->rule->result_order = SP_ORDER_AS_OPERAND;
+}
+
+void sp_rule_product_kernel(sp_builder *b, const sp_tensor *x, const sp_tensor *w,
+                            sp_factor_set contracted)
+{
+    if (!contracted || x->is_number || w->is_number)
+        return;
+    b->rule->kernel = SP_KERNEL_PRODUCT;
+    b->rule->product =
+        (sp_product){.left = x->operand,
+                     .right = w->operand,
+                     .batch = sp_rule_factors_of(x) & sp_rule_factors_of(w) & ~contracted,
+                     .contracted = contracted};
+}
+
 void sp_rule_view(sp_builder *b, sp_tensor *x, sp_alias alias)
 {
     b->rule->alias = x->operand == 0 ? alias : SP_ALIAS_NONE;

@@ -178,6 +178,11 @@ void sp_rule_linear_in(sp_builder *b, sp_tensor *const *tensors, int count);
 #define sp_rule_linear(b, ...)                                                                     \
     sp_rule_linear_in((b), (sp_tensor *[]){__VA_ARGS__},                                           \
                       SP_COUNT_OF(((sp_tensor *[]){__VA_ARGS__})))
+/* The kernel works element by element, and its result lies as its operand does. */
+void sp_rule_pointwise_kernel(sp_builder *b);
+/* The kernel is a matrix product of x and w. */
+void sp_rule_product_kernel(sp_builder *b, const sp_tensor *x, const sp_tensor *w,
+                            sp_factor_set contracted);
 /* The outputs are views of x. */
 void sp_rule_view(sp_builder *b, sp_tensor *x, sp_alias alias);
 /* `t` is added to a sum over `factors`, and must count once however those are split. */

@@ -11,6 +11,7 @@ static void cast_rule(sp_builder *b)
     const sp_dtype dtype = model ? model->dtype : sp_arg_dtype(b, "dtype", x->dtype);
     sp_check_memory_format(b, x);
     sp_rule_elementwise(b, x, dtype);
+    b->rule->result_order = SP_ORDER_AS_OPERAND;
     const bool copies = b->variant & ALWAYS_COPIES || dtype != x->dtype || sp_arg_flag(b, "copy");
     sp_rule_view(b, x, copies ? SP_ALIAS_NONE : SP_ALIAS_VIEW);
     if (copies && sp_arg_is(b, "memory_format", "contiguous_format"))
@@ -39,6 +40,7 @@ static void copy_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0);
     sp_rule_align_broadcast(b, sp_arg_at(b, 1), sp_rule_elementwise(b, x, x->dtype));
+    b->rule->result_order = SP_ORDER_AS_OPERAND;
 }
 
 static void fill_rule(sp_builder *b)
@@ -47,6 +49,7 @@ static void fill_rule(sp_builder *b)
     sp_require_rank(b, sp_arg_tensor(b, "value"), 0, 0);
     sp_require_fits(b, "value", x->dtype);
     sp_rule_elementwise(b, x, x->dtype);
+    b->rule->result_order = SP_ORDER_AS_OPERAND;
 }
 
 static const sp_op_row rows[] = {

@@ -15,6 +15,7 @@ static void where_rule(sp_builder *b)
     sp_require(b, condition->dtype == SP_BOOL || condition->dtype == SP_UINT8,
                "condition must be bool, not %s", sp_dtype_name(condition->dtype));
     sp_rule_broadcast(b, all, 3, 0, sp_rule_output(b, sp_result_type(b, all + 1, 2)));
+    sp_rule_pointwise_kernel(b);
     sp_rule_save(condition);
     sp_rule_linear(b, unless_zero(b, all[1]), unless_zero(b, all[2]));
 }
@@ -28,6 +29,7 @@ static void masked_fill_rule(sp_builder *b)
     if (!sp_is_floating(x->dtype))
         sp_require_no_gradient(b, value);
     sp_rule_broadcast(b, (sp_tensor *[]){x, mask}, 2, 0, sp_rule_output(b, x->dtype));
+    sp_rule_pointwise_kernel(b);
     sp_rule_save(mask);
     sp_rule_linear(b, x, unless_zero(b, value));
 }

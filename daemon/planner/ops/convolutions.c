@@ -76,6 +76,28 @@ static sp_size convolved_size(sp_builder *b, const convolution *c, int i)
     return sp_plus(b, span, one);
 }
 
+static void state_kernel(sp_builder *b, const convolution *c)
+{
+    b->rule->kernel = SP_KERNEL_CONVOLUTION;
+    b->rule->result_order = SP_ORDER_AS_OPERAND;
+    b->rule->convolution.transposed = c->transposed;
+    const sp_size *stride = sp_arg_spatial(b, "stride", c->spatial, 1, NULL);
+    const sp_size *dilation = sp_arg_spatial(b, "dilation", c->spatial, 1, NULL);
+    bool is_lopsided = false;
+    for (int i = 0; i < c->spatial; i++) {
+        b->rule->convolution.strided |= stride[i].value > 1;
+        is_lopsided |= dilation[i].value % 2 == 1 && c->w->size[2 + i].value % 2 == 0;
+    }
+    /* Kernels pad both sides alike, so the odd row is added to a copy. */
+    if (is_lopsided && sp_arg_is(b, "padding", "same"))
+        sp_rule_temporary_like(b, c->x, c->x->dtype);
+    /* Backward holds the image, the weight and the result's gradient in the kernel's layout too. */
+    const sp_tensor *reordered[] = {c->x, c->w, c->y};
+    for (int i = 0; i < SP_COUNT_OF(reordered); i++)
+        sp_rule_scratch(b, sp_rule_factors_of(reordered[i]), sp_dtype_bytes(c->x->dtype),
+                        SP_SCRATCH_BACKWARD);
+}
+
 static void convolution_rule(sp_builder *b)
 {
     convolution c = {sp_arg_at(b, 0), sp_arg_at(b, 1), sp_arg_tensor(b, "bias")};
@@ -107,6 +129,7 @@ static void convolution_rule(sp_builder *b)
     sp_rule_linear(b, c.w, c.bias);
     sp_rule_save(c.x);
     sp_rule_save(c.w);
+    state_kernel(b, &c);
     b->rule->named_dims = 2;
     b->rule->named_weight = 1;
 }

@@ -124,6 +124,20 @@ static sp_factor_set count_steps(sp_builder *b, sp_tensor *const *operands, int 
     return all_contracted;
 }
 
+/* Of a chain of products, the first and the last operand stand for all. */
+static void state_kernel(sp_builder *b, sp_tensor *const *operands, int count,
+                         sp_factor_set contracted)
+{
+    const sp_tensor *left = NULL, *right = NULL;
+    for (int i = 0; i < count; i++)
+        if (sp_rule_factors_of(operands[i]) & contracted)
+            *(left ? &right : &left) = operands[i];
+    if (right)
+        sp_rule_product_kernel(b, left, right, ~sp_rule_factors_of(b->outputs.items[0]));
+    if (b->rule->kernel == SP_KERNEL_PRODUCT)
+        b->rule->result_order = SP_ORDER_BY_GROUPS;
+}
+
 static void einsum_rule(sp_builder *b)
 {
     int count;
@@ -146,9 +160,9 @@ static void einsum_rule(sp_builder *b)
         equation.outputs.count ? equation.outputs.items[0] : implied_output(b, &equation);
     sp_tensor *y = sp_rule_output(b, sp_result_type(b, operands, count));
     bind_output(b, &s, &result, y);
-    b->rule->result_order = SP_ORDER_BY_GROUPS;
 
     const sp_factor_set contracted = count_steps(b, operands, count, y);
+    state_kernel(b, operands, count, contracted);
     const sp_factor_set summed = ~sp_rule_factors_of(y) & ~contracted;
     bool sums = false;
     for (int f = 0; f < b->factor_count; f++)

@@ -57,6 +57,7 @@ static void like_rule(sp_builder *b)
     x->rule.no_gradient = true;
     sp_check_memory_format(b, x);
     finish_values(b, sp_rule_elementwise(b, x, sp_arg_dtype(b, "dtype", x->dtype)));
+    b->rule->result_order = SP_ORDER_AS_OPERAND;
 }
 
 /* Unlike rand_like, these stay in the autograd graph, with a gradient of zero. */
@@ -66,6 +67,7 @@ static void sample_rule(sp_builder *b)
     const double p = sp_arg_real(b, "p");
     sp_require(b, p >= 0 && p <= 1, "p must be from 0 to 1, not %g", p);
     finish_values(b, sp_rule_elementwise(b, x, sp_arg_dtype(b, "dtype", x->dtype)));
+    b->rule->result_order = SP_ORDER_AS_OPERAND;
 }
 
 /* A dimension whose values depend on the position, so a shard is cut from the whole result. */

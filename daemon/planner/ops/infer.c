@@ -2,6 +2,8 @@
 #include "daemon/planner/graph/symbols.h"
 #include "daemon/planner/ops/builder.h"
 
+#include <float.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -115,6 +117,15 @@ static void finish_lists(sp_builder *b, bool has_backward)
     rule->factors = sp_copy(b->arena, b->factors, (size_t)b->factor_count, sizeof *b->factors);
 }
 
+/* Kernels may round a number to float32. */
+static bool takes_infinite_number(const sp_call *call)
+{
+    for (int i = 0; i < call->argument_count; i++)
+        if (call->arguments[i].kind == SP_ARG_FLOAT && fabs(call->arguments[i].real) > FLT_MAX)
+            return true;
+    return false;
+}
+
 static sp_inferred finish(sp_builder *b)
 {
     sp_rule *rule = b->rule;
@@ -138,6 +149,7 @@ static sp_inferred finish(sp_builder *b)
     for (int i = 0; i < rule->output_count; i++)
         *tensors++ = finish_tensor(b, b->outputs.items[i], has_backward);
     finish_lists(b, has_backward);
+    rule->may_scale_infinitely |= takes_infinite_number(b->call);
     return (sp_inferred){rule->output_count, metas, b->scalar, rule};
 }
 

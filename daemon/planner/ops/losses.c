@@ -48,6 +48,7 @@ static void elementwise_loss_rule(sp_builder *b)
     sp_require(b, !sp_arg_given(b, "delta") || sp_arg_real(b, "delta") > 0,
                "delta must be positive");
     sp_rule_broadcast(b, both, 2, 0, &losses);
+    b->rule->result_order = SP_ORDER_AS_OPERAND;
     for (int i = 0; i < 2; i++) {
         if (b->variant & FROM_LOGITS)
             sp_require_floating(b, both[i]);

@@ -45,6 +45,7 @@ static void layer_norm_rule(sp_builder *b)
     sp_require(b, normalized.count > 0, "normalized_shape must not be empty");
     sp_require_rank(b, x, normalized.count, SP_MAX_RANK);
     sp_rule_along(b, x, x->dtype, SP_ALL_DIMS << first, SP_FACTOR_WHOLE);
+    b->rule->kernel = SP_KERNEL_ROWS;
     sp_tensor rows = *x;
     for (int d = first; d < x->rank; d++) {
         sp_require_size(b, x, d, normalized.at[d - first]);
@@ -149,6 +150,8 @@ static void batch_norm_rule(sp_builder *b)
         sp_rule_output_like(b, running, running->dtype)->detached = true;
     }
     sp_rule_save(x);
+    b->rule->kernel = training ? SP_KERNEL_ROWS : SP_KERNEL_OTHER;
+    b->rule->result_order = training ? SP_ORDER_ROW_MAJOR : SP_ORDER_AS_OPERAND;
     name_by_channels(b, sp_arg_tensor(b, "weight"));
     if (!synchronised) {
         sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
@@ -169,6 +172,7 @@ static void instance_norm_rule(sp_builder *b)
     sp_require_floating(b, x);
     sp_require_rank(b, x, 2, SP_MAX_RANK);
     sp_rule_along(b, x, x->dtype, own_statistics ? SP_ALL_DIMS << 2 : 0, SP_FACTOR_WHOLE);
+    b->rule->kernel = SP_KERNEL_ROWS;
     sp_tensor instances = *x;
     instances.rank = 2;
     keep_statistics(b, &instances, statistics_dtype(x, bind_per_channel(b, x)));
@@ -217,6 +221,7 @@ static void group_norm_rule(sp_builder *b)
         restate_sizes(b, x, batch, group);
     sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
     sp_rule_save(x);
+    b->rule->kernel = SP_KERNEL_ROWS;
     name_by_channels(b, sp_arg_tensor(b, "weight"));
 }
 
@@ -228,6 +233,7 @@ static void weight_norm_rule(sp_builder *b)
     sp_require_rank(b, v, 1, SP_MAX_RANK);
     const sp_dim_set kept = sp_arg_int(b, "dim") == -1 ? 0 : 1U << sp_arg_dim(b, "dim", v->rank);
     sp_rule_align_broadcast(b, g, sp_rule_along(b, v, v->dtype, ~kept, SP_FACTOR_WHOLE));
+    b->rule->kernel = SP_KERNEL_ROWS;
     sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
     sp_rule_save(v);
     sp_rule_save(g);

@@ -1,6 +1,10 @@
 /* Arithmetic, element by element. */
 #include "daemon/planner/ops/pointwise.h"
 
+#include "daemon/planner/graph/symbols.h"
+
+#include <float.h>
+#include <math.h>
 #include <string.h>
 
 /* Other numbers, such as alpha, take no part in promotion. */
@@ -36,6 +40,7 @@ sp_tensor *sp_pointwise(sp_builder *b)
             operands[count++] = sp_arg_at(b, i);
     sp_tensor *y = sp_rule_output(b, result_dtype(b, sp_result_type(b, operands, count)));
     sp_rule_broadcast(b, operands, count, 0, y);
+    sp_rule_pointwise_kernel(b);
     for (int i = 0; i < count; i++)
         operands[i]->rule.saved = b->variant & SAVES_OPERANDS;
     y->rule.saved = b->variant & SAVES_RESULT;
@@ -76,6 +81,17 @@ static void multiply_rule(sp_builder *b)
     sp_rule_linear(b, other);
 }
 
+static bool is_never_zero(sp_builder *b, const sp_tensor *t)
+{
+    if (!t->is_number)
+        return false;
+    const sp_size size = sp_arg_size(b, t->name);
+    if (size.expr)
+        return sp_size_range(size).low > 0 || sp_size_range(size).high < 0;
+    /* Kernels round the number to float32, and may multiply by its reciprocal. */
+    return fabs(sp_arg_real(b, t->name)) >= FLT_MIN;
+}
+
 static void divide_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0), *divisor = sp_arg_at(b, 1);
@@ -90,6 +106,7 @@ static void divide_rule(sp_builder *b)
     sp_rule_save_for(x, divisor);
     if (!rounds)
         sp_rule_linear(b, x);
+    b->rule->may_scale_infinitely = !is_never_zero(b, divisor);
 }
 
 static void remainder_rule(sp_builder *b)

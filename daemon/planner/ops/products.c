@@ -10,6 +10,7 @@ static void finish_product(sp_builder *b, sp_tensor *x, sp_tensor *w, sp_tensor 
         sp_rule_keep_whole(b, contracted);
     if (contracted)
         sp_rule_count_flops(b, sp_rule_factors_of(y) | contracted);
+    sp_rule_product_kernel(b, x, w, contracted);
     sp_rule_align_broadcast(b, bias, y);
     sp_rule_add_once(b, bias, contracted);
     sp_rule_linear(b, x, bias);

@@ -62,6 +62,7 @@ static void sum_rule(sp_builder *b)
     sp_tensor *x = sp_arg_at(b, 0);
     const sp_dtype dtype = summed_dtype(b, x);
     reduce(b, x, reduced_dims(b, x), dtype, dtype == SP_BOOL ? SP_FACTOR_WHOLE : SP_FACTOR_REDUCE);
+    b->rule->kernel = SP_KERNEL_SUM;
     if (b->variant & SKIPS_NAN)
         sp_rule_save(x);
     else
@@ -72,6 +73,7 @@ static void count_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0);
     reduce(b, x, reduced_dims(b, x), SP_INT64, SP_FACTOR_REDUCE);
+    b->rule->kernel = SP_KERNEL_SUM;
 }
 
 static void mean_rule(sp_builder *b)
@@ -82,6 +84,7 @@ static void mean_rule(sp_builder *b)
                sp_dtype_name(dtype));
     const sp_factor_set reduced = reduce(b, x, reduced_dims(b, x), dtype, SP_FACTOR_REDUCE);
     sp_rule_rewrite(b, SP_REWRITE_MEAN, reduced);
+    b->rule->kernel = SP_KERNEL_MEAN;
     sp_rule_linear(b, x);
 }
 
@@ -99,6 +102,7 @@ static void product_rule(sp_builder *b)
 {
     sp_tensor *x = sp_arg_at(b, 0);
     reduce(b, x, reduced_dims(b, x), summed_dtype(b, x), SP_FACTOR_WHOLE);
+    b->rule->kernel = SP_KERNEL_SUM;
     sp_rule_save(x);
     sp_rule_save(b->outputs.items[0]);
 }
@@ -239,6 +243,7 @@ static void norm_rule(sp_builder *b)
         reduce(b, x, dims, sp_real_dtype(dtype), sums_powers ? SP_FACTOR_REDUCE : SP_FACTOR_WHOLE);
     sp_rule_save(x);
     sp_rule_save(b->outputs.items[0]);
+    b->rule->kernel = sums_powers && order == 1 ? SP_KERNEL_SUM : SP_KERNEL_OTHER;
 }
 
 static void logsumexp_rule(sp_builder *b)

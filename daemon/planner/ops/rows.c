@@ -30,6 +30,7 @@ static void softmax_rule(sp_builder *b)
     const bool synchronised = x->rank > 0 && !(b->variant & WHOLE_ROWS);
     sp_rule_save(
         sp_rule_along(b, x, dtype, 1U << dim, synchronised ? SP_FACTOR_SYNC : SP_FACTOR_WHOLE));
+    b->rule->kernel = SP_KERNEL_ROWS;
     if (dtype != x->dtype)
         sp_rule_temporary_like(b, x, dtype);
     if (synchronised)
@@ -38,6 +39,7 @@ static void softmax_rule(sp_builder *b)
 
 static sp_tensor *along_dim(sp_builder *b, sp_tensor *x, sp_dtype dtype)
 {
+    b->rule->kernel = SP_KERNEL_ROWS;
     return sp_rule_along(b, x, dtype, 1U << sp_arg_dim(b, "dim", x->rank), SP_FACTOR_WHOLE);
 }
 

@@ -75,10 +75,36 @@ typedef enum sp_alias {
 
 /* How an op lays out its results in memory. */
 typedef enum sp_result_order {
-    SP_ORDER_USUAL,      /* as its operand lies, if it works element by element; else row-major */
-    SP_ORDER_CONTIGUOUS, /* row-major, however its operand lies */
+    SP_ORDER_ROW_MAJOR,  /* unless they are views */
+    SP_ORDER_CONTIGUOUS, /* row-major, so a view of an operand that is not must be a copy */
+    SP_ORDER_AS_OPERAND, /* as the first operand of the result's shape lies */
     SP_ORDER_BY_GROUPS,  /* einsum: batch dimensions, then the left operand's, then the right's */
+    /* Fused attention follows its query, which as a rule has the heads inside the sequence. */
+    SP_ORDER_HEADS_INSIDE,
 } sp_result_order;
+
+/* The sort of kernel that PyTorch runs, which tells what it copies on the way. */
+typedef enum sp_kernel {
+    SP_KERNEL_OTHER,           /* nothing but its scratch */
+    SP_KERNEL_POINTWISE,       /* promotes its operands to the result's dtype */
+    SP_KERNEL_DROPOUT,         /* draws a mask, and promotes it */
+    SP_KERNEL_SUM,             /* casts its operand to the result's dtype */
+    SP_KERNEL_MEAN,            /* likewise, but to float32 at least */
+    SP_KERNEL_ROWS,            /* wants operand 0 contiguous: softmax, the norms */
+    SP_KERNEL_PRODUCT,         /* BLAS; see sp_product */
+    SP_KERNEL_CONVOLUTION,     /* of an image and a weight; see sp_convolution */
+    SP_KERNEL_FUSED_ATTENTION, /* of query, key, value and perhaps a mask, the first three 4-D */
+} sp_kernel;
+
+/* A product of two matrices, in batches. */
+typedef struct sp_product {
+    int left, right; /* operands */
+    sp_factor_set batch, contracted;
+} sp_product;
+
+typedef struct sp_convolution {
+    bool transposed, strided;
+} sp_convolution;
 
 /* An all-reduce inside the op, over the mesh axes that split any of `when_split`. */
 typedef struct sp_exchange {
@@ -136,6 +162,9 @@ typedef struct sp_rule {
      * the others whole, the outputs are partial sums. add: {a, b}. mul: {a} and {b}. */
     int linear_count;
     const uint64_t *linear;
+    /* It may divide by zero or multiply by infinity. Shares of opposite signs would then add up to
+     * NaN, so no strategy passes a partial sum through it. */
+    bool may_scale_infinitely;
 
     /* Matmul, convolution and attention flops of the whole forward call, 2 per multiply-add.
      * A shard does its share of each factor that is split. */
@@ -147,7 +176,13 @@ typedef struct sp_rule {
     bool runs_once; /* it has side effects, so its block is never recomputed */
 
     sp_alias alias;
+    unsigned moved_dims; /* of a view that only reorders dimensions; bit d: dimension d moves */
     sp_result_order result_order;
+    sp_kernel kernel;
+    union {
+        sp_product product;
+        sp_convolution convolution;
+    };
     int exchange_count, rewrite_count, scratch_count;
     const sp_exchange *exchanges;
     const sp_rewrite *rewrites;
@@ -158,3 +193,9 @@ typedef struct sp_rule {
     int named_dims, named_weight;
     const char *sync_name; /* "SYNC_BN"; set when there is an SP_FACTOR_SYNC */
 } sp_rule;
+
+/* Whether partial sums of these operands may pass, by the rule's linear set number `index`. */
+static inline bool sp_rule_passes_partials(const sp_rule *rule, int index, uint64_t partial)
+{
+    return !rule->may_scale_infinitely && !(rule->linear[index] & ~partial);
+}

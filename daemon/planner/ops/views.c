@@ -8,6 +8,7 @@ static void permute(sp_builder *b, sp_tensor *x, const int *order)
     bool in_order = true;
     for (int d = 0, last = -1; d < x->rank; d++) {
         sp_rule_carry(b, x, order[d], y, SP_FACTOR_PASS);
+        b->rule->moved_dims |= (unsigned)(order[d] != d) << d;
         if (sp_always(x->size[order[d]], 1))
             continue;
         in_order = in_order && order[d] > last;

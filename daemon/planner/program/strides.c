@@ -138,37 +138,9 @@ static sp_factor_set factors_of(const sp_rule_tensor *bound)
     return factors;
 }
 
-/* A product of two matrices, in batches. */
-typedef struct product {
-    int left, right; /* operands */
-    sp_factor_set batch, contracted;
-} product;
-
-static bool as_product(const sp_instruction *step, product *found)
+static void lay_out_product(const sp_instruction *step, sp_local_tensor *result)
 {
-    const sp_rule *rule = step->rule;
-    if (!rule || rule->flops <= 0)
-        return false;
-    *found = (product){-1, -1};
-    for (int f = 0; f < rule->factor_count; f++) {
-        if (rule->factors[f].kind == SP_FACTOR_REDUCE)
-            found->contracted |= (sp_factor_set)1 << f;
-        else if (rule->factors[f].kind != SP_FACTOR_PASS)
-            return false;
-    }
-    for (int o = 0; o < step->operand_count; o++)
-        if (factors_of(&rule->operands[o]) & found->contracted)
-            *(found->left < 0 ? &found->left : &found->right) = o;
-    if (found->right < 0)
-        return false;
-    found->batch = factors_of(&rule->operands[found->left]) &
-                   factors_of(&rule->operands[found->right]) & ~found->contracted;
-    return true;
-}
-
-static void lay_out_product(const sp_instruction *step, const product *matmul,
-                            sp_local_tensor *result)
-{
+    const sp_product *matmul = &step->rule->product;
     const sp_factor_set left = factors_of(&step->rule->operands[matmul->left]);
     int64_t weight[SP_MAX_RANK];
     for (int d = 0; d < result->rank; d++) {
@@ -179,36 +151,19 @@ static void lay_out_product(const sp_instruction *step, const product *matmul,
     lay_out_by(result, weight);
 }
 
-static bool computes_over_a_factor(const sp_rule *rule)
-{
-    for (int f = 0; f < rule->factor_count; f++)
-        if (rule->factors[f].kind != SP_FACTOR_PASS)
-            return true;
-    return false;
-}
-
-/* Pointwise kernels do, and fused attention and convolutions; a reshape that copies does not. */
-static bool keeps_operand_order(const sp_instruction *step)
-{
-    const sp_rule *rule = step->rule;
-    product matmul;
-    if (!rule || rule->result_order != SP_ORDER_USUAL || rule->alias != SP_ALIAS_NONE)
-        return false;
-    return rule->flops > 0 ? !as_product(step, &matmul) : !computes_over_a_factor(rule);
-}
-
 void sp_strides_of_results(sp_program *program, const sp_instruction *step)
 {
     const sp_result_order order = step->rule ? step->rule->result_order : SP_ORDER_CONTIGUOUS;
     for (int o = 0; o < step->output_count; o++) {
         sp_local_tensor *result = &program->tensors[step->outputs[o]];
         const sp_local_tensor *leading =
-            keeps_operand_order(step) ? leading_operand(program, step, result) : NULL;
-        product matmul;
+            order == SP_ORDER_AS_OPERAND || order == SP_ORDER_HEADS_INSIDE
+                ? leading_operand(program, step, result)
+                : NULL;
         if (leading && !sp_tensor_is_contiguous(leading))
             lay_out_by(result, leading->stride);
-        else if (order == SP_ORDER_BY_GROUPS && as_product(step, &matmul))
-            lay_out_product(step, &matmul, result);
+        else if (order == SP_ORDER_BY_GROUPS)
+            lay_out_product(step, result);
         else
             sp_tensor_make_contiguous(result);
     }
@@ -216,9 +171,10 @@ void sp_strides_of_results(sp_program *program, const sp_instruction *step)
 
 /* BLAS reads an operand in place if its batch, kept and contracted dimensions each join into one,
  * and one of the last two is dense. */
-static bool blas_reads_in_place(const sp_instruction *step, const product *matmul, int operand,
+static bool blas_reads_in_place(const sp_instruction *step, int operand,
                                 const sp_local_tensor *tensor)
 {
+    const sp_product *matmul = &step->rule->product;
     const sp_rule_tensor *bound = &step->rule->operands[operand];
     joined batch = {0}, kept = {0}, contracted = {0};
     for (int d = tensor->rank - 1; d >= 0; d--) {
@@ -234,30 +190,43 @@ static bool blas_reads_in_place(const sp_instruction *step, const product *matmu
            (!kept.count || !contracted.count || kept.stride == 1 || contracted.stride == 1);
 }
 
-/* Kernels that work along rows, as softmax and the norms do, want them dense. */
-static bool works_along_rows(const sp_program *program, const sp_instruction *step)
+/* Row-major, or with the channels innermost. */
+static bool convolution_reads_in_place(const sp_local_tensor *tensor)
+{
+    if (sp_tensor_is_contiguous(tensor))
+        return true;
+    sp_local_tensor channels_last = *tensor;
+    for (int d = 1; d < tensor->rank; d++) {
+        const int from = d + 1 < tensor->rank ? d + 1 : 1;
+        channels_last.size[d] = tensor->size[from];
+        channels_last.stride[d] = tensor->stride[from];
+    }
+    return tensor->rank >= 4 && sp_tensor_is_contiguous(&channels_last);
+}
+
+static bool copies_operand(const sp_instruction *step, int operand, const sp_local_tensor *tensor)
 {
     const sp_rule *rule = step->rule;
-    return rule->alias == SP_ALIAS_NONE && rule->flops <= 0 && step->operand_count > 0 &&
-           step->output_count > 0 && computes_over_a_factor(rule) &&
-           has_same_shape(&program->tensors[step->operands[0]],
-                          &program->tensors[step->outputs[0]]);
+    switch (rule->kernel) {
+    case SP_KERNEL_PRODUCT:
+        return (operand == rule->product.left || operand == rule->product.right) &&
+               !blas_reads_in_place(step, operand, tensor);
+    case SP_KERNEL_CONVOLUTION:
+        return !convolution_reads_in_place(tensor);
+    case SP_KERNEL_ROWS:
+        return operand == 0 && !sp_tensor_is_contiguous(tensor);
+    default:
+        return false;
+    }
 }
 
 int64_t sp_operand_copy_bytes(const sp_program *program, const sp_instruction *step)
 {
-    product matmul;
     int64_t bytes = 0;
-    if (as_product(step, &matmul)) {
-        const int operands[] = {matmul.left, matmul.right};
-        for (int i = 0; i < 2; i++) {
-            const sp_local_tensor *tensor = &program->tensors[step->operands[operands[i]]];
-            if (!blas_reads_in_place(step, &matmul, operands[i], tensor))
-                bytes = sp_saturating_add(bytes, sp_tensor_bytes(tensor));
-        }
-    } else if (step->rule && works_along_rows(program, step) &&
-               !sp_tensor_is_contiguous(&program->tensors[step->operands[0]])) {
-        bytes = sp_tensor_bytes(&program->tensors[step->operands[0]]);
+    for (int o = 0; step->rule && o < step->operand_count; o++) {
+        const sp_local_tensor *tensor = &program->tensors[step->operands[o]];
+        if (copies_operand(step, o, tensor))
+            bytes = sp_saturating_add(bytes, sp_tensor_bytes(tensor));
     }
     return bytes;
 }

@@ -3,20 +3,21 @@
 #include "base/checked.h"
 #include "daemon/planner/program/strides.h"
 
-/* oneDNN reads an image with no more channels than this where it lies. */
-enum { PLAIN_CHANNELS = 3 };
-
-static bool has_rewrite(const sp_rule *rule, sp_rewrite_kind kind, sp_factor_set factors)
+static int64_t sum_of(const int64_t *parts, int count)
 {
-    for (int r = 0; r < rule->rewrite_count; r++)
-        if (rule->rewrites[r].kind == kind && rule->rewrites[r].factors & factors)
-            return true;
-    return false;
+    int64_t total = 0;
+    for (int i = 0; i < count; i++)
+        total = sp_saturating_add(total, parts[i]);
+    return total;
 }
 
 bool sp_needs_explicit_mask(const sp_instruction *step)
 {
-    return has_rewrite(step->rule, SP_REWRITE_CAUSAL_OFFSET, step->shifted);
+    const sp_rewrite *rewrites = step->rule->rewrites;
+    for (int r = 0; r < step->rule->rewrite_count; r++)
+        if (rewrites[r].kind == SP_REWRITE_CAUSAL_OFFSET && rewrites[r].factors & step->shifted)
+            return true;
+    return false;
 }
 
 /* Queries by keys, as booleans and again in the queries' dtype. */
@@ -53,10 +54,6 @@ static int64_t bytes_as(const sp_local_tensor *tensor, sp_dtype dtype)
 static int64_t pointwise_bytes(const sp_program *program, const sp_instruction *step)
 {
     const sp_local_tensor *result = &program->tensors[step->outputs[0]];
-    /* Dropout's mask, as booleans and promoted. */
-    if (has_rewrite(step->rule, SP_REWRITE_RANDOM, ~(sp_factor_set)0) &&
-        !step->rule->operands[0].no_gradient)
-        return sp_tensor_bytes(result) + sp_local_elements(result);
     int64_t bytes = 0;
     int read = 0;
     for (int o = 0; o < step->operand_count; o++) {
@@ -75,20 +72,107 @@ static int64_t reduction_bytes(const sp_program *program, const sp_instruction *
 {
     const sp_local_tensor *operand = &program->tensors[step->operands[0]];
     sp_dtype dtype = program->tensors[step->outputs[0]].dtype;
-    if (has_rewrite(step->rule, SP_REWRITE_MEAN, ~(sp_factor_set)0) && sp_dtype_bytes(dtype) < 4)
+    if (step->rule->kernel == SP_KERNEL_MEAN && sp_dtype_bytes(dtype) < 4)
         dtype = SP_FLOAT32;
     return dtype == operand->dtype || dtype == SP_BOOL ? 0 : bytes_as(operand, dtype);
 }
 
-/* The weight and the image are copied to a blocked layout, and then the result from it. */
+/* The mask, as booleans and promoted. */
+static int64_t dropout_bytes(const sp_program *program, const sp_instruction *step)
+{
+    const sp_local_tensor *result = &program->tensors[step->outputs[0]];
+    return sp_saturating_add(sp_tensor_bytes(result), sp_local_elements(result));
+}
+
+/* oneDNN keeps channels in blocks, but reads an image of very few where it lies. PyTorch does
+ * without it for a single image of few elements. */
+enum { CHANNEL_BLOCK = 16, PLAIN_CHANNELS = 3, SMALL_IMAGE = 20480, SMALL_WINDOW = 3 };
+
+typedef struct convolution {
+    sp_convolution form;
+    const sp_local_tensor *image, *weight, *result;
+    int channel; /* the dimension */
+    int64_t batch, groups, window;
+    int64_t column_bytes; /* one image's patches of one group, side by side as a matrix */
+} convolution;
+
+static int64_t elements_from(const sp_local_tensor *tensor, int first)
+{
+    int64_t elements = 1;
+    for (int d = first; d < tensor->rank; d++)
+        elements = sp_saturating_mul(elements, tensor->size[d]);
+    return elements;
+}
+
+static convolution convolution_of(const sp_program *program, const sp_instruction *step)
+{
+    convolution c = {.form = step->rule->convolution,
+                     .image = &program->tensors[step->operands[0]],
+                     .weight = &program->tensors[step->operands[1]],
+                     .result = &program->tensors[step->outputs[0]]};
+    c.channel = c.image->rank - c.weight->rank + 1;
+    c.batch = c.channel ? c.image->size[0] : 1;
+    c.window = elements_from(c.weight, 2);
+    const sp_local_tensor *patched = c.form.transposed ? c.result : c.image;
+    const sp_local_tensor *other = c.form.transposed ? c.image : c.result;
+    c.groups = sp_max(1, patched->size[c.channel] / sp_max(1, c.weight->size[1]));
+    const int64_t positions = elements_from(other, c.channel + 1);
+    if (c.window > 1 || c.form.transposed || positions != elements_from(patched, c.channel + 1))
+        c.column_bytes = sp_saturating_mul(sp_saturating_mul(elements_from(c.weight, 1), positions),
+                                           sp_dtype_bytes(c.image->dtype));
+    return c;
+}
+
+static int64_t pad_to_blocks(int64_t bytes, int64_t channels)
+{
+    const int64_t padded = sp_saturating_mul(sp_ceil_div(channels, CHANNEL_BLOCK), CHANNEL_BLOCK);
+    return channels ? sp_saturating_mul(bytes / channels, padded) : 0;
+}
+
+/* The image and the weight are copied to a blocked layout, and then the result from it. */
+static int64_t blocked_bytes(const convolution *c)
+{
+    const int64_t inputs = c->image->size[c->channel], outputs = c->result->size[c->channel];
+    const bool is_plain = inputs <= PLAIN_CHANNELS && c->groups == 1 && !c->form.transposed;
+    const int64_t result = pad_to_blocks(sp_tensor_bytes(c->result), outputs);
+    int64_t weight = pad_to_blocks(sp_tensor_bytes(c->weight), outputs);
+    if (!is_plain && c->groups == 1)
+        weight = pad_to_blocks(weight, inputs);
+    const bool unfolds =
+        (c->window == 1 && c->form.strided) || (c->groups > 1 && c->groups < inputs);
+    const int64_t parts[] = {is_plain ? 0 : pad_to_blocks(sp_tensor_bytes(c->image), inputs),
+                             weight, unfolds ? c->column_bytes : 0,
+                             result - sp_tensor_bytes(c->result)};
+    /* A strided transposed one is reordered once more. */
+    const int64_t results = sp_saturating_mul(result, 1 + (c->form.transposed && c->form.strided));
+    return sp_max(sum_of(parts, SP_COUNT_OF(parts)), results);
+}
+
+/* PyTorch's own kernel unfolds the whole batch. It runs group by group, and joins the results. */
+static int64_t unfolded_bytes(const convolution *c)
+{
+    const int64_t columns = sp_saturating_mul(c->column_bytes, c->batch);
+    if (c->groups == 1)
+        return columns;
+    return sp_max(sp_saturating_add(columns, sp_tensor_bytes(c->image) / c->groups),
+                  sp_tensor_bytes(c->result));
+}
+
 static int64_t convolution_bytes(const sp_program *program, const sp_instruction *step)
 {
-    const sp_local_tensor *image = &program->tensors[step->operands[0]];
-    const bool reordered = image->rank > 1 && image->size[1] > PLAIN_CHANNELS;
-    const int64_t operands =
-        sp_saturating_add(sp_tensor_bytes(&program->tensors[step->operands[1]]),
-                          reordered ? sp_tensor_bytes(image) : 0);
-    return sp_max(operands, sp_tensor_bytes(&program->tensors[step->outputs[0]]));
+    const convolution c = convolution_of(program, step);
+    const int last = c.weight->rank - 1;
+    const bool has_large_window =
+        last > 2 && sp_min(c.weight->size[last], c.weight->size[last - 1]) > SMALL_WINDOW;
+    /* PyTorch leaves a volume's width out of this count. */
+    const int64_t elements =
+        sp_local_elements(c.image) / (last == 4 ? sp_max(1, c.image->size[c.image->rank - 1]) : 1);
+    const bool is_small =
+        c.batch == 1 && c.groups == 1 && !has_large_window && elements <= SMALL_IMAGE;
+    if (is_small || sp_dtype_bytes(c.image->dtype) > 4)
+        return unfolded_bytes(&c);
+    /* Only some processors have oneDNN's 16-bit kernels. */
+    return sp_max(blocked_bytes(&c), c.image->dtype == SP_FLOAT32 ? 0 : unfolded_bytes(&c));
 }
 
 /* One thread's tile of scores and results, and a mask whose rows are not dense. */
@@ -96,8 +180,6 @@ static int64_t fused_attention_bytes(const sp_program *program, const sp_instruc
 {
     const sp_local_tensor *query = &program->tensors[step->operands[0]];
     const sp_local_tensor *key = &program->tensors[step->operands[1]];
-    if (query->rank != 4 || key->rank != 4)
-        return 0;
     const int64_t length = query->size[2];
     const int64_t rows = sp_min(length, length >= 768 ? 256 : length >= 192 ? 64 : 32);
     const int64_t columns = sp_min(key->size[2], 512) + query->size[3] + 2;
@@ -108,34 +190,34 @@ static int64_t fused_attention_bytes(const sp_program *program, const sp_instruc
     return sp_saturating_add(tile, copied ? sp_tensor_bytes(mask) : 0);
 }
 
-/* The kind of kernel is told by the kinds of its factors. */
-static int64_t conversion_bytes(const sp_program *program, const sp_instruction *step)
+static int64_t workspace_bytes(const sp_program *program, const sp_instruction *step)
 {
-    const sp_rule *rule = step->rule;
-    if (rule->alias != SP_ALIAS_NONE || step->operand_count == 0 || step->output_count == 0)
+    if (step->rule->alias != SP_ALIAS_NONE || step->operand_count == 0)
         return 0;
-    bool reduces = false, needs_whole = false;
-    for (int f = 0; f < rule->factor_count; f++) {
-        reduces |= rule->factors[f].kind == SP_FACTOR_REDUCE;
-        needs_whole |=
-            rule->factors[f].kind == SP_FACTOR_WHOLE || rule->factors[f].kind == SP_FACTOR_SYNC;
+    switch (step->rule->kernel) {
+    case SP_KERNEL_POINTWISE:
+        return pointwise_bytes(program, step);
+    case SP_KERNEL_DROPOUT:
+        return dropout_bytes(program, step);
+    case SP_KERNEL_SUM:
+    case SP_KERNEL_MEAN:
+        return reduction_bytes(program, step);
+    case SP_KERNEL_CONVOLUTION:
+        return convolution_bytes(program, step);
+    case SP_KERNEL_FUSED_ATTENTION:
+        return fused_attention_bytes(program, step);
+    case SP_KERNEL_OTHER:
+    case SP_KERNEL_ROWS:
+    case SP_KERNEL_PRODUCT:
+        break;
     }
-    if (rule->flops > 0 && needs_whole && step->operand_count > 1)
-        return reduces ? convolution_bytes(program, step) : fused_attention_bytes(program, step);
-    if (rule->flops > 0 || needs_whole)
-        return 0;
-    if (reduces)
-        return step->operand_count == 1 ? reduction_bytes(program, step) : 0;
-    return pointwise_bytes(program, step);
+    return 0;
 }
 
 int64_t sp_temporary_bytes(const sp_program *program, const sp_instruction *step)
 {
     const int64_t parts[] = {kernel_scratch_bytes(step), sp_operand_copy_bytes(program, step),
-                             conversion_bytes(program, step),
+                             workspace_bytes(program, step),
                              sp_needs_explicit_mask(step) ? explicit_mask_bytes(program, step) : 0};
-    int64_t total = 0;
-    for (int i = 0; i < SP_COUNT_OF(parts); i++)
-        total = sp_saturating_add(total, parts[i]);
-    return total;
+    return sum_of(parts, SP_COUNT_OF(parts));
 }

@@ -112,3 +112,38 @@ def test_the_prediction_counts_the_copies_that_kernels_make(name):
     x = torch.randn(shape)
     whole = shardplan.chunk(chunk_models.Function(function), x, "1GiB")
     assert whole.peak_bytes == pytest.approx(measured_peak(whole, x), rel=0.1)
+
+
+CONVOLUTIONS = {
+    "sliced weight": (
+        lambda x, w: F.conv2d(x[:, :64], w[:, :64]),
+        (2, 128, 14, 14),
+        (64, 128, 3, 3),
+    ),
+    "one small image": (F.conv2d, (1, 64, 16, 16), (64, 64, 3, 3)),
+    "one volume": (F.conv3d, (1, 16, 12, 12, 12), (16, 16, 3, 3, 3)),
+    "strided points": (lambda x, w: F.conv2d(x, w, stride=2), (1, 128, 28, 28), (128, 128, 1, 1)),
+    "three channels out": (F.conv2d, (2, 16, 48, 48), (3, 16, 3, 3)),
+    "upsampling": (
+        lambda x, w: F.conv_transpose2d(x, w, stride=2),
+        (2, 32, 28, 28),
+        (32, 32, 2, 2),
+    ),
+    "float64": (lambda x, w: F.conv2d(x.double(), w.double()), (2, 16, 32, 32), (16, 16, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_the_prediction_covers_what_a_convolution_holds(name):
+    function, *shapes = CONVOLUTIONS[name]
+    args = tuple(map(torch.randn, shapes))
+    whole = shardplan.chunk(chunk_models.Function(function), args, "1GiB")
+    assert 0.98 <= whole.peak_bytes / measured_peak(whole, *args) <= 1.5
+
+
+def test_a_loop_over_a_convolutions_input_channels_keeps_the_budget():
+    x, budget = torch.randn(2, 256, 7, 7), 512 << 10
+    model = nn.Sequential(nn.Conv2d(256, 1024, 1), nn.ReLU(), nn.Conv2d(1024, 64, 3), nn.ReLU())
+    small = shardplan.chunk(model, (x,), budget)
+    torch.testing.assert_close(small(x), model(x), atol=1e-4, rtol=1e-4)
+    assert measured_peak(small, x) <= budget

@@ -1,7 +1,6 @@
 """Every strategy that the rules derive, run on simulated ranks and compared with PyTorch."""
 
 import random
-import re
 
 import pytest
 import torch
@@ -75,9 +74,6 @@ def test_strategies_that_split_inner_factors_and_sections(daemon, make_operand, 
     assert check_cases(daemon, structured_samples(), mesh, make_operand, inner) > 0
 
 
-DIVISION_BY_INTEGERS = r"aten\.div\.Tensor\(.*other=(bool|u?int)"
-
-
 def test_strategies_of_the_stored_cases(daemon):
     cases = [
         case
@@ -86,8 +82,6 @@ def test_strategies_of_the_stored_cases(daemon):
     ]
     # With random offsets, the kernel leaves rows unwritten.
     cases = [case for case in cases if case["op"] != "aten._grouped_mm.default"]
-    # Whole-number divisors are drawn with zeros, and a partial sum over 0 is NaN, not infinite.
-    cases = [case for case in cases if not re.match(DIVISION_BY_INTEGERS, describe(case))]
     cases = cases if THOROUGH else random.Random(0).sample(cases, 300)
     assert check_cases(daemon, cases, (2,)) > 300
 

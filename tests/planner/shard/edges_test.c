@@ -1,4 +1,5 @@
 /* Small graphs that other planners get wrong. */
+#include "base/checked.h"
 #include "tests/planner/shard/planning.h"
 
 static void half_a_head_is_never_viewed_as_heads(void **state)
@@ -27,6 +28,27 @@ static void a_partial_sum_passes_scaling_but_not_adding_or_relu(void **state)
             sp_format(*state, "input x f32[4]; s = sum(x); %s; return y", graphs[i]);
         const sp_plan *plan = plan_of(*state, graph, "2", "x=S0 s=+P0 y=+P0");
         assert_string_equal(moves_of(*state, plan, "s"), i ? "+P0> all_reduce /" : "");
+    }
+}
+
+static void a_partial_sum_is_completed_before_it_may_become_infinite(void **state)
+{
+    static const struct {
+        const char *call;
+        bool passes;
+    } cases[] = {{"div.Tensor(s, 4)", true},      {"div.Tensor(s, n)", true},
+                 {"mul.Tensor(s, d)", true},      {"div.Tensor(s, d)", false},
+                 {"div.Tensor(s, 0)", false},     {"div.Scalar(s, 1.0e-60)", false},
+                 {"div.Tensor(s, maybe)", false}, {"mul.Tensor(s, -1.0e999)", false}};
+    for (int i = 0; i < SP_COUNT_OF(cases); i++) {
+        const char *graph = sp_format(
+            *state,
+            "symbol s0 = 4 in 2..8; symbol s1 = 4 in 0..8; input x f32[s0,s1]; input d f32[];"
+            "n = sym_size.int(x, 0); maybe = sym_size.int(x, 1); s = sum(x); y = %s; return y",
+            cases[i].call);
+        const sp_plan *plan = plan_of(*state, graph, "2", "x=S0R s=+P0 y=+P0");
+        assert_string_equal(moves_of(*state, plan, "s"),
+                            cases[i].passes ? "" : "+P0> all_reduce /");
     }
 }
 
@@ -162,6 +184,7 @@ int main(void)
         ARENA_TEST(half_a_head_is_never_viewed_as_heads),
         ARENA_TEST(a_split_sequence_survives_flattening),
         ARENA_TEST(a_partial_sum_passes_scaling_but_not_adding_or_relu),
+        ARENA_TEST(a_partial_sum_is_completed_before_it_may_become_infinite),
         ARENA_TEST(each_operand_slot_gets_its_own_layout),
         ARENA_TEST(a_whole_weight_has_its_gradient_summed_only_under_a_split_batch),
         ARENA_TEST(backward_is_not_the_reverse_of_forward),

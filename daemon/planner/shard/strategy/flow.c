@@ -3,13 +3,16 @@
 #include "base/checked.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
+/* Swapping these after attention gives a contiguous view, so merging the heads copies nothing. */
+enum { HEADS_AND_SEQUENCE = 1 << 1 | 1 << 2 };
+
 static bool makes_partials(const sp_rule *rule, uint64_t may_be_partial)
 {
     for (int f = 0; f < rule->factor_count; f++)
         if (rule->factors[f].kind == SP_FACTOR_REDUCE && rule->factors[f].size.value > 1)
             return true;
     for (int i = 0; i < rule->linear_count; i++)
-        if (!(rule->linear[i] & ~may_be_partial))
+        if (sp_rule_passes_partials(rule, i, may_be_partial))
             return true;
     return false;
 }
@@ -23,28 +26,13 @@ static const sp_meta *const *metas_of(sp_arena *arena, const sp_graph *graph, co
     return metas;
 }
 
-/* Fused attention, the one product that saves its result, writes it with the heads inside the
- * sequence. A view of the same rank and order lies the same way. */
-static bool puts_heads_inside(const sp_op_site *site, bool views_attention)
+/* A view of the same rank and order lies as its operand does. */
+static bool has_heads_inside(const sp_op_site *site, bool views_attention)
 {
-    if (site->outputs[0]->shape.rank != 4)
-        return false;
-    if (!site->is_whole_view)
-        return site->rule->flops > 0 && site->rule->outputs[0].saved;
-    return views_attention && site->rule->alias != SP_ALIAS_STRIDED;
-}
-
-/* After attention, this transpose is contiguous, so merging the heads copies nothing. */
-static bool swaps_heads_and_sequence(const sp_rule *rule)
-{
-    static const int order[] = {0, 2, 1, 3};
-    for (int d = 0; d < 4; d++) {
-        const sp_dim_factors *from = &rule->operands[0].dim[order[d]];
-        const sp_dim_factors *to = &rule->outputs[0].dim[d];
-        if (to->count != from->count || to->factor[0] != from->factor[0])
-            return false;
-    }
-    return rule->outputs[0].rank == 4;
+    if (site->rule->result_order == SP_ORDER_HEADS_INSIDE)
+        return true;
+    return views_attention && site->rule->alias != SP_ALIAS_STRIDED &&
+           site->outputs[0]->shape.rank == site->operands[0]->shape.rank;
 }
 
 static void trace_forward(sp_arena *arena, sp_flow *flow, int n)
@@ -77,8 +65,8 @@ static void trace_forward(sp_arena *arena, sp_flow *flow, int n)
         output->from_inputs = from_inputs;
         output->may_be_partial = makes_partials(rule, site->may_be_partial);
         output->is_dense = !site->is_view || (reads_dense && rule->alias != SP_ALIAS_STRIDED) ||
-                           (views_attention && swaps_heads_and_sequence(rule));
-        output->has_heads_inside = i == 0 && puts_heads_inside(site, views_attention);
+                           (views_attention && rule->moved_dims == HEADS_AND_SEQUENCE);
+        output->has_heads_inside = i == 0 && has_heads_inside(site, views_attention);
     }
 }
 

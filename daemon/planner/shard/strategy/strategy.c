@@ -87,7 +87,7 @@ static void list_roles(lister *l)
     for (int p = 0; p < l->pieces.count; p++)
         *SP_PUSH(arena, &l->roles) = (role){CUT, p};
     for (int i = 0; i < site->rule->linear_count; i++)
-        if (!(site->rule->linear[i] & ~site->may_be_partial) &&
+        if (sp_rule_passes_partials(site->rule, i, site->may_be_partial) &&
             (l->breadth.exhaustive || site->rule->flops == 0))
             *SP_PUSH(arena, &l->roles) = (role){PASS_PARTIAL, i};
     if (site->passes_partial_gradient)
