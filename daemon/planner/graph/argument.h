@@ -39,3 +39,13 @@ static inline bool sp_argument_has_text(const sp_argument *argument)
     return argument->kind == SP_ARG_STRING || argument->kind == SP_ARG_DEVICE ||
            argument->kind == SP_ARG_LAYOUT || argument->kind == SP_ARG_MEMORY_FORMAT;
 }
+
+static inline sp_argument sp_tensor_argument(int operand)
+{
+    return (sp_argument){.kind = SP_ARG_TENSOR, .operand = operand};
+}
+
+static inline sp_argument sp_size_argument(sp_size size)
+{
+    return (sp_argument){.kind = SP_ARG_INT, .integer = size};
+}

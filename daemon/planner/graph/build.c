@@ -1,5 +1,12 @@
 /* Walks the export's nodes in order, and inlines its wrappers. */
-#include "daemon/planner/graph/builder.h"
+#include "daemon/planner/graph/build.h"
+
+#include "daemon/planner/graph/build_arguments.h"
+#include "daemon/planner/graph/build_finish.h"
+#include "daemon/planner/graph/build_in_place.h"
+#include "daemon/planner/graph/build_inputs.h"
+#include "daemon/planner/graph/build_numbers.h"
+#include "daemon/planner/graph/build_writes.h"
 
 #include <string.h>
 

@@ -1,6 +1,9 @@
-/* Turns calls into nodes. Calls that are alike are bound and inferred once. */
+#include "daemon/planner/graph/build_calls.h"
+
 #include "base/suggest.h"
-#include "daemon/planner/graph/builder.h"
+#include "daemon/planner/graph/build_metas.h"
+#include "daemon/planner/graph/build_names.h"
+#include "daemon/planner/graph/build_numbers.h"
 
 #include <inttypes.h>
 #include <string.h>

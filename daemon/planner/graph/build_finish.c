@@ -1,6 +1,4 @@
-/* From the builder's draft to the graph: drops what nothing reads, numbers the rest so that names
- * play no part, and then settles the names. */
-#include "daemon/planner/graph/builder.h"
+#include "daemon/planner/graph/build_finish.h"
 
 #include "daemon/planner/graph/blocks.h"
 

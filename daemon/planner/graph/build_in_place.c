@@ -1,5 +1,7 @@
-/* Ops that write an argument become functional ops, followed by a write. */
-#include "daemon/planner/graph/builder.h"
+#include "daemon/planner/graph/build_in_place.h"
+
+#include "daemon/planner/graph/build_arguments.h"
+#include "daemon/planner/graph/build_writes.h"
 
 #include <string.h>
 

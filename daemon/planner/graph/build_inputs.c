@@ -1,36 +1,12 @@
-/* The graph's symbols and placeholders, as the options shape them. */
+#include "daemon/planner/graph/build_inputs.h"
+
 #include "base/checked.h"
 #include "base/suggest.h"
-#include "daemon/planner/graph/builder.h"
+#include "daemon/planner/graph/build_metas.h"
+#include "daemon/planner/graph/build_numbers.h"
+#include "daemon/planner/graph/build_writes.h"
 
 #include <string.h>
-
-bool sp_build_read_size(sp_graph_builder *builder, sp_source_size source, sp_size *size)
-{
-    *size = sp_constant(source.value);
-    return !source.expression || sp_size_parse(builder->symbols, source.expression,
-                                               SP_CALLERS_NAMES, size, builder->error);
-}
-
-bool sp_build_read_meta(sp_graph_builder *builder, const sp_source_meta *source, sp_meta *meta)
-{
-    *meta = (sp_meta){{source->rank}, source->dtype, source->requires_grad};
-    for (int i = 0; i < source->rank; i++)
-        if (!sp_build_read_size(builder, source->dim[i], &meta->shape.dim[i]))
-            return false;
-    return true;
-}
-
-const sp_meta *sp_build_intern_meta(sp_graph_builder *builder, const sp_meta *meta)
-{
-    sp_size key[1 + SP_MAX_RANK] = {{2 * (int64_t)meta->dtype + meta->requires_grad}};
-    memcpy(key + 1, meta->shape.dim, (size_t)meta->shape.rank * sizeof *key);
-    void **entry =
-        sp_intern_value(&builder->metas, key, (size_t)(1 + meta->shape.rank) * sizeof *key);
-    if (!*entry && sp_meta_check(builder->arena, builder->symbols, meta, builder->error))
-        *entry = sp_copy(builder->arena, meta, 1, sizeof *meta);
-    return *entry;
-}
 
 static bool no_such_symbol(sp_graph_builder *builder, const char *name)
 {

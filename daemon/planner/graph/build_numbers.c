@@ -1,6 +1,8 @@
-/* Evaluates the export's arithmetic on sizes, and its assertions. Neither leaves a node. */
+#include "daemon/planner/graph/build_numbers.h"
+
 #include "base/checked.h"
-#include "daemon/planner/graph/builder.h"
+#include "daemon/planner/graph/build_metas.h"
+#include "daemon/planner/graph/build_names.h"
 
 #include <math.h>
 #include <string.h>
@@ -341,21 +343,6 @@ bool sp_number_to_argument(sp_graph_builder *builder, const sp_number *number,
     else
         *argument = (sp_argument){.kind = SP_ARG_FLOAT,
                                   .real = unknown ? 1 : real_value(builder->symbols, number)};
-    return true;
-}
-
-bool sp_build_expect_unknown(sp_graph_builder *builder, const sp_source_size *recorded)
-{
-    const char *name;
-    int64_t factor, offset;
-    if (!recorded || !recorded->expression ||
-        !sp_size_parse_linear(builder->symbols, recorded->expression, &name, &factor, &offset) ||
-        factor != 1 || offset)
-        return false;
-    const sp_symbol *symbol = sp_symbol_find(builder->symbols, name);
-    if (symbol && (symbol->used || symbol->has_hint))
-        return false;
-    sp_symbols_expect_unknown(builder->symbols, name);
     return true;
 }
 

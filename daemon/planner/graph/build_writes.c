@@ -1,7 +1,7 @@
-/* Makes writes explicit. A write through a view gives each tensor on the way to its root a new
- * value; the root's other views are taken again when they are next read. */
+#include "daemon/planner/graph/build_writes.h"
+
 #include "base/checked.h"
-#include "daemon/planner/graph/builder.h"
+#include "daemon/planner/graph/build_calls.h"
 
 #include <string.h>
 
