@@ -1,4 +1,4 @@
-/* The inside of symbolic sizes, for the size_*.c and symbols.c files only.
+/* The inside of symbolic sizes, for size*.c, symbols.c and guard_reduce.c only.
  *
  * An expression is a polynomial with integer coefficients over atoms. An atom is a symbol, or an
  * operation that polynomials lack. Both are interned, and ordered by structure alone. */
@@ -73,6 +73,7 @@ bool sp_sum_finish(sp_symbols *symbols, const sp_sum *sum, sp_size *size);
 int sp_size_terms(sp_size size, sp_term *constant, const sp_term **terms);
 int sp_size_order(sp_size a, sp_size b);
 int sp_size_weight(sp_size size);
+int64_t sp_expr_common_coefficient(const sp_expr *expr);
 /* False unless `divisor`, with its coefficient, divides `term`. */
 bool sp_term_divide(const sp_term *term, const sp_term *divisor, sp_term *quotient);
 /* `atom` has all but its weight filled in. */

@@ -332,7 +332,7 @@ bool sp_symbols_take_overflow(sp_symbols *symbols)
     return overflowed;
 }
 
-static int64_t common_coefficient(const sp_expr *expr)
+int64_t sp_expr_common_coefficient(const sp_expr *expr)
 {
     int64_t common = 0;
     for (int i = 0; i < expr->term_count; i++) {
@@ -351,7 +351,7 @@ static void balance(sp_symbols *symbols, sp_size_guard *guard)
         return;
     const bool symmetric = guard->relation == SP_EQUAL || guard->relation == SP_UNEQUAL;
     const bool flip = symmetric && difference.expr->terms[0].coefficient < 0;
-    const int64_t common = common_coefficient(difference.expr);
+    const int64_t common = sp_expr_common_coefficient(difference.expr);
     sp_sum side[2] = {{0}};
     for (int i = 0; i < difference.expr->term_count; i++) {
         sp_term term = difference.expr->terms[i];

@@ -197,6 +197,22 @@ void sp_guards_forget(sp_symbols *symbols, int first)
         sp_intern(&symbols->guards, all.keys.items[i].bytes, all.keys.items[i].length, NULL);
 }
 
+sp_guard_list sp_guards_take(sp_symbols *symbols, int first)
+{
+    const int count = sp_guard_count(symbols) - first;
+    sp_size_guard *taken = SP_NEW(symbols->arena, sp_size_guard, count);
+    for (int i = 0; i < count; i++)
+        memcpy(&taken[i], symbols->guards.keys.items[first + i].bytes, sizeof *taken);
+    sp_guards_forget(symbols, first);
+    return (sp_guard_list){count, taken};
+}
+
+void sp_guards_restore(sp_symbols *symbols, sp_guard_list guards)
+{
+    for (int i = 0; i < guards.count; i++)
+        sp_intern(&symbols->guards, &guards.items[i], sizeof *guards.items, NULL);
+}
+
 unsigned sp_dims_from_data(const sp_symbols *symbols, const sp_shape *shape)
 {
     unsigned dims = 0;

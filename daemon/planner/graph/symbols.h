@@ -72,5 +72,16 @@ bool sp_size_parse_linear(sp_symbols *symbols, const char *text, const char **na
                           int64_t *offset);
 /* Drops the guards from number `first` on: those of an attempt that failed. */
 void sp_guards_forget(sp_symbols *symbols, int first);
+
+typedef struct sp_guard_list {
+    int count;
+    const struct sp_size_guard *items;
+} sp_guard_list;
+
+/* Drops them likewise, and returns them to be restored if the attempt turns out best. */
+sp_guard_list sp_guards_take(sp_symbols *symbols, int first);
+void sp_guards_restore(sp_symbols *symbols, sp_guard_list guards);
+/* Adds the ranges that the export was traced for, and drops each guard that others imply. */
+void sp_guards_reduce(sp_symbols *symbols);
 /* Records a canonically spelt guard as this request's own. False if it does not hold. */
 bool sp_guard_adopt(sp_symbols *symbols, const char *guard);

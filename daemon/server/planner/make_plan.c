@@ -47,7 +47,10 @@ static ProtobufCBinaryData binary(sp_bytes bytes)
 
 static sp_bytes pack_body(sp_arena *arena, const planning *p, const sp_plan *plan)
 {
+    sp_guards_reduce(plan->graph->symbols);
     Shardplan__V1__Plan *message = sp_plan_encode(arena, plan);
+    /* The ranges, which the encoder appends, are among the reduced guards where they matter. */
+    message->n_guards = (size_t)sp_guard_count(plan->graph->symbols);
     message->key = SP_NEW(arena, char, SP_DIGEST_HEX_SIZE);
     sp_digest_to_hex(&p->key, message->key);
     message->cluster = sp_cluster_encode(arena, &p->options.settings.cluster);

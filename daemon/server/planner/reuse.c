@@ -1,6 +1,7 @@
 #include "daemon/server/planner/reuse.h"
 
 #include "base/checked.h"
+#include "daemon/planner/graph/symbols.h"
 #include "daemon/server/codec/plan_codec.h"
 #include "proto/message.h"
 
@@ -43,6 +44,7 @@ const sp_plan *sp_reuse_plan(sp_arena *arena, sp_cache *cache, const sp_digest *
 {
     const sp_digest *keys;
     const int count = load_family(arena, cache, family, &keys);
+    const int graph_guards = sp_guard_count(request->graph->symbols);
     for (int k = 0; k < count; k++) {
         const Shardplan__V1__Plan *message = load_plan(arena, cache, &keys[k]);
         sp_error ignored;
@@ -55,6 +57,7 @@ const sp_plan *sp_reuse_plan(sp_arena *arena, sp_cache *cache, const sp_digest *
         const sp_plan *plan;
         if (sp_shard(arena, &replay, &plan, &ignored))
             return plan;
+        sp_guards_forget(request->graph->symbols, graph_guards);
     }
     return NULL;
 }

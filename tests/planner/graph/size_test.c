@@ -1,6 +1,7 @@
 /* Symbolic sizes: their canonical form, and the guards under which answers hold. */
 #include "base/checked.h"
 #include "base/random.h"
+#include "base/text.h"
 #include "daemon/planner/graph/symbols.h"
 #include "tests/support/test.h"
 
@@ -164,6 +165,69 @@ static void forms_ranges_and_comparisons_hold_wherever_the_guards_do(void **stat
     assert_true(checked > 5000);
 }
 
+static const char *reduced(sp_arena *arena, const char *guards)
+{
+    sp_symbols *symbols = symbols_at(arena, (int64_t[]){24, 24, 3});
+    char *rest = sp_strdup(arena, guards);
+    while (rest)
+        assert_true(sp_guard_adopt(symbols, strsep(&rest, ",")));
+    sp_guards_reduce(symbols);
+    sp_text text = {arena};
+    for (int i = 0; i < sp_guard_count(symbols); i++)
+        sp_text_printf(&text, "%s%s", i ? ", " : "", sp_guard_text(symbols, i));
+    return sp_text_string(&text);
+}
+
+static void guards_that_others_imply_are_dropped(void **state)
+{
+    static const char *const cases[][2] = {
+        {"s0 % 2 == 0, s0 % 8 == 0, (4*s0) % 8 == 0, (s0*s2) % 8 == 0, (s0//2) % 4 == 0",
+         "a % 8 == 0, a <= 40, b <= 40, c <= 40"},
+        {"s0 % 4 == 0, s0 % 6 == 0, s0 != 7, s0 != 12",
+         "a % 12 == 0, a != 12, a <= 40, b <= 40, c <= 40"},
+        {"s0 % 8 == 0, s0*s2 == 72, s0 == 24, s2 == 3, s2 < s0", "a == 24, c == 3, b <= 40"},
+        {"s0 > 4, s0 >= 9, s0 < 30, s0 != 35", "a >= 9, a < 30, b <= 40, c <= 40"},
+        {"s0 == s1, s0 % 8 == 0, s1 % 4 == 0", "a == b, a % 8 == 0, a <= 40, c <= 40"},
+        {"s0 % 4 == 0, (s0*s2) % 8 == 0", "a % 4 == 0, (a*c) % 8 == 0, a <= 40, b <= 40, c <= 40"}};
+    for (int i = 0; i < SP_COUNT_OF(cases); i++)
+        assert_string_equal(reduced(*state, cases[i][0]), cases[i][1]);
+}
+
+static void reduced_guards_admit_the_same_sizes(void **state)
+{
+    enum { POINTS = 24 };
+    sp_random random = {2};
+    int admitted = 0, dropped = 0;
+    for (int trial = 0; trial < 500; trial++, sp_arena_reset(*state)) {
+        int64_t hints[SYMBOLS], points[POINTS][SYMBOLS];
+        random_point(&random, hints);
+        sp_symbols *symbols = symbols_at(*state, hints);
+        for (int i = 0; i < 4; i++) {
+            const sp_size size = parse(symbols, random_expression(*state, &random, 1));
+            const sp_size other = parse(symbols, random_expression(*state, &random, 0));
+            const int question = (int)sp_random_below(&random, 6);
+            if (question == 0)
+                sp_size_fix(symbols, size);
+            else
+                (question == 1   ? sp_size_eq
+                 : question == 2 ? sp_size_lt
+                                 : sp_size_divides)(symbols, other, size);
+        }
+        bool held[POINTS];
+        for (int p = 0; p < POINTS; p++) {
+            random_point(&random, points[p]);
+            points[p][p % SYMBOLS] = hints[p % SYMBOLS];
+            admitted += held[p] = guards_hold(*state, symbols, points[p]);
+        }
+        const int before = sp_guard_count(symbols) + SYMBOLS;
+        sp_guards_reduce(symbols);
+        dropped += before - sp_guard_count(symbols);
+        for (int p = 0; p < POINTS; p++)
+            assert_int_equal(guards_hold(*state, symbols, points[p]), held[p]);
+    }
+    assert_true(admitted > 2000 && dropped > 100);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -171,6 +235,8 @@ int main(void)
         ARENA_TEST(only_what_the_ranges_leave_open_is_a_guard),
         ARENA_TEST(bad_expressions_are_refused),
         ARENA_TEST(forms_ranges_and_comparisons_hold_wherever_the_guards_do),
+        ARENA_TEST(guards_that_others_imply_are_dropped),
+        ARENA_TEST(reduced_guards_admit_the_same_sizes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

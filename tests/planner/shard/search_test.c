@@ -4,6 +4,8 @@
 #include "base/text.h"
 #include "daemon/planner/program/verify.h"
 #include "daemon/planner/shard/search/extract.h"
+#include "daemon/planner/shard/search/meshes.h"
+#include "daemon/planner/shard/space/pins.h"
 #include "tests/planner/shard/planning.h"
 
 #include <math.h>
@@ -38,6 +40,7 @@ static void tight_memory_shards_the_parameters(void **state)
 {
     const sp_graph *graph = test_graph(*state, mlp(*state, 1 << 17, 2048, 2048), NULL);
     sp_plan_settings settings = test_settings();
+    settings.recompute = SP_NEVER;
     sp_error error;
     const sp_plan *roomy = try_plan(*state, graph, "8", "", settings, &error);
     assert_ok(roomy, error);
@@ -69,6 +72,7 @@ static const char *random_graph(sp_arena *arena, sp_random *random)
 typedef struct enumeration {
     const sp_model *model;
     int *choice;
+    const bool *recomputed;
     int64_t best;
 } enumeration;
 
@@ -77,7 +81,8 @@ static void enumerate(enumeration *e, int variable, int64_t ticks)
 {
     const sp_space *space = e->model->space;
     if (variable == space->variables.count) {
-        const sp_plan measured = sp_measure_memory(e->model, (sp_decisions){e->choice});
+        const sp_plan measured =
+            sp_measure_memory(e->model, (sp_decisions){e->choice, e->recomputed});
         if (measured.peak_bytes <= space->settings->memory_bytes)
             e->best = ticks;
         return;
@@ -102,7 +107,8 @@ static double exhaustive_seconds(sp_arena *arena, const sp_graph *graph, const c
     const sp_mesh mesh = test_mesh(mesh_text);
     const sp_layout **no_pins = SP_NEW(arena, const sp_layout *, graph->value_count);
     const sp_model *model = sp_build_model(sp_build_space(arena, graph, &mesh, settings, no_pins));
-    enumeration e = {model, SP_NEW(arena, int, model->space->variables.count), SP_FORBIDDEN};
+    enumeration e = {model, SP_NEW(arena, int, model->space->variables.count),
+                     SP_NEW(arena, bool, graph->block_count), SP_FORBIDDEN};
     enumerate(&e, 0, 0);
     return e.best < SP_FORBIDDEN ? (double)e.best * model->tick_seconds : INFINITY;
 }
@@ -116,6 +122,7 @@ static void small_graphs_get_the_plan_of_exhaustive_search(void **state)
         const sp_graph *graph = test_graph(arena, random_graph(arena, &random), NULL);
         const char *mesh = round % 2 ? "4" : "3";
         sp_plan_settings settings = test_settings();
+        settings.recompute = SP_NEVER;
         for (int tightened = 0; tightened < 2; tightened++) {
             sp_error error;
             const sp_plan *plan = try_plan(arena, graph, mesh, "", settings, &error);
@@ -181,6 +188,30 @@ static void the_verifier_finds_each_kind_of_fault(void **state)
     expect_refusal(*state, &plan, "over its limit");
 }
 
+static const char *guards_of(sp_arena *arena, const sp_graph *graph)
+{
+    sp_text text = {arena};
+    for (int g = 0; g < sp_guard_count(graph->symbols); g++)
+        sp_text_printf(&text, "%s; ", sp_guard_text(graph->symbols, g));
+    return sp_text_string(&text);
+}
+
+static void a_search_over_meshes_leaves_only_the_winners_guards(void **state)
+{
+    const sp_plan_settings settings = test_settings();
+    const sp_graph *searched = test_model(*state, "../families/mixtral-dynamic", NULL);
+    const sp_graph *alone = test_model(*state, "../families/mixtral-dynamic", NULL);
+    sp_error error;
+    sp_shard_request request = {searched, test_mesh("8"), &settings, .threads = 1};
+    request.pins = sp_resolve_pins(*state, searched, &request.mesh, &settings, &error);
+    const sp_plan *best;
+    sp_mesh_trials trials;
+    assert_ok(sp_search_meshes(*state, &request, 8, &best, &trials, &error), error);
+    assert_ok(try_plan(*state, alone, sp_mesh_text(*state, &best->mesh), "", settings, &error),
+              error);
+    assert_string_equal(guards_of(*state, searched), guards_of(*state, alone));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -190,6 +221,7 @@ int main(void)
         ARENA_TEST(small_graphs_get_the_plan_of_exhaustive_search),
         ARENA_TEST(random_plans_of_real_models_are_valid),
         ARENA_TEST(the_verifier_finds_each_kind_of_fault),
+        ARENA_TEST(a_search_over_meshes_leaves_only_the_winners_guards),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -87,3 +87,9 @@ def test_a_dynamic_plan_serves_other_sizes_inside_its_guards(start_daemon, model
     assert inside["parameters"] == first["parameters"]
     assert inside["tensors"]["layer_norm"]["local_shape"] == [16, 512, 768]
     assert inside["peak_bytes"] > 1.5 * first["peak_bytes"]
+
+
+def test_a_plan_has_no_guard_that_another_implies(cli, models):
+    batch = cli.json("meta", models / "gpt2-dynamic.pt2")["tensors"]["input_ids"]["shape"][0]
+    guards = cli.json("plan", models / "gpt2-dynamic.pt2", "--devices", "8")["guards"]
+    assert [guard for guard in guards if "%" in guard] == [f"{batch} % 8 == 0"]

@@ -1,5 +1,7 @@
 #include "daemon/planner/shard/search/meshes.h"
 
+#include "daemon/planner/graph/symbols.h"
+
 /* An inner axis that spans more hosts than this only repeats what the outer one offers. */
 enum { INNER_AXIS_HOSTS = 4 };
 
@@ -26,6 +28,9 @@ bool sp_search_meshes(sp_arena *arena, const sp_shard_request *request, int devi
     sp_shard_request trial = *request;
     sp_arena *best_arena = NULL;
     sp_plan *best = NULL;
+    sp_symbols *symbols = request->graph->symbols;
+    const int graph_guards = sp_guard_count(symbols);
+    sp_guard_list best_guards = {0};
     bool cut_short = false;
     *trials = (sp_mesh_trials){0};
     for (int inner = 1; inner == 1 || (inner < devices && inner <= longest_inner); inner++) {
@@ -37,6 +42,7 @@ bool sp_search_meshes(sp_arena *arena, const sp_shard_request *request, int devi
         if (!sp_shard(own, &trial, &made, error) && error->code != SP_INFEASIBLE &&
             error->code != SP_DEADLINE)
             return false;
+        const sp_guard_list guards = sp_guards_take(symbols, graph_guards);
         cut_short |= made ? made->cut_short : error->code == SP_DEADLINE;
         const sp_mesh_trial tried = {trial.mesh, made != NULL, made ? made->step_seconds : 0,
                                      made ? made->peak_bytes : 0};
@@ -45,11 +51,13 @@ bool sp_search_meshes(sp_arena *arena, const sp_shard_request *request, int devi
             sp_arena_destroy(is_best ? best_arena : own);
         if (is_best) {
             best_arena = own;
+            best_guards = guards;
             best = sp_copy(arena, made, 1, sizeof *made);
         }
     }
     if (!best)
         return sp_fail_in(error, "no mesh of %d devices will do", devices);
+    sp_guards_restore(symbols, best_guards);
     best->cut_short = cut_short;
     *plan = best;
     return true;
