@@ -38,9 +38,8 @@ static void a_wide_mlp_on_a_small_batch_is_split_by_columns_then_rows(void **sta
 
 static void tight_memory_shards_the_parameters(void **state)
 {
-    const sp_graph *graph = test_graph(*state, mlp(*state, 1 << 17, 2048, 2048), NULL);
+    const sp_graph *graph = test_graph(*state, mlp(*state, 1 << 17, 2048, 2176), NULL);
     sp_plan_settings settings = test_settings();
-    settings.recompute = SP_NEVER;
     sp_error error;
     const sp_plan *roomy = try_plan(*state, graph, "8", "", settings, &error);
     assert_ok(roomy, error);
