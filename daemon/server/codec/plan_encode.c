@@ -151,23 +151,13 @@ static void encode_redistributions(sp_arena *arena, const sp_plan *plan,
     }
 }
 
-/* The plan's own, and the ranges that the export was traced for. As in PyTorch, a least size of 2
- * is only the tracer's assumption, and admits 0 and 1. */
 static void encode_guards(sp_arena *arena, sp_symbols *symbols, Shardplan__V1__Plan *message)
 {
-    message->guards = SP_NEW(arena, char *, sp_guard_count(symbols) + 2 * sp_symbol_count(symbols));
+    sp_guards_reduce(symbols);
+    message->guards = SP_NEW(arena, char *, sp_guard_count(symbols));
     for (int g = 0; g < sp_guard_count(symbols); g++)
         message->guards[message->n_guards++] =
             (char *)sp_guard_spell(symbols, g, SP_CANONICAL_NAMES);
-    for (int s = 0; s < sp_symbol_count(symbols); s++) {
-        const sp_symbol *symbol = sp_symbol_at(symbols, s);
-        if (symbol->has_hint && symbol->range.low > 2)
-            message->guards[message->n_guards++] =
-                sp_format(arena, "s%d >= %lld", s, (long long)symbol->range.low);
-        if (symbol->has_hint && symbol->range.high < INT64_MAX - 1)
-            message->guards[message->n_guards++] =
-                sp_format(arena, "s%d <= %lld", s, (long long)symbol->range.high);
-    }
 }
 
 static void encode_boundary(sp_arena *arena, const sp_plan *plan, Shardplan__V1__Plan *message)
