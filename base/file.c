@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -138,4 +139,13 @@ bool sp_make_folders(const char *path, unsigned mode, sp_error *error)
             return fail_on(prefix, "make the folder", error);
     }
     return true;
+}
+
+char *sp_program_beside(sp_arena *arena, const char *name)
+{
+    char own[PATH_MAX] = "";
+    if (readlink("/proc/self/exe", own, sizeof own - 1) <= 0)
+        return NULL;
+    char *beside = sp_format(arena, "%s/%s", dirname(own), name);
+    return access(beside, X_OK) == 0 ? beside : NULL;
 }

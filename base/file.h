@@ -17,3 +17,7 @@ bool sp_path_is_within(const char *path, const char *folder);
 
 /* Like mkdir -p. */
 bool sp_make_folders(const char *path, unsigned mode, sp_error *error);
+
+/* The path of the program `name` in the running one's folder, where it is of the same version.
+ * NULL if it is not there. */
+char *sp_program_beside(sp_arena *arena, const char *name);

@@ -91,11 +91,6 @@ const char *sp_printable(sp_arena *arena, const char *text)
     return shown;
 }
 
-static bool starts_with(sp_bytes contents, const char *mark)
-{
-    return contents.length >= strlen(mark) && memcmp(contents.data, mark, strlen(mark)) == 0;
-}
-
 /* What cannot be converted comes back as it is, for the parser to refuse. */
 static sp_bytes from_utf16(sp_arena *arena, sp_bytes contents)
 {
@@ -112,9 +107,9 @@ static sp_bytes from_utf16(sp_arena *arena, sp_bytes contents)
 
 sp_bytes sp_utf8_from_file(sp_arena *arena, sp_bytes contents)
 {
-    if (starts_with(contents, "\xff\xfe") || starts_with(contents, "\xfe\xff"))
+    if (sp_bytes_start_with(contents, "\xff\xfe") || sp_bytes_start_with(contents, "\xfe\xff"))
         return from_utf16(arena, contents);
-    while (starts_with(contents, "\xef\xbb\xbf"))
+    while (sp_bytes_start_with(contents, "\xef\xbb\xbf"))
         contents = (sp_bytes){(const char *)contents.data + 3, contents.length - 3};
     return contents;
 }

@@ -8,7 +8,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <libgen.h>
 #include <limits.h>
 #include <linux/magic.h>
 #include <pwd.h>
@@ -158,11 +157,8 @@ static bool is_outdated(int process)
 /* Beside this program, where it was installed, or on PATH. */
 static const char *find_program(sp_arena *arena)
 {
-    char *own = SP_NEW(arena, char, PATH_MAX);
-    const char *beside = readlink("/proc/self/exe", own, PATH_MAX - 1) > 0
-                             ? sp_format(arena, "%s/shardpland", dirname(own))
-                             : "";
-    if (access(beside, X_OK) == 0)
+    const char *beside = sp_program_beside(arena, "shardpland");
+    if (beside)
         return beside;
     return access(SP_BINDIR "/shardpland", X_OK) == 0 ? SP_BINDIR "/shardpland" : "shardpland";
 }

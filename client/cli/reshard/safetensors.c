@@ -40,22 +40,17 @@ static const char *const DTYPE_NAMES[SP_DTYPE_END] = {
     [SP_FLOAT8_E8M0FNU] = "F8_E8M0",
 };
 
-static bool starts_with(sp_bytes bytes, const char *prefix)
-{
-    return bytes.length >= strlen(prefix) && memcmp(bytes.data, prefix, strlen(prefix)) == 0;
-}
-
 bool sp_safetensors_header_size(sp_bytes start, int64_t file_size, int64_t *header_size,
                                 sp_error *error)
 {
     uint64_t length;
     if (start.length < sizeof length)
         return sp_fail(error, SP_DAMAGED, "it is cut off: it has only %zu bytes", start.length);
-    if (starts_with(start, "version "))
+    if (sp_bytes_start_with(start, "version "))
         return sp_fail(error, SP_INVALID, "it is a Git LFS pointer; run `git lfs pull`");
     memcpy(&length, start.data, sizeof length);
     length = le64toh(length);
-    if (length > SP_MAX_HEADER_BYTES && starts_with(start, "PK\3\4"))
+    if (length > SP_MAX_HEADER_BYTES && sp_bytes_start_with(start, "PK\3\4"))
         return sp_fail(error, SP_INVALID, "it comes from torch.save; convert it to safetensors");
     if (length > SP_MAX_HEADER_BYTES)
         return sp_fail(error, SP_DAMAGED,

@@ -1,9 +1,10 @@
 /* Worker processes that the daemon starts for one job of its own user. */
 #include "daemon/server/transfer/transfers.h"
 
+#include "base/file.h"
+
 #include <errno.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,19 +25,6 @@ typedef struct process {
 } process;
 
 typedef SP_LIST(char *) words;
-
-/* The one beside the daemon is of the same version. */
-static char *find_program(sp_arena *arena)
-{
-    char own[PATH_MAX];
-    size_t length = sizeof own;
-    if (uv_exepath(own, &length) == 0) {
-        char *beside = sp_format(arena, "%.*s/%s", (int)(strrchr(own, '/') - own), own, PROGRAM);
-        if (access(beside, X_OK) == 0)
-            return beside;
-    }
-    return sp_strdup(arena, PROGRAM);
-}
 
 static int compare_words(const void *left, const void *right)
 {
@@ -68,7 +56,8 @@ static char **command_for(sp_arena *arena, const Shardplan__V1__Job *job, const 
                           sp_error *error)
 {
     words command = {0};
-    *SP_PUSH(arena, &command) = find_program(arena);
+    char *beside = sp_program_beside(arena, PROGRAM);
+    *SP_PUSH(arena, &command) = beside ? beside : sp_strdup(arena, PROGRAM);
     *SP_PUSH(arena, &command) = "--once";
     *SP_PUSH(arena, &command) = sp_format(arena, "--server=%s", server);
     *SP_PUSH(arena, &command) = sp_format(arena, "--group=%s", GROUP);
