@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,16 +13,20 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from shardplan import daemon
-from shardplan.chunking_loops import Loop, last_uses
 from shardplan.errors import InputError
 from shardplan.export import Results, export_model
 from shardplan.graph import graph_message
-from shardplan.layout import Position
 from shardplan.options import Options, plan_request
-from shardplan.runtime.call import Call, Rank
-from shardplan.runtime.strategy import LocalOp, bind_strategy
+from shardplan.runtime.call import Rank
+from shardplan.runtime.instructions import Frame, run_all
+from shardplan.runtime.parameters import ParameterFlow
+from shardplan.runtime.program import lower
+from shardplan.runtime.saving import GatheredCopies
+from shardplan.runtime.symbols import data_symbols
 from shardplan.signature import as_arguments
-from shardplan.v1 import analysis_pb2, chunk_pb2
+from shardplan.transport.alone import Alone
+from shardplan.v1 import analysis_pb2
+from shardplan.wrapper import ModelWrapper
 
 _KEPT_PROGRAMS = 32
 
@@ -59,7 +63,7 @@ def chunk(
     return ChunkedModule(model, as_arguments(args), dict(kwargs or {}), request, server)
 
 
-class ChunkedModule(nn.Module):
+class ChunkedModule(ModelWrapper):
     """Shares the model's parameters and buffers, under their names. Arguments of other shapes, and
     a change between train() and eval(), are chunked anew at their first call."""
 
@@ -71,15 +75,10 @@ class ChunkedModule(nn.Module):
         request: analysis_pb2.ChunkRequest,
         server: str | None,
     ) -> None:
-        super().__init__()
-        # Not a submodule, so that names have no prefix.
-        vars(self)["_model"] = model
+        super().__init__(model)
         self._request, self._server = request, server
         self._programs: dict[Any, ChunkedProgram] = {}
         self._latest = self._program_for(args, kwargs)[0]
-        self._parameters, self._buffers = model._parameters, model._buffers
-        self._modules = model._modules
-        self._non_persistent_buffers_set = model._non_persistent_buffers_set
         self.training = model.training
 
     @property
@@ -101,14 +100,6 @@ class ChunkedModule(nn.Module):
             self._model.train(mode)
         self.training = mode
         return self
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_"):
-                raise
-            return getattr(self._model, name)
 
     def _program_for(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -147,61 +138,53 @@ def _describe(leaf: Any) -> Any:
 
 
 class ChunkedProgram:
-    """The daemon's answer for one export, ready to run."""
+    """The daemon's answer for one export, as the program of a mesh of one device."""
 
     def __init__(
         self, response: analysis_pb2.ChunkResponse, exported: ExportedProgram, device: torch.device
     ) -> None:
         self.response = response
-        plan = self._plan = response.program
-        self._types = [plan.types[index] for index in plan.tensors]
-        symbols = {f"s{index}": symbol.value for index, symbol in enumerate(plan.names.symbols)}
-        self._rank = Rank(Position((1,), (0,)), _no_all_reduce, device, symbols)
+        plan = response.program
+        plan.chunking.CopyFrom(response.chunking)
+        self._transport = Alone()
+        planned = {f"s{index}": symbol.value for index, symbol in enumerate(plan.names.symbols)}
+        self._known = {name: planned[name] for name in planned.keys() - data_symbols(plan)}
+        self.rank = Rank(
+            self._transport.position, self._transport.all_reduce, device, planned, seed=None
+        )
+        self._program = lower(plan, self.rank, {})
         self._results = Results(exported)
         self._constants: dict[int, Any] = {}
         self._state: dict[int, Callable[[nn.Module], Any]] = {}
         for tensor, target in enumerate(plan.names.targets):
-            kind = self._types[tensor]
+            kind = plan.types[plan.tensors[tensor]]
             if kind.kind == kind.CONSTANT:
                 self._constants[tensor] = exported.constants[target]
             elif kind.kind in (kind.PARAMETER, kind.BUFFER):
                 self._state[tensor] = operator.attrgetter(target)
-        self._steps = [self._step(step) for step in response.chunking.steps]
-        kept = [o.tensor for o in plan.outputs]
-        kept += [t for write in plan.writes for t in (write.target, write.source.tensor)]
-        self._frees = last_uses([operands + outputs for _, operands, outputs in self._steps], kept)
+
+    def given(self, model: nn.Module, leaves: Sequence[Any]) -> dict[int, Any]:
+        """The tensors that no node makes."""
+        tensors = self._constants | {tensor: get(model) for tensor, get in self._state.items()}
+        return tensors | dict(zip(self.response.program.inputs, leaves, strict=True))
 
     @torch.no_grad()
     def run(self, model: nn.Module, leaves: Sequence[Any]) -> Any:
-        plan = self._plan
-        slots: dict[int, Any] = self._constants | {t: get(model) for t, get in self._state.items()}
-        slots.update(zip(plan.inputs, leaves, strict=True))
-        for (op, operands, outputs), frees in zip(self._steps, self._frees, strict=True):
-            slots.update(zip(outputs, op([slots[slot] for slot in operands]), strict=True))
-            for slot in frees:
-                del slots[slot]
+        plan, given = self.response.program, self.given(model, leaves)
+        flow = ParameterFlow(self._transport, given, None)
+        frame = Frame(
+            slots=dict(given),
+            mover=self._transport,
+            flow=flow,
+            copies=GatheredCopies(flow, ()),
+            run_seeded=lambda step, operands: step.op(operands),
+            seed=None,
+            symbols=dict(self._known),
+            evaluate=lambda number: number,
+        )
+        run_all(self._program.instructions, frame)
         for write in plan.writes:
-            slots[write.target].copy_(slots[write.source.tensor])
+            given[write.target].copy_(frame.slots[write.source.tensor])
         return self._results.unflatten(
-            [slots[output.tensor] for output in plan.outputs if output.tensor >= 0]
+            [frame.slots[output.tensor] for output in plan.outputs if output.tensor >= 0]
         )
-
-    def _step(self, step: chunk_pb2.ChunkStep) -> tuple[LocalOp, list[int], list[int]]:
-        if step.WhichOneof("kind") == "node":
-            node = self._plan.nodes[step.node]
-            return self._bind(step.node), [o.tensor for o in node.operands], list(node.outputs)
-        region = self.response.chunking.regions[step.region]
-        loop = Loop(self.response.chunking, step.region, self._bind, self._types)
-        return loop, [p.tensor for p in region.inputs], [p.tensor for p in region.outputs]
-
-    def _bind(self, index: int, adapt: Callable[[Call], None] | None = None) -> LocalOp:
-        node = self._plan.nodes[index]
-        inputs = [tuple(self._types[operand.tensor].shape) for operand in node.operands]
-        outputs = [tuple(self._types[tensor].shape) for tensor in node.outputs]
-        return bind_strategy(
-            self._plan.strategies[node.strategy], inputs, outputs, self._rank, adapt
-        )
-
-
-def _no_all_reduce(*_: Any) -> NoReturn:
-    raise AssertionError("one device has no collectives")

@@ -34,6 +34,7 @@ from shardplan.signature import (
 from shardplan.state import ModelCopy, Unset, named_state, stored_as, stored_like
 from shardplan.transport import Transport, open_transport
 from shardplan.variants import Variants
+from shardplan.wrapper import ModelWrapper
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -120,29 +121,24 @@ def _cluster_of(mesh: DeviceMesh) -> str:
     return next((profile for profile in ("h200", "a100") if profile in name), "h100")
 
 
-class ParallelModule(nn.Module):
+class ParallelModule(ModelWrapper):
     """A model that runs by a plan. Its parameters and buffers are DTensors under their original
     names, and attributes such as `config` are the model's."""
 
     def __init__(self, caller: Caller, unset: Unset) -> None:
-        super().__init__()
         model = caller.variants.planner.subject.model
-        # The model is no submodule, so that names have no prefix.
-        own = {"_model": model, "_caller": caller, "_unset": unset}
-        shared = (
-            "_parameters",
-            "_buffers",
-            "_modules",
-            "_non_persistent_buffers_set",
-            "_load_state_dict_post_hooks",
-        )
-        vars(self).update(own, **{name: vars(model)[name] for name in shared})
+        super().__init__(model)
         vars(self).update(
-            _transport=caller.variants.transport, _compilation=Compilation(caller, unset)
+            _caller=caller,
+            _unset=unset,
+            _transport=caller.variants.transport,
+            _compilation=Compilation(caller, unset),
+            _load_state_dict_post_hooks=model._load_state_dict_post_hooks,
         )
+        if isinstance(caller, LocalCaller) and not hasattr(model, "module"):
+            vars(self)["module"] = model  # as under DDP
         del vars(self)["training"]
 
-    _model: nn.Module
     _caller: Caller
     _transport: Transport
 
@@ -201,13 +197,6 @@ class ParallelModule(nn.Module):
         for hook in self._load_state_dict_pre_hooks.values():
             hook(*args, **kwargs)
         self._model._load_from_state_dict(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_model", "_compiled_call_impl") or name.startswith("__"):
-            raise AttributeError(name)
-        if name == "module" and isinstance(self._caller, LocalCaller):
-            return getattr(self._model, name, self._model)
-        return getattr(self._model, name)
 
     def __getitem__(self, key: Any) -> Any:
         return self._model[key]  # type: ignore[index]

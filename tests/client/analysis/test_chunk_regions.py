@@ -12,9 +12,10 @@ from random_graphs import RandomModule
 
 from shardplan import ShardplanError, daemon
 from shardplan.chunking import ChunkedProgram
-from shardplan.chunking_loops import Loop
 from shardplan.graph import graph_message
-from shardplan.v1 import analysis_pb2, chunk_pb2
+from shardplan.runtime.loops import Loop
+from shardplan.runtime.strategy import bind_node
+from shardplan.v1 import analysis_pb2
 
 SEEDS = range(int(os.environ.get("SHARDPLAN_RANDOM_GRAPHS", "12")))
 
@@ -27,10 +28,10 @@ def chunked(exported, graph, budget):
 
 def every_tensor(program, model):
     plan = program.response.program
-    values = {tensor: get(model) for tensor, get in program._state.items()}
-    values |= program._constants | {plan.inputs[0]: model.example}
-    for op, operands, outputs in program._steps:
-        values.update(zip(outputs, op([values[tensor] for tensor in operands]), strict=True))
+    values = program.given(model, [model.example])
+    for index, node in enumerate(plan.nodes):
+        results = bind_node(plan, index, program.rank)([values[o.tensor] for o in node.operands])
+        values.update(zip(node.outputs, results, strict=True))
     return values
 
 
@@ -43,7 +44,7 @@ def check_traced_regions(model, exported, graph):
         for region in daemon.call("Analysis/Trace", request, analysis_pb2.TraceResponse).regions:
             for size in {1, region.extent // 2 + 1}:
                 region.chunk_size = size
-                loop = Loop(chunk_pb2.Chunking(regions=[region]), 0, whole._bind, whole._types)
+                loop = Loop(whole.response.program, region, whole.rank)
                 results = loop([values[port.tensor] for port in region.inputs])
                 expected = [values[port.tensor] for port in region.outputs]
                 torch.testing.assert_close(results, expected, msg=f"up to {last}: {{}}".format)

@@ -36,7 +36,7 @@ class Rank:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     symbols: Mapping[str, int] = field(default_factory=dict)
     # For the op about to run, if it draws random numbers. The same on every rank.
-    # None while only shapes are traced.
+    # None leaves the generator as it is: on one device, and while only shapes are traced.
     seed: int | None = 0
 
 
@@ -77,13 +77,6 @@ class Call:
             self.output_shapes[output], self.rank.position
         )
 
-    def factor_size(self, factor: plan_pb2.SplitFactor) -> int:
-        size = factor.size
-        return int(evaluate(size.expression, self.rank.symbols)) if size.expression else size.value
-
-    def factor_part(self, factor: plan_pb2.SplitFactor) -> range:
-        return self.rank.position.cut(self.factor_size(factor), factor.axes)
-
     def first_operand(self, arguments: Arguments) -> torch.Tensor:
         """Operand 0, which schemas call by several names."""
         name = next(name for name, value in self.arguments.items() if value == OperandIndex(0))
@@ -110,10 +103,6 @@ class Call:
             case "expression":
                 return evaluate(item.expression, self.rank.symbols)
         raise ShardplanError(f"{self.strategy.op}: cannot run with an argument of kind {kind}")
-
-
-def factor_axes(rewrite: plan_pb2.Rewrite) -> tuple[int, ...]:
-    return tuple(sorted(axis for factor in rewrite.factors for axis in factor.axes))
 
 
 def find_op(name: str) -> Any:

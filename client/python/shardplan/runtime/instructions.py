@@ -46,11 +46,15 @@ class Frame:
 
 
 @dataclass(kw_only=True)
-class Instruction(abc.ABC):
+class SlotUse:
     inputs: Sequence[int] = ()
     outputs: Sequence[int] = ()
     # Slots that nothing later reads.
     frees: Sequence[int] = ()
+
+
+@dataclass(kw_only=True)
+class Instruction(SlotUse, abc.ABC):
     # It runs a second time, if it is in a recomputed block.
     repeats: bool = False
 
@@ -66,7 +70,7 @@ def run_all(instructions: Sequence[Instruction], frame: Frame) -> None:
             del slots[slot]
 
 
-def assign_frees(instructions: Sequence[Instruction], kept: set[int]) -> None:
+def assign_frees(instructions: Sequence[SlotUse], kept: set[int]) -> None:
     live = set(kept)
     for instruction in reversed(instructions):
         touched = {*instruction.inputs, *instruction.outputs}

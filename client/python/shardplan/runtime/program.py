@@ -5,17 +5,16 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from shardplan.capture.part import Part
-from shardplan.chunking_loops import Loop, RunLoop
 from shardplan.layout import Layout, Shape
 from shardplan.runtime.buckets import Buckets
-from shardplan.runtime.call import Call, Rank
+from shardplan.runtime.call import Rank
 from shardplan.runtime.instructions import (
     Compute,
     Convert,
@@ -25,11 +24,12 @@ from shardplan.runtime.instructions import (
     RecomputedBlock,
     assign_frees,
 )
+from shardplan.runtime.loops import Loop, RunLoop
 from shardplan.runtime.opaque import run_part
 from shardplan.runtime.parameters import Bucket, ParameterEdge
 from shardplan.runtime.rewrites import may_draw_unannounced
 from shardplan.runtime.route import Route
-from shardplan.runtime.strategy import LocalOp, bind_strategy
+from shardplan.runtime.strategy import LocalOp, bind_node
 from shardplan.runtime.symbols import argument_symbols, data_symbols, tensor_shape
 from shardplan.sizes import symbols_in
 from shardplan.summary import OPAQUE_OP
@@ -157,17 +157,8 @@ class _Lowering:
             yield RunLoop(
                 inputs=[operand_slot(plan, port) for port in region.inputs],
                 outputs=[port.tensor for port in region.outputs],
-                loop=Loop(plan.chunking, step.region, self._bind, self._types),
+                loop=Loop(plan, region, self._rank),
             )
-
-    def _bind(
-        self, index: int, adapt: Callable[[Call], None] | None = None, rank: Rank | None = None
-    ) -> LocalOp:
-        node, rank = self._plan.nodes[index], rank or self._rank
-        inputs = [tensor_shape(self._types[o.tensor], rank.symbols) for o in node.operands]
-        outputs = [tensor_shape(self._types[tensor], rank.symbols) for tensor in node.outputs]
-        strategy = self._plan.strategies[node.strategy]
-        return bind_strategy(strategy, inputs, outputs, rank, adapt)
 
     def _has_data_size(self, tensors: Sequence[int]) -> bool:
         sizes = (size for t in tensors if self._from_data for size in self._types[t].symbolic_shape)
@@ -202,7 +193,7 @@ class _Lowering:
 
         def at_these_sizes(symbols: Mapping[str, int]) -> Compute:
             rank = self._rank_with(symbols)
-            return compute(self._bind(index, rank=rank), rank)
+            return compute(bind_node(plan, index, rank), rank)
 
         tensors = [*(operand.tensor for operand in node.operands), *node.outputs]
         if self._from_data and (
@@ -219,7 +210,7 @@ class _Lowering:
             )
         key = (node.strategy, *(plan.tensors[tensor] for tensor in tensors))
         if key not in self._ops:
-            self._ops[key] = self._bind(index)
+            self._ops[key] = bind_node(plan, index, self._rank)
         return compute(self._ops[key], self._rank)
 
     def _provide(self, tensor: int, redistribution: int) -> Iterator[Instruction]:

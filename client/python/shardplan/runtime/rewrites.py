@@ -1,74 +1,79 @@
-"""The rewrites that need no traffic. plan.proto defines each."""
+"""The rewrites that need no traffic, for shards and chunks alike. plan.proto defines each."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from shardplan.randomness import derive_seed, seeded, torch_generators
-from shardplan.runtime.call import Arguments, Call, factor_axes, find_op
+from shardplan.runtime.call import Arguments, Call, find_op
+from shardplan.runtime.splits import Rewrite
 from shardplan.v1 import plan_pb2
 
 
-def local_shape(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+def _result_shape(call: Call, rewrite: Rewrite) -> list[int]:
+    shape = list(call.local_output_shape(0))
+    for chunk in rewrite.chunks:
+        shape[chunk.dim] = chunk.scale(shape[chunk.dim])
+    return shape
+
+
+def local_shape(call: Call, rewrite: Rewrite) -> None:
     count = len(call.arguments[rewrite.argument])
-    call.arguments[rewrite.argument] = list(call.local_output_shape(0)[rewrite.amount :][:count])
+    call.arguments[rewrite.argument] = _result_shape(call, rewrite)[rewrite.amount :][:count]
 
 
-def scale_argument(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    factor = rewrite.factors[0]
-    extent, size = len(call.factor_part(factor)), call.factor_size(factor)
+def scale_argument(call: Call, rewrite: Rewrite) -> None:
     value = call.arguments[rewrite.argument]
-    call.arguments[rewrite.argument] = (
-        [entry * extent // size for entry in value]
-        if isinstance(value, list)
-        else value * extent // size
-    )
+    for split in rewrite.splits:
+        value = list(map(split.scale, value)) if isinstance(value, list) else split.scale(value)
+    call.arguments[rewrite.argument] = value
 
 
-def offset_argument(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    call.arguments[rewrite.argument] += rewrite.amount * call.factor_part(rewrite.factors[0]).start
+def offset_argument(call: Call, rewrite: Rewrite) -> None:
+    call.arguments[rewrite.argument] += rewrite.amount * rewrite.offset
 
 
-def reshape(call: Call, _: plan_pb2.Rewrite) -> None:
-    shape = call.local_output_shape(0)
+def reshape(call: Call, rewrite: Rewrite) -> None:
+    shape = _result_shape(call, rewrite)
     call.kernel = lambda arguments: call.first_operand(arguments).reshape(shape)
 
 
-def slice_result(call: Call, _: plan_pb2.Rewrite) -> None:
+def slice_result(call: Call, _: Rewrite) -> None:
     layout, position = call.output_layout(0), call.rank.position
     _after(call, lambda whole: layout.shard(whole, position).clone())
 
 
-def add_once(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    position, axes, name = call.rank.position, factor_axes(rewrite), rewrite.argument
+def add_once(call: Call, rewrite: Rewrite) -> None:
+    """Ranks share the term, so that each gets a gradient. Of a rank's chunks, the first has it."""
+    position, axes, name = call.rank.position, rewrite.axes, rewrite.argument
     sharers = position.group_size(axes)
-    is_first = all(position.coordinates[axis] == 0 for axis in axes)
+    is_first_rank = all(position.coordinates[axis] == 0 for axis in axes)
+    is_first_chunk = all(chunk.part.start == 0 for chunk in rewrite.chunks)
 
     def share(arguments: Arguments) -> None:
-        term = arguments[name]
-        if term is not None:
+        if (term := arguments[name]) is None:
+            return
+        if not is_first_chunk:
+            arguments[name] = term.new_zeros(()).expand_as(term)
+        elif axes:
             divisible = term.is_floating_point() or term.is_complex()
-            arguments[name] = term / sharers if divisible else term * is_first
+            arguments[name] = term / sharers if divisible else term * is_first_rank
 
     _before(call, share)
 
 
-def mean(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    points = math.prod(len(call.factor_part(factor)) for factor in rewrite.factors)
-    total = math.prod(map(call.factor_size, rewrite.factors))
-    if points == total:
-        return
-    if points == 0:
+def mean(call: Call, rewrite: Rewrite) -> None:
+    share = rewrite.share
+    if share == 0:
         # The mean of nothing is NaN. The zero stays in the autograd graph, like the other ranks'.
         _after(call, lambda local: local.masked_fill(local.isnan(), 0))
-    else:
-        _after(call, lambda local: local * (points / total))
+    elif share != 1:
+        _after(call, lambda local: local * share if local.requires_grad else local.mul_(share))
 
 
-def masked_lookup(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    size, part = call.factor_size(rewrite.factors[0]), call.factor_part(rewrite.factors[0])
+def masked_lookup(call: Call, rewrite: Rewrite) -> None:
+    part, size = rewrite.splits[0].part, rewrite.splits[0].size
     padding = call.arguments.get("padding_idx")
     if padding is not None:
         call.arguments["padding_idx"] = padding - part.start if padding in part else -1
@@ -91,8 +96,8 @@ def masked_lookup(call: Call, rewrite: plan_pb2.Rewrite) -> None:
     call.kernel = lookup
 
 
-def group_ends(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    part, name = call.factor_part(rewrite.factors[0]), rewrite.argument
+def group_ends(call: Call, rewrite: Rewrite) -> None:
+    part, name = rewrite.splits[0].part, rewrite.argument
 
     def shift(arguments: Arguments) -> None:
         arguments[name] = (arguments[name] - part.start).clamp(0, len(part))
@@ -100,22 +105,28 @@ def group_ends(call: Call, rewrite: plan_pb2.Rewrite) -> None:
     _before(call, shift)
 
 
-def causal_offset(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+def causal_offset(call: Call, rewrite: Rewrite) -> None:
     if not call.arguments.get("is_causal"):
         return
-    offset = call.factor_part(rewrite.factors[0]).start
+    offset, in_loop = rewrite.offset, bool(rewrite.chunks)
     call.arguments["is_causal"] = False
 
     def add_mask(arguments: Arguments) -> None:
-        query, key = arguments["query"], arguments["key"]
-        visible = query.new_ones((query.shape[-2], key.shape[-2]), dtype=torch.bool)
-        arguments["attn_mask"] = visible.tril(offset)
+        query, seen = arguments["query"], arguments["key"].shape[-2]
+        # Keys after the last query are hidden from all. Leaving them out would cost backward a
+        # copy, and a loop has no backward.
+        if in_loop:
+            seen = min(offset + query.shape[-2], seen)
+            for name in ("key", "value"):
+                arguments[name] = arguments[name].narrow(-2, 0, seen)
+        visible = query.new_ones((query.shape[-2], seen), dtype=torch.bool)
+        arguments["attn_mask"] = visible.tril_(offset)
 
     _before(call, add_mask)
 
 
-def random(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    seed_by_offsets(call, [call.factor_part(factor).start for factor in rewrite.factors])
+def random(call: Call, rewrite: Rewrite) -> None:
+    seed_by_offsets(call, [split.part.start for split in rewrite.splits])
 
 
 def may_draw_unannounced(strategy: plan_pb2.Strategy) -> bool:

@@ -9,13 +9,15 @@ from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Shape
 from shardplan.runtime import rewrites, synchronised
 from shardplan.runtime.call import Call, OperandIndex, Rank
-from shardplan.v1 import plan_pb2
+from shardplan.runtime.splits import Chunk, Rewrite, rewrites_of
+from shardplan.runtime.symbols import tensor_shape
+from shardplan.v1 import chunk_pb2, plan_pb2
 
 LocalOp = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 # In the order in which they apply: arguments change first, then the kernel is replaced, then
 # it is wrapped.
-_REWRITES = {
+_REWRITES: dict[int, Callable[[Call, Rewrite], None]] = {
     plan_pb2.Rewrite.LOCAL_SHAPE: rewrites.local_shape,
     plan_pb2.Rewrite.SCALE_ARGUMENT: rewrites.scale_argument,
     plan_pb2.Rewrite.OFFSET_ARGUMENT: rewrites.offset_argument,
@@ -35,27 +37,42 @@ _REWRITES = {
 }
 
 
+def bind_node(
+    plan: plan_pb2.Plan,
+    index: int,
+    rank: Rank,
+    in_loops: Sequence[chunk_pb2.ChunkRewrite] = (),
+    chunks: Sequence[Chunk] = (),
+) -> LocalOp:
+    def shape(tensor: int) -> Shape:
+        return tensor_shape(plan.types[plan.tensors[tensor]], rank.symbols)
+
+    node = plan.nodes[index]
+    inputs, outputs = [shape(o.tensor) for o in node.operands], list(map(shape, node.outputs))
+    return bind_strategy(plan.strategies[node.strategy], inputs, outputs, rank, in_loops, chunks)
+
+
 def bind_strategy(
     strategy: plan_pb2.Strategy,
     input_shapes: Sequence[Shape],
     output_shapes: Sequence[Shape],
     rank: Rank,
-    adapt: Callable[[Call], None] | None = None,
+    in_loops: Sequence[chunk_pb2.ChunkRewrite] = (),
+    chunks: Sequence[Chunk] = (),
 ) -> LocalOp:
     """The differentiable function from a rank's operands to its outputs. The shapes are those of
-    the whole tensors. `adapt` changes the call further, after the rewrites."""
-    if any(rewrite.kind not in _REWRITES for rewrite in strategy.rewrites):
+    the whole tensors. Within loops, it is for the turn that `chunks` gives of each."""
+    needed = rewrites_of(strategy, rank, in_loops, chunks)
+    if any(rewrite.kind not in _REWRITES for rewrite in needed):
         raise ShardplanError(f"{strategy.op}: the plan needs a newer shardplan package")
     call = Call(strategy, rank, input_shapes, output_shapes)
     for kind, apply in _REWRITES.items():
-        for rewrite in strategy.rewrites:
+        for rewrite in needed:
             if rewrite.kind == kind:
                 apply(call, rewrite)
     if rewrites.may_draw_unannounced(strategy):
         axes = sorted({axis for text in strategy.outputs for axis in Layout.parse(text).split_axes})
         rewrites.seed_by_offsets(call, [rank.position.coordinates[axis] for axis in axes])
-    if adapt is not None:
-        adapt(call)
     return _with_operands(call)
 
 

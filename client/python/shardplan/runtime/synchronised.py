@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
+from torch.utils import _pytree as pytree
 
-from shardplan.runtime.call import Arguments, Call, factor_axes
+from shardplan.layout import Layout
+from shardplan.runtime.call import Arguments, Call, Rank
+from shardplan.runtime.splits import Rewrite
 from shardplan.v1 import plan_pb2
 
 # (tensor, "sum" | "max" | "min") -> its reduction over the ranks that share the op's work.
 Reduce = Callable[[torch.Tensor, str], torch.Tensor]
 
-_MEAN, _SUM = 1, 2  # torch's codes for a loss's reduction
+_NONE, _MEAN, _SUM = 0, 1, 2  # torch's codes for a loss's reduction
 
 
 def _reducer(call: Call, axes: tuple[int, ...]) -> Reduce:
@@ -98,8 +101,8 @@ def _batch_statistics(x: torch.Tensor, count: int, reduce: Reduce) -> tuple[torc
     return mean, (squares - mean * mean).clamp(min=0)
 
 
-def batch_norm(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    reduce = _reducer(call, factor_axes(rewrite))
+def batch_norm(call: Call, rewrite: Rewrite) -> None:
+    reduce = _reducer(call, rewrite.axes)
     count = math.prod(size for dim, size in enumerate(call.input_shapes[0]) if dim != 1)
     output_count = len(call.output_shapes)
     # The functional forms return the new running statistics last, and write nothing.
@@ -169,8 +172,8 @@ class _Softmax(torch.autograd.Function):
         return x_grad, None, None, None
 
 
-def softmax(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    reduce = _reducer(call, factor_axes(rewrite))
+def softmax(call: Call, rewrite: Rewrite) -> None:
+    reduce = _reducer(call, rewrite.axes)
     dim, shape = rewrite.amount % len(call.input_shapes[0]), call.local_output_shape(0)
 
     def kernel(arguments: Arguments) -> Any:
@@ -221,8 +224,8 @@ def _flat_positions(call: Call, dims: list[int]) -> torch.Tensor:
     return flat
 
 
-def extreme(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    reduce = _reducer(call, factor_axes(rewrite))
+def extreme(call: Call, rewrite: Rewrite) -> None:
+    reduce = _reducer(call, rewrite.axes)
     kind, wanted = rewrite.variant.split(":")
     dims = [dim for dim in range(len(call.input_shapes[0])) if rewrite.amount >> dim & 1]
     shape = call.local_output_shape(0)
@@ -252,8 +255,8 @@ def _root(x: torch.Tensor, order: float) -> torch.Tensor:
     return (x.masked_fill(x == 0, 1) ** (1 / order)).masked_fill(x == 0, 0)
 
 
-def moments(call: Call, rewrite: plan_pb2.Rewrite) -> None:
-    reduce = _reducer(call, factor_axes(rewrite))
+def moments(call: Call, rewrite: Rewrite) -> None:
+    reduce = _reducer(call, rewrite.axes)
     dims = [dim for dim in range(len(call.input_shapes[0])) if rewrite.amount >> dim & 1]
     count = math.prod(call.input_shapes[0][dim] for dim in dims)
     shape, setting = call.local_output_shape(0), call.arguments[rewrite.argument]
@@ -283,7 +286,37 @@ def moments(call: Call, rewrite: plan_pb2.Rewrite) -> None:
 # Classification losses
 
 
-def class_loss(call: Call, rewrite: plan_pb2.Rewrite) -> None:
+def class_loss(call: Call, rewrite: Rewrite) -> None:
+    """In a loop, the result is the sum of the rows' losses and that of their weights, since only
+    all chunks together know the weight of the rows that count."""
+    if rewrite.chunks:
+        call.arguments["reduction"] = _NONE
+    if rewrite.axes:
+        _loss_of_shard(call, rewrite)
+    if not rewrite.chunks:
+        return
+    by_row = call.kernel
+
+    def fraction(arguments: Arguments) -> torch.Tensor:
+        target, weights = arguments["target"], arguments["weight"]
+        counted = target[target != arguments["ignore_index"]]
+        (losses,) = pytree.tree_leaves(by_row(arguments))
+        dtype = _accumulator(losses.dtype)
+        counts = torch.ones_like(counted) if weights is None else weights[counted.long()]
+        return torch.stack([losses.sum(dtype=dtype), counts.sum(dtype=dtype)])
+
+    call.kernel = fraction
+
+
+def mean_of_chunks(strategy: plan_pb2.Strategy, rank: Rank, sums: torch.Tensor) -> torch.Tensor:
+    """Ends `class_loss` after its loops: the mean, or this rank's term of it."""
+    loss, weight = sums[0], sums[1]
+    if axes := Layout.parse(strategy.inputs[1]).split_axes:
+        weight = rank.all_reduce(weight, axes, "sum")
+    return loss / weight
+
+
+def _loss_of_shard(call: Call, rewrite: Rewrite) -> None:
     layout, shape = call.input_layout(0), call.input_shapes[0]
     class_dim = min(1, len(shape) - 1)
     class_axes = layout.axes_of(class_dim)
