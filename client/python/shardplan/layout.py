@@ -20,12 +20,15 @@ Shape = tuple[int, ...]
 # Ascending positions along one dimension; a range whenever they are consecutive.
 Indices = range | np.ndarray
 
-_LAYOUT = re.compile(r"((?:R|S(?:\d+(?:\{[^}]*\})?)+)*)((?:\+P(?:SUM|MEAN|MAX|MIN)?\d+)*)")
-_DIMENSION = re.compile(r"R|S(?:\d+(?:\{[^}]*\})?)+")
-_SPLIT = re.compile(r"(\d+)(?:\{([^}]*)\})?")
-_FACTOR = re.compile(r"(?:([1-9]\d*)\*)?_(?:\*([1-9]\d*))?")
-_SECTIONS = re.compile(r"\d+(?:\+\d+)+")
-_PARTIAL = re.compile(r"\+P([A-Z]*)(\d+)")
+# Spaces may stand between these, but not within one.
+_TOKEN = re.compile(r"\{[^}]*\}|SUM|MEAN|AVG|MAX|MIN|\S", re.ASCII)
+_LAYOUT = re.compile(r"((?:R|S(?:[0-9](?:\{[^}]*\})?)+)*)((?:\+P[a-z]*[0-9]+)*)")
+_DIMENSION = re.compile(r"R|S(?:\d(?:\{[^}]*\})?)+")
+_SPLIT = re.compile(r"(\d+)(\{[^}]*\})?")
+_FACTOR = re.compile(r"\{\s*(?:0*([1-9]\d*)\s*\*\s*)?_\s*(?:\*\s*0*([1-9]\d*)\s*)?\}", re.ASCII)
+_SECTIONS = re.compile(r"\{\s*\d+\s*(?:\+\s*\d+\s*)*\}", re.ASCII)
+_PARTIAL = re.compile(r"\+P([a-z]*)(\d+)")
+_REDUCTIONS = {"SUM": "sum", "MEAN": "mean", "AVG": "mean", "MAX": "max", "MIN": "min"}
 
 
 @dataclass(frozen=True)
@@ -99,15 +102,13 @@ class Layout:
     @functools.lru_cache(maxsize=4096)
     def parse(text: str) -> Layout:
         """Reads "S0R", "RS10+P2", "S0{3*_}R" or "S0{8+4+4}R"."""
-        match = _LAYOUT.fullmatch("".join(text.upper().split()))
+        tokens = _TOKEN.findall(text.upper())
+        match = _LAYOUT.fullmatch("".join(_REDUCTIONS.get(token, token) for token in tokens))
         if match is None:
             raise InputError(f"{text!r} is not a layout; write it like S0R, RS01 or RR+P1")
-        dims = tuple(
-            tuple(_parse_split(axes, factor, text) for axes, factor in _SPLIT.findall(dimension))
-            for dimension in _DIMENSION.findall(match[1])
-        )
+        dims = tuple(_parse_dimension(part, text) for part in _DIMENSION.findall(match[1]))
         partials = sorted(
-            (int(axis), reduction.lower() or "sum")
+            (int(axis), reduction or "sum")
             for reduction, axes in _PARTIAL.findall(match[2])
             for axis in axes
         )
@@ -115,6 +116,10 @@ class Layout:
         axes = layout.split_axes + layout.partial_axes
         if len(set(axes)) != len(axes):
             raise InputError(f"the layout {text!r} uses a mesh axis twice")
+        if len({reduction for _, reduction in partials}) > 1:
+            raise InputError(f"the layout {text!r} has pending reductions of several kinds")
+        if sum(bool(split.sections) for splits in dims for split in splits) > 1:
+            raise InputError(f"the layout {text!r} has several lists of sections")
         return layout
 
     @staticmethod
@@ -191,11 +196,26 @@ class Layout:
         return Layout(dims, tuple(sorted(partials)))
 
 
+def _parse_dimension(part: str, text: str) -> tuple[Split, ...]:
+    """Axes that cut one factor make one split, in which they cut in turn. Sections are cut by all
+    axes of their dimension."""
+    splits = [_parse_split(digits, factor, text) for digits, factor in _SPLIT.findall(part)]
+    merged = []
+    for (outer, inner), run in itertools.groupby(splits, lambda split: (split.outer, split.inner)):
+        alike = list(run)
+        lists = [split.sections for split in alike if split.sections]
+        if len(lists) > 1 or (lists and len(alike) < len(splits)):
+            raise InputError(f"the layout {text!r} has sections beside other braces")
+        axes = tuple(axis for split in alike for axis in split.axes)
+        merged.append(Split(axes, outer, inner, *lists))
+    return tuple(merged)
+
+
 def _parse_split(digits: str, factor: str, text: str) -> Split:
     axes = tuple(map(int, digits))
     if _SECTIONS.fullmatch(factor):
-        return Split(axes, sections=tuple(map(int, factor.split("+"))))
-    match = _FACTOR.fullmatch(factor or "_")
+        return Split(axes, sections=tuple(map(int, factor[1:-1].split("+"))))
+    match = _FACTOR.fullmatch(factor or "{_}")
     if match is None:
         raise InputError(f"the layout {text!r} has a bad factor; write it like {{3*_}} or {{8+4}}")
     return Split(axes, int(match[1] or 1), int(match[2] or 1))

@@ -1,106 +1,98 @@
 #include "tests/planner/layout/reference.h"
 
 #include "base/checked.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "daemon/planner/layout/indices.h"
 
-/* Each rank's runs in dimension 0: "0:3 | 3:5". */
-static const char *runs_text(sp_arena *arena, const char *shape_text, const char *mesh_text,
-                             const char *layout_text)
+typedef struct shared_case {
+    const char *field[5];
+} shared_case;
+typedef SP_LIST(shared_case) shared_cases;
+
+/* The lines of a file that the Python client's tests read too. */
+static shared_cases read_cases(sp_arena *arena, const char *path)
 {
-    const sp_extents shape = shape_of(shape_text);
-    const sp_mesh mesh = mesh_of(mesh_text);
-    const sp_layout layout = layout_of(layout_text, &shape, &mesh);
+    sp_bytes contents;
+    sp_error error;
+    assert_ok(sp_file_read(arena, path, 1 << 20, &contents, &error), error);
+    shared_cases cases = {0};
+    for (char *rest = sp_strdup(arena, contents.data), *line; (line = strsep(&rest, "\n"));) {
+        if (!*line || *line == '#')
+            continue;
+        shared_case *added = SP_PUSH(arena, &cases);
+        for (int index = 0; index < SP_COUNT_OF(added->field); index++)
+            added->field[index] = line ? strsep(&line, "|") : "";
+    }
+    assert_true(cases.count > 0);
+    return cases;
+}
+
+/* Each rank's runs in dimension 0: "0:3 6:9, 3:6". */
+static const char *runs_text(sp_arena *arena, const sp_distribution *tensor)
+{
     sp_text text = {arena};
-    for (int rank = 0; rank < sp_mesh_devices(&mesh); rank++) {
-        const sp_indices indices =
-            sp_indices_of(&(sp_distribution){&shape, &mesh, &layout}, rank, 0);
-        sp_text_puts(&text, rank ? " |" : "");
+    for (int rank = 0; tensor->shape->rank && rank < sp_mesh_devices(tensor->mesh); rank++) {
+        const sp_indices indices = sp_indices_of(tensor, rank, 0);
+        sp_text_puts(&text, rank ? "," : "");
         for (int64_t at = 0; at < indices.count;) {
             const sp_span run = sp_indices_run(&indices, at);
-            sp_text_printf(&text, " %d:%d", (int)run.begin, (int)(run.begin + run.length));
+            sp_text_printf(&text, "%s%d:%d", rank || at ? " " : "", (int)run.begin,
+                           (int)(run.begin + run.length));
             at += run.length;
         }
     }
-    return sp_text_string(&text) + 1;
+    return sp_text_string(&text);
 }
 
-static void uneven_splits_chunk_one_axis_after_the_other(void **state)
+static void shared_layouts_have_their_spelling_and_their_elements(void **state)
 {
-    assert_string_equal(runs_text(*state, "10", "2x2", "S01"), "0:3 | 3:5 | 5:8 | 8:10");
-    assert_string_equal(runs_text(*state, "10", "4", "S0"), "0:3 | 3:6 | 6:9 | 9:10");
-    assert_string_equal(runs_text(*state, "5x3", "4", "S0R"), "0:2 | 2:4 | 4:5 |");
-}
-
-static void fused_splits_cut_each_section(void **state)
-{
-    assert_string_equal(runs_text(*state, "16", "2", "S0{8+4+4}"),
-                        "0:4 8:10 12:14 | 4:8 10:12 14:16");
-    assert_contains(runs_text(*state, "16", "4", "S0{8+4+4}"), "0:2 8:9 12:13 |");
-    assert_string_equal(runs_text(*state, "12x4", "2", "S0{2*_}R"), "0:3 6:9 | 3:6 9:12");
-}
-
-static void equal_layouts_have_one_spelling(void **state)
-{
-    static const char *const CASES[][4] = {
-        {"8x8", "2x4", " s0 r + p1 ", "S0R+P1"},
-        {"8", "2x4", "R+Psum0+P1", "R+P01"},
-        {"8", "2x4", "R+PAVG1", "R+Pmean1"},
-        {"8x8", "1x4", "S0S1", "RS1"},
-        {"8x8", "1x4", "S1R+P0", "S1R"},
-        {"64", "2", "S0{_*8}", "S0"},
-        {"24", "2", "S0{_*8}", "S0{_*8}"},
-        {"12", "2", "S0{4+4+4}", "S0{3*_}"},
-        {"12", "2", "S0{12+0}", "S0"},
-        {"12", "1", "S0{8+4}", "R"},
-        {"64", "2x2", "S0{_*32}1{2*_}", "S01"},
-        {"64", "2x2", "S1{_*8}0{8*_*2}", "S1{_*8}0{8*_}"},
-        {"0x4", "2", "S0{3*_}R", "S0R"},
-        {"", "2x2", "+Pmax1", "+Pmax1"},
-        {"", "2", "", ""},
-    };
-    for (int index = 0; index < SP_COUNT_OF(CASES); index++) {
-        const sp_extents shape = shape_of(CASES[index][0]);
-        const sp_mesh mesh = mesh_of(CASES[index][1]);
-        const sp_layout layout = layout_of(CASES[index][2], &shape, &mesh);
-        assert_string_equal(sp_layout_text(*state, &layout, shape.rank), CASES[index][3]);
+    const shared_cases cases = read_cases(*state, SP_TEST_LAYOUTS "/read.txt");
+    for (int index = 0; index < cases.count; index++) {
+        const char *const *field = cases.items[index].field;
+        const sp_extents shape = shape_of(field[0]);
+        const sp_mesh mesh = mesh_of(field[1]);
+        const sp_layout layout = layout_of(field[2], &shape, &mesh);
+        assert_string_equal(sp_layout_text(*state, &layout, shape.rank), field[3]);
+        assert_string_equal(runs_text(*state, &(sp_distribution){&shape, &mesh, &layout}),
+                            field[4]);
     }
 }
 
-static void bad_layouts_are_refused_with_the_cause(void **state)
+static void assert_refused(const char *text, const char *cause)
+{
+    const sp_extents shape = shape_of("12x8");
+    const sp_mesh mesh = mesh_of("2x2");
+    sp_layout layout;
+    sp_error error;
+    assert_false(sp_layout_parse(text, &shape, &mesh, &layout, &error));
+    assert_contains(error.message, cause);
+}
+
+static void shared_malformed_texts_are_refused_with_the_cause(void **state)
+{
+    const shared_cases cases = read_cases(*state, SP_TEST_LAYOUTS "/refused.txt");
+    for (int index = 0; index < cases.count; index++)
+        assert_refused(cases.items[index].field[0], cases.items[index].field[1]);
+}
+
+static void layouts_beyond_the_shape_or_a_limit_are_refused(void **state)
 {
     (void)state;
     static const char *const CASES[][2] = {
         {"S0", "it has 1 dimension and the tensor has 2"},
         {"S2R", "the mesh has no axis 2"},
-        {"S0S0", "mesh axis 0 is used twice"},
-        {"S0R+P0", "mesh axis 0 is used twice"},
-        {"SR", "expected a mesh axis"},
-        {"XR", "expected R or S, not 'X'"},
-        {"RR+Q0", "expected P after '+'"},
-        {"RR+P0R", "expected '+' or the end"},
-        {"RR+P0+Pmax1", "of one kind"},
         {"S0{5*_}R", "do not divide dimension 0"},
-        {"S0{0*_}R", "do not divide dimension 0"},
         {"S0{4294967296*_*4294967296}R", "do not divide dimension 0"},
         {"S0{99999999999999999999*_}R", "too large"},
         {"S0{2*_}1R", "or separate ones, major first"},
         {"S0{8+8}R", "add up to 16"},
-        {"S0{8+4}S1{4+4}", "only one list of sections"},
         {"S0{1+1+1+1+1+1+1+1+4}R", "limit of 8 sections"},
-        {"S0{8+4}1{2*_}R", "both sections and factors"},
-        {"S0{3*_R", "expected '}'"},
         {"RRRRRRRRRRRRRR", "limit of 12 dimensions"},
         {"R\x1b", "layout 'R...': expected R or S, not the byte 0x1b"},
     };
-    const sp_extents shape = shape_of("12x8");
-    const sp_mesh mesh = mesh_of("2x2");
-    for (int index = 0; index < SP_COUNT_OF(CASES); index++) {
-        sp_layout layout;
-        sp_error error;
-        assert_false(sp_layout_parse(CASES[index][0], &shape, &mesh, &layout, &error));
-        assert_contains(error.message, CASES[index][1]);
-    }
+    for (int index = 0; index < SP_COUNT_OF(CASES); index++)
+        assert_refused(CASES[index][0], CASES[index][1]);
 }
 
 static void bad_meshes_are_refused(void **state)
@@ -160,10 +152,9 @@ static void random_layouts_keep_their_meaning_in_every_form(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        ARENA_TEST(uneven_splits_chunk_one_axis_after_the_other),
-        ARENA_TEST(fused_splits_cut_each_section),
-        ARENA_TEST(equal_layouts_have_one_spelling),
-        ARENA_TEST(bad_layouts_are_refused_with_the_cause),
+        ARENA_TEST(shared_layouts_have_their_spelling_and_their_elements),
+        ARENA_TEST(shared_malformed_texts_are_refused_with_the_cause),
+        ARENA_TEST(layouts_beyond_the_shape_or_a_limit_are_refused),
         ARENA_TEST(bad_meshes_are_refused),
         ARENA_TEST(random_layouts_keep_their_meaning_in_every_form),
     };
