@@ -22,7 +22,7 @@ from shardplan.runtime.instructions import Frame, run_all
 from shardplan.runtime.parameters import ParameterFlow
 from shardplan.runtime.program import lower
 from shardplan.runtime.saving import GatheredCopies
-from shardplan.runtime.symbols import data_symbols
+from shardplan.runtime.symbols import check_data_sizes, data_symbols
 from shardplan.signature import as_arguments
 from shardplan.transport.alone import Alone
 from shardplan.v1 import analysis_pb2
@@ -145,6 +145,7 @@ class ChunkedProgram:
     ) -> None:
         self.response = response
         plan = response.program
+        check_data_sizes(plan, "Keep the number in a tensor, without .item()")
         plan.chunking.CopyFrom(response.chunking)
         self._transport = Alone()
         planned = {f"s{index}": symbol.value for index, symbol in enumerate(plan.names.symbols)}

@@ -68,6 +68,31 @@ def test_training_mode_draws_and_updates_as_the_model_does():
         torch.testing.assert_close(small.state_dict(), twin.state_dict())
 
 
+def test_an_op_without_a_rule_draws_from_the_models_generator():
+    model, x = chunk_models.Function(torch._standard_gamma), torch.rand(4, 8) + 1
+    small = shardplan.chunk(model, x, "1MiB")
+    torch.manual_seed(1)
+    expected = [model(x), model(x)]
+    torch.manual_seed(1)
+    torch.testing.assert_close([small(x), small(x)], expected)
+
+
+def test_a_size_from_the_data_follows_each_call():
+    model = chunk_models.Function(
+        lambda x: (h := x[x[:, 0] > 0]).view(-1, 2, 4).sum(0) / h.shape[0]
+    )
+    small = shardplan.chunk(model, torch.randn(20, 8), "1MiB")
+    for shift in (0.5, 3):
+        x = torch.randn(20, 8) + shift
+        torch.testing.assert_close(small(x), model(x))
+
+
+def test_a_number_from_item_is_refused():
+    model = chunk_models.Function(lambda x: x * (x > 0).sum().item())
+    with pytest.raises(shardplan.InputError, match=r"node 'mul' .* without \.item"):
+        shardplan.chunk(model, torch.randn(20, 8), "1MiB")
+
+
 def test_other_shapes_and_new_weights_give_the_models_results():
     model = wide_mlp().eval()
     small = shardplan.chunk(model, torch.randn(100, 8), "64KiB")

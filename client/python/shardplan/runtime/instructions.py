@@ -94,7 +94,7 @@ class Compute(Instruction):
         operands = [slots[slot] for slot in self.inputs]
         op = functools.partial(frame.run_seeded, self) if self.is_random else self.op
         try:
-            if self.grad_enabled:
+            if self.grad_enabled or not torch.is_grad_enabled():
                 results = op(operands)
             else:
                 with torch.no_grad():

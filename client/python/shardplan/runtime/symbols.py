@@ -27,7 +27,10 @@ def argument_symbols(strategy: plan_pb2.Strategy) -> set[str]:
     return {name for item in items if item.expression for name in symbols_in(item.expression)}
 
 
-def check_data_sizes(plan: plan_pb2.Plan) -> None:
+def check_data_sizes(
+    plan: plan_pb2.Plan,
+    way_out: str = "Make the plan with shardplan.plan(model), on a current daemon",
+) -> None:
     """Refuses a plan that splits a size which the data decides, or needs one that no result shows.
     Earlier daemons made the first kind, and `.item()` in an export makes the second."""
     from_data = data_symbols(plan)
@@ -46,7 +49,7 @@ def check_data_sizes(plan: plan_pb2.Plan) -> None:
         if is_split or argument_symbols(strategy) & from_data - shown:
             raise InputError(
                 f"node '{plan.names.nodes[index]}' has a size that the data decides, and this plan "
-                "cannot follow it. Make the plan with shardplan.plan(model), on a current daemon"
+                f"cannot follow it. {way_out}"
             )
         shown.update(size for kind in kinds for size in kind.symbolic_shape)
 
