@@ -5,3 +5,6 @@ foreach folder : ['support', 'base', 'planner/graph', 'planner/ops', 'planner/la
   'server', 'client', 'client/graph', 'fuzz', 'bench']
   subdir(folder)
 endforeach
+
+# What the end-to-end tests run besides `programs`.
+alias_target('probes', op_probe, probe_daemon, examples[0], examples[1])

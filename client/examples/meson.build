@@ -1,2 +1,2 @@
-executable('plan', 'plan.c', dependencies: libshardplan_dep)
-executable('launcher', 'launcher.c', dependencies: libshardplan_dep)
+examples = [executable('plan', 'plan.c', dependencies: libshardplan_dep),
+  executable('launcher', 'launcher.c', dependencies: libshardplan_dep)]

@@ -23,13 +23,13 @@ struct crew_board {
 };
 
 /* UCX 1.13 leaks a few bytes when it cannot attach to the memory of a peer that has gone. */
-// NOLINTBEGIN(bugprone-reserved-identifier): LeakSanitizer's hook
+// NOLINTBEGIN(clang-diagnostic-reserved-identifier): LeakSanitizer's hook
 const char *__lsan_default_suppressions(void);
 const char *__lsan_default_suppressions(void)
 {
     return "leak:libuct.so";
 }
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(clang-diagnostic-reserved-identifier)
 
 void meet(const member *self)
 {

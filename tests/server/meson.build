@@ -1,4 +1,4 @@
-executable('probe_daemon', 'probe_daemon.c', dependencies: server_dep)
+probe_daemon = executable('probe_daemon', 'probe_daemon.c', dependencies: server_dep)
 test('config', executable('config_test', 'config_test.c', dependencies: [server_dep, cmocka]))
 
 whole_request_test = executable('whole_request_test', 'whole_request_test.c', library_source,

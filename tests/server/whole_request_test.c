@@ -25,7 +25,7 @@ static bool malloc_fails(void)
     return mallocs_to_failure > 0 && atomic_fetch_sub(&mallocs_to_failure, 1) == 1;
 }
 
-/* NOLINTBEGIN(bugprone-reserved-identifier) */
+/* NOLINTBEGIN(clang-diagnostic-reserved-identifier) */
 void *__real_malloc(size_t size), *__wrap_malloc(size_t size);
 void *__real_calloc(size_t count, size_t size), *__wrap_calloc(size_t count, size_t size);
 
@@ -38,7 +38,7 @@ void *__wrap_calloc(size_t count, size_t size)
 {
     return malloc_fails() ? NULL : __real_calloc(count, size);
 }
-/* NOLINTEND(bugprone-reserved-identifier) */
+/* NOLINTEND(clang-diagnostic-reserved-identifier) */
 
 static int64_t malloc_fail_after(int64_t allocations)
 {

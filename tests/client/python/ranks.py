@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -15,7 +16,10 @@ from multiprocessing import connection, forkserver
 from unittest import mock
 
 # Imported once, in the process that the ranks are forked from.
-PRELOADED = ["torch", "torch.distributed.tensor", "torch._dynamo", "shardplan.checking"]
+PRELOADED = [
+    *("pytest", "torch", "torch.distributed.tensor", "torch._dynamo", "torch.export._trace"),
+    "shardplan.checking",
+]
 # After one rank has failed, the others may be waiting for it.
 GRACE_SECONDS = 3
 
@@ -122,6 +126,8 @@ def _serve(rank, count, folder, environment, pipe):
     import torch
     import torch.distributed as dist
 
+    # A full collection would walk, and so copy, all that was preloaded.
+    gc.freeze()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
     torch.set_num_threads(1)
     dist.init_process_group(

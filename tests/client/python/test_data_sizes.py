@@ -8,6 +8,7 @@ from ranks import device_mesh, on_pair
 from torch.nn import functional
 
 import shardplan
+from support.samples import THOROUGH
 
 
 class Selects(Layer):
@@ -36,16 +37,14 @@ USES = {
 }
 
 
-def under_every_plan(use, shape):
+def under_several_plans(use, shape):
     torch.manual_seed(0)
     labels = [
         torch.tensor(each) for each in ([1, -1, 2, -1, 0, -1], [-1] * 6, [3] * 6, [-1] * 5 + [2])
     ]
-    for options in [
-        {"baseline": "ddp"},
-        {"baseline": "tp"},
-        *({"random_seed": s} for s in range(1, 5)),
-    ]:
+    plans = [{"baseline": "ddp"}, {"baseline": "tp"}, *({"random_seed": s} for s in range(1, 5))]
+    turn = list(USES).index(use)
+    for options in plans if THOROUGH else [plans[turn % 2], plans[2 + turn % 4]]:
         model, plain = twins(lambda: Selects(use))
         options["recompute"] = "always"
         sharded = shardplan.parallelize(
@@ -58,7 +57,7 @@ def under_every_plan(use, shape):
 
 @pytest.mark.parametrize("use", USES)
 def test_selected_rows_are_planned_and_right(ranks, use):
-    ranks.run(under_every_plan, use, (2, 2))
+    ranks.run(under_several_plans, use, (2, 2))
 
 
 @pytest.mark.parametrize("use", ["back", "pairs"])

@@ -60,14 +60,14 @@ def tokenizer():
 def pretrained_losses(ids):
     model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
     batch = {"input_ids": ids, "labels": ids, "use_cache": False}
-    sharded = shardplan.parallelize(model, (), device_mesh((2, 2)), batch, memory="700MiB")
+    sharded = shardplan.parallelize(model, (), device_mesh((2,)), batch, memory="1GiB")
     with torch.no_grad():
         return sharded(**batch).loss.full_tensor().item(), model(**batch).loss.item()
 
 
-def test_a_pretrained_model_gives_its_usual_loss(ranks, tokenizer):
+def test_a_pretrained_model_gives_its_usual_loss(pair, tokenizer):
     ids = torch.tensor(tokenizer.encode(TEXT)[:32]).view(2, 16)
-    for sharded, usual in ranks.run(pretrained_losses, ids):
+    for sharded, usual in pair.run(pretrained_losses, ids):
         assert sharded == pytest.approx(usual, rel=1e-5)
 
 

@@ -1,5 +1,6 @@
 """batch="local": a loop written for DDP gets the numbers of the unsharded model on all rows."""
 
+import itertools
 import random
 import warnings
 
@@ -16,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import shardplan
+from support.samples import THOROUGH
 
 
 def own(tensor, counts):
@@ -53,7 +55,7 @@ def train_random_stack(seed, shape):
         raise AssertionError(f"{names}, seed {seed}") from error
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(20 if THOROUGH else 8))
 def test_random_stacks_take_any_counts_of_rows(pair, ranks, seed):
     if seed % 4:
         pair.run(train_random_stack, seed, (2,))
@@ -85,8 +87,13 @@ def test_a_ddp_loop_works_unchanged(mesh, options):
     assert logs[0] == logs[1]
 
 
-@pytest.mark.parametrize("options", [{}, {"baseline": "tp"}, {"random_seed": 3}, {"opaque": [""]}])
-@pytest.mark.parametrize("family", ["llama", "bert"])
+FAMILIES, PLANS = ["llama", "bert"], [{}, {"random_seed": 3}, {"baseline": "tp"}, {"opaque": [""]}]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    list(itertools.product(FAMILIES, PLANS) if THOROUGH else zip(itertools.cycle(FAMILIES), PLANS)),
+)
 @on_pair
 def test_lengths_may_differ_by_rank_and_by_call(mesh, family, options):
     model, plain = (families.build(family, length=12)[0] for _ in range(2))

@@ -16,6 +16,7 @@ from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 import shardplan
+from support.samples import THOROUGH
 
 
 def train_alike(sharded, plain, batches):
@@ -33,7 +34,10 @@ def train_alike(sharded, plain, batches):
 @pytest.mark.parametrize("name", LAYERS)
 @on_pair
 def test_each_construct_trains_and_only_it_is_opaque(mesh, name):
-    for options in ({"baseline": "fsdp"}, {"baseline": "ddp"}, {"random_seed": 5}):
+    others = [{"baseline": "ddp"}, {"random_seed": 5}]
+    if not THOROUGH:
+        del others[list(LAYERS).index(name) % 2]
+    for options in ({"baseline": "fsdp"}, *others):
         model, plain = twins(lambda: Stack([name]))
         example, *batches = rows(4, 5, 8)
         sharded = shardplan.parallelize(model, (example,), mesh, **options)
@@ -63,7 +67,7 @@ def train_random_stack(seed, shape):
         raise AssertionError(f"{names} under {options}") from error
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(24 if THOROUGH else 8))
 def test_random_stacks_of_constructs_train_under_random_plans(pair, ranks, seed):
     if seed % 4:
         pair.run(train_random_stack, seed, (2,))

@@ -8,6 +8,7 @@ import plans
 import pytest
 
 from shardplan.checking import compare_training
+from support.samples import THOROUGH
 
 MESHES = [(4,), (2, 2)]
 TRANSPORTS = ["torch", "ucx"]
@@ -15,13 +16,17 @@ KINDS = ["chosen", *plans.PINNED, 1]
 
 
 def cases():
-    """Each family runs each kind of plan, and meets each pair of mesh and transport.
+    """Each family runs every other kind of plan, or each in a thorough run. Both meet both meshes
+    and both transports.
     tests/bench/python/every_plan.py runs the whole product, with more seeds."""
     pairs = list(itertools.product(MESHES, TRANSPORTS))
     for (row, family), (column, kind) in itertools.product(
         *map(enumerate, (families.FAMILIES, KINDS))
     ):
-        mesh, transport = pairs[(row + column) % len(pairs)]
+        is_extra = (row + column) % 2
+        if is_extra and not THOROUGH:
+            continue
+        mesh, transport = pairs[(row // 2 + column // 2 + 2 * row + is_extra) % len(pairs)]
         name = f"{family}-{kind}-{'x'.join(map(str, mesh))}-{transport}"
         yield pytest.param(family, kind, mesh, transport, id=name)
 

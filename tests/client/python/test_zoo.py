@@ -11,6 +11,7 @@ from ranks import device_mesh, on_pair
 from sweeping import disturbed, step, sweep_one, without_random_tensors
 
 import shardplan
+from support.samples import THOROUGH
 
 TRACED = [
     *(f"transformers/{name}" for name in ("llama", "gpt2", "opt", "gemma3", "deepseek-v3")),
@@ -96,7 +97,7 @@ def test_longrope_follows_the_length_and_leaves_the_original_alone(mesh):
         assert_same_step(sharded, plain, ids, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "vit"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "vit"][: None if THOROUGH else 2])
 @on_pair
 def test_a_plan_for_a_meta_model_runs_the_real_one(mesh, name):
     name = f"transformers/{name}"
@@ -133,7 +134,7 @@ def test_any_length_runs_with_fewer_rows_than_ranks(ranks):
     ranks.run(any_length_runs)
 
 
-@pytest.mark.parametrize("name", ["bert", "opt", "bart", "vit", "clip"])
+@pytest.mark.parametrize("name", ["bert", "opt", "bart", "vit", "clip"][: None if THOROUGH else 2])
 @on_pair
 def test_check_is_not_alarmed_by_a_gradient_of_zero(mesh, name):
     name = f"transformers/{name}"

@@ -15,7 +15,6 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[3]
 PROBE = Path(os.environ.get("SHARDPLAN_BUILD", ROOT / "build")) / "tests/planner/ops/op-probe"
-THOROUGH = "SHARDPLAN_THOROUGH" in os.environ
 _TAGS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 
 

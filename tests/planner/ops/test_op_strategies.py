@@ -5,11 +5,13 @@ import re
 
 import pytest
 import torch
-from op_cases import THOROUGH, ask_rules, assert_none, describe, stored_cases, table
+from op_cases import ask_rules, assert_none, describe, stored_cases, table
 from op_graphs import flattened, fused, list_strategies, summed
 from op_samples import ELEMENTWISE_FAMILIES, X, call, f, functional_samples, samples
 from op_simulation import Reference, check_strategy
 from op_values import draw_operands
+
+from support.samples import THOROUGH
 
 WHOLE = """
     _assert_tensor_metadata sym_numel sym_size.int scalar_tensor randperm diag trace

@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 from op_cases import (
-    THOROUGH,
     ask_pytorch,
     ask_rules,
     assert_none,
@@ -23,6 +22,8 @@ from op_values import draw_operands, leaves
 from op_variants import variant
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
+
+from support.samples import THOROUGH
 
 
 @pytest.fixture(scope="module")
