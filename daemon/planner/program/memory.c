@@ -69,15 +69,19 @@ sp_loop_usage sp_loop_measure(sp_arena *arena, const sp_cluster *cluster, const 
         copied += 2 * full_chunks * (double)slice->given_bytes;
     }
     sp_loop_usage usage = {0};
+    int64_t widest_term = 0; /* a 16-bit chunk is cast before it is added */
     for (int o = 0; o < step->output_count; o++) {
         const sp_local_tensor *output = &program->tensors[step->outputs[o]];
         const bool reduced = loop->outputs[o].cut.dim < 0;
         const int64_t bytes = reduced ? accumulator_bytes(output) : sp_tensor_bytes(output);
         usage.output_bytes = sp_saturating_add(usage.output_bytes, bytes);
+        if (bytes > sp_tensor_bytes(output))
+            widest_term = sp_max(widest_term, bytes);
         copied += (reduced ? 3 * chunks : 2) * (double)bytes;
     }
     const sp_usage body = sp_program_measure(arena, cluster, &loop->body);
-    usage.peak_bytes = sp_saturating_add(usage.output_bytes, body.peak_bytes);
+    usage.peak_bytes =
+        sp_saturating_add(usage.output_bytes, sp_saturating_add(body.peak_bytes, widest_term));
     /* A short last chunk moves less, but launches as much. */
     const double launches = (chunks - full_chunks) * loop->body.step_count +
                             chunks * (step->operand_count + step->output_count);

@@ -1,5 +1,6 @@
 /* The RPCs that look at a graph or a plan without searching. */
 #include "base/suggest.h"
+#include "daemon/planner/program/guards.h"
 #include "daemon/planner/shard/strategy/describe.h"
 #include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/codec/graph_decode.h"
@@ -90,8 +91,13 @@ bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *e
     if (!sp_plan_check_indices(asked->plan, error) ||
         !sp_options_decode(arena, asked->plan->options, asked->graph_options, asked->plan->cluster,
                            &options, error) ||
-        !parse_as_planned(arena, packed_graph, &options.graph, asked->plan->names, &graph, error) ||
-        !sp_plan_read(arena, asked->plan, graph, &options.settings, error))
+        !parse_as_planned(arena, packed_graph, &options.graph, asked->plan->names, &graph, error))
+        return false;
+    const sp_order *order = sp_plan_read(arena, asked->plan, graph, &options.settings, error);
+    /* Other versions have other rules, and spell guards otherwise. */
+    if (!order || (order->plan->planner_version == SP_PLANNER_VERSION &&
+                   !sp_verify_guards(arena, order->plan, asked->plan->guards,
+                                     (int)asked->plan->n_guards, error)))
         return false;
     Shardplan__V1__VerifyResponse response = SHARDPLAN__V1__VERIFY_RESPONSE__INIT;
     response.nodes = (uint32_t)graph->node_count;

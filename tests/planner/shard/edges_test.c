@@ -174,8 +174,9 @@ static void a_copy_goes_when_its_view_is_copied_again(void **state)
     const char *graph = "input x f32[4096,4096] grad; param w f32[4096,65536];"
                         "e = exp(x); t = t(e); y = mm(t, w); loss = sum(y); return loss";
     const sp_plan *plan = plan_of(*state, graph, "4", "x=S0R e=S0R t=RR w=RR y=S0R");
-    /* A quarter each of x, of e and of what mm saves; nothing of the whole t. */
-    assert_int_equal(activations_at_peak(plan) >> 20, 48);
+    /* A quarter each of x and of e; nothing of the whole t. The peak is where w's gradient is
+     * reduced, after mm has let go of what it saved. */
+    assert_int_equal(activations_at_peak(plan) >> 20, 32);
 }
 
 int main(void)

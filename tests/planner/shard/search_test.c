@@ -80,7 +80,8 @@ static void enumerate(enumeration *e, int variable, int64_t ticks)
 {
     const sp_space *space = e->model->space;
     if (variable == space->variables.count) {
-        if (sp_counted_peak(e->model, (sp_decisions){e->choice, e->recomputed}) <= space->settings->memory_bytes)
+        if (sp_counted_peak(e->model, (sp_decisions){e->choice, e->recomputed}) <=
+            space->settings->memory_bytes)
             e->best = ticks;
         return;
     }
@@ -98,16 +99,36 @@ static void enumerate(enumeration *e, int variable, int64_t ticks)
     }
 }
 
-static double exhaustive_seconds(sp_arena *arena, const sp_graph *graph, const char *mesh_text,
-                                 const sp_plan_settings *settings)
+static const sp_model *model_of(sp_arena *arena, const sp_graph *graph, const char *mesh_text,
+                                const sp_plan_settings *settings)
 {
     const sp_mesh mesh = test_mesh(mesh_text);
     const sp_layout **no_pins = SP_NEW(arena, const sp_layout *, graph->value_count);
-    const sp_model *model = sp_build_model(sp_build_space(arena, graph, &mesh, settings, no_pins));
+    return sp_build_model(sp_build_space(arena, graph, &mesh, settings, no_pins));
+}
+
+static sp_outcome solved(sp_arena *arena, const sp_graph *graph, const char *mesh,
+                         const sp_plan_settings *settings)
+{
+    const sp_model *model = model_of(arena, graph, mesh, settings);
+    const sp_shard_request request = {graph, test_mesh(mesh), settings, .threads = 1};
+    sp_search search = sp_search_begin(model, &request);
+    sp_outcome found;
+    sp_error error;
+    assert_ok(sp_solve_within(&search, SP_NEW(arena, const bool *, model->space->variables.count),
+                              settings->memory_bytes, 0, &found, &error),
+              error);
+    return found;
+}
+
+static int64_t exhaustive_ticks(sp_arena *arena, const sp_graph *graph, const char *mesh,
+                                const sp_plan_settings *settings)
+{
+    const sp_model *model = model_of(arena, graph, mesh, settings);
     enumeration e = {model, SP_NEW(arena, int, model->space->variables.count),
                      SP_NEW(arena, bool, graph->block_count), SP_FORBIDDEN};
     enumerate(&e, 0, 0);
-    return e.best < SP_FORBIDDEN ? (double)e.best * model->tick_seconds : INFINITY;
+    return e.best;
 }
 
 static void small_graphs_get_the_plan_of_exhaustive_search(void **state)
@@ -121,15 +142,14 @@ static void small_graphs_get_the_plan_of_exhaustive_search(void **state)
         sp_plan_settings settings = test_settings();
         settings.recompute = SP_NEVER;
         for (int tightened = 0; tightened < 2; tightened++) {
-            sp_error error;
-            const sp_plan *plan = try_plan(arena, graph, mesh, "", settings, &error);
-            const double optimum = exhaustive_seconds(arena, graph, mesh, &settings);
-            if (!plan) {
-                assert_true(error.code == SP_INFEASIBLE && optimum == INFINITY);
+            const sp_outcome found = solved(arena, graph, mesh, &settings);
+            const int64_t optimum = exhaustive_ticks(arena, graph, mesh, &settings);
+            assert_int_equal(found.fits ? found.ticks : SP_FORBIDDEN, optimum);
+            if (!found.fits)
                 break;
-            }
-            assert_true(plan->step_seconds == optimum && plan->lower_bound_seconds <= optimum);
-            settings.memory_bytes = plan->peak_bytes - 1;
+            assert_true(found.bound <= optimum);
+            settings.memory_bytes =
+                sp_counted_peak(model_of(arena, graph, mesh, &settings), found.decisions) - 1;
             limited += tightened;
         }
         sp_arena_destroy(arena);
@@ -200,7 +220,8 @@ static void a_search_over_meshes_leaves_only_the_winners_guards(void **state)
     const sp_graph *alone = test_model(*state, "../families/mixtral-dynamic", NULL);
     sp_error error;
     sp_shard_request request = {searched, test_mesh("8"), &settings, .threads = 1};
-    request.pins = sp_resolve_pins(*state, searched, &request.mesh, &settings, &(const int *){0}, &error);
+    request.pins =
+        sp_resolve_pins(*state, searched, &request.mesh, &settings, &(const int *){0}, &error);
     const sp_plan *best;
     sp_mesh_trials trials;
     assert_ok(sp_search_meshes(*state, &request, 8, &best, &trials, &error), error);

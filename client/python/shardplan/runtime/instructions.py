@@ -46,11 +46,15 @@ class Frame:
 
 
 @dataclass(kw_only=True)
-class Instruction(abc.ABC):
+class SlotUse:
     inputs: Sequence[int] = ()
     outputs: Sequence[int] = ()
     # Slots that nothing later reads.
     frees: Sequence[int] = ()
+
+
+@dataclass(kw_only=True)
+class Instruction(SlotUse, abc.ABC):
     # It runs a second time, if it is in a recomputed block.
     repeats: bool = False
 
@@ -66,7 +70,7 @@ def run_all(instructions: Sequence[Instruction], frame: Frame) -> None:
             del slots[slot]
 
 
-def assign_frees(instructions: Sequence[Instruction], kept: set[int]) -> None:
+def assign_frees(instructions: Sequence[SlotUse], kept: set[int]) -> None:
     live = set(kept)
     for instruction in reversed(instructions):
         touched = {*instruction.inputs, *instruction.outputs}
@@ -90,7 +94,7 @@ class Compute(Instruction):
         operands = [slots[slot] for slot in self.inputs]
         op = functools.partial(frame.run_seeded, self) if self.is_random else self.op
         try:
-            if self.grad_enabled:
+            if self.grad_enabled or not torch.is_grad_enabled():
                 results = op(operands)
             else:
                 with torch.no_grad():

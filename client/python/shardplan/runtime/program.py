@@ -5,17 +5,16 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from shardplan.capture.part import Part
-from shardplan.chunking_loops import Loop, RunLoop
 from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Shape
-from shardplan.runtime.call import Call, Rank
+from shardplan.runtime.call import Rank
 from shardplan.runtime.instructions import (
     Compute,
     Convert,
@@ -29,6 +28,7 @@ from shardplan.runtime.instructions import (
     StartGather,
     assign_frees,
 )
+from shardplan.runtime.loops import Loop, RunLoop
 from shardplan.runtime.opaque import run_part
 from shardplan.runtime.parameters import Bucket, ParameterEdge
 from shardplan.runtime.rewrites import may_draw_unannounced
@@ -43,7 +43,7 @@ from shardplan.runtime.schedule import (
     redistribution_in,
     results_of,
 )
-from shardplan.runtime.strategy import LocalOp, bind_strategy
+from shardplan.runtime.strategy import LocalOp, bind_node
 from shardplan.runtime.symbols import argument_symbols, data_symbols, tensor_shape
 from shardplan.sizes import symbols_in
 from shardplan.summary import OPAQUE_OP
@@ -171,25 +171,15 @@ class _Lowering:
             return self._convert(subject)
         if kind != Kind.RUN_LOOP:
             raise ShardplanError("the plan's program needs a newer shardplan package")
-        index = plan.chunking.steps[subject].region
-        region = plan.chunking.regions[index]
+        region = plan.chunking.regions[plan.chunking.steps[subject].region]
         return RunLoop(
             inputs=[operand_slot(plan, port) for port in region.inputs],
             outputs=[port.tensor for port in region.outputs],
-            loop=Loop(plan.chunking, index, self._bind, self._types),
+            loop=Loop(plan, region, self._rank),
         )
 
     def _shape(self, tensor: int) -> Shape:
         return tensor_shape(self._types[tensor], self._rank.symbols)
-
-    def _bind(
-        self, index: int, adapt: Callable[[Call], None] | None = None, rank: Rank | None = None
-    ) -> LocalOp:
-        node, rank = self._plan.nodes[index], rank or self._rank
-        inputs = [tensor_shape(self._types[o.tensor], rank.symbols) for o in node.operands]
-        outputs = [tensor_shape(self._types[tensor], rank.symbols) for tensor in node.outputs]
-        strategy = self._plan.strategies[node.strategy]
-        return bind_strategy(strategy, inputs, outputs, rank, adapt)
 
     def _has_data_size(self, tensors: Sequence[int]) -> bool:
         sizes = (size for t in tensors if self._from_data for size in self._types[t].symbolic_shape)
@@ -224,7 +214,7 @@ class _Lowering:
 
         def at_these_sizes(symbols: Mapping[str, int]) -> Compute:
             rank = self._rank_with(symbols)
-            return compute(self._bind(index, rank=rank), rank)
+            return compute(bind_node(plan, index, rank), rank)
 
         tensors = [*(operand.tensor for operand in node.operands), *node.outputs]
         if self._from_data and (
@@ -241,7 +231,7 @@ class _Lowering:
             )
         key = (node.strategy, *(plan.tensors[tensor] for tensor in tensors))
         if key not in self._ops:
-            self._ops[key] = self._bind(index)
+            self._ops[key] = bind_node(plan, index, self._rank)
         return compute(self._ops[key], self._rank)
 
     def _convert(self, index: int) -> Instruction:

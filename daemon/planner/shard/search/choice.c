@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/program/guards.h"
 #include "daemon/planner/program/schedule.h"
 #include "daemon/planner/shard/search/chunks.h"
 #include "daemon/planner/shard/search/extract.h"
@@ -126,7 +127,8 @@ static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, do
     sp_search *s = &c->search;
     const sp_plan *plan = best->plan;
     if (plan->chunked || s->cut_short ||
-        sp_ticks_seconds(s->model, best->outcome.ticks) <= plan->step_seconds * (1 + WORTH_A_SEARCH))
+        sp_ticks_seconds(s->model, best->outcome.ticks) <=
+            plan->step_seconds * (1 + WORTH_A_SEARCH))
         return true;
     sp_overlap overlap = s->model->overlap;
     overlap.forward_seconds = plan->busy_forward_seconds;
@@ -146,8 +148,8 @@ static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, do
 }
 
 /* What `--baseline` would answer under this limit, so that no such plan is faster than ours. */
-static bool try_families_within_limit(chooser *c, const chooser *first, int first_starts, sp_candidate_plan *best,
-                                      sp_error *error)
+static bool try_families_within_limit(chooser *c, const chooser *first, int first_starts,
+                                      sp_candidate_plan *best, sp_error *error)
 {
     sp_search *s = &c->search;
     for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {

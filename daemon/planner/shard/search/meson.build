@@ -1,2 +1,2 @@
-shard_sources += files('alternatives.c', 'choice.c', 'chunks.c', 'extract.c', 'guards.c',
+shard_sources += files('alternatives.c', 'choice.c', 'chunks.c', 'extract.c', 
   'meshes.c', 'stages.c')

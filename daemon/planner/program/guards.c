@@ -1,7 +1,9 @@
-/* The conditions under which a plan of a dynamic graph holds at other sizes. */
-#include "daemon/planner/shard/search/extract.h"
+#include "daemon/planner/program/guards.h"
 
+#include "base/intern.h"
 #include "daemon/planner/graph/symbols.h"
+
+#include <string.h>
 
 static bool is_in_a_product(const sp_rule_tensor *tensors, int count, int factor)
 {
@@ -80,13 +82,26 @@ static void guard_products(const sp_plan *plan, const sp_rule *rule, const sp_ru
     }
 }
 
-void sp_guard_plan(const sp_plan *plan)
+static void guard_layouts(const sp_plan *plan)
 {
     const sp_graph *graph = plan->graph;
     /* Loops are written for one set of sizes. */
     for (int i = 0; plan->chunked && i < sp_symbol_count(graph->symbols); i++)
         if (sp_symbol_at(graph->symbols, i)->has_hint)
             sp_size_fix(graph->symbols, sp_symbol_at(graph->symbols, i)->size);
+    for (int v = 0; v < graph->value_count; v++)
+        guard_layout(plan, v, plan->tensors[v].layout);
+    for (int r = 0; r < plan->redistributions.count; r++) {
+        const sp_redistribution *redistribution = &plan->redistributions.items[r];
+        const sp_conversion *conversion = &plan->conversions.items[redistribution->conversion];
+        guard_route(plan, redistribution->value, &conversion->forward);
+        guard_route(plan, redistribution->value, &conversion->backward);
+    }
+}
+
+void sp_guard_plan(const sp_plan *plan)
+{
+    const sp_graph *graph = plan->graph;
     for (int s = 0; s < plan->strategies.count; s++) {
         const sp_plan_strategy *strategy = &plan->strategies.items[s];
         const sp_node *node = &graph->nodes[strategy->node];
@@ -97,12 +112,30 @@ void sp_guard_plan(const sp_plan *plan)
         for (int i = 0; i < node->output_count; i++)
             guard_products(plan, node->rule, &node->rule->outputs[i], strategy->outputs[i]);
     }
-    for (int v = 0; v < graph->value_count; v++)
-        guard_layout(plan, v, plan->tensors[v].layout);
-    for (int r = 0; r < plan->redistributions.count; r++) {
-        const sp_redistribution *redistribution = &plan->redistributions.items[r];
-        const sp_conversion *conversion = &plan->conversions.items[redistribution->conversion];
-        guard_route(plan, redistribution->value, &conversion->forward);
-        guard_route(plan, redistribution->value, &conversion->backward);
+    guard_layouts(plan);
+}
+
+bool sp_verify_guards(sp_arena *arena, const sp_plan *plan, char *const *stated, int count,
+                      sp_error *error)
+{
+    sp_symbols *symbols = plan->graph->symbols;
+    const sp_guard_list of_graph = sp_guards_take(symbols, 0);
+    sp_intern_table known = {arena};
+    for (int g = 0; g < count; g++) {
+        if (!sp_guard_adopt(symbols, stated[g]))
+            return sp_fail(error, SP_INVALID, "its guard `%s` does not hold at its own sizes",
+                           stated[g]);
+        sp_intern(&known, stated[g], strlen(stated[g]), NULL);
     }
+    sp_guards_restore(symbols, of_graph);
+    guard_layouts(plan);
+    sp_guards_reduce(symbols);
+    for (int g = 0; g < sp_guard_count(symbols); g++) {
+        const char *needed = sp_guard_spell(symbols, g, SP_CANONICAL_NAMES);
+        bool is_new;
+        sp_intern(&known, needed, strlen(needed), &is_new);
+        if (is_new)
+            return sp_fail(error, SP_INVALID, "it lacks the guard `%s`", needed);
+    }
+    return true;
 }
