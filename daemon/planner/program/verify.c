@@ -86,9 +86,9 @@ static bool step_is_legal(const sp_mesh *mesh, const sp_extents *shape, const sp
         return false;
     switch (step->kind) {
     case SP_STEP_SLICE:
-        return !undone && !reduced;
+        return !undone && !reduced && made == step->axes;
     case SP_STEP_MAKE_PARTIAL:
-        return !made && !reduced && !(undone & ~made_partial);
+        return !made && !reduced && !(undone & ~made_partial) && made_partial == step->axes;
     case SP_STEP_ALL_REDUCE:
         return !undone && !made && reduced == step->axes;
     case SP_STEP_REDUCE_SCATTER:
@@ -96,7 +96,7 @@ static bool step_is_legal(const sp_mesh *mesh, const sp_extents *shape, const sp
     case SP_STEP_GATHER:
         return !reduced && !made && undone == step->axes;
     default:
-        return !reduced && !(undone & ~step->axes) && !(step->axes & before.partial);
+        return !reduced && undone && !(undone & ~step->axes) && !(step->axes & before.partial);
     }
 }
 
@@ -125,6 +125,11 @@ static bool check_redistribution(const verifier *v, int r, sp_error *error)
     const sp_conversion *conversion = &v->plan->conversions.items[checked->conversion];
     const int value = checked->value;
     arrival source;
+    const int block = checked->consumer < 0 ? -1 : v->plan->nodes[checked->consumer].block;
+    if (checked->recomputed && (block < 0 || !v->plan->recomputed[block]))
+        return sp_fail(error, SP_INVALID, "it is recomputed, but its block is not");
+    if (checked->gather_again && (v->graph->values[value].kind != SP_VALUE_PARAMETER || checked->source >= 0 || v->plan->settings->inference))
+        return sp_fail(error, SP_INVALID, "only a parameter's backward can gather it again");
     if (checked->source >= r)
         return sp_fail(error, SP_INVALID, "it starts from a later redistribution");
     if (!arrive(v, value, checked->source, &source, error))

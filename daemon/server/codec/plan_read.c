@@ -77,10 +77,25 @@ static double share_kept(const sp_mesh *mesh, int64_t size, sp_axis_set axes)
     return (double)sp_ceil_div(size, sp_mesh_group_size(mesh, axes)) / (double)size;
 }
 
+static bool is_size_of(const reader *r, const Shardplan__V1__Size *size, const sp_factor *factor)
+{
+    return sp_messages_equal(r->arena, size, sp_size_encode(r->arena, r->plan->graph->symbols, factor->size, SP_CANONICAL_NAMES));
+}
+
+/* 0 for an expression that is no factor's. */
+static int64_t value_of(const reader *r, const sp_rule *rule, const Shardplan__V1__Size *size)
+{
+    for (int f = 0; f < rule->factor_count; f++)
+        if (is_size_of(r, size, &rule->factors[f]))
+            return rule->factors[f].size.value;
+    return size && size->kind_case == SHARDPLAN__V1__SIZE__KIND_VALUE ? size->value : 0;
+}
+
 /* For rewrites that need only the shard's size: a factor may be split piece by piece. */
-static bool splits_as_much(const sp_mesh *mesh, const Shardplan__V1__Rewrite *message,
+static bool splits_as_much(const reader *r, const sp_rule *rule, const Shardplan__V1__Rewrite *message,
                            const sp_split *const *splits, int count)
 {
+    const sp_mesh *mesh = &r->plan->mesh;
     sp_axis_set stated = 0, needed = 0;
     double ratio = 1;
     for (size_t f = 0; f < message->n_factors; f++) {
@@ -93,9 +108,10 @@ static bool splits_as_much(const sp_mesh *mesh, const Shardplan__V1__Rewrite *me
             axes |= 1U << factor->axes[i];
             stated |= axes;
         }
-        if (!axes || !factor->size || factor->size->value < 1)
+        const int64_t size = value_of(r, rule, factor->size);
+        if (!axes || size < 1)
             return false;
-        ratio *= share_kept(mesh, factor->size->value, axes);
+        ratio *= share_kept(mesh, size, axes);
     }
     for (int s = 0; s < count; s++) {
         sp_axis_set axes = 0;
@@ -120,10 +136,7 @@ static bool splits_alike(const reader *r, const sp_rule *rule,
         }
         const Shardplan__V1__SplitFactor *factor =
             f < message->n_factors ? message->factors[f] : NULL;
-        if (!factor || !sp_messages_equal(r->arena, factor->size,
-                                          sp_size_encode(r->arena, r->plan->graph->symbols,
-                                                         rule->factors[splits[s]->factor].size,
-                                                         SP_CANONICAL_NAMES)))
+        if (!factor || !is_size_of(r, factor->size, &rule->factors[splits[s]->factor]))
             return false;
         for (int i = 0; i < splits[s]->axis_count; i++, axis++)
             if (axis >= factor->n_axes || factor->axes[axis] != (uint32_t)splits[s]->axes[i])
@@ -154,7 +167,7 @@ static bool same_rewrites(const reader *r, const sp_rule *rule, const sp_plan_st
             stated->amount != rewrite->amount ||
             strcmp(stated->argument, rewrite->argument ? rewrite->argument : "") != 0 ||
             strcmp(stated->variant, rewrite->variant ? rewrite->variant : "") != 0 ||
-            !splits_as_much(&r->plan->mesh, stated, splits, count))
+            !splits_as_much(r, rule, stated, splits, count))
             return false;
         if (!(split & ~sp_plain_factors(rule)) && !splits_alike(r, rule, stated, splits, count))
             return false;

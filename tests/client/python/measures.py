@@ -1,11 +1,17 @@
 """What a step really costs, as PyTorch's dispatcher and allocator see it."""
 
+import contextlib
+from typing import NamedTuple
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardplan.v1.plan_pb2 import Step
 
 
 class SentBytes(TorchDispatchMode):
@@ -37,6 +43,38 @@ class SentBytes(TorchDispatchMode):
         _, source, group, _, counts = args[:5]
         kept = counts[dist.ProcessGroup.unbox(group).rank()]
         return (sum(counts) - kept) * source.element_size()
+
+
+class Batch(NamedTuple):
+    """One start of a transport: each collective's kind and axes, and the bytes that it sent."""
+
+    collectives: list
+    bytes: float
+
+
+class Collectives(contextlib.ExitStack):
+    def __init__(self, transport):
+        super().__init__()
+        self.batches, self._transport, self._start = [], transport, transport.start
+
+    def __enter__(self):
+        self.enter_context(mock.patch.object(self._transport, "start", self._record))
+        return self
+
+    def _record(self, moves, tensors):
+        before = self._transport.bytes_sent
+        with SentBytes() as sent:
+            wait = self._start(moves, tensors)
+        shared = dict.fromkeys(
+            (m.kind, m.axes, t.dtype) for m, t in zip(moves, tensors, strict=True)
+        )
+        self.batches.append(
+            Batch(
+                [(Step.Kind.Name(kind).lower(), axes) for kind, axes, _ in shared],
+                sent.bytes if sent.collectives else self._transport.bytes_sent - before,
+            )
+        )
+        return wait
 
 
 def loss_of(results):

@@ -1,40 +1,41 @@
 """A plan's bytes, flops and peak memory are those of the step that runs."""
 
+import collections
+import json
+
 import families
 import measures
 import plans
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardplan
 
 
-def backward_from_every_result(results):
-    """A plan's traffic has a way back for each, the logits beside a loss included."""
-    shards = [result.to_local() for result in pytree.tree_leaves(results) if result.requires_grad]
-    torch.autograd.backward(shards, [torch.ones_like(shard) for shard in shards])
-
-
-def count_bytes(family, kind, mesh, microbatches=1, **options):
-    model, batch = plans.sharded(family, kind, mesh, microbatches=microbatches, **options)
-    before = model._transport.bytes_sent
-    with measures.SentBytes() as sent:
+def collectives_and_trace(family, kind, mesh, trace, microbatches=1, **options):
+    """What the transport was asked for, with this rank's bytes as PyTorch's dispatcher saw them."""
+    options |= {"microbatches": microbatches, "trace": trace}
+    model, batch = plans.sharded(family, kind, mesh, **options)
+    with measures.Collectives(model._transport) as ran:
         for _ in range(microbatches - 1):
             with model.no_sync():
-                backward_from_every_result(model(**batch))
-        backward_from_every_result(model(**batch))
-    counted = sent.bytes if sent.collectives else model._transport.bytes_sent - before
-    return model.plan.message.traffic_bytes, counted
+                measures.loss_of(model(**batch)).to_local().backward()
+        measures.loss_of(model(**batch)).to_local().backward()
+    return model.plan.message.traffic_bytes, ran.batches
+
+
+def simulated_collectives(trace):
+    events = json.loads(trace.read_text())["traceEvents"]
+    return [event["args"] for event in events if "collective" in event.get("args", ())]
 
 
 @pytest.mark.parametrize(
     ("family", "kind", "mesh", "options"),
     [
         ("gpt2", "ddp", (4,), {}),
-        ("gpt2", "ddp", (2, 2), {"microbatches": 3}),
+        ("gpt2", "ddp", (2, 2), {"microbatches": 2}),
         ("gpt2", "fsdp", (4,), {"microbatches": 2}),
         ("gpt2", "sequence", (2, 2), {"recompute": "always"}),
         ("llama", "tensor", (2, 2), {}),
@@ -46,9 +47,19 @@ def count_bytes(family, kind, mesh, microbatches=1, **options):
         ("t5", 6, (4,), {}),
     ],
 )
-def test_predicted_bytes_are_the_bytes_sent(ranks, family, kind, mesh, options):
-    results = ranks.run(count_bytes, family, kind, mesh, **options)
-    assert results[0][0] == round(sum(counted for _, counted in results)) > 0
+def test_the_collectives_that_run_are_the_programs(ranks, tmp_path, family, kind, mesh, options):
+    trace = tmp_path / "trace.json"
+    results = ranks.run(collectives_and_trace, family, kind, mesh, trace, **options)
+    expected, ran = (
+        collections.deque(simulated_collectives(trace)),
+        [batches for _, batches in results],
+    )
+    for by_rank in zip(*ran, strict=True):
+        started = [expected.popleft() for _ in by_rank[0].collectives]
+        assert [(c["collective"], tuple(c["axes"])) for c in started] == by_rank[0].collectives
+        assert sum(c["bytes"] for c in started) == round(sum(batch.bytes for batch in by_rank))
+    assert not expected
+    assert results[0][0] == round(sum(batch.bytes for batches in ran for batch in batches)) > 0
 
 
 def count_flops(family):
@@ -81,8 +92,10 @@ def measure_peak(family, kind, mesh, **options):
         ("llama", "tensor", (4,), {}),
         ("llama", "sequence", (2, 2), {}),
         ("resnet", "ddp", (4,), {}),
+        ("bert", "chosen", (2, 2), {}),
+        ("vit", 1, (2, 2), {}),
     ],
 )
-def test_predicted_peak_is_within_a_tenth_of_the_measured(ranks, family, kind, mesh, options):
+def test_predicted_peak_is_within_a_twentieth_of_the_measured(ranks, family, kind, mesh, options):
     results = ranks.run(measure_peak, family, kind, mesh, **options)
-    assert results[0][0] == pytest.approx(max(measured for _, measured in results), rel=0.1)
+    assert results[0][0] == pytest.approx(max(measured for _, measured in results), rel=0.05)

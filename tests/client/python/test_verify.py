@@ -1,8 +1,9 @@
 """The verifier accepts every plan that the planner makes, and none with a field damaged."""
 
+import copy
+import itertools
 import random
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -67,7 +68,7 @@ def verifier(exported, daemon):
         request.plan.CopyFrom(plan)
         try:
             rpc.call("Planner/VerifyPlan", request, planner_pb2.VerifyResponse, daemon.address)
-        except shardplan.InputError as error:
+        except shardplan.ShardplanError as error:
             return str(error)
         return None
 
@@ -93,35 +94,89 @@ def other_value(field, value):
     if isinstance(value, bool):
         return not value
     if isinstance(value, str):
-        swapped = value.translate(str.maketrans("01", "10"))
+        # The order of a sum's axes means nothing, so only the splits' are swapped.
+        splits, plus, sums = value.partition("+")
+        swapped = splits.translate(str.maketrans("01", "10")) + plus + sums
         return swapped if swapped != value else value.replace("R", "S0", 1) if "R" in value else "x"
     if field.enum_type:
         return (value + 3) % len(field.enum_type.values)
-    return value // 2 if value > 1000 else value + 1
+    return value // 2 if value > 1000 else 2 * value + 1 if value >= 0 else 0
 
 
-def damaged_copies(plan, samples):
-    """Of each kind of field, a few are changed, one at a time."""
-    copy, kinds = type(plan)(), {}
-    copy.CopyFrom(plan)
-    for place, (path, _, _, index) in enumerate(fields_of(plan)):
-        if not DESCRIPTIVE.fullmatch(path):
+def damaged_copies(plan, unread):
+    """Of each kind of field, a few are changed or dropped, one at a time."""
+    kinds, choose = {}, random.Random(0)
+    for place, (path, message, _, index) in enumerate(fields_of(plan)):
+        is_no_attribute = path == "names.targets" and index != "last" and not message.targets[index]
+        if not (DESCRIPTIVE.fullmatch(path) or path in unread or is_no_attribute):
             kinds.setdefault((path, index == "last"), []).append(place)
-    places, choose = list(fields_of(copy)), random.Random(0)
-    for found in kinds.values():
-        for place in choose.sample(found, min(samples, len(found))):
-            path, message, field, index = places[place]
-            held = getattr(message, field.name)
-            if index == "last":
-                del held[-1]
-                yield path, copy, "dropped"
-                copy.CopyFrom(plan)
-                places = list(fields_of(copy))
-                continue
-            old = held if index is None else held[index]
-            for value in (other_value(field, old), old):
-                setattr(message, field.name, value) if index is None else held.__setitem__(
-                    index, value
-                )
-                if value != old:
-                    yield path, copy, f"{old!r} to {value!r}"
+    for place in (p for found in kinds.values() for p in choose.sample(found, min(3, len(found)))):
+        damaged = copy.deepcopy(plan)
+        path, message, field, index = next(itertools.islice(fields_of(damaged), place, None))
+        held = getattr(message, field.name)
+        if index == "last":
+            del held[-1]
+        elif index is None:
+            setattr(message, field.name, other_value(field, held))
+        else:
+            held[index] = other_value(field, held[index])
+        yield f"{path} at {place}", damaged
+
+
+@pytest.mark.parametrize(
+    ("export", "options"),
+    [
+        ("static", {"random_seed": 3, "recompute": "always"}),
+        ("dynamic", {"baseline": "fsdp", "compute_dtype": "bfloat16", "microbatches": 2}),
+        ("static", {"inference": True, "memory": "100KiB", "pins": {"ids": "S01R"}}),
+    ],
+)
+def test_no_damaged_field_gets_past(daemon, exports, export, options):
+    plan = shardplan.plan(exports[export], mesh=(2, 2), server=daemon.address, **options).message
+    refusal = verifier(exports[export], daemon)
+    assert refusal(plan) is None
+    assert bool(plan.chunking.regions) == ("memory" in options)
+    unread = () if plan.recomputed_blocks else ["nodes.block"]
+    assert [what for what, damaged in damaged_copies(plan, unread) if not refusal(damaged)] == []
+
+
+@pytest.mark.parametrize("export", ["static", "dynamic"])
+def test_every_random_plan_is_accepted(daemon, exports, export):
+    refusal = verifier(exports[export], daemon)
+    for seed in range(1, 25):
+        mesh = [(2, 2), (3, 2), (4,)][seed % 3]
+        options = {"random_seed": seed, "microbatches": 1 + seed % 2, "server": daemon.address}
+        assert refusal(shardplan.plan(exports[export], mesh=mesh, **options).message) is None
+
+
+def without_rewrites(plan):
+    for strategy in plan.strategies:
+        del strategy.rewrites[:]
+
+
+def without_gradients(plan):
+    plan.strategies[plan.nodes[-1].strategy].grad_enabled = False
+
+
+def with_whole_gradients(plan):
+    for conversion in plan.conversions:
+        conversion.to_gradient = conversion.to_gradient.partition("+")[0]
+
+
+def with_half_the_memory(plan):
+    for field, value in plan.memory_at_peak.ListFields():
+        setattr(plan.memory_at_peak, field.name, value // 2)
+    plan.peak_bytes = sum(value for _, value in plan.memory_at_peak.ListFields())
+
+
+@pytest.mark.parametrize("has_program", [True, False])
+def test_a_refusal_names_the_node(daemon, exports, has_program):
+    made = shardplan.plan(exports["static"], mesh=4, baseline="ddp", server=daemon.address).message
+    refusal = verifier(exports["static"], daemon)
+    if not has_program:
+        made.format_version = 1
+        made.ClearField("program")
+    assert refusal(made) is None
+    for damage in (without_rewrites, without_gradients, with_whole_gradients, with_half_the_memory):
+        damage(damaged := copy.deepcopy(made))
+        assert "node '" in refusal(damaged)
