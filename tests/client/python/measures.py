@@ -1,6 +1,7 @@
 """What a step really costs, as PyTorch's dispatcher and allocator see it."""
 
 import contextlib
+import functools
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardplan.transport import Transport
 from shardplan.v1.plan_pb2 import Step
 
 
@@ -59,6 +61,9 @@ class Collectives(contextlib.ExitStack):
 
     def __enter__(self):
         self.enter_context(mock.patch.object(self._transport, "start", self._record))
+        # A transport may have a shorter way for moves that are waited for at once.
+        by_starts = functools.partial(Transport.run, self._transport)
+        self.enter_context(mock.patch.object(self._transport, "run", by_starts))
         return self
 
     def _record(self, moves, tensors):
