@@ -3,6 +3,7 @@
 
 #include "daemon/planner/solve/solve.h"
 
-/* Stops early at a choice that keeps to the limit. `*choice` is NULL if it finds no allowed one. */
+/* The problem has no groups. Stops early at a choice that keeps to the limit. `*choice` is NULL if
+ * it finds no allowed one. */
 bool sp_find_leanest(sp_arena *arena, const sp_problem *problem, const sp_solve_options *options,
                      const int **choice, sp_error *error);

@@ -38,5 +38,5 @@ static inline bool sp_meter_spent(sp_meter *meter)
 /* For the steps that must finish even past the deadline, because they yield the first answer. */
 static inline bool sp_meter_cancelled(const sp_meter *meter)
 {
-    return sp_stop_cancelled(meter->stop);
+    return sp_stop_gives_up(meter->stop);
 }

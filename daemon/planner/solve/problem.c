@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "base/intern.h"
+#include "daemon/planner/solve/memo.h"
 #include "daemon/planner/solve/model.h"
 
 #include <stdlib.h>
@@ -19,14 +20,32 @@ static bool any_negative(const int64_t *values, int64_t count)
     return signs < 0;
 }
 
-static bool check_nodes(const sp_problem *problem, sp_error *error)
+/* The largest of the values, or -1 if one is negative. Each array is read once. */
+static int64_t largest_of(sp_intern_table *known, const int64_t *values, int64_t count)
+{
+    const int64_t key[] = {(int64_t)(intptr_t)values, count};
+    void **slot = sp_intern_value(known, key, sizeof key);
+    if (!*slot) {
+        int64_t largest = 0;
+        for (int64_t i = 0; i < count; i++)
+            largest = sp_max(largest, values[i]);
+        largest = any_negative(values, count) ? -1 : largest;
+        *slot = sp_copy(known->arena, &largest, 1, sizeof largest);
+    }
+    return *(const int64_t *)*slot;
+}
+
+static bool check_nodes(const sp_problem *problem, sp_intern_table *known, sp_error *error)
 {
     for (int i = 0; i < problem->node_count; i++) {
         const sp_problem_node *node = &problem->nodes[i];
         if (node->option_count < 1 || node->option_count > MOST_OPTIONS)
             return sp_fail(error, SP_INVALID, "node %d has %d options; it needs 1 to %d", i,
                            node->option_count, MOST_OPTIONS);
-        if (any_negative(node->cost, node->option_count))
+        if (node->group < 0 || node->group > problem->node_count ||
+            (node->group && node->option_count % 2))
+            return sp_fail(error, SP_INVALID, "node %d cannot be in group %d", i, node->group);
+        if (largest_of(known, node->cost, node->option_count) < 0)
             return sp_fail(error, SP_INVALID, "node %d has a negative cost", i);
     }
     return true;
@@ -37,26 +56,30 @@ static bool is_node(const sp_problem *problem, int node)
     return node >= 0 && node < problem->node_count;
 }
 
-static bool check_edges(sp_arena *arena, const sp_problem *problem, sp_error *error)
+static bool check_edges(const sp_problem *problem, sp_intern_table *checked, sp_error *error)
 {
-    sp_intern_table seen = {arena};
     for (int e = 0; e < problem->edge_count; e++) {
         const sp_problem_edge *edge = &problem->edges[e];
         if (!is_node(problem, edge->from) || !is_node(problem, edge->to))
             return sp_fail(error, SP_INVALID, "edge %d joins nodes %d and %d, but there are %d", e,
                            edge->from, edge->to, problem->node_count);
-        const int64_t count = (int64_t)problem->nodes[edge->from].option_count *
-                              problem->nodes[edge->to].option_count;
-        const int64_t key[] = {(int64_t)(intptr_t)edge->cost, count};
-        bool added;
-        sp_intern(&seen, key, sizeof key, &added);
-        if (added && any_negative(edge->cost, count))
-            return sp_fail(error, SP_INVALID, "edge %d has a negative cost", e);
+        const int64_t count = (int64_t)sp_case_size(&problem->nodes[edge->from]) *
+                              sp_case_size(&problem->nodes[edge->to]);
+        const bool is_inside = !sp_case_costs(problem, edge, false, true);
+        for (int second = 0; second <= is_inside; second++) {
+            const int64_t *costs = second ? edge->second_cost : edge->cost;
+            const int64_t key[] = {(int64_t)(intptr_t)costs, count};
+            if (sp_intern_find(checked, key, sizeof key) >= 0)
+                continue;
+            if (any_negative(costs, count))
+                return sp_fail(error, SP_INVALID, "edge %d has a negative cost", e);
+            sp_intern(checked, key, sizeof key, NULL);
+        }
     }
     return true;
 }
 
-static bool check_holds(const sp_problem *problem, sp_error *error)
+static bool check_holds(const sp_problem *problem, sp_intern_table *known, sp_error *error)
 {
     const int64_t limit = problem->usage_limit;
     if (limit < 0)
@@ -68,12 +91,10 @@ static bool check_holds(const sp_problem *problem, sp_error *error)
             return sp_fail(error, SP_INVALID, "hold %d is of node %d, but there are %d", h,
                            hold->node, problem->node_count);
         const int options = problem->nodes[hold->node].option_count;
-        if (any_negative(hold->usage, options))
+        const int64_t most = largest_of(known, hold->usage, options);
+        if (most < 0)
             return sp_fail(error, SP_INVALID, "node %d has a negative usage", hold->node);
-        int64_t most = 0;
-        for (int a = 0; a < options; a++)
-            most = sp_max(most, sp_min(hold->usage[a], limit));
-        total = sp_saturating_add(total, most);
+        total = sp_saturating_add(total, sp_min(most, limit));
     }
     if (limit != SP_NO_LIMIT && total > MOST_TOTAL_USAGE)
         return sp_fail(error, SP_TOO_LARGE,
@@ -101,8 +122,46 @@ bool sp_problem_check(sp_arena *arena, const sp_problem *problem, const sp_solve
     if (sp_max(problem->node_count, sp_max(problem->edge_count, problem->hold_count)) > MOST_ITEMS)
         return sp_fail(error, SP_TOO_LARGE, "the problem has more than %d nodes, edges or holds",
                        MOST_ITEMS);
-    return check_nodes(problem, error) && check_edges(arena, problem, error) &&
-           check_holds(problem, error) && check_starts(problem, options, error);
+    sp_intern_table own = {arena}, largest = {arena},
+                    *checked = options->memo ? &options->memo->checked : &own;
+    return check_nodes(problem, &largest, error) && check_edges(problem, checked, error) &&
+           check_holds(problem, &largest, error) && check_starts(problem, options, error);
+}
+
+const sp_problem *sp_problem_ungrouped(sp_arena *arena, const sp_problem *problem)
+{
+    sp_problem_node *nodes =
+        sp_copy(arena, problem->nodes, (size_t)problem->node_count, sizeof *nodes);
+    sp_problem_edge *edges =
+        sp_copy(arena, problem->edges, (size_t)problem->edge_count, sizeof *edges);
+    sp_intern_table tables = {arena};
+    for (sp_problem_edge *edge = edges; edge < edges + problem->edge_count; edge++) {
+        const sp_problem_node *from = &nodes[edge->from], *to = &nodes[edge->to];
+        if (!from->group && !to->group)
+            continue;
+        const intptr_t key[] = {(intptr_t)edge->cost,
+                                (intptr_t)edge->second_cost,
+                                from->option_count,
+                                to->option_count,
+                                !from->group,
+                                !to->group,
+                                from->group == to->group};
+        void **known = sp_intern_value(&tables, key, sizeof key);
+        if (!*known) {
+            int64_t *cost = *known =
+                SP_NEW(arena, int64_t, (int64_t)from->option_count * to->option_count);
+            for (int a = 0; a < from->option_count; a++)
+                for (int b = 0; b < to->option_count; b++)
+                    *cost++ = sp_edge_cost(problem, edge, a, b);
+        }
+        *edge = (sp_problem_edge){edge->from, edge->to, *known};
+    }
+    for (int i = 0; i < problem->node_count; i++)
+        nodes[i].group = 0;
+    sp_problem *ungrouped = sp_copy(arena, problem, 1, sizeof *problem);
+    ungrouped->nodes = nodes;
+    ungrouped->edges = edges;
+    return ungrouped;
 }
 
 static int compare_times(const void *left, const void *right)
@@ -111,8 +170,34 @@ static int compare_times(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
+/* A model's times count its ops, so an array by time replaces sorting and searching. */
+static bool rank_small_times(sp_arena *arena, const sp_problem *problem, sp_moments *moments)
+{
+    int64_t end = 0;
+    for (const sp_problem_hold *hold = problem->holds; hold < problem->holds + problem->hold_count;
+         hold++) {
+        if (hold->start < 0 || hold->start >= 2 * (int64_t)problem->hold_count)
+            return false;
+        end = sp_max(end, hold->start + 1);
+    }
+    int *before = SP_NEW(arena, int, end + 1), count = 0;
+    int64_t *times = SP_NEW(arena, int64_t, end);
+    for (int h = 0; h < problem->hold_count; h++)
+        before[problem->holds[h].start + 1] = 1;
+    for (int64_t time = 0; time < end; time++) {
+        if (before[time + 1])
+            times[count++] = time;
+        before[time + 1] = count;
+    }
+    *moments = (sp_moments){times, count, before, end};
+    return true;
+}
+
 sp_moments sp_problem_moments(sp_arena *arena, const sp_problem *problem)
 {
+    sp_moments ranked;
+    if (rank_small_times(arena, problem, &ranked))
+        return ranked;
     int64_t *times = SP_NEW(arena, int64_t, problem->hold_count);
     for (int h = 0; h < problem->hold_count; h++)
         times[h] = problem->holds[h].start;
@@ -126,6 +211,8 @@ sp_moments sp_problem_moments(sp_arena *arena, const sp_problem *problem)
 
 int sp_moments_before(const sp_moments *moments, int64_t time)
 {
+    if (moments->before)
+        return moments->before[sp_max(0, sp_min(time, moments->end))];
     int low = 0, high = moments->count;
     while (low < high) {
         const int middle = (low + high) / 2;
@@ -176,8 +263,7 @@ int64_t sp_problem_cost(const sp_problem *problem, const int *choice)
         cost += problem->nodes[i].cost[choice[i]];
     for (int e = 0; e < problem->edge_count; e++) {
         const sp_problem_edge *edge = &problem->edges[e];
-        const int64_t columns = problem->nodes[edge->to].option_count;
-        cost += edge->cost[choice[edge->from] * columns + choice[edge->to]];
+        cost += sp_edge_cost(problem, edge, choice[edge->from], choice[edge->to]);
     }
     return sp_cost_capped(cost);
 }

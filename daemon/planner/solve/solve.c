@@ -5,12 +5,15 @@
 #include "daemon/planner/solve/general/reduce.h"
 #include "daemon/planner/solve/general/search.h"
 #include "daemon/planner/solve/leanest.h"
+#include "daemon/planner/solve/memo.h"
 #include "daemon/planner/solve/problem.h"
 
 #include <string.h>
 
 /* Elimination is quick where it works at all, so it gets only part of a large budget. */
 static const int64_t ELIMINATION_WORK = 2000000000, ELIMINATION_SHARE = 8;
+/* With fewer, the general search does not better what elimination found. */
+static const double FEWEST_SWEEPS = 64;
 
 typedef struct solving {
     sp_arena *scratch;
@@ -64,17 +67,29 @@ static bool is_settled(const solving *s)
 static bool try_leanest(solving *s, sp_error *error)
 {
     if (s->best.feasible || s->tried_leanest || s->problem->usage_limit == SP_NO_LIMIT ||
-        sp_stop_cancelled(&s->options->stop))
+        sp_stop_gives_up(&s->options->stop))
         return true;
     s->tried_leanest = true;
     const int *choice;
-    if (!sp_find_leanest(s->scratch, s->problem, s->options, &choice, error))
+    if (!sp_find_leanest(s->scratch, sp_problem_ungrouped(s->scratch, s->problem), s->options,
+                         &choice, error))
         return false;
     consider(s, choice);
     return true;
 }
 
-/* True if that settles it, or takes all the time there is. */
+static bool is_too_large_to_search(const solving *s)
+{
+    double sweep_work = 0;
+    for (int e = 0; e < s->problem->edge_count; e++) {
+        const sp_problem_edge *edge = &s->problem->edges[e];
+        sweep_work += 2.0 * s->problem->nodes[edge->from].option_count *
+                      s->problem->nodes[edge->to].option_count;
+    }
+    return s->options->work_budget && sweep_work * FEWEST_SWEEPS > (double)s->options->work_budget;
+}
+
+/* True if that settles it, takes all the time there is, or is all that the budget can do. */
 static bool try_elimination(solving *s)
 {
     sp_solution found;
@@ -84,9 +99,9 @@ static bool try_elimination(solving *s)
     const bool settled = sp_solve_by_elimination(s->scratch, s->problem, &bounded, &found);
     consider(s, found.choice);
     raise_bound(s, found.lower_bound);
-    s->tried_leanest = settled;
-    s->best.cut_short = !settled && found.feasible && sp_stop_due(&s->options->stop);
-    return settled || s->best.cut_short;
+    s->best.cut_short = found.cut_short;
+    s->tried_leanest = settled || found.cut_short || (found.choice && is_too_large_to_search(s));
+    return s->tried_leanest;
 }
 
 static bool run_search(solving *s, const sp_reduced *reduced, int64_t budget, sp_error *error)
@@ -124,6 +139,7 @@ static bool reduce_and_search(solving *s, sp_error *error)
     sp_meter meter = {&s->options->stop, .limit = budget};
     if (sp_meter_cancelled(&meter))
         return true;
+    s->problem = sp_problem_ungrouped(s->scratch, s->problem);
     sp_arena *imported = sp_arena_child(s->scratch);
     const sp_solver_model *model = sp_model_import(imported, s->problem, &meter);
     if (sp_meter_cancelled(&meter))
@@ -142,6 +158,12 @@ static bool reduce_and_search(solving *s, sp_error *error)
     return run_search(s, &reduced, budget - meter.work, error);
 }
 
+sp_solver_memo *sp_solver_memo_create(sp_arena *arena)
+{
+    return sp_copy(arena, &(sp_solver_memo){{arena}, sp_algebra_create(arena)}, 1,
+                   sizeof(sp_solver_memo));
+}
+
 bool sp_solve(sp_arena *arena, const sp_problem *problem, const sp_solve_options *options,
               sp_solution *solution, sp_error *error)
 {
@@ -151,9 +173,10 @@ bool sp_solve(sp_arena *arena, const sp_problem *problem, const sp_solve_options
         s.choice = SP_NEW(arena, int, problem->node_count);
         for (int start = 0; start < options->start_count; start++)
             consider(&s, options->starts[start]);
-        done = (is_settled(&s) || sp_stop_cancelled(&options->stop) || try_elimination(&s) ||
+        done = (is_settled(&s) || sp_stop_gives_up(&options->stop) || try_elimination(&s) ||
                 reduce_and_search(&s, error)) &&
                try_leanest(&s, error);
+        s.best.cut_short |= !is_settled(&s) && sp_stop_gives_up(&options->stop);
     }
     sp_arena_destroy(s.scratch);
     if (sp_stop_cancelled(&options->stop))

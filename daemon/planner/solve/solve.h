@@ -13,11 +13,16 @@
 typedef struct sp_problem_node {
     int option_count;
     const int64_t *cost;
+    /* 0, or a number up to the count of nodes. A group's nodes have their options twice over, as a
+     * first and a second case, and all take the same case. Edges must connect the group. */
+    int group;
 } sp_problem_node;
 
+/* Rows are the options of `from`, and columns those of `to`; of one case, where it has two. */
 typedef struct sp_problem_edge {
     int from, to;
-    const int64_t *cost; /* [option of from * option_count of to + option of to] */
+    const int64_t *cost;
+    const int64_t *second_cost; /* within a group: for its second case */
 } sp_problem_edge;
 
 /* Memory that a node's option takes during [start, end). A node may have any number of holds. */
@@ -35,6 +40,10 @@ typedef struct sp_problem {
     int64_t usage_limit;
 } sp_problem;
 
+/* Lets problems with the same edge costs share work. Those arrays must outlive it, unchanged. */
+typedef struct sp_solver_memo sp_solver_memo;
+sp_solver_memo *sp_solver_memo_create(sp_arena *arena);
+
 typedef struct sp_solve_options {
     /* The search ends when cost - bound <= gap * cost. */
     double gap;
@@ -49,6 +58,7 @@ typedef struct sp_solve_options {
     /* Called on the calling thread when cost or bound improve. cost < 0: nothing feasible yet. */
     void (*progress)(void *context, int64_t cost, int64_t lower_bound);
     void *progress_context;
+    sp_solver_memo *memo; /* may be NULL */
 } sp_solve_options;
 
 typedef struct sp_solution {

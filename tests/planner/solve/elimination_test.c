@@ -9,20 +9,19 @@
 
 static void the_widest_kernel_equals_the_portable_one(void **state)
 {
-    enum { WIDTH = 3 * SP_FLOAT_LANES, TERMS = 37 };
-    float *rows = SP_NEW(*state, float, WIDTH *TERMS);
-    float wide[SP_ROWS_AT_ONCE * WIDTH], portable[SP_ROWS_AT_ONCE * WIDTH];
-    sp_min_plus_term terms[TERMS];
+    enum { DEPTH = 37, TERMS = 25 };
+    float left[DEPTH * SP_ROWS_AT_ONCE], right[DEPTH * SP_FLOAT_LANES];
+    float wide[SP_ROWS_AT_ONCE * SP_FLOAT_LANES], portable[SP_ROWS_AT_ONCE * SP_FLOAT_LANES];
+    int *terms = SP_NEW(*state, int, TERMS);
     sp_random random = {1};
-    for (int i = 0; i < WIDTH * TERMS; i++)
-        rows[i] = sp_random_below(&random, 3) ? (float)sp_random_unit(&random) : INFINITY;
-    for (ptrdiff_t k = 0; k < TERMS; k++) {
-        terms[k].row = rows + k * WIDTH;
-        for (int i = 0; i < SP_ROWS_AT_ONCE; i++)
-            terms[k].addends[i] = (float)sp_random_unit(&random);
-    }
-    sp_min_plus_kernel()(wide, WIDTH, (sp_columns){0, WIDTH}, terms, TERMS);
-    sp_min_plus_portable(portable, WIDTH, (sp_columns){0, WIDTH}, terms, TERMS);
+    for (int i = 0; i < SP_COUNT_OF(left); i++)
+        left[i] = (float)sp_random_unit(&random);
+    for (int i = 0; i < SP_COUNT_OF(right); i++)
+        right[i] = sp_random_below(&random, 3) ? (float)sp_random_unit(&random) : INFINITY;
+    for (int t = 0; t < TERMS; t++)
+        terms[t] = sp_random_below(&random, DEPTH);
+    sp_min_plus_kernel()(wide, SP_FLOAT_LANES, left, right, terms, TERMS);
+    sp_min_plus_portable(portable, SP_FLOAT_LANES, left, right, terms, TERMS);
     assert_memory_equal(wide, portable, sizeof wide);
 }
 

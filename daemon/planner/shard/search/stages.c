@@ -17,13 +17,14 @@ typedef struct effort {
     void (*progress)(void *context, int64_t ticks, int64_t bound);
 } effort;
 
-static const effort QUICK = {0.05, 400000000}, THOROUGH = {0.015, 1500000000, true};
+static const effort QUICK = {0.05, 400000000}, THOROUGH = {0.025, 1500000000, true};
 
 typedef struct search {
     sp_arena *arena;
     const sp_shard_request *request;
     const sp_plan_settings *settings;
     const sp_model *model;
+    sp_solver_memo *memo;
     const sp_policy *recompute; /* by block, as the user allows; NULL if none may be */
     const sp_policy *forced;    /* the same with only those that must be; NULL if none must */
     bool may_choose_recompute;
@@ -41,13 +42,6 @@ static void report(const search *s, int64_t ticks, int64_t bound)
                              sp_ticks_seconds(s->model, bound));
 }
 
-/* A bound for a part of the space is no bound for a plan, so only the known one is shown. */
-static void report_cost(void *context, int64_t ticks, int64_t bound)
-{
-    (void)bound;
-    report(context, ticks, ((const search *)context)->reported_bound);
-}
-
 static void report_cost_and_bound(void *context, int64_t ticks, int64_t bound)
 {
     report(context, ticks, sp_max(bound, ((const search *)context)->reported_bound));
@@ -61,9 +55,9 @@ static bool is_exact(const search *s)
 static bool solve_problem(search *s, const sp_problem *problem, effort how, sp_outcome *found,
                           sp_error *error)
 {
-    sp_solve_options options = {is_exact(s) ? 0 : how.gap, how.work_budget,
-                                s->request->stop,          s->request->threads,
-                                .progress = how.progress,  .progress_context = s};
+    sp_solve_options options = {
+        is_exact(s) ? 0 : how.gap, how.work_budget,       s->request->stop, s->request->threads,
+        .progress = how.progress,  .progress_context = s, .memo = s->memo};
     const int **starts = SP_NEW(s->arena, const int *, s->starts.count);
     for (int i = 0; i < s->starts.count && how.uses_starts; i++)
         starts[options.start_count++] = sp_write_choice(s->model, s->starts.items[i]);
@@ -141,7 +135,7 @@ static void keep_blocks_that_fit(search *s, const sp_problem *problem, sp_outcom
     best->ticks = sp_problem_cost(problem, sp_write_choice(s->model, best->decisions));
 }
 
-/* Each stage opens more of the space, and runs only if the one before could be bettered. */
+/* First without the limit, which is much less work and often fits. */
 static bool find_best(search *s, const bool *const *allowed, sp_outcome *best, sp_error *error)
 {
     const int64_t limit = s->settings->memory_bytes;
@@ -162,23 +156,11 @@ static bool find_best(search *s, const bool *const *allowed, sp_outcome *best, s
     s->reported_bound = unlimited.bound;
     *SP_PUSH(s->arena, &s->starts) = unlimited.decisions;
 
-    const bool has_last_stage = s->may_choose_recompute;
-    how.progress = has_last_stage ? report_cost : report_cost_and_bound;
-    if (!solve(s, (sp_restriction){allowed, s->forced, limit}, how, best, error))
-        return false;
-    best->bound = has_last_stage ? unlimited.bound : sp_max(best->bound, unlimited.bound);
-    const double gap = is_exact(s) ? 0 : NEGLIGIBLE_GAP;
-    if (!has_last_stage ||
-        (best->fits && (double)(best->ticks - best->bound) <= gap * (double)best->ticks))
-        return true;
-    if (best->exists)
-        *SP_PUSH(s->arena, &s->starts) = best->decisions;
-
     how.progress = report_cost_and_bound;
     problem = sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, limit});
     if (!solve_problem(s, problem, how, best, error))
         return false;
-    if (best->fits)
+    if (best->fits && s->may_choose_recompute)
         keep_blocks_that_fit(s, problem, best);
     best->bound = sp_max(best->bound, unlimited.bound);
     return true;
@@ -334,7 +316,8 @@ static bool find_unchunked(search *s, sp_outcome *best, sp_error *error)
 bool sp_run_stages(const sp_model *model, const sp_shard_request *request, sp_staged *staged,
                    sp_error *error)
 {
-    search s = {model->space->arena, request, request->settings, model};
+    search s = {model->space->arena, request, request->settings, model,
+                sp_solver_memo_create(model->space->arena)};
     set_recompute_policies(&s);
     sp_outcome best;
     if (!find_unchunked(&s, &best, error) || !find_chunked(&s, &best, error))

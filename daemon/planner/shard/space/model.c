@@ -6,7 +6,9 @@
 #include <string.h>
 
 /* The kinds of array that are made once and shared. */
-enum { OWN_TICKS, LINK_TICKS, NODE_COST, DOUBLED_EDGE, SAME_CASE_EDGE, USAGE };
+enum { OWN_TICKS, LINK_TICKS, NODE_COST, REPEATED_LINK_TICKS, FREE_EDGE, USAGE };
+
+enum { ROWS_TOGETHER = 16 };
 
 static const double PICOSECOND = 1e-12;
 /* Far enough under SP_FORBIDDEN for plans much slower than running unsplit. */
@@ -49,25 +51,28 @@ const int64_t *sp_variable_ticks(const sp_model *model, int variable)
     return own_ticks(model, variable_of(model, variable)->options, false);
 }
 
-/* Fills a link's matrix, whose rows are `stride` apart. */
-static void fill_link_ticks(const sp_model *model, const sp_tensor_link *link, bool runs_twice,
-                            int64_t *cost, size_t stride)
+static int64_t *make_link_ticks(const sp_model *model, const sp_tensor_link *link, bool runs_twice)
 {
     const sp_link_pricing pricing = sp_price_link(model->space, &model->overlap, link);
     const sp_options *from = variable_of(model, link->from)->options;
     const sp_options *to = variable_of(model, link->to)->options;
-    for (int i = 0; i < from->count; i++)
-        for (int j = 0; j < to->count; j++) {
-            const sp_link_seconds seconds = sp_time_link(model->space, &pricing, link->offered[i],
-                                                         link->wanted[j], sp_option_mode(to, j));
-            cost[(size_t)i * stride + j] =
-                ticks(model, (1 + runs_twice) * seconds.forward + seconds.backward);
-        }
+    int64_t *cost = SP_NEW(model->space->arena, int64_t, (size_t)from->count * to->count);
+    /* Gradients go the other way, down the columns of the routes' prices. A few rows at a time
+     * share those cache lines. */
+    for (int first = 0; first < from->count; first += ROWS_TOGETHER)
+        for (int j = 0; j < to->count; j++)
+            for (int i = first; i < from->count && i < first + ROWS_TOGETHER; i++) {
+                const sp_link_seconds seconds =
+                    sp_time_link(model->space, &pricing, link->offered[i], link->wanted[j],
+                                 sp_option_mode(to, j));
+                cost[(size_t)i * to->count + j] =
+                    ticks(model, (1 + runs_twice) * seconds.forward + seconds.backward);
+            }
+    return cost;
 }
 
 static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *link)
 {
-    const sp_options *from = variable_of(model, link->from)->options;
     const sp_options *to = variable_of(model, link->to)->options;
     const struct {
         intptr_t kind, offered, wanted, modes;
@@ -75,10 +80,8 @@ static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *li
     } key = {LINK_TICKS, (intptr_t)link->offered, (intptr_t)link->wanted, (intptr_t)to->modes,
              sp_price_link(model->space, &model->overlap, link)};
     void **known = sp_intern_value(model->arrays, &key, sizeof key);
-    if (!*known) {
-        *known = SP_NEW(model->space->arena, int64_t, (size_t)from->count * to->count);
-        fill_link_ticks(model, link, false, *known, (size_t)to->count);
-    }
+    if (!*known)
+        *known = make_link_ticks(model, link, false);
     return *known;
 }
 
@@ -93,7 +96,7 @@ static double unsplit_seconds(const sp_space *space)
     return seconds * space->settings->microbatches;
 }
 
-const sp_model *sp_build_model(const sp_space *space)
+const sp_model *sp_build_model_until(const sp_space *space, const sp_stop *stop)
 {
     sp_arena *arena = space->arena;
     sp_model *model = SP_NEW(arena, sp_model, 1);
@@ -107,14 +110,22 @@ const sp_model *sp_build_model(const sp_space *space)
     for (int l = 0; l < space->links.count; l++) {
         const sp_tensor_link *link = &space->links.items[l];
         edges[l] = (sp_problem_edge){link->from, link->to, link_ticks(model, link)};
+        if (sp_stop_gives_up(stop))
+            return NULL;
     }
     return model;
+}
+
+const sp_model *sp_build_model(const sp_space *space)
+{
+    return sp_build_model_until(space, NULL);
 }
 
 typedef struct poser {
     const sp_model *model;
     const sp_restriction *restriction;
     sp_arena *arena;
+    int *groups; /* by block */
     SP_LIST(sp_problem_edge) edges;
 } poser;
 
@@ -144,54 +155,38 @@ static sp_problem_node pose_node(const poser *p, int variable)
                 is_open ? sum_of(once[o % count], recomputed ? again[o % count] : 0) : SP_FORBIDDEN;
         }
     }
-    return (sp_problem_node){cases * count, *known};
+    return (sp_problem_node){cases * count, *known, cases == 2 ? p->groups[posed->block] : 0};
 }
 
-/* Inside a block both ends are recomputed or neither is, and the conversion runs again too. */
-static const int64_t *doubled_link_ticks(const poser *p, int l)
+/* Inside a block that is recomputed, the conversion runs again too. */
+static sp_problem_edge pose_edge(const poser *p, int l)
 {
     const sp_tensor_link *link = &p->model->space->links.items[l];
     const sp_variable *from = variable_of(p->model, link->from);
     const sp_variable *to = variable_of(p->model, link->to);
-    const int64_t *plain = p->model->edges[l].cost;
-    const int row_cases = cases_of(p, link->from), column_cases = cases_of(p, link->to);
-    if (row_cases == 1 && column_cases == 1)
-        return plain;
-    const bool is_inside = from->block == to->block;
-    const intptr_t key[] = {DOUBLED_EDGE, (intptr_t)plain, row_cases, column_cases, is_inside};
+    sp_problem_edge edge = p->model->edges[l];
+    if (from->block < 0 || from->block != to->block)
+        return edge;
+    edge.second_cost = edge.cost;
+    if (link->kind != SP_LINK_ROUTE)
+        return edge;
+    const intptr_t key[] = {REPEATED_LINK_TICKS, (intptr_t)edge.cost};
     void **known = sp_intern_value(p->model->arrays, key, sizeof key);
-    if (*known)
-        return *known;
-    const size_t rows = (size_t)from->options->count, columns = (size_t)to->options->count;
-    const size_t stride = columns * column_cases;
-    int64_t *cost = *known = SP_NEW(p->arena, int64_t, rows * row_cases * stride);
-    for (size_t i = 0; i < rows * row_cases; i++)
-        for (size_t c = 0; c < (size_t)column_cases; c++) {
-            int64_t *part = cost + i * stride + c * columns;
-            if (!is_inside || i / rows == c)
-                memcpy(part, plain + i % rows * columns, sizeof *part * columns);
-            else
-                for (size_t j = 0; j < columns; j++)
-                    part[j] = SP_FORBIDDEN;
-        }
-    if (is_inside)
-        fill_link_ticks(p->model, link, true, cost + rows * stride + columns, stride);
-    return cost;
+    if (!*known)
+        *known = make_link_ticks(p->model, link, true);
+    edge.second_cost = *known;
+    return edge;
 }
 
 static void tie_cases(poser *p, int from, int to)
 {
     const int rows = variable_of(p->model, from)->options->count;
     const int columns = variable_of(p->model, to)->options->count;
-    const intptr_t key[] = {SAME_CASE_EDGE, rows, columns};
+    const intptr_t key[] = {FREE_EDGE, rows, columns};
     void **known = sp_intern_value(p->model->arrays, key, sizeof key);
-    if (!*known) {
-        int64_t *cost = *known = SP_NEW(p->arena, int64_t, (size_t)4 * rows * columns);
-        for (int i = 0; i < 2 * rows; i++)
-            for (int j = 0; j < 2 * columns; j++)
-                cost[(size_t)i * 2 * columns + j] = i / rows == j / columns ? 0 : SP_FORBIDDEN;
-    }
-    *SP_PUSH(p->arena, &p->edges) = (sp_problem_edge){from, to, *known};
+    if (!*known)
+        *known = SP_NEW(p->arena, int64_t, (size_t)rows * columns);
+    *SP_PUSH(p->arena, &p->edges) = (sp_problem_edge){from, to, *known, *known};
 }
 
 /* Parts of a block that no link joins must still be recomputed together. */
@@ -237,15 +232,17 @@ static const int64_t *usage_of(const poser *p, const sp_hold *hold)
 const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *restriction)
 {
     const sp_space *space = model->space;
-    poser p = {model, restriction, space->arena};
+    poser p = {model, restriction, space->arena,
+               SP_NEW(space->arena, int, space->graph->block_count)};
     sp_problem_node *nodes = SP_NEW(p.arena, sp_problem_node, space->variables.count);
-    for (int v = 0; v < space->variables.count; v++)
+    for (int v = 0; v < space->variables.count; v++) {
+        const int block = variable_of(model, v)->block;
+        if (block >= 0 && !p.groups[block])
+            p.groups[block] = v + 1;
         nodes[v] = pose_node(&p, v);
-    for (int l = 0; l < space->links.count && restriction->recompute; l++) {
-        const sp_problem_edge edge = {model->edges[l].from, model->edges[l].to,
-                                      doubled_link_ticks(&p, l)};
-        *SP_PUSH(p.arena, &p.edges) = edge;
     }
+    for (int l = 0; l < space->links.count && restriction->recompute; l++)
+        *SP_PUSH(p.arena, &p.edges) = pose_edge(&p, l);
     if (restriction->recompute)
         tie_loose_parts(&p);
     sp_problem *problem = SP_NEW(p.arena, sp_problem, 1);

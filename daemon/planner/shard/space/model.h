@@ -28,8 +28,11 @@ typedef struct sp_restriction {
 } sp_restriction;
 
 const sp_model *sp_build_model(const sp_space *space);
+/* NULL if `stop` calls for giving up first. */
+const sp_model *sp_build_model_until(const sp_space *space, const sp_stop *stop);
 
-/* Where blocks may be recomputed, their variables have each option twice: kept, then recomputed. */
+/* Where blocks may be recomputed, their variables are a group of the solver's: they have each
+ * option twice, kept and then recomputed. */
 const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *restriction);
 sp_decisions sp_read_choice(const sp_model *model, const int *choice);
 const int *sp_write_choice(const sp_model *model, sp_decisions decisions);

@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "base/disjoint_sets.h"
+#include "daemon/planner/solve/problem.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -9,7 +10,7 @@
 enum { SPLIT_ATTEMPTS = 4, MISSES_BEFORE_GIVING_UP = 64 };
 
 sp_priced_choice sp_candidate_make(sp_arena *arena, const sp_problem *problem, int time_count,
-                                   const int *choice)
+                                   const int *choice, int64_t cost)
 {
     double *usage = SP_NEW(arena, double, time_count + 1);
     for (int h = 0; h < problem->hold_count; h++) {
@@ -23,14 +24,13 @@ sp_priced_choice sp_candidate_make(sp_arena *arena, const sp_problem *problem, i
         peak_time = usage[time] > usage[peak_time] ? time : peak_time;
     }
     return (sp_priced_choice){sp_copy(arena, choice, (size_t)problem->node_count, sizeof *choice),
-                              sp_problem_cost(problem, choice), usage, peak_time};
+                              cost, usage, peak_time};
 }
 
 static double edge_cost(const sp_problem *problem, const sp_problem_edge *edge, const int *from,
                         const int *to)
 {
-    const size_t stride = (size_t)problem->nodes[edge->to].option_count;
-    const int64_t cost = edge->cost[(size_t)from[edge->from] * stride + (size_t)to[edge->to]];
+    const int64_t cost = sp_edge_cost(problem, edge, from[edge->from], to[edge->to]);
     return cost < SP_FORBIDDEN ? (double)cost : INFINITY;
 }
 
@@ -62,6 +62,8 @@ static int *join_dependent_changes(sp_arena *arena, const sp_problem *problem, c
     int *parents = sp_sets_create(arena, problem->node_count);
     for (int e = 0; e < problem->edge_count; e++) {
         const sp_problem_edge *edge = &problem->edges[e];
+        if (a[edge->from] == b[edge->from] || a[edge->to] == b[edge->to])
+            continue;
         if (edge_cost(problem, edge, a, a) + edge_cost(problem, edge, b, b) !=
             edge_cost(problem, edge, a, b) + edge_cost(problem, edge, b, a))
             parents[sp_set_root(parents, edge->from)] = sp_set_root(parents, edge->to);
@@ -88,6 +90,8 @@ static part *price_parts(sp_arena *arena, const sp_problem *problem, int *parent
     }
     for (int e = 0; e < problem->edge_count; e++) {
         const sp_problem_edge *edge = &problem->edges[e];
+        if (a[edge->from] == b[edge->from] && a[edge->to] == b[edge->to])
+            continue;
         const int from = sp_set_root(parents, edge->from), to = sp_set_root(parents, edge->to);
         const double halfway = edge_cost(problem, edge, from == to ? a : b, a);
         parts[from].cost += halfway - edge_cost(problem, edge, a, a);
@@ -252,7 +256,8 @@ const int *sp_blend_halves(sp_arena *arena, const sp_problem *problem, int time_
             return NULL;
         for (int n = 0; n < problem->node_count; n++)
             blend[n] = n < split ? head->choice[n] : tail->choice[n];
-        const sp_priced_choice made = sp_candidate_make(arena, problem, time_count, blend);
+        const sp_priced_choice made =
+            sp_candidate_make(arena, problem, time_count, blend, (int64_t)costs[split]);
         if (sp_candidate_peak(&made) <= (double)problem->usage_limit)
             return blend;
         time = made.peak_time;

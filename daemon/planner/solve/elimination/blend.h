@@ -13,7 +13,7 @@ typedef struct sp_priced_choice {
 
 /* Holds end by `time_count`. The choice is copied. */
 sp_priced_choice sp_candidate_make(sp_arena *arena, const sp_problem *problem, int time_count,
-                                   const int *choice);
+                                   const int *choice, int64_t cost);
 
 static inline double sp_candidate_peak(const sp_priced_choice *candidate)
 {

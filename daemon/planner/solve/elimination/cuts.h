@@ -10,7 +10,9 @@ typedef struct sp_obliging {
 } sp_obliging;
 
 const sp_obliging *sp_obliging_rows(sp_algebra *algebra, const sp_cost_table *table);
-/* result[i] = min over j of table[i][j] - taken[j] */
+/* 0 where `costs` allows, else INFINITY. Vectors that allow all get the same one. */
+const sp_cost_vector *sp_allowed_rows(sp_algebra *algebra, const sp_cost_vector *costs);
+/* result[i] = min over j of table[i][j] - taken[j], or 0 if that is more */
 const sp_cost_vector *sp_row_remainders(sp_algebra *algebra, const sp_cost_table *table,
                                         const sp_cost_vector *taken);
 /* result[i] = table[i][column] - taken[column], held between 0 and `most`, which does not vary. */

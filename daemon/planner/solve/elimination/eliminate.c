@@ -1,8 +1,8 @@
 #include "daemon/planner/solve/elimination/eliminate.h"
 
 #include "base/checked.h"
-#include "daemon/planner/solve/elimination/cuts.h"
-#include "daemon/planner/solve/elimination/order.h"
+#include "base/disjoint_sets.h"
+#include "daemon/planner/solve/problem.h"
 
 #include <float.h>
 #include <math.h>
@@ -11,143 +11,71 @@
 
 enum {
     CAREFUL_CUT_ROUNDS = 24, /* later rounds cut a share of all edges at once */
-    FITTING_RUNS = 2,        /* freely, and as many again with obliging options only */
-    NODES_FOR_EACH_CUT = 5   /* with fewer, the problem is not narrow */
+    MOST_PEELS = 2,
+    FEW_EDGES = 100,
+    FITTING_RUNS = 2,      /* freely, and as many again with obliging options only */
+    NODES_FOR_EACH_CUT = 5 /* with fewer, the problem is not narrow */
 };
 
 static const double CLOSE_FIT = 2e-4, TOLERABLE_FIT = 2e-3;
 
-struct sp_elimination {
-    sp_arena *arena;
-    const sp_problem *problem;
-    const sp_open_options **open;     /* by node */
-    const sp_cost_table **own_tables; /* by the problem's edge */
-    sp_order *order;
-    int cut_count, cut_rounds;
-};
-
 typedef struct run {
-    sp_elimination *e;
+    const sp_problem_tables *own;
+    const sp_problem *problem;
+    sp_order *order;
     sp_algebra *algebra;
-    const sp_cost_vector **vectors;
-    const sp_cost_table **tables;
-    const int *earlier; /* the choice that cut edges are fitted to, or NULL */
-    bool obliging_only; /* a cut edge's lower end takes only options that suit every reader */
+    sp_arena *arena;
+    sp_case_vectors *own_costs, *vectors;
+    sp_case_tables *tables;
+    const sp_case_option *earlier; /* the choice that cut edges are fitted to, or NULL */
+    bool obliging_only;
     int roundings;
     double total, bound;
 } run;
 
-static const sp_open_options *open_options(sp_intern_table *known, sp_intern_table *lists,
-                                           const sp_problem_node *node)
+sp_order *sp_begin_order(sp_arena *arena, const sp_problem *problem)
 {
-    const intptr_t key[] = {(intptr_t)node->cost, node->option_count};
-    void **open = sp_intern_value(known, key, sizeof key);
-    if (*open)
-        return *open;
-    int *options = SP_NEW(known->arena, int, node->option_count), count = 0;
-    for (int o = 0; o < node->option_count; o++)
-        if (node->cost[o] < SP_FORBIDDEN)
-            options[count++] = o;
-    void **same = sp_intern_value(lists, options, sizeof *options * (size_t)count);
-    if (!*same)
-        *same =
-            sp_copy(known->arena, &(sp_open_options){count, options}, 1, sizeof(sp_open_options));
-    return *open = *same;
-}
-
-/* Its rows are the options of the edge's lower node. */
-static const sp_cost_table *own_table(const sp_elimination *e, sp_intern_table *known,
-                                      const sp_problem_edge *edge)
-{
-    const bool turned = edge->from > edge->to;
-    const sp_open_options *rows = e->open[turned ? edge->to : edge->from];
-    const sp_open_options *columns = e->open[turned ? edge->from : edge->to];
-    const size_t stride = (size_t)e->problem->nodes[edge->to].option_count;
-    const intptr_t key[] = {(intptr_t)edge->cost, (intptr_t)rows, (intptr_t)columns, turned,
-                            (intptr_t)stride};
-    void **slot = sp_intern_value(known, key, sizeof key);
-    if (*slot)
-        return *slot;
-    sp_cost_table *table = *slot = sp_cost_table_new(e->arena, rows->count, columns->count);
-    for (int i = 0; i < rows->count; i++) {
-        const int64_t *costs = edge->cost + (size_t)rows->options[i] * (turned ? 1 : stride);
-        float *row = sp_table_row(table, i);
-        for (int j = 0; j < columns->count; j++) {
-            const int64_t cost = costs[(size_t)columns->options[j] * (turned ? stride : 1)];
-            row[j] = cost < SP_FORBIDDEN ? (float)cost : INFINITY;
-        }
-    }
-    return table;
-}
-
-sp_elimination *sp_elimination_create(sp_arena *arena, const sp_problem *problem,
-                                      const sp_stop *stop)
-{
-    sp_elimination *e = SP_NEW(arena, sp_elimination, 1);
-    *e = (sp_elimination){arena, problem,
-                          SP_NEW(arena, const sp_open_options *, problem->node_count),
-                          SP_NEW(arena, const sp_cost_table *, problem->edge_count),
-                          sp_order_create(arena, problem->node_count)};
-    sp_intern_table known = {arena}, lists = {arena};
-    for (int n = 0; n < problem->node_count; n++) {
-        e->open[n] = open_options(&known, &lists, &problem->nodes[n]);
-        if (!e->open[n]->count || sp_stop_cancelled(stop))
-            return NULL;
-    }
+    sp_order *order = sp_order_create(arena, problem->node_count);
     for (int i = 0; i < problem->edge_count; i++) {
         const sp_problem_edge *edge = &problem->edges[i];
-        if (edge->from == edge->to || sp_stop_cancelled(stop))
+        if (edge->from == edge->to)
             return NULL;
-        sp_order_add_edge(e->order, (int)sp_min(edge->from, edge->to),
+        sp_order_add_edge(order, (int)sp_min(edge->from, edge->to),
                           (int)sp_max(edge->from, edge->to));
     }
-    sp_order_extend(e->order);
-    if (e->order->nodes_left * 2 > problem->node_count)
-        return NULL;
-    for (int i = 0; i < problem->edge_count; i++) {
-        if (sp_stop_cancelled(stop))
-            return NULL;
-        e->own_tables[i] = own_table(e, &known, &problem->edges[i]);
-    }
-    return e;
+    sp_order_extend(order);
+    return order->nodes_left * 2 > problem->node_count ? NULL : order;
 }
 
-const sp_open_options *sp_elimination_options(const sp_elimination *elimination, int node)
+static sp_case_view view_from(const run *r, int node, int edge)
 {
-    return elimination->open[node];
-}
-
-static sp_table_view view_from(const run *r, int node, int edge)
-{
-    return (sp_table_view){r->tables[edge], r->e->order->edges.items[edge].high == node};
+    return (sp_case_view){&r->tables[edge], r->order->edges.items[edge].high == node};
 }
 
 static int neighbour_over(const run *r, int node, int edge)
 {
-    return sp_other_end(&r->e->order->edges.items[edge], node);
+    return sp_other_end(&r->order->edges.items[edge], node);
 }
 
-static void add_to(run *r, int node, const sp_cost_vector *added)
-{
-    r->vectors[node] = sp_add_vectors(r->algebra, r->vectors[node], added);
-}
-
-/* Each end takes a part of the table that it pays whatever the other chooses. When fitting, the
- * lower end, which comes earlier in the program, takes the cost against the other's last choice. */
 static void cut(run *r, int edge)
 {
-    const sp_order_edge *ends = &r->e->order->edges.items[edge];
-    const sp_cost_table *table = r->tables[edge];
-    const sp_cost_vector *rows =
-        r->obliging_only ? sp_obliging_rows(r->algebra, table)->rows : NULL;
-    const sp_cost_vector *minima = sp_eliminate_leaf(r->algebra, rows, (sp_table_view){table});
-    add_to(r, ends->high, minima);
-    if (rows)
-        add_to(r, ends->low, rows);
-    add_to(r, ends->low,
-           r->earlier
-               ? sp_softened_column(r->algebra, table, minima, r->earlier[ends->high], r->bound)
-               : sp_row_remainders(r->algebra, table, minima));
+    const sp_order_edge *ends = &r->order->edges.items[edge];
+    sp_cut_fitting fitting = {.obliging_only = r->obliging_only, .most = r->bound};
+    if (r->earlier)
+        fitting.high = r->earlier[ends->high];
+    const sp_cut_shares shares = sp_cases_cut(r->algebra, &r->tables[edge], r->own_costs[ends->low],
+                                              r->earlier ? &fitting : NULL);
+    sp_cases_add_vectors(r->algebra, &r->vectors[ends->low], shares.low);
+    sp_cases_add_vectors(r->algebra, &r->vectors[ends->high], shares.high);
+}
+
+static void drop_alone(run *r, sp_case_vectors own)
+{
+    double least;
+    sp_cases_best(r->algebra, own, 0, NULL, NULL, &least);
+    r->total += least;
+    for (int c = 0; c < 2; c++)
+        r->roundings = (int)sp_max(r->roundings, own.of[c] ? own.of[c]->roundings : 0);
 }
 
 static void take_step(run *r, const sp_elimination_step *step)
@@ -155,164 +83,303 @@ static void take_step(run *r, const sp_elimination_step *step)
     const int node = step->node;
     switch (step->kind) {
     case SP_MERGE_EDGES:
-        r->tables[step->first] =
-            sp_add_tables(r->algebra, r->tables[step->first], r->tables[step->second]);
+        sp_cases_add_tables(r->algebra, &r->tables[step->first], &r->tables[step->second]);
         break;
     case SP_DROP_LEAF:
-        add_to(r, neighbour_over(r, node, step->first),
-               sp_eliminate_leaf(r->algebra, r->vectors[node], view_from(r, node, step->first)));
+        sp_cases_add_vectors(
+            r->algebra, &r->vectors[neighbour_over(r, node, step->first)],
+            sp_cases_leaf(r->algebra, r->vectors[node], view_from(r, node, step->first)));
         break;
     case SP_DROP_BETWEEN:
         r->tables[step->made] =
-            sp_eliminate_between(r->algebra, r->vectors[node], view_from(r, node, step->first),
-                                 view_from(r, node, step->second));
+            sp_cases_between(r->algebra, r->vectors[node], view_from(r, node, step->first),
+                             view_from(r, node, step->second));
         break;
-    case SP_DROP_ALONE: {
-        double least = INFINITY;
-        for (int o = 0; o < r->vectors[node]->count; o++)
-            least = fmin(least, r->vectors[node]->entries[o]);
-        r->total += least;
-        r->roundings = (int)sp_max(r->roundings, r->vectors[node]->roundings);
+    case SP_DROP_ALONE:
+        drop_alone(r, r->vectors[node]);
         break;
-    }
     case SP_CUT_EDGE:
         cut(r, step->first);
         break;
     }
 }
 
-static int compare_doubles(const void *a, const void *b)
+typedef struct weighed_edge {
+    int edge;
+    double strength;
+} weighed_edge;
+
+static int strongest_first(const void *left, const void *right)
 {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+    const weighed_edge *a = left, *b = right;
+    return a->strength != b->strength ? (a->strength > b->strength ? -1 : 1) : a->edge - b->edge;
+}
+
+/* Parts of a group that choose their cases apart can shirk the memory of both. So the strongest
+ * edges that hold a group together are cut last. */
+static void spare_groups(const run *r, sp_arena *scratch, weighed_edge *edges, int count)
+{
+    int *parents = sp_sets_create(scratch, r->order->node_count);
+    for (weighed_edge *each = edges; each < edges + count; each++) {
+        const sp_case_tables *tables = &r->tables[each->edge];
+        const sp_order_edge *ends = &r->order->edges.items[each->edge];
+        if (!tables->of[0][0] || !tables->of[1][1] || tables->of[0][1] || tables->of[1][0] ||
+            sp_set_root(parents, ends->low) == sp_set_root(parents, ends->high))
+            continue;
+        parents[sp_set_root(parents, ends->low)] = sp_set_root(parents, ends->high);
+        each->strength = INFINITY;
+    }
+}
+
+/* A cut at one end of a stack may lay bare just such an edge in the next layer. Peeling a deep
+ * stack like that makes each layer's tables differ. */
+static bool is_careful(sp_order *order, double weakest, int edges_left)
+{
+    order->peels = order->cut_rounds && weakest <= order->last_weakest ? order->peels + 1 : 0;
+    order->last_weakest = weakest;
+    return order->cut_rounds++ < CAREFUL_CUT_ROUNDS &&
+           (order->peels < MOST_PEELS || edges_left < FEW_EDGES);
 }
 
 /* Edges of equal strength go together, which keeps alike layers alike. */
 static void cut_weakest(run *r)
 {
-    sp_order *order = r->e->order;
-    sp_arena *arena = r->algebra->arena;
-    double *strengths = SP_NEW(arena, double, order->edges.count);
-    double *sorted = SP_NEW(arena, double, order->edges.count);
-    size_t count = 0;
-    for (int i = 0; i < order->edges.count; i++) {
-        if (!order->edges.items[i].is_gone)
-            strengths[i] = sorted[count++] = sp_obliging_rows(r->algebra, r->tables[i])->loss;
-    }
-    qsort(sorted, count, sizeof *sorted, compare_doubles);
-    const double threshold = sorted[r->e->cut_rounds++ < CAREFUL_CUT_ROUNDS ? 0 : count / 8];
-    for (int i = 0; i < order->edges.count; i++)
-        if (!order->edges.items[i].is_gone && strengths[i] <= threshold) {
-            sp_order_cut(order, i);
-            r->e->cut_count++;
-        }
+    sp_order *order = r->order;
+    sp_arena *scratch = sp_arena_child(r->arena);
+    SP_LIST(weighed_edge) left = {0};
+    for (int e = 0; e < order->edges.count; e++)
+        if (!order->edges.items[e].is_gone)
+            *SP_PUSH(scratch, &left) =
+                (weighed_edge){e, sp_cases_strength(r->algebra, &r->tables[e])};
+    qsort(left.items, (size_t)left.count, sizeof *left.items, strongest_first);
+    spare_groups(r, scratch, left.items, left.count);
+    qsort(left.items, (size_t)left.count, sizeof *left.items, strongest_first);
+    const int passed =
+        is_careful(order, left.items[left.count - 1].strength, left.count) ? 0 : left.count / 8;
+    const double threshold = left.items[left.count - 1 - passed].strength;
+    for (int i = 0; i < left.count; i++)
+        if (left.items[i].strength <= threshold)
+            sp_order_cut(order, left.items[i].edge);
+    sp_arena_destroy(scratch);
 }
 
-static bool eliminate_all(run *r, const sp_cost_vector *const *own_costs, int64_t work_budget,
-                          const sp_stop *stop)
+/* No work is spent on the tables of a case that is closed. */
+static void start_run(run *r)
 {
-    const sp_problem *problem = r->e->problem;
-    sp_order *order = r->e->order;
-    memcpy(r->vectors, own_costs, sizeof *own_costs * (size_t)problem->node_count);
-    memcpy(r->tables, r->e->own_tables, sizeof *r->tables * (size_t)problem->edge_count);
-    int steps_done = 0;
+    memcpy(r->vectors, r->own_costs, sizeof *r->vectors * (size_t)r->problem->node_count);
+    for (int e = 0; e < r->problem->edge_count; e++) {
+        const sp_order_edge *ends = &r->order->edges.items[e];
+        for (int a = 0; a < 2; a++)
+            for (int b = 0; b < 2; b++)
+                r->tables[e].of[a][b] = r->vectors[ends->low].of[a] && r->vectors[ends->high].of[b]
+                                            ? r->own->tables[e].of[a][b]
+                                            : NULL;
+    }
     r->total = 0;
+}
+
+static bool eliminate_all(run *r, int64_t work_limit, const sp_stop *stop)
+{
+    sp_order *order = r->order;
+    int steps_done = 0;
     for (int64_t checked_at = r->algebra->work;;) {
         for (; steps_done < order->steps.count; steps_done++) {
             take_step(r, &order->steps.items[steps_done]);
-            if (r->algebra->work - checked_at < 1 << 20)
-                continue;
-            checked_at = r->algebra->work;
-            if (checked_at > work_budget || sp_stop_due(stop))
+            if (r->algebra->work > work_limit ||
+                sp_algebra_is_stopped(r->algebra, stop, &checked_at))
                 return false;
         }
         if (!order->nodes_left)
             return true;
         cut_weakest(r);
-        if (r->e->cut_count > 8 + problem->node_count / NODES_FOR_EACH_CUT)
+        if (order->cut_count > 8 + order->node_count / NODES_FOR_EACH_CUT)
             return false;
         sp_order_extend(order);
     }
 }
 
-static int best_option(const run *r, const sp_elimination_step *step, const int *chosen)
+static const sp_case_option *read_back(const run *r)
 {
-    const int node = step->node, edges[] = {step->first, step->second};
-    const int edge_count = step->kind == SP_DROP_BETWEEN ? 2 : step->kind == SP_DROP_LEAF;
-    sp_table_view views[2];
-    int others[2], best = 0;
-    for (int i = 0; i < edge_count; i++) {
-        views[i] = view_from(r, node, edges[i]);
-        others[i] = chosen[neighbour_over(r, node, edges[i])];
-    }
-    double least = INFINITY;
-    for (int o = 0; o < r->vectors[node]->count; o++) {
-        double cost = r->vectors[node]->entries[o];
-        for (int i = 0; i < edge_count; i++)
-            cost += sp_view_entry(views[i], o, others[i]);
-        if (cost < least) {
-            least = cost;
-            best = o;
+    const sp_order *order = r->order;
+    sp_case_option *chosen = SP_NEW(r->arena, sp_case_option, order->node_count);
+    for (int s = order->steps.count - 1; s >= 0; s--) {
+        const sp_elimination_step *step = &order->steps.items[s];
+        const int node = step->node, edges[] = {step->first, step->second};
+        if (node < 0)
+            continue;
+        const int count = step->kind == SP_DROP_BETWEEN ? 2 : step->kind == SP_DROP_LEAF;
+        sp_case_view views[2];
+        sp_case_option others[2];
+        for (int i = 0; i < count; i++) {
+            views[i] = view_from(r, node, edges[i]);
+            others[i] = chosen[neighbour_over(r, node, edges[i])];
         }
+        /* Across a cut, its neighbours may have chosen what no option joins. */
+        double cost = INFINITY;
+        for (int heeded = count; heeded >= 0 && cost == INFINITY; heeded--)
+            chosen[node] =
+                sp_cases_best(r->algebra, r->vectors[node], heeded, views, others, &cost);
     }
-    return best;
-}
-
-/* Among the open options. */
-static const int *read_back(const run *r)
-{
-    const sp_order *order = r->e->order;
-    int *chosen = SP_NEW(r->algebra->arena, int, order->node_count);
-    for (int s = order->steps.count - 1; s >= 0; s--)
-        if (order->steps.items[s].node >= 0)
-            chosen[order->steps.items[s].node] = best_option(r, &order->steps.items[s], chosen);
     return chosen;
 }
 
-static double cost_of(const sp_elimination *e, const sp_cost_vector *const *own_costs,
-                      const int *chosen)
+static double entry_of(const sp_case_tables *tables, sp_case_option low, sp_case_option high)
+{
+    const sp_cost_table *table = tables->of[low.which][high.which];
+    return table ? sp_table_row(table, low.index)[high.index] : INFINITY;
+}
+
+static double cost_of(const run *r, const sp_case_option *chosen)
 {
     double cost = 0;
-    for (int n = 0; n < e->problem->node_count; n++)
-        cost += own_costs[n]->entries[chosen[n]];
-    for (int i = 0; i < e->problem->edge_count; i++) {
-        const sp_order_edge *ends = &e->order->edges.items[i];
-        cost +=
-            sp_view_entry((sp_table_view){e->own_tables[i]}, chosen[ends->low], chosen[ends->high]);
+    for (int n = 0; n < r->problem->node_count; n++) {
+        const sp_cost_vector *own = r->own_costs[n].of[chosen[n].which];
+        cost += own ? own->entries[chosen[n].index] : INFINITY;
+    }
+    for (int i = 0; i < r->problem->edge_count; i++) {
+        const sp_order_edge *ends = &r->order->edges.items[i];
+        cost += entry_of(&r->own->tables[i], chosen[ends->low], chosen[ends->high]);
     }
     return cost;
 }
 
-bool sp_eliminate(sp_elimination *e, sp_algebra *algebra, const sp_cost_vector *const *own_costs,
-                  int64_t work_budget, const sp_stop *stop, sp_eliminated *result)
+/* The options of the edge's lower end that suit the higher's choice much better than its own. */
+static sp_condition better_suited(const run *r, int edge, const sp_case_option *chosen,
+                                  double least)
 {
-    const int node_count = e->problem->node_count;
-    run r = {e, algebra, SP_NEW(algebra->arena, const sp_cost_vector *, node_count),
-             SP_NEW(algebra->arena, const sp_cost_table *, e->problem->edge_count + node_count)};
-    const int *best = NULL;
+    const sp_order_edge *ends = &r->order->edges.items[edge];
+    const sp_problem_node *node = &r->problem->nodes[ends->low];
+    const sp_case_option high = chosen[ends->high];
+    if (node->group && !r->tables[edge].of[chosen[ends->low].which][high.which])
+        return (sp_condition){.node = ends->low};
+    const double bar = least + (entry_of(&r->tables[edge], chosen[ends->low], high) - least) / 4;
+    bool *allowed = SP_NEW(r->arena, bool, node->option_count);
+    for (int c = 0; c < 2; c++) {
+        const sp_open_options *open = r->own->open[ends->low].of[c];
+        for (int i = 0; open && i < open->count; i++)
+            allowed[c * sp_case_size(node) + open->options[i]] =
+                entry_of(&r->tables[edge], (sp_case_option){c, i}, high) < bar;
+    }
+    return (sp_condition){.node = ends->low, .allowed = allowed};
+}
+
+/* About the cut that hides the most of what the choice costs. A forbidden pair counts as a small
+ * loss, since there is often a cheap way round it. */
+static sp_condition worst_cut(const run *r, const sp_case_option *chosen)
+{
+    int worst = -1;
+    double most = CLOSE_FIT * r->bound / r->order->cut_count, least = 0;
+    for (int s = 0; s < r->order->steps.count; s++) {
+        const int edge = r->order->steps.items[s].first;
+        if (r->order->steps.items[s].kind != SP_CUT_EDGE)
+            continue;
+        const sp_order_edge *ends = &r->order->edges.items[edge];
+        const sp_case_option low = chosen[ends->low], high = chosen[ends->high];
+        const sp_cut_shares shares =
+            sp_cases_cut(r->algebra, &r->tables[edge], r->own_costs[ends->low], NULL);
+        if (!shares.low.of[low.which] || !shares.high.of[high.which])
+            continue;
+        const double paid = shares.high.of[high.which]->entries[high.index];
+        const double whole = entry_of(&r->tables[edge], low, high);
+        const double loss = whole == INFINITY
+                                ? TOLERABLE_FIT * r->bound
+                                : whole - paid - shares.low.of[low.which]->entries[low.index];
+        if (loss > most && paid < INFINITY) {
+            most = loss;
+            least = paid;
+            worst = edge;
+        }
+    }
+    return worst < 0 ? (sp_condition){.node = -1} : better_suited(r, worst, chosen, least);
+}
+
+/* Cuts may part a group. From then on it takes the case that most of its nodes chose. */
+static void reunite_groups(run *r, const sp_case_option *chosen)
+{
+    const sp_problem *problem = r->problem;
+    int *votes = SP_NEW(r->arena, int, 2 * ((int64_t)problem->node_count + 1));
+    for (int n = 0; n < problem->node_count; n++)
+        votes[2 * problem->nodes[n].group + chosen[n].which]++;
+    for (int n = 0; n < problem->node_count; n++) {
+        const int *cast = votes + (ptrdiff_t)2 * problem->nodes[n].group;
+        if (cast[0] && cast[1])
+            r->own_costs[n].of[cast[0] > cast[1]] = NULL;
+    }
+}
+
+static const int *as_choice(const run *r, const sp_case_option *chosen)
+{
+    int *choice = SP_NEW(r->arena, int, r->problem->node_count);
+    for (int n = 0; n < r->problem->node_count; n++)
+        choice[n] = chosen[n].which * sp_case_size(&r->problem->nodes[n]) +
+                    r->own->open[n].of[chosen[n].which]->options[chosen[n].index];
+    return choice;
+}
+
+static run make_run(const sp_problem_tables *tables, sp_order *order,
+                    const sp_case_vectors *own_costs)
+{
+    const sp_problem *problem = tables->problem;
+    sp_arena *arena = sp_algebra_arena(tables->algebra, false);
+    return (run){tables,
+                 problem,
+                 order,
+                 tables->algebra,
+                 arena,
+                 sp_copy(arena, own_costs, (size_t)problem->node_count, sizeof *own_costs),
+                 SP_NEW(arena, sp_case_vectors, problem->node_count),
+                 SP_NEW(arena, sp_case_tables, (int64_t)problem->edge_count + problem->node_count)};
+}
+
+bool sp_finish_order(const sp_problem_tables *tables, sp_order *order, int64_t work_limit,
+                     const sp_stop *stop)
+{
+    run r = make_run(tables, order, tables->vectors);
+    start_run(&r);
+    for (int n = 0; n < r.problem->node_count; n++)
+        if (tables->open[n].of[0] == tables->open[n].of[1])
+            r.vectors[n].of[1] = r.vectors[n].of[0];
+    for (int e = 0; e < r.problem->edge_count; e++) {
+        const sp_open_cases low = tables->open[order->edges.items[e].low],
+                            high = tables->open[order->edges.items[e].high];
+        if (low.of[0] == low.of[1] && high.of[0] == high.of[1])
+            r.tables[e].of[1][1] = r.tables[e].of[0][0];
+    }
+    return eliminate_all(&r, work_limit, stop);
+}
+
+bool sp_eliminate(const sp_problem_tables *tables, sp_order *order,
+                  const sp_case_vectors *own_costs, int64_t work_limit, const sp_stop *stop,
+                  sp_eliminated *result)
+{
+    run r = make_run(tables, order, own_costs);
+    const sp_case_option *best = NULL;
     double least = INFINITY;
+    sp_condition doubt = {.node = -1};
     for (int attempt = 0; attempt <= 2 * FITTING_RUNS; attempt++) {
         r.obliging_only = attempt > FITTING_RUNS;
         if (r.obliging_only && least <= r.bound * (1 + TOLERABLE_FIT))
             break;
-        if (!eliminate_all(&r, own_costs, work_budget, stop))
+        start_run(&r);
+        if (!eliminate_all(&r, work_limit, stop))
             return false;
         if (!attempt)
             r.bound = r.total * (1 - (r.roundings + 1) * (double)FLT_EPSILON);
         if (r.total == INFINITY)
             break;
         r.earlier = read_back(&r);
-        const double cost = cost_of(e, own_costs, r.earlier);
+        const double cost = cost_of(&r, r.earlier);
         if (cost < least) {
             least = cost;
             best = r.earlier;
         }
-        if (!e->cut_count || least <= r.bound * (1 + CLOSE_FIT))
+        if (!order->cut_count || least <= r.bound * (1 + CLOSE_FIT))
             break;
+        if (!attempt)
+            doubt = worst_cut(&r, r.earlier);
+        if (cost == INFINITY)
+            reunite_groups(&r, r.earlier);
     }
-    result->lower_bound = r.bound;
-    int *choice = best ? SP_NEW(algebra->arena, int, node_count) : NULL;
-    for (int n = 0; choice && n < node_count; n++)
-        choice[n] = e->open[n]->options[best[n]];
-    result->choice = choice;
+    *result = (sp_eliminated){r.bound, best ? as_choice(&r, best) : NULL, doubt};
     return true;
 }

@@ -5,29 +5,27 @@
  * them. The order is found in the first run and replayed in later ones. */
 #pragma once
 
-#include "daemon/planner/solve/elimination/algebra.h"
-#include "daemon/planner/solve/solve.h"
+#include "daemon/planner/solve/elimination/order.h"
+#include "daemon/planner/solve/elimination/tables.h"
 
-/* The options of a node that are not forbidden. Tables and vectors hold only these. */
-typedef struct sp_open_options {
-    int count;
-    const int *options;
-} sp_open_options;
+/* The order as far as it goes without cuts. NULL if the problem has a loop edge, or is wide. */
+sp_order *sp_begin_order(sp_arena *arena, const sp_problem *problem);
 
-typedef struct sp_elimination sp_elimination;
-
-/* NULL if the problem has a loop edge, or a node with no open option; or when cancelled. */
-sp_elimination *sp_elimination_create(sp_arena *arena, const sp_problem *problem,
-                                      const sp_stop *stop);
-const sp_open_options *sp_elimination_options(const sp_elimination *elimination, int node);
+/* Completes the order without solving. Cuts are picked as if a second case cost what the first
+ * does, so after a solve of the first cases alone this is mostly lookups. False as sp_eliminate is.
+ */
+bool sp_finish_order(const sp_problem_tables *tables, sp_order *order, int64_t work_limit,
+                     const sp_stop *stop);
 
 typedef struct sp_eliminated {
-    double lower_bound;
-    const int *choice; /* in the algebra's arena; NULL if none was found */
+    double lower_bound; /* INFINITY if no choice is allowed */
+    /* These two hold until the algebra forgets. */
+    const int *choice;  /* NULL if none was found */
+    sp_condition doubt; /* with it, or with its opposite, the worst cut loses less; node -1: none */
 } sp_eliminated;
 
 /* `own_costs` replaces the nodes' costs. False when the problem proves too wide for this method,
- * when the algebra's work passes `work_budget`, or when `stop` is due. */
-bool sp_eliminate(sp_elimination *elimination, sp_algebra *algebra,
-                  const sp_cost_vector *const *own_costs, int64_t work_budget, const sp_stop *stop,
+ * when the algebra's work passes `work_limit`, or when `stop` is due. */
+bool sp_eliminate(const sp_problem_tables *tables, sp_order *order,
+                  const sp_case_vectors *own_costs, int64_t work_limit, const sp_stop *stop,
                   sp_eliminated *result);

@@ -3,15 +3,15 @@
 #include <math.h>
 #include <stddef.h>
 
-void sp_min_plus_portable(float *out, int width, sp_columns columns, const sp_min_plus_term *terms,
-                          int count)
+void sp_min_plus_portable(float *out, int stride, const float *left, const float *right,
+                          const int *terms, int count)
 {
-    for (int i = 0; i < SP_ROWS_AT_ONCE; i++, out += width) {
-        for (int j = columns.first; j < columns.end; j++)
+    for (int i = 0; i < SP_ROWS_AT_ONCE; i++, out += stride) {
+        for (int j = 0; j < SP_FLOAT_LANES; j++)
             out[j] = INFINITY;
-        for (int k = 0; k < count; k++)
-            for (int j = columns.first; j < columns.end; j++) {
-                const float sum = terms[k].addends[i] + terms[k].row[j];
+        for (int t = 0; t < count; t++)
+            for (ptrdiff_t j = 0, k = terms[t]; j < SP_FLOAT_LANES; j++) {
+                const float sum = left[k * SP_ROWS_AT_ONCE + i] + right[k * SP_FLOAT_LANES + j];
                 out[j] = sum < out[j] ? sum : out[j];
             }
     }
@@ -20,32 +20,31 @@ void sp_min_plus_portable(float *out, int width, sp_columns columns, const sp_mi
 #ifdef __x86_64__
 #include <immintrin.h>
 
+/* The loops over `at` unroll, so `least` is a set of registers. */
 #define DEFINE_KERNEL(name, instructions, vector, prefix)                                          \
-    __attribute__((target(instructions))) static void name(                                        \
-        float *out, int width, sp_columns columns, const sp_min_plus_term *terms, int count)       \
+    __attribute__((target(instructions))) static void name(float *out, int stride,                 \
+                                                           const float *left, const float *right,  \
+                                                           const int *terms, int count)            \
     {                                                                                              \
-        for (ptrdiff_t j = columns.first, row = width; j < columns.end;                            \
-             j += sizeof(vector) / sizeof(float)) {                                                \
-            vector a = prefix##_set1_ps(INFINITY), b = a, c = a, d = a;                            \
-            for (const sp_min_plus_term *term = terms; term < terms + count; term++) {             \
-                const vector entries = prefix##_loadu_ps(term->row + j);                           \
-                a = prefix##_min_ps(a, entries + term->addends[0]);                                \
-                b = prefix##_min_ps(b, entries + term->addends[1]);                                \
-                c = prefix##_min_ps(c, entries + term->addends[2]);                                \
-                d = prefix##_min_ps(d, entries + term->addends[3]);                                \
-            }                                                                                      \
-            prefix##_storeu_ps(out + j, a);                                                        \
-            prefix##_storeu_ps(out + row + j, b);                                                  \
-            prefix##_storeu_ps(out + 2 * row + j, c);                                              \
-            prefix##_storeu_ps(out + 3 * row + j, d);                                              \
-        }                                                                                          \
+        enum { LANES = sizeof(vector) / sizeof(float), ACROSS = SP_FLOAT_LANES / LANES };          \
+        vector least[SP_ROWS_AT_ONCE * ACROSS];                                                    \
+        for (int at = 0; at < SP_ROWS_AT_ONCE * ACROSS; at++)                                      \
+            least[at] = prefix##_set1_ps(INFINITY);                                                \
+        for (int t = 0; t < count; t++)                                                            \
+            for (ptrdiff_t at = 0, k = terms[t]; at < (ptrdiff_t)SP_ROWS_AT_ONCE * ACROSS; at++)   \
+                least[at] =                                                                        \
+                    prefix##_min_ps(least[at], prefix##_loadu_ps(right + k * SP_FLOAT_LANES +      \
+                                                                 at % ACROSS * LANES) +            \
+                                                   left[k * SP_ROWS_AT_ONCE + at / ACROSS]);       \
+        for (ptrdiff_t at = 0; at < (ptrdiff_t)SP_ROWS_AT_ONCE * ACROSS; at++)                     \
+            prefix##_storeu_ps(out + at / ACROSS * stride + at % ACROSS * LANES, least[at]);       \
     }
 
 DEFINE_KERNEL(min_plus_avx512, "avx512f", __m512, _mm512)
 DEFINE_KERNEL(min_plus_avx, "avx", __m256, _mm256)
 #endif
 
-sp_min_plus_rows *sp_min_plus_kernel(void)
+sp_min_plus_tile *sp_min_plus_kernel(void)
 {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f"))

@@ -3,7 +3,7 @@
 #include <math.h>
 
 enum { MOST_PIVOTS = 500 };
-static const double TOLERANCE = 1e-10;
+static const double TOLERANCE = 1e-9;
 
 /* Rows: one for each time, the weights' sum, the reduced costs.
  * Columns: the weights, the worst excess, a slack for each time, the right side. */
@@ -33,15 +33,18 @@ static void pivot(tableau *t, int row, int column)
     t->basis[row] = column;
 }
 
-/* The first improving column enters, which cannot cycle in practice. */
+/* The steepest column enters. */
 static bool improve(tableau *t)
 {
     const int right = t->columns - 1;
+    const double *costs = row_of(t, t->rows - 1);
     int column = 0, row = -1;
-    while (column < right && row_of(t, t->rows - 1)[column] > -TOLERANCE)
-        column++;
+    for (int j = 1; j < right; j++)
+        column = costs[j] < costs[column] ? j : column;
+    if (costs[column] > -TOLERANCE)
+        return false;
     double least = INFINITY;
-    for (int i = 0; i < t->rows - 1 && column < right; i++) {
+    for (int i = 0; i < t->rows - 1; i++) {
         const double *cells = row_of(t, i);
         if (cells[column] > TOLERANCE && cells[right] / cells[column] < least) {
             least = cells[right] / cells[column];

@@ -4,11 +4,11 @@
 
 #include "base/arena.h"
 
-enum { SP_MAX_PRICED_TIMES = 12 };
+enum { SP_MAX_PRICED_TIMES = 40 };
 
 typedef struct sp_ingredient {
     double cost;
-    double excess[SP_MAX_PRICED_TIMES]; /* usage over the limit, as a share of it */
+    double excess[SP_MAX_PRICED_TIMES]; /* usage over the limit */
 } sp_ingredient;
 
 typedef struct sp_mixture {

@@ -55,7 +55,7 @@ static int64_t dequeue(sp_order *order)
 sp_order *sp_order_create(sp_arena *arena, int node_count)
 {
     const sp_order order = {
-        arena, node_count, node_count, SP_NEW(arena, sp_order_node, node_count),
+        arena, node_count, node_count, .nodes = SP_NEW(arena, sp_order_node, node_count),
         .edge_between = sp_copy(arena, &(sp_intern_table){arena}, 1, sizeof(sp_intern_table))};
     return sp_copy(arena, &order, 1, sizeof order);
 }
@@ -143,5 +143,6 @@ void sp_order_extend(sp_order *order)
 void sp_order_cut(sp_order *order, int edge)
 {
     remove_edge(order, edge);
+    order->cut_count++;
     add_step(order, (sp_elimination_step){SP_CUT_EDGE, -1, edge});
 }

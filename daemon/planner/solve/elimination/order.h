@@ -29,6 +29,9 @@ typedef struct sp_order_node {
 typedef struct sp_order {
     sp_arena *arena;
     int node_count, nodes_left;
+    int cut_count, cut_rounds;
+    int peels; /* rounds in a row whose weakest edge was no stronger than the last */
+    double last_weakest;
     sp_order_node *nodes;
     SP_LIST(sp_order_edge) edges;
     SP_LIST(sp_elimination_step) steps;

@@ -1,245 +1,275 @@
 #include "daemon/planner/solve/elimination/search.h"
 
 #include "base/checked.h"
-#include "daemon/planner/solve/elimination/blend.h"
-#include "daemon/planner/solve/elimination/eliminate.h"
-#include "daemon/planner/solve/elimination/mixture.h"
+#include "daemon/planner/solve/elimination/branching.h"
+#include "daemon/planner/solve/elimination/oversized.h"
+#include "daemon/planner/solve/memo.h"
+#include "daemon/planner/solve/problem.h"
 
 #include <math.h>
 
-enum { MOST_ROUNDS = 48, BLEND_PARTNERS = 6, MOST_UNSHARED_ENTRIES = 4 << 20 };
+enum { MOST_ROOT_PROOFS = 16, BLEND_PARTNERS = 4, MOST_UNSHARED_ENTRIES = 4 << 20 };
 /* Where this method suits, nothing that follows it gains as much from the work. */
 enum { BUDGETS = 8 };
-/* Costs are in units of the first choice's, and memory in units of the limit. */
-static const double FIRST_PENALTY = 30, PENALTY_GROWTH = 100, LAST_PENALTY = 3e5;
-/* Rounds are cheap, so they go on well past the gap that was asked for. */
-static const double SHARE_OF_GAP = 0.1, LEAST_GAP = 1e-4;
+/* Branchings in the search for a better choice: with the gap closed, and with it open. */
+enum { FEW_BRANCHINGS = 8, MANY_BRANCHINGS = 64, MOST_LEAVES = 256 };
+/* Shares of the gap that was asked for. Runs on the core are cheap, so they go well past it. */
+static const double PRECISION = 0.04, CLOSE = 0.2, NEAR = 0.4, LEAST_GAP = 1e-4;
+
+typedef struct leaf {
+    sp_subproblem part;
+    bool is_whole; /* it cannot be parted */
+} leaf;
+
+typedef SP_LIST(leaf) leaf_list;
 
 typedef struct search {
-    sp_arena *arena;
-    const sp_problem *problem;
-    const sp_solve_options *options;
-    sp_elimination *elimination;
-    int time_count;
-    SP_LIST(sp_priced_choice) candidates;
-    int best; /* the cheapest that fits, else the one with the least peak; -1 at first */
-    int priced_count, priced_times[SP_MAX_PRICED_TIMES];
-    double cost_unit, penalty, bound;
-    int64_t work_left;
-    bool nothing_fits;
+    sp_pricing pricing;
+    sp_subproblem root;
+    double bound;
 } search;
 
-static double limit_of(const search *s)
+static bool has_fit(const search *s)
 {
-    return s->problem->usage_limit == SP_NO_LIMIT ? INFINITY : (double)s->problem->usage_limit;
+    return sp_choice_fits(&s->pricing.pool, s->pricing.pool.best);
 }
 
-static bool fits(const search *s, int candidate)
+/* The bound that would put the best choice within this share of the gap. While none fits and a
+ * mixture does, no bound is enough. */
+static double aim(const search *s, double share)
 {
-    return candidate >= 0 && sp_candidate_peak(&s->candidates.items[candidate]) <= limit_of(s);
+    if (!has_fit(s) && s->root.mixture_fits)
+        return INFINITY;
+    return sp_best_known_cost(&s->pricing) * (1 - fmax(s->pricing.options->gap * share, LEAST_GAP));
 }
 
-static bool is_within(const search *s, double gap)
+/* An estimate above this is of no more use, and its higher prices make cuts lose more. */
+static double enough(const search *s)
 {
-    return fits(s, s->best) && (double)s->candidates.items[s->best].cost * (1 - gap) <= s->bound;
+    return has_fit(s) ? sp_best_known_cost(&s->pricing) : INFINITY;
 }
 
-static double aimed_gap(const search *s)
+static void raise_bound(search *s, double bound)
 {
-    return fmax(s->options->gap * SHARE_OF_GAP, LEAST_GAP);
+    const sp_pricing *p = &s->pricing;
+    s->bound = fmin(fmax(s->bound, bound), (double)SP_FORBIDDEN);
+    if (p->options->progress)
+        p->options->progress(p->options->progress_context,
+                             has_fit(s) ? p->pool.choices.items[p->pool.best].cost : -1,
+                             (int64_t)s->bound);
 }
 
-static void consider(search *s, const int *choice)
+/* The mixture's heaviest choice that fits, or else the best, with those of them that do not. */
+static void blend_mixture(search *s, const sp_subproblem *part)
 {
-    if (!choice)
-        return;
-    const sp_priced_choice made = sp_candidate_make(s->arena, s->problem, s->time_count, choice);
-    if (made.cost >= SP_FORBIDDEN)
-        return;
-    *SP_PUSH(s->arena, &s->candidates) = made;
-    const int added = s->candidates.count - 1;
-    const sp_priced_choice *best = s->best < 0 ? NULL : &s->candidates.items[s->best];
-    if (!best || (fits(s, s->best) ? fits(s, added) && made.cost < best->cost
-                                   : sp_candidate_peak(&made) < sp_candidate_peak(best)))
-        s->best = added;
+    sp_choice_pool *pool = &s->pricing.pool;
+    int fitting = pool->best;
+    double heaviest = 0;
+    for (const sp_mixed_choice *each = part->mixed; each < part->mixed + part->mixed_count; each++)
+        if (sp_choice_fits(pool, each->number) && each->weight > heaviest) {
+            heaviest = each->weight;
+            fitting = each->number;
+        }
+    for (int k = 0; k < part->mixed_count && has_fit(s) && part->estimate < aim(s, PRECISION); k++)
+        if (!sp_choice_fits(pool, part->mixed[k].number))
+            sp_blend_choices(pool, fitting, part->mixed[k].number);
 }
 
-/* `vector` plus `price` times an array of the problem's; NULL is a vector of zeros. */
-static const sp_cost_vector *add_priced(sp_intern_table *known, const sp_open_options *open,
-                                        const sp_cost_vector *vector, const int64_t *amounts,
-                                        double price)
+static void blend_with_latest(search *s)
 {
-    const struct {
-        const void *open, *vector, *amounts;
-        double price;
-    } key = {open, vector, amounts, price};
-    void **slot = sp_intern_value(known, &key, sizeof key);
-    if (!*slot) {
-        sp_cost_vector *sum = *slot = sp_cost_vector_new(known->arena, open->count);
-        for (int o = 0; o < open->count; o++)
-            sum->entries[o] =
-                (vector ? vector->entries[o] : 0) + price * (double)amounts[open->options[o]];
-    }
-    return *slot;
-}
-
-static const sp_cost_vector *const *priced_costs(const search *s, sp_arena *arena,
-                                                 const double *prices)
-{
-    const sp_problem *problem = s->problem;
-    const sp_cost_vector **costs = SP_NEW(arena, const sp_cost_vector *, problem->node_count);
-    sp_intern_table known = {arena};
-    for (int n = 0; n < problem->node_count; n++)
-        costs[n] = add_priced(&known, sp_elimination_options(s->elimination, n), NULL,
-                              problem->nodes[n].cost, 1);
-    for (int h = 0; h < problem->hold_count && s->priced_count; h++) {
-        const sp_problem_hold *hold = &problem->holds[h];
-        double price = 0;
-        for (int t = 0; t < s->priced_count; t++)
-            if (hold->start <= s->priced_times[t] && s->priced_times[t] < hold->end)
-                price += prices[t];
-        if (price > 0)
-            costs[hold->node] =
-                add_priced(&known, sp_elimination_options(s->elimination, hold->node),
-                           costs[hold->node], hold->usage, price * s->cost_unit / limit_of(s));
-    }
-    return costs;
-}
-
-/* Work that has a budget goes on past the deadline until something fits. */
-static sp_stop stop_of(const search *s)
-{
-    const bool waits = s->options->work_budget && !fits(s, s->best);
-    return (sp_stop){s->options->stop.cancelled, waits ? 0 : s->options->stop.deadline};
-}
-
-/* False if the search must end. */
-static bool solve_at_prices(search *s, const double *prices)
-{
-    sp_arena *scratch = sp_arena_child(s->arena);
-    sp_algebra algebra = sp_algebra_make(scratch);
-    sp_eliminated found;
-    sp_stop stop = stop_of(s);
-    const bool done = sp_eliminate(s->elimination, &algebra, priced_costs(s, scratch, prices),
-                                   s->work_left, &stop, &found);
-    s->work_left -= algebra.work;
-    if (done) {
-        double paid = 0;
-        for (int t = 0; t < s->priced_count; t++)
-            paid += prices[t] * s->cost_unit;
-        s->bound = fmax(s->bound, found.lower_bound - paid);
-        consider(s, found.choice);
-    }
-    sp_arena_destroy(scratch);
-    stop = stop_of(s);
-    return done && found.choice && !sp_stop_due(&stop);
-}
-
-static double excess_of(const search *s, double usage)
-{
-    return usage / limit_of(s) - 1;
-}
-
-static sp_mixture mix(const search *s)
-{
-    sp_ingredient *ingredients = SP_NEW(s->arena, sp_ingredient, s->candidates.count);
-    for (int k = 0; k < s->candidates.count; k++) {
-        const sp_priced_choice *candidate = &s->candidates.items[k];
-        ingredients[k].cost = (double)candidate->cost / s->cost_unit;
-        for (int t = 0; t < s->priced_count; t++)
-            ingredients[k].excess[t] = excess_of(s, candidate->usage[s->priced_times[t]]);
-    }
-    return sp_mix(s->arena, ingredients, s->candidates.count, s->priced_count, s->penalty);
-}
-
-/* Prices the time at which the mixture is fullest, if it passes the limit there. */
-static bool price_another_time(search *s, const sp_mixture *mixture)
-{
-    double *usage = SP_NEW(s->arena, double, s->time_count);
-    for (int k = 0; k < s->candidates.count; k++)
-        for (int time = 0; time < s->time_count && mixture->weights[k] > 0; time++)
-            usage[time] += mixture->weights[k] * s->candidates.items[k].usage[time];
-    int fullest = 0;
-    for (int time = 1; time < s->time_count; time++)
-        fullest = usage[time] > usage[fullest] ? time : fullest;
-    const double tolerance = s->priced_count ? 1e-4 * (1 + mixture->excess) : 0;
-    if (s->priced_count == SP_MAX_PRICED_TIMES ||
-        excess_of(s, usage[fullest]) <= mixture->excess + tolerance)
-        return false;
-    s->priced_times[s->priced_count++] = fullest;
-    return true;
-}
-
-static void blend_pair(search *s, int fitting, int other)
-{
-    sp_arena *scratch = sp_arena_child(s->arena);
-    const sp_priced_choice a = s->candidates.items[fitting], b = s->candidates.items[other];
-    consider(s, sp_blend_parts(scratch, s->problem, s->time_count, &a, &b));
-    for (int turn = 0; turn < 2 && !is_within(s, aimed_gap(s)); turn++)
-        consider(s, sp_blend_halves(scratch, s->problem, s->time_count, turn ? &b : &a,
-                                    turn ? &a : &b, s->candidates.items[s->best].cost));
-    sp_arena_destroy(scratch);
-}
-
-/* First with the mixture's own ingredients, then with the latest others. */
-static void blend(search *s, const sp_mixture *mixture, int mixed_count)
-{
-    for (int k = 0; k < mixed_count && fits(s, s->best); k++)
-        for (int other = 0; other < mixed_count && mixture->weights[k] > 0 && fits(s, k); other++)
-            if (mixture->weights[other] > 0 && !fits(s, other))
-                blend_pair(s, k, other);
-    for (int k = mixed_count - 1, partners = 0; k >= 0 && partners < BLEND_PARTNERS; k--) {
-        if (!fits(s, s->best) || is_within(s, aimed_gap(s)))
+    sp_choice_pool *pool = &s->pricing.pool;
+    for (int k = pool->choices.count - 1, partners = 0; k >= 0 && partners < BLEND_PARTNERS; k--) {
+        if (!has_fit(s) || s->root.estimate >= aim(s, CLOSE))
             return;
-        if (s->candidates.items[k].cost < s->candidates.items[s->best].cost) {
-            blend_pair(s, s->best, k);
+        if (pool->choices.items[k].cost < pool->choices.items[pool->best].cost) {
+            sp_blend_choices(pool, pool->best, k);
             partners++;
         }
     }
 }
 
-static void report(const search *s)
+/* The bound is mostly penalty. What is left to do is to lower the peak, while that goes well. */
+static bool is_hopeless(const search *s)
 {
-    if (s->options->progress)
-        s->options->progress(s->options->progress_context,
-                             fits(s, s->best) ? s->candidates.items[s->best].cost : -1,
-                             (int64_t)s->bound);
+    const sp_choice_pool *pool = &s->pricing.pool;
+    return !s->root.mixture_fits && s->bound > 2 * (double)pool->choices.items[pool->best].cost;
 }
 
-static void price_memory(search *s)
+static void solve_root(search *s)
 {
-    sp_mixture mixture;
-    int mixed_count = 0;
-    for (int round = 0; round < MOST_ROUNDS; round++) {
-        do
-            mixture = mix(s);
-        while (price_another_time(s, &mixture));
-        mixed_count = s->candidates.count;
-        const bool has_settled = mixture.cost * s->cost_unit * (1 - aimed_gap(s)) <= s->bound;
-        if (has_settled && mixture.excess > 1e-9 && s->penalty < LAST_PENALTY) {
-            s->penalty *= PENALTY_GROWTH;
-            continue;
-        }
-        s->nothing_fits = has_settled && mixture.excess > 1e-9;
-        if (has_settled || !solve_at_prices(s, mixture.prices))
+    sp_pricing *p = &s->pricing;
+    double before = INFINITY;
+    for (int proofs = 0;; proofs++) {
+        sp_estimate(p, &s->root, INFINITY);
+        blend_mixture(s, &s->root);
+        if (p->has_ended || proofs == MOST_ROOT_PROOFS || s->root.is_proven ||
+            s->root.bound >= s->root.estimate * (1 - p->options->gap * CLOSE) ||
+            (is_hopeless(s) && sp_best_known_cost(p) > before * (1 - p->options->gap)))
             break;
-        report(s);
-        if (is_within(s, aimed_gap(s)))
+        before = sp_best_known_cost(p);
+        sp_prove(p, &s->root);
+        raise_bound(s, s->root.bound);
+        if (s->bound >= aim(s, CLOSE))
             return;
-        /* Cut edges keep the bound from ever meeting the mixture; then no choice improves it. */
-        const sp_priced_choice *last = &s->candidates.items[s->candidates.count - 1];
-        double priced = (double)last->cost / s->cost_unit;
-        for (int t = 0; t < s->priced_count; t++)
-            priced += mixture.prices[t] * excess_of(s, last->usage[s->priced_times[t]]);
-        if (priced < mixture.cost * (1 - aimed_gap(s) / 2))
-            continue;
-        if (mixture.excess <= 1e-9 || s->penalty >= LAST_PENALTY) {
-            s->nothing_fits = mixture.excess > 1e-9;
-            break;
-        }
-        s->penalty *= PENALTY_GROWTH;
     }
-    blend(s, &mixture, mixed_count);
+    blend_with_latest(s);
+}
+
+static bool is_promising(const search *s, const leaf *each, double share)
+{
+    const double target = aim(s, share);
+    return !each->is_whole && each->part.estimate < target &&
+           (target < INFINITY || each->part.mixture_fits);
+}
+
+/* -1 if there is none. */
+static int most_promising(const search *s, const leaf_list *leaves, double share)
+{
+    int best = -1;
+    for (int i = 0; i < leaves->count; i++)
+        if (is_promising(s, &leaves->items[i], share) &&
+            (best < 0 || leaves->items[i].part.estimate < leaves->items[best].part.estimate))
+            best = i;
+    return best;
+}
+
+/* The side with the lower estimate takes the leaf's place. */
+static void branch(search *s, leaf_list *leaves, int at, const sp_condition *conditions)
+{
+    sp_pricing *p = &s->pricing;
+    if (!conditions) {
+        leaves->items[at].is_whole = true;
+        return;
+    }
+    sp_subproblem sides[2];
+    for (int i = 0; i < 2; i++) {
+        sides[i] = leaves->items[at].part;
+        sides[i].conditions = &conditions[i];
+        sides[i].is_proven = false;
+        sp_estimate(p, &sides[i], enough(s));
+        blend_mixture(s, &sides[i]);
+    }
+    const bool lower = sides[1].estimate < sides[0].estimate;
+    leaves->items[at] = (leaf){sides[lower]};
+    *SP_PUSH(p->arena, leaves) = (leaf){sides[!lower]};
+}
+
+/* On the core alone. It follows each branch down, since choices that fit lie deep. */
+static void dive_for_choices(search *s)
+{
+    sp_pricing *p = &s->pricing;
+    leaf_list leaves = {0};
+    *SP_PUSH(p->arena, &leaves) = (leaf){s->root};
+    const int64_t left = sp_pricing_work_left(p), reserve = left - left / (is_hopeless(s) ? 32 : 4);
+    for (int at = 0; !p->has_ended && sp_pricing_work_left(p) > reserve;) {
+        const bool is_open = s->root.mixture_fits && s->bound < aim(s, 1);
+        if (!is_promising(s, &leaves.items[at], NEAR))
+            at = most_promising(s, &leaves, NEAR);
+        if (at < 0 || leaves.count > (is_open ? MANY_BRANCHINGS : FEW_BRANCHINGS))
+            break;
+        branch(s, &leaves, at, sp_branch_on_mixture(p, &leaves.items[at].part));
+    }
+}
+
+typedef struct survey {
+    double bound;
+    int unproven_count;
+    /* Of the leaves that keep the gap open, those with the lowest bound; -1: none. */
+    int unproven, doubtful;
+} survey;
+
+static survey survey_leaves(const search *s, const leaf_list *leaves)
+{
+    survey found = {INFINITY, .unproven = -1, .doubtful = -1};
+    for (int i = 0; i < leaves->count; i++) {
+        const sp_subproblem *part = &leaves->items[i].part;
+        found.bound = fmin(found.bound, part->bound);
+        if (part->bound >= aim(s, 1) || (part->is_proven && part->doubt.node < 0))
+            continue;
+        found.unproven_count += !part->is_proven;
+        int *lowest = part->is_proven ? &found.doubtful : &found.unproven;
+        if (*lowest < 0 || part->bound < leaves->items[*lowest].part.bound)
+            *lowest = i;
+    }
+    return found;
+}
+
+static void prove_leaf(search *s, leaf *each)
+{
+    sp_prove(&s->pricing, &each->part);
+    if (each->part.is_proven || each->part.bound >= aim(s, 1))
+        return;
+    sp_estimate(&s->pricing, &each->part, enough(s));
+    blend_mixture(s, &each->part);
+    each->is_whole = false;
+}
+
+/* Branches on the core until the estimates would close the gap, or until there is work left only
+ * to prove them. So only leaves take a run on all options. */
+static void close_gap(search *s)
+{
+    sp_pricing *p = &s->pricing;
+    leaf_list leaves = {0};
+    *SP_PUSH(p->arena, &leaves) = (leaf){s->root};
+    for (;;) {
+        const survey found = survey_leaves(s, &leaves);
+        if (found.bound > s->bound)
+            raise_bound(s, found.bound);
+        if (p->has_ended || s->bound >= aim(s, 1))
+            break;
+        const int64_t proofs_left = sp_pricing_work_left(p) / sp_max(p->proof_work, 1);
+        const bool may_branch =
+            leaves.count < MOST_LEAVES && (found.unproven_count + 2) * 2 < proofs_left;
+        const int at = most_promising(s, &leaves, 1 - CLOSE);
+        if (may_branch && at >= 0 && leaves.items[at].part.bound < aim(s, 1))
+            branch(s, &leaves, at, sp_branch_on_mixture(p, &leaves.items[at].part));
+        else if (found.unproven >= 0)
+            prove_leaf(s, &leaves.items[found.unproven]);
+        else if (may_branch && found.doubtful >= 0)
+            branch(s, &leaves, found.doubtful,
+                   sp_branch_on_cut(p, &leaves.items[found.doubtful].part));
+        else
+            break;
+    }
+}
+
+/* It makes layers unlike, so it waits until the gap calls for it. */
+static bool drop_oversized(search *s)
+{
+    sp_pricing *p = &s->pricing;
+    const sp_problem *left =
+        has_fit(s) ? sp_without_oversized(p->arena, p->problem, p->pool.time_count) : NULL;
+    if (left)
+        sp_narrow_pricing(p, left);
+    s->root.is_proven = false;
+    return left;
+}
+
+static void run_search(search *s)
+{
+    sp_pricing *p = &s->pricing;
+    bool limit_binds = false;
+    for (int i = 0; i < p->options->start_count; i++) {
+        const int number = sp_add_choice(&p->pool, p->options->starts[i]);
+        limit_binds |= number >= 0 && !sp_choice_fits(&p->pool, number);
+    }
+    if (limit_binds) {
+        sp_pick_cuts(p);
+    } else {
+        sp_prove(p, &s->root);
+        s->root.is_proven = false;
+        s->bound = fmin(s->root.bound, (double)SP_FORBIDDEN);
+    }
+    if (p->pool.best < 0 || p->has_ended ||
+        (has_fit(s) && s->bound >= aim(s, p->pool.limit == INFINITY ? 1 : CLOSE)))
+        return;
+    solve_root(s);
+    if (!p->has_ended && s->root.mixture_fits && s->bound < aim(s, 1) && drop_oversized(s))
+        solve_root(s);
+    dive_for_choices(s);
+    /* The general search is the one that proves an optimum. */
+    if (s->root.mixture_fits && p->options->gap > 0)
+        close_gap(s);
 }
 
 /* Times are counted one by one, and large tables pay only where they repeat. */
@@ -256,8 +286,8 @@ static bool suits(sp_arena *arena, const sp_problem *problem, int *time_count)
         const sp_problem_edge *edge = &problem->edges[e];
         bool added;
         sp_intern(&tables, &edge->cost, sizeof edge->cost, &added);
-        entries += (int64_t)added * problem->nodes[edge->from].option_count *
-                   problem->nodes[edge->to].option_count;
+        entries += (int64_t)added * sp_case_size(&problem->nodes[edge->from]) *
+                   sp_case_size(&problem->nodes[edge->to]);
     }
     *time_count = (int)sp_min(end, INT32_MAX - 1);
     return end <= 64 + 4 * (int64_t)problem->node_count && problem->usage_limit > 0 &&
@@ -268,32 +298,35 @@ bool sp_solve_by_elimination(sp_arena *arena, const sp_problem *problem,
                              const sp_solve_options *options, sp_solution *solution)
 {
     *solution = (sp_solution){.cost = SP_FORBIDDEN};
-    search s = {sp_arena_child(arena),
-                problem,
-                options,
-                .best = -1,
-                .penalty = FIRST_PENALTY,
-                .work_left = options->work_budget ? sp_saturating_mul(options->work_budget, BUDGETS)
-                                                  : INT64_MAX};
-    if (suits(s.arena, problem, &s.time_count))
-        s.elimination = sp_elimination_create(s.arena, problem, &options->stop);
-    const bool goes_on = s.elimination && solve_at_prices(&s, NULL);
-    if (s.best >= 0) {
-        s.cost_unit = fmax((double)s.candidates.items[0].cost, 1);
-        for (int i = 0; i < options->start_count; i++)
-            consider(&s, options->starts[i]);
-        if (goes_on && !fits(&s, 0) && !is_within(&s, aimed_gap(&s)))
-            price_memory(&s);
-        const sp_priced_choice *best = &s.candidates.items[s.best];
+    sp_arena *scratch = sp_arena_child(arena);
+    const double limit =
+        problem->usage_limit == SP_NO_LIMIT ? INFINITY : (double)problem->usage_limit;
+    search s = {{scratch,
+                 problem,
+                 options,
+                 {scratch, problem, .limit = limit, .best = -1},
+                 .precision = fmax(options->gap * PRECISION, LEAST_GAP),
+                 .work_left = options->work_budget
+                                  ? sp_saturating_mul(options->work_budget, BUDGETS)
+                                  : INT64_MAX,
+                 .algebra = options->memo ? options->memo->algebra : sp_algebra_create(scratch)}};
+    sp_pricing *p = &s.pricing;
+    p->work_left_in_time = p->work_left;
+    if (suits(scratch, problem, &p->pool.time_count) &&
+        (p->order = sp_begin_order(scratch, problem)))
+        run_search(&s);
+    bool is_done = false;
+    if (p->pool.best >= 0 && (!p->order->nodes_left || sp_stop_due(&options->stop))) {
+        const sp_priced_choice *best = &p->pool.choices.items[p->pool.best];
         solution->choice = sp_copy(arena, best->choice, (size_t)problem->node_count, sizeof(int));
         solution->cost = best->cost;
-        solution->peak = sp_problem_peak(s.arena, problem, best->choice);
+        solution->peak = sp_problem_peak(scratch, problem, best->choice);
         solution->feasible = solution->peak <= problem->usage_limit;
-        solution->lower_bound = (int64_t)fmin(s.bound, (double)SP_FORBIDDEN);
+        solution->lower_bound = (int64_t)s.bound;
+        is_done = solution->feasible ? (double)best->cost * (1 - options->gap) <= s.bound
+                                     : !s.root.mixture_fits && !p->has_ended && options->gap > 0;
     }
-    const bool is_done = solution->feasible
-                             ? is_within(&s, options->gap)
-                             : solution->choice && s.nothing_fits && options->gap > 0;
-    sp_arena_destroy(s.arena);
+    solution->cut_short = p->has_ended && solution->choice && sp_stop_due(&options->stop);
+    sp_arena_destroy(scratch);
     return is_done;
 }

@@ -1,8 +1,8 @@
 /* The solver's first try, for problems that are long, narrow and repetitive, as a model's are.
  *
- * Memory gets a price at the few times when it is short. At given prices, elimination finds the
- * best choice and a lower bound; a linear program over the choices so far gives the next prices
- * (column generation); and blends of those choices use up the memory that is left. */
+ * Memory gets a price at the few times when it is short (pricing.h), which gives a bound and a
+ * mixture of choices; blends of those use up the memory that is left. Where that leaves a gap,
+ * as when one block or tensor is a large part of the whole, it branches. */
 #pragma once
 
 #include "daemon/planner/solve/solve.h"

@@ -1,0 +1,10 @@
+/* What one solve leaves for the next. */
+#pragma once
+
+#include "daemon/planner/solve/elimination/algebra.h"
+#include "daemon/planner/solve/solve.h"
+
+struct sp_solver_memo {
+    sp_intern_table checked; /* edges' tables, by address and size */
+    sp_algebra *algebra;
+};
