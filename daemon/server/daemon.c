@@ -45,6 +45,7 @@ static void end(daemon_state *daemon)
     daemon->ended = true;
     sp_pool_destroy(frame->front);
     sp_pool_destroy(frame->solve);
+    sp_pool_destroy(frame->overdue);
     for (int i = 0; i < frame->service_count; i++)
         if (frame->services[i]->stop)
             frame->services[i]->stop(frame->states[i]);
@@ -55,6 +56,7 @@ static void end(daemon_state *daemon)
     close_handle(&daemon->idle);
     close_handle(&daemon->trim);
     close_handle(&daemon->drain);
+    close_handle(&frame->next_deadline);
 }
 
 static void disconnect(uv_timer_t *timer)
@@ -207,6 +209,7 @@ static void open_handles(daemon_state *daemon)
         daemon->signals[i].data = daemon;
         uv_signal_start(&daemon->signals[i], on_signal, signals[i]);
     }
+    uv_timer_init(&daemon->loop, &daemon->frame.next_deadline);
     sp_mailbox_open(&daemon->frame.mailbox, &daemon->loop);
 }
 
@@ -241,7 +244,9 @@ static bool start(daemon_state *daemon, const sp_service *extra, sp_error *error
         !(frame->cache = sp_cache_open(config->db, config->cache_size, error)) ||
         !(frame->front = sp_pool_create(&frame->mailbox, front_threads, "front", error)) ||
         !(frame->solve =
-              sp_pool_create(&frame->mailbox, (int)config->solve_threads, "solve", error)))
+              sp_pool_create(&frame->mailbox, (int)config->solve_threads, "solve", error)) ||
+        !(frame->overdue =
+              sp_pool_create(&frame->mailbox, (int)config->solve_threads, "overdue", error)))
         return false;
     for (int i = 0; sp_services[i]; i++)
         if (!add_service(daemon, sp_services[i], error))

@@ -1,12 +1,14 @@
 /* Where a request goes next, decided on the loop: to a pool, behind an equal one, or to its end. */
 #include "daemon/server/frame.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
 /* A stream's reader that is this far behind gets no progress. */
 enum { SLOW_READER_BACKLOG = 4 };
+static const double LONGEST_WAIT_SECONDS = 3600;
 
 static void advance(sp_request *request);
 
@@ -45,20 +47,52 @@ static void conclude(sp_request *request)
     destroy(request);
 }
 
+static bool is_searching(const sp_request *request)
+{
+    return request->pool == request->frame->solve || request->pool == request->frame->overdue;
+}
+
 static void submit(sp_request *request, sp_pool *pool)
 {
     request->pool = pool;
-    request->frame->searches += pool == request->frame->solve;
+    request->frame->searches += is_searching(request);
     request->marked = sp_now();
     sp_pool_submit(pool, &request->task);
 }
 
+static void hurry_overdue(uv_timer_t *timer)
+{
+    sp_frame *frame = SP_MEMBER(timer, sp_frame, next_deadline);
+    const double now = sp_now();
+    double wait = LONGEST_WAIT_SECONDS;
+    for (sp_chain *link = sp_chain_first(&frame->timed), *next; link; link = next) {
+        next = sp_chain_after(&frame->timed, link);
+        sp_request *request = SP_MEMBER(link, sp_request, timed);
+        if (request->deadline > now) {
+            wait = fmin(wait, request->deadline - now);
+            continue;
+        }
+        sp_chain_remove(link);
+        if (sp_pool_withdraw(frame->solve, &request->task)) {
+            request->pool = frame->overdue;
+            sp_pool_submit(frame->overdue, &request->task);
+        }
+    }
+    if (!sp_chain_is_empty(&frame->timed))
+        uv_timer_start(timer, hurry_overdue, (uint64_t)(wait * 1000) + 1, 0);
+}
+
 static bool submit_search(sp_request *request)
 {
-    const sp_frame *frame = request->frame;
+    sp_frame *frame = request->frame;
     const int queued = frame->searches - sp_pool_load_of(frame->solve).threads;
     if (queued < frame->config->max_queue) {
+        request->deadline = request->stage == SP_STAGE_COMPUTE ? request->computation.deadline : 0;
         submit(request, frame->solve);
+        if (request->deadline > 0) {
+            sp_chain_append(&frame->timed, &request->timed);
+            hurry_overdue(&frame->next_deadline);
+        }
         return true;
     }
     sp_error_set(&request->status, SP_EXHAUSTED,
@@ -134,7 +168,8 @@ static void run_task(sp_task *task)
 static void on_task_done(sp_task *task)
 {
     sp_request *request = SP_MEMBER(task, sp_request, task);
-    request->frame->searches -= request->pool == request->frame->solve;
+    request->frame->searches -= is_searching(request);
+    sp_chain_remove(&request->timed);
     request->pool = NULL;
     release_waiters(request);
     advance(request);
@@ -238,7 +273,7 @@ static void cancel_if_unwanted(sp_request *request)
         cancel_if_unwanted(leader);
         return;
     }
-    request->frame->cancelled_solves += request->pool == request->frame->solve;
+    request->frame->cancelled_solves += is_searching(request);
     if (sp_pool_withdraw(request->pool, &request->task))
         on_task_done(&request->task);
 }

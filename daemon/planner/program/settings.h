@@ -4,7 +4,7 @@
 #include "daemon/planner/cost/cluster.h"
 
 /* Part of every plan's key. Raise it when the search space, cost model or search changes. */
-enum { SP_PLANNER_VERSION = 1 };
+enum { SP_PLANNER_VERSION = 2 };
 
 typedef enum sp_policy { SP_AUTO, SP_NEVER, SP_ALWAYS } sp_policy;
 
@@ -28,6 +28,7 @@ typedef struct sp_plan_settings {
     uint64_t random_seed;
     int pin_count;
     const sp_pin *pins;
+    bool is_rough; /* set by the search, for a quick answer: every axis follows the one before it */
 } sp_plan_settings;
 
 /* Training with AdamW, within the cluster's memory. */

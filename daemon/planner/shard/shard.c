@@ -32,13 +32,14 @@ static bool is_countable(sp_arena *arena, int64_t peak_bytes, sp_error *error)
                    sp_bytes_text(arena, SP_MOST_BYTES));
 }
 
-static bool explain_no_fit(const sp_model *model, const sp_staged *staged, sp_error *error)
+static bool explain_no_fit(const sp_model *model, const sp_staged *staged, int64_t *smallest_peak,
+                           sp_error *error)
 {
     static const char *const kinds[] = {"parameters", "gradients", "optimizer", "activations",
                                         "temporaries"};
     const sp_space *space = model->space;
     const sp_outcome *least = &staged->best;
-    if (staged->cut_short)
+    if (staged->cut_short && !least->exists)
         return sp_fail(error, SP_DEADLINE,
                        "no plan was found within the time limit; give a longer one, or none");
     if (!least->exists)
@@ -54,6 +55,15 @@ static bool explain_no_fit(const sp_model *model, const sp_staged *staged, sp_er
         if (measured.memory_at_peak.bytes[kind])
             sp_text_printf(&parts, "%s%s %s", parts.length ? ", " : "", kinds[kind],
                            sp_bytes_text(space->arena, measured.memory_at_peak.bytes[kind]));
+    if (smallest_peak)
+        *smallest_peak = measured.peak_bytes;
+    if (staged->cut_short || space->settings->is_rough)
+        return sp_fail(error, SP_DEADLINE,
+                       "no plan that fits %s was found within the time limit; the smallest peak so "
+                       "far is %s (%s). Give a longer limit, or none.",
+                       sp_bytes_text(space->arena, space->settings->memory_bytes),
+                       sp_bytes_text(space->arena, rounded_up(measured.peak_bytes)),
+                       sp_text_string(&parts));
     return sp_fail(error, SP_INFEASIBLE,
                    "no plan fits %s on mesh %s; the smallest peak found is %s (%s). Use more "
                    "devices or a smaller batch%s.",
@@ -88,16 +98,20 @@ static bool finish(const sp_model *model, const sp_staged *staged, sp_plan *plan
     return true;
 }
 
-bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
-              sp_error *error)
+bool sp_shard_once(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
+                   sp_error *error)
 {
-    const sp_model *model = sp_build_model(
-        sp_build_space(arena, request->graph, &request->mesh, request->settings, request->pins));
+    const sp_model *model = sp_build_model_until(
+        sp_build_space(arena, request->graph, &request->mesh, request->settings, request->pins),
+        &request->stop);
+    if (!model)
+        return sp_fail(error, sp_stop_cancelled(&request->stop) ? SP_CANCELLED : SP_DEADLINE,
+                       "the search was stopped");
     sp_staged staged;
     if (!sp_run_stages(model, request, &staged, error))
         return false;
     if (!staged.best.fits)
-        return explain_no_fit(model, &staged, error);
+        return explain_no_fit(model, &staged, request->smallest_peak, error);
     sp_plan *made =
         staged.best.chunked ? staged.best.chunked : sp_extract_plan(model, staged.best.decisions);
     if (!is_countable(arena, made->peak_bytes, error))

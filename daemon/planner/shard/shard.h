@@ -16,11 +16,16 @@ typedef struct sp_shard_request {
     /* The step time is 0 while no plan fits. */
     void (*progress)(void *context, double step_seconds, double lower_bound_seconds);
     void *progress_context;
+    int64_t *smallest_peak; /* if not NULL, set when the error gives one */
 } sp_shard_request;
 
 /* The plan has passed the verifier. SP_INFEASIBLE: nothing fits. */
 bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
               sp_error *error);
+
+/* The same in one space, with no plan at hand when the deadline comes. */
+bool sp_shard_once(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
+                   sp_error *error);
 
 /* Hashes all that decides a plan, but the graph. */
 void sp_shard_hash(const sp_shard_request *request, sp_hasher *hasher);

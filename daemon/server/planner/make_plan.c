@@ -19,6 +19,7 @@ typedef struct planning {
     sp_decoded_options options;
     sp_shard_request shard;
     sp_digest key;
+    double deadline;
 } planning;
 
 static sp_digest key_of(sp_arena *arena, const planning *p, bool with_sizes)
@@ -108,8 +109,7 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
     planning *p = context;
     sp_arena *arena = sp_request_arena(request);
     p->shard.stop = sp_request_stop(request);
-    if (p->asked->time_limit_seconds > 0)
-        p->shard.stop.deadline = sp_now() + p->asked->time_limit_seconds;
+    p->shard.stop.deadline = p->deadline;
     p->shard.threads = sp_request_threads(request);
     p->shard.progress = send_progress;
     p->shard.progress_context = request;
@@ -202,8 +202,11 @@ static bool make_plan(sp_request *request, const sp_bytes *message, bool streams
         return false;
     p->key = key_of(arena, p, true);
     sp_request_mark(request, "signature");
+    if (asked->time_limit_seconds > 0)
+        p->deadline = sp_now() - sp_request_seconds(request) + asked->time_limit_seconds;
     const sp_computation computation = {
-        SP_BLOB_PLAN, p->key, asked->time_limit_seconds, asked->no_cache, compute, answer, p};
+        SP_BLOB_PLAN, p->key, asked->time_limit_seconds, asked->no_cache, compute, answer, p,
+        p->deadline};
     return sp_request_cached(request, &computation);
 }
 

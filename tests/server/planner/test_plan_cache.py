@@ -73,6 +73,11 @@ def test_a_plan_cut_short_is_valid_and_not_cached(start_daemon, models, tmp_path
     assert hasty["lower_bound_seconds"] <= final["step_seconds"] <= hasty["step_seconds"]
 
 
+def test_a_search_cut_short_gives_the_smallest_peak_so_far(daemon, models):
+    request = ("plan", models / "gpt2.pt2", "--mesh", "2x2", "--memory", "1MiB")
+    assert "the smallest peak so far is" in daemon.cli.error(*request, "--time-limit", "1e-6")
+
+
 def test_a_dynamic_plan_serves_other_sizes_inside_its_guards(start_daemon, models):
     cli, graph = start_daemon().cli, models / "gpt2-dynamic.pt2"
     batch, length = cli.json("meta", graph)["tensors"]["input_ids"]["shape"]

@@ -108,6 +108,17 @@ def test_a_caller_who_leaves_ends_the_search(daemon, pb, hard):
     wait_until(lambda: daemon.status().load.solves_running == 0, "the search to end")
 
 
+def test_a_plan_with_a_time_limit_does_not_wait_out_other_searches(start_daemon, pb, hard, models):
+    daemon = start_daemon("--solve-threads", "1")
+    request = pb.SolveRequest(problem=to_message(hard), time_limit_seconds=3600)
+    call = daemon.call("Solver/WatchSolve", request)
+    next(call)
+    plan = daemon.cli.json("plan", models / "gpt2.pt2", "--mesh", "2x2", "--time-limit", "0.05")
+    assert plan["cut_short"]
+    assert daemon.status().load.solves_running == 1
+    call.cancel()
+
+
 def test_every_form_of_one_instance_is_read_alike(cli, write):
     text = json.dumps({"problem": SMALL})
     extras = {"name": "x", "more": [{"nodes": [1, {"costs": None}]}, True]}

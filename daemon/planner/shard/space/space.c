@@ -72,14 +72,15 @@ static double estimated_work(sp_arena *arena, const sp_flow *flow, int axis_coun
 
 /* Slow axes give up their own choice first: they nearly always all split the batch. */
 static sp_axis_set following_axes(sp_arena *arena, const sp_flow *flow, const sp_mesh *mesh,
-                                  double *work)
+                                  bool is_rough, double *work)
 {
     int free_axes = 0;
     for (int a = 0; a < mesh->axis_count; a++)
         free_axes += mesh->size[a] > 1;
     sp_axis_set tied_axes = 0;
     *work = estimated_work(arena, flow, free_axes);
-    for (int a = 1; a < mesh->axis_count && free_axes > 2 && *work > FOLLOWING_WORK; a++) {
+    for (int a = 1; a < mesh->axis_count && (is_rough || (free_axes > 2 && *work > FOLLOWING_WORK));
+         a++) {
         if (mesh->size[a] == 1 || mesh->size[a - 1] == 1)
             continue;
         tied_axes |= 1U << a;
@@ -317,7 +318,8 @@ const sp_space *sp_build_space(sp_arena *arena, const sp_graph *graph, const sp_
                         .op_variables = SP_NEW(arena, int, graph->node_count)};
     space->pairs = sp_pair_table_create(arena, &space->network, graph->symbols);
     double work;
-    sp_breadth breadth = {.tied_axes = following_axes(arena, space->flow, mesh, &work)};
+    sp_breadth breadth = {.tied_axes =
+                              following_axes(arena, space->flow, mesh, settings->is_rough, &work)};
     breadth.exhaustive = settings->random_seed && work < BRIEF_COPY_WORK;
     builder b = {space, sp_option_lists_create(space->pairs, space->flow, breadth),
                  SP_NEW(arena, const sp_options *, graph->node_count),
@@ -334,8 +336,8 @@ const sp_space *sp_build_space(sp_arena *arena, const sp_graph *graph, const sp_
         b.block_is_recomputable[block] = can_be_recomputed(space->flow, block);
     for (int n = 0; n < graph->node_count; n++)
         list_op_options(&b, n);
-    space->owners =
-        sp_assign_memory_owners(arena, space->flow, space->pinned_by_copy, work < BRIEF_COPY_WORK);
+    space->owners = sp_assign_memory_owners(arena, space->flow, space->pinned_by_copy,
+                                            work < BRIEF_COPY_WORK && !settings->is_rough);
     for (int n = 0; n < graph->node_count; n++)
         add_node(&b, n);
     add_results(&b);
