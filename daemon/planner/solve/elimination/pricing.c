@@ -8,6 +8,8 @@
 enum { MOST_ROUNDS = 40, OVERTIME_WORK = 100000000 };
 /* What a unit of memory over the limit costs. The units are the cheapest choice's cost and peak. */
 static const double PENALTY = 1000;
+/* A branch is one of many, so its estimate may be this much rougher. */
+static const double BRANCH_SLACK = 3;
 static const double DAMPING = 0.75, LEAST_EXCESS = 1e-6;
 
 static void set_units(sp_pricing *p)
@@ -170,22 +172,33 @@ static bool add_time(sp_memory_prices *prices, int time)
     return place < prices->count;
 }
 
+/* The known choices that meet a part's conditions. */
+typedef struct members {
+    sp_arena *arena;
+    SP_LIST(int) numbers;
+    int seen;
+} members;
+
+static void admit_new_choices(sp_pricing *p, const sp_subproblem *part, members *known)
+{
+    p->work_left -= (int64_t)(p->pool.choices.count - known->seen) * SP_LOOKUP_STEPS;
+    for (; known->seen < p->pool.choices.count; known->seen++)
+        if (sp_meets_conditions(p->problem, part->conditions,
+                                p->pool.choices.items[known->seen].choice))
+            *SP_PUSH(known->arena, &known->numbers) = known->seen;
+}
+
 /* Sets the part's mixture and the prices that it calls for. Returns its cost, or INFINITY if no
  * known choice meets the conditions. */
-static double mix(sp_pricing *p, sp_subproblem *part, sp_memory_prices *prices)
+static double mix(sp_pricing *p, sp_subproblem *part, members *known, sp_memory_prices *prices)
 {
-    sp_arena *scratch = sp_arena_child(p->arena);
-    int *numbers = SP_NEW(scratch, int, p->pool.choices.count), count = 0;
-    for (int k = 0; k < p->pool.choices.count; k++)
-        if (sp_meets_conditions(p->problem, part->conditions, p->pool.choices.items[k].choice))
-            numbers[count++] = k;
-    p->work_left -= (int64_t)p->pool.choices.count * SP_LOOKUP_STEPS;
+    admit_new_choices(p, part, known);
+    const int *numbers = known->numbers.items, count = known->numbers.count;
     part->mixed_count = 0;
     part->mixture_fits = false;
-    if (!count) {
-        sp_arena_destroy(scratch);
+    if (!count)
         return INFINITY;
-    }
+    sp_arena *scratch = sp_arena_child(p->arena);
     sp_ingredient *ingredients = SP_NEW(scratch, sp_ingredient, count);
     sp_mixture mixture;
     for (int added = 0;; added++) {
@@ -232,10 +245,12 @@ void sp_estimate(sp_pricing *p, sp_subproblem *part, double enough)
     if (p->cost_unit == 0)
         set_units(p);
     sp_memory_prices wanted = part->prices;
-    double highest = -INFINITY, mixed = mix(p, part, &wanted);
+    members mixable = {sp_arena_child(p->arena)};
+    double highest = -INFINITY, mixed = mix(p, part, &mixable, &wanted);
+    const double precision = p->precision * (part->conditions ? BRANCH_SLACK : 1);
     bool damps = part->conditions;
     for (int round = 0; round < MOST_ROUNDS && part->mixed_count &&
-                        highest < fmin(mixed * (1 - p->precision), enough);
+                        highest < fmin(mixed * (1 - precision), enough);
          round++) {
         const sp_memory_prices prices = damps ? damped(&part->prices, &wanted) : wanted;
         const int known = p->pool.choices.count;
@@ -253,8 +268,9 @@ void sp_estimate(sp_pricing *p, sp_subproblem *part, double enough)
             break;
         damps = helps;
         if (helps)
-            mixed = mix(p, part, &wanted);
+            mixed = mix(p, part, &mixable, &wanted);
     }
+    sp_arena_destroy(mixable.arena);
     part->estimate = fmax(fmin(highest, mixed), part->bound);
 }
 

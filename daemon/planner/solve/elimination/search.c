@@ -12,7 +12,7 @@ enum { MOST_ROOT_PROOFS = 16, BLEND_PARTNERS = 4, MOST_UNSHARED_ENTRIES = 4 << 2
 /* Where this method suits, nothing that follows it gains as much from the work. */
 enum { BUDGETS = 8 };
 /* Branchings in the search for a better choice: with the gap closed, and with it open. */
-enum { FEW_BRANCHINGS = 8, MANY_BRANCHINGS = 64, MOST_LEAVES = 256 };
+enum { FEW_BRANCHINGS = 8, MANY_BRANCHINGS = 64, MOST_LEAVES = 1024 };
 /* Shares of the gap that was asked for. Runs on the core are cheap, so they go well past it. */
 static const double PRECISION = 0.04, CLOSE = 0.2, NEAR = 0.4, LEAST_GAP = 1e-4;
 
@@ -119,7 +119,7 @@ static bool is_promising(const search *s, const leaf *each, double share)
 {
     const double target = aim(s, share);
     return !each->is_whole && each->part.estimate < target &&
-           (target < INFINITY || each->part.mixture_fits);
+           each->part.estimate < 2 * sp_best_known_cost(&s->pricing);
 }
 
 /* -1 if there is none. */
@@ -205,31 +205,39 @@ static void prove_leaf(search *s, leaf *each)
 }
 
 /* Branches on the core until the estimates would close the gap, or until there is work left only
- * to prove them. So only leaves take a run on all options. */
+ * to prove them. A leaf is proven before it is parted only where that is the smaller job. */
 static void close_gap(search *s)
 {
     sp_pricing *p = &s->pricing;
     leaf_list leaves = {0};
     *SP_PUSH(p->arena, &leaves) = (leaf){s->root};
-    for (;;) {
+    for (int64_t branching_work = 0;;) {
         const survey found = survey_leaves(s, &leaves);
         if (found.bound > s->bound)
             raise_bound(s, found.bound);
         if (p->has_ended || s->bound >= aim(s, 1))
             break;
-        const int64_t proofs_left = sp_pricing_work_left(p) / sp_max(p->proof_work, 1);
+        const int64_t left = sp_pricing_work_left(p);
         const bool may_branch =
-            leaves.count < MOST_LEAVES && (found.unproven_count + 2) * 2 < proofs_left;
+            leaves.count < MOST_LEAVES &&
+            (int64_t)(found.unproven_count + 2) * 2 < left / sp_max(p->proof_work, 1);
         const int at = most_promising(s, &leaves, 1 - CLOSE);
-        if (may_branch && at >= 0 && leaves.items[at].part.bound < aim(s, 1))
-            branch(s, &leaves, at, sp_branch_on_mixture(p, &leaves.items[at].part));
-        else if (found.unproven >= 0)
+        leaf *promising = may_branch && at >= 0 && leaves.items[at].part.bound < aim(s, 1)
+                              ? &leaves.items[at]
+                              : NULL;
+        if (promising && !promising->part.is_proven && p->proof_work < branching_work) {
+            prove_leaf(s, promising);
+        } else if (promising) {
+            branch(s, &leaves, at, sp_branch_on_mixture(p, &promising->part));
+            branching_work = left - sp_pricing_work_left(p);
+        } else if (found.unproven >= 0) {
             prove_leaf(s, &leaves.items[found.unproven]);
-        else if (may_branch && found.doubtful >= 0)
+        } else if (may_branch && found.doubtful >= 0) {
             branch(s, &leaves, found.doubtful,
                    sp_branch_on_cut(p, &leaves.items[found.doubtful].part));
-        else
+        } else {
             break;
+        }
     }
 }
 
