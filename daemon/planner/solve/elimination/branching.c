@@ -67,12 +67,36 @@ static const sp_condition *both_sides(sp_pricing *p, const sp_subproblem *part, 
     return sp_copy(p->arena, sides, 2, sizeof *sides);
 }
 
-const sp_condition *sp_branch_on_cut(sp_pricing *p, const sp_subproblem *part)
+static sp_branching_record *record_of(sp_pricing *p, int node, bool by_case)
 {
-    return both_sides(p, part, part->doubt.node, part->doubt.allowed);
+    const intptr_t kind = by_case ? 0 : (intptr_t)p->problem->nodes[node].cost;
+    void **record = sp_intern_value(&p->branchings, &kind, sizeof kind);
+    if (!*record)
+        *record = SP_NEW(p->arena, sp_branching_record, 1);
+    return *record;
 }
 
-const sp_condition *sp_branch_on_mixture(sp_pricing *p, const sp_subproblem *part)
+/* A kind that has not been tried is taken to gain all of its spread. */
+static double expected_gain(const sp_branching_record *record, double spread)
+{
+    return record->spread > 0 ? spread * record->gained / record->spread : spread;
+}
+
+void sp_note_gains(const sp_branching *branching, double first, double second)
+{
+    if (!branching->record)
+        return;
+    const double least = branching->spread * 1e-4;
+    branching->record->gained += sqrt(fmax(first, least) * fmax(second, least));
+    branching->record->spread += branching->spread;
+}
+
+sp_branching sp_branch_on_cut(sp_pricing *p, const sp_subproblem *part)
+{
+    return (sp_branching){both_sides(p, part, part->doubt.node, part->doubt.allowed)};
+}
+
+sp_branching sp_branch_on_mixture(sp_pricing *p, const sp_subproblem *part)
 {
     const sp_problem *problem = p->problem;
     const ptrdiff_t count = part->mixed_count;
@@ -91,19 +115,23 @@ const sp_condition *sp_branch_on_mixture(sp_pricing *p, const sp_subproblem *par
     p->work_left -= problem->hold_count * count * 4 * SP_ENTRY_STEPS;
     int node = -1;
     bool by_case = false;
-    double widest = 0;
+    double most = 0;
+    sp_branching best = {0};
     for (int n = 0; n < problem->node_count; n++) {
         const bool differs = cases_differ(p, part, n);
         const double spread =
             fmax(spread_of(part, by_node + n * count),
                  differs ? spread_of(part, by_group + problem->nodes[n].group * count) : 0);
-        if (spread > widest) {
-            widest = spread;
+        sp_branching_record *record = spread > 0 ? record_of(p, n, differs) : NULL;
+        if (record && expected_gain(record, spread) > most) {
+            most = expected_gain(record, spread);
+            best = (sp_branching){.record = record, .spread = spread};
             node = n;
             by_case = differs;
         }
     }
     sp_arena_destroy(scratch);
     const bool *lean = node >= 0 && !by_case ? lean_options(p, part, node) : NULL;
-    return by_case || lean ? both_sides(p, part, node, lean) : NULL;
+    best.sides = by_case || lean ? both_sides(p, part, node, lean) : NULL;
+    return best;
 }

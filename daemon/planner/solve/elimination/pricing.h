@@ -39,6 +39,8 @@ typedef struct sp_pricing {
     int64_t work_left_in_time;     /* when the deadline was last seen to lie ahead */
     bool has_ended;                /* by the budget, the deadline or the problem's width */
 
+    sp_intern_table branchings; /* their records, by kind of node */
+
     sp_algebra *algebra;
     sp_order *order;
     const sp_problem_tables *all; /* NULL until needed */

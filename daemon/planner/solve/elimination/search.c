@@ -134,21 +134,24 @@ static int most_promising(const search *s, const leaf_list *leaves, double share
 }
 
 /* The side with the lower estimate takes the leaf's place. */
-static void branch(search *s, leaf_list *leaves, int at, const sp_condition *conditions)
+static void branch(search *s, leaf_list *leaves, int at, sp_branching branching)
 {
     sp_pricing *p = &s->pricing;
-    if (!conditions) {
+    if (!branching.sides) {
         leaves->items[at].is_whole = true;
         return;
     }
     sp_subproblem sides[2];
     for (int i = 0; i < 2; i++) {
         sides[i] = leaves->items[at].part;
-        sides[i].conditions = &conditions[i];
+        sides[i].conditions = &branching.sides[i];
         sides[i].is_proven = false;
         sp_estimate(p, &sides[i], enough(s));
         blend_mixture(s, &sides[i]);
     }
+    const double before = leaves->items[at].part.estimate, most = sp_best_known_cost(p);
+    sp_note_gains(&branching, fmin(sides[0].estimate, most) - before,
+                  fmin(sides[1].estimate, most) - before);
     const bool lower = sides[1].estimate < sides[0].estimate;
     leaves->items[at] = (leaf){sides[lower]};
     *SP_PUSH(p->arena, leaves) = (leaf){sides[!lower]};
@@ -320,6 +323,7 @@ bool sp_solve_by_elimination(sp_arena *arena, const sp_problem *problem,
                  .algebra = options->memo ? options->memo->algebra : sp_algebra_create(scratch)}};
     sp_pricing *p = &s.pricing;
     p->work_left_in_time = p->work_left;
+    p->branchings.arena = scratch;
     if (suits(scratch, problem, &p->pool.time_count) &&
         (p->order = sp_begin_order(scratch, problem)))
         run_search(&s);
