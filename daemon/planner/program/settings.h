@@ -28,6 +28,7 @@ typedef struct sp_plan_settings {
     uint64_t random_seed;
     int pin_count;
     const sp_pin *pins;
+    bool is_rough; /* set by the search, for a quick answer: every axis follows the one before it */
 } sp_plan_settings;
 
 /* Training with AdamW, within the cluster's memory. */

@@ -31,7 +31,8 @@ static bool is_countable(sp_arena *arena, int64_t peak_bytes, sp_error *error)
                    sp_bytes_text(arena, SP_MOST_BYTES));
 }
 
-static bool explain_no_fit(const sp_space *space, const sp_choice *choice, sp_error *error)
+static bool explain_no_fit(const sp_space *space, const sp_choice *choice, int64_t *smallest_peak,
+                           sp_error *error)
 {
     if (choice->cut_short && !choice->plan)
         return sp_fail(error, SP_DEADLINE,
@@ -48,10 +49,12 @@ static bool explain_no_fit(const sp_space *space, const sp_choice *choice, sp_er
         if (measured.memory_at_peak.bytes[kind])
             sp_text_printf(&parts, "%s%s %s", parts.length ? ", " : "", sp_memory_kind_name(kind),
                            sp_bytes_text(space->arena, measured.memory_at_peak.bytes[kind]));
-    if (choice->cut_short)
+    if (smallest_peak)
+        *smallest_peak = measured.peak_bytes;
+    if (choice->cut_short || space->settings->is_rough)
         return sp_fail(error, SP_DEADLINE,
-                       "no plan that fits %s was found within the time limit; the smallest peak "
-                       "found so far is %s (%s). Give a longer limit, or none.",
+                       "no plan that fits %s was found within the time limit; the smallest peak so "
+                       "far is %s (%s). Give a longer limit, or none.",
                        sp_bytes_text(space->arena, space->settings->memory_bytes),
                        sp_bytes_text(space->arena, rounded_up(measured.peak_bytes)),
                        sp_text_string(&parts));
@@ -64,16 +67,20 @@ static bool explain_no_fit(const sp_space *space, const sp_choice *choice, sp_er
                    sp_text_string(&parts), space->settings->pin_count ? ", or fewer pins" : "");
 }
 
-bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
-              sp_error *error)
+bool sp_shard_once(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
+                   sp_error *error)
 {
-    const sp_model *model = sp_build_model(
-        sp_build_space(arena, request->graph, &request->mesh, request->settings, request->pins));
+    const sp_model *model = sp_build_model_until(
+        sp_build_space(arena, request->graph, &request->mesh, request->settings, request->pins),
+        &request->stop);
+    if (!model)
+        return sp_fail(error, sp_stop_cancelled(&request->stop) ? SP_CANCELLED : SP_DEADLINE,
+                       "the search was stopped");
     sp_choice choice;
     if (!sp_choose_plan(model, request, &choice, error))
         return false;
     if (!choice.plan || choice.plan->peak_bytes > choice.plan->memory_bytes)
-        return explain_no_fit(model->space, &choice, error);
+        return explain_no_fit(model->space, &choice, request->smallest_peak, error);
     if (!is_countable(arena, choice.plan->peak_bytes, error))
         return false;
     sp_arena *scratch = sp_arena_child(arena);

@@ -73,6 +73,11 @@ def test_a_plan_cut_short_is_valid_and_not_cached(start_daemon, models, tmp_path
     assert hasty["lower_bound_seconds"] <= final["step_seconds"] <= hasty["step_seconds"]
 
 
+def test_a_search_cut_short_gives_the_smallest_peak_so_far(daemon, models):
+    request = ("plan", models / "gpt2.pt2", "--mesh", "2x2", "--memory", "1MiB")
+    assert "the smallest peak so far is" in daemon.cli.error(*request, "--time-limit", "1e-6")
+
+
 def test_a_dynamic_plan_serves_other_sizes_inside_its_guards(start_daemon, models):
     cli, graph = start_daemon().cli, models / "gpt2-dynamic.pt2"
     batch, length = cli.json("meta", graph)["tensors"]["input_ids"]["shape"]
@@ -87,6 +92,22 @@ def test_a_dynamic_plan_serves_other_sizes_inside_its_guards(start_daemon, model
     assert inside["parameters"] == first["parameters"]
     assert inside["tensors"]["layer_norm"]["local_shape"] == [16, 512, 768]
     assert inside["peak_bytes"] > 1.5 * first["peak_bytes"]
+
+
+def test_a_reused_plan_is_nearly_as_good_as_a_fresh_one(start_daemon, models):
+    cli, graph = start_daemon().cli, models / "gpt2-dynamic.pt2"
+    batch = cli.json("meta", graph)["tensors"]["input_ids"]["shape"][0]
+    request = ("plan", graph, "--mesh", "2x4", "--memory", "5.3GiB", "--bind")
+    cli(*request, f"{batch}=64")
+    second, fresh = (cli.json(*request, f"{batch}=32", *more) for more in ((), ["--no-cache"]))
+    assert second["step_seconds"] <= 1.02 * fresh["step_seconds"]
+
+
+def test_a_caller_gets_no_newer_format_than_it_can_run(daemon, models, pb):
+    key = daemon.cli.json("plan", models / "mlp.pt2", "--mesh", "4")["key"]
+    for stated, given in [(0, 1), (1, 1), (2, 2), (9, 2)]:
+        request = pb.GetPlanRequest(key=key, max_format_version=stated)
+        assert daemon.call("Planner/GetPlan", request).plan.format_version == given
 
 
 def test_a_plan_has_no_guard_that_another_implies(cli, models):

@@ -1,5 +1,6 @@
 """Plan files, and the commands that read them."""
 
+import itertools
 import json
 import os
 import pty
@@ -43,6 +44,33 @@ def test_explain_prices_the_runners_up(cli, save):
     assert explained["strategy"] in cli("explain", path, "--node", "linear_1").stdout
     assert "The costliest nodes" in cli("explain", path).stdout
     assert "did you mean 'linear_1'" in cli.error("explain", path, "--node", "linear_11")
+
+
+def test_explain_names_the_pin_that_forces_a_strategy(cli, save):
+    path = save("plan.json", "--pin", "linear_1=RR")
+    assert "'linear_1=RR'" in cli.json("explain", path, "--node", "linear_1")["reason"]
+
+
+def test_the_trace_shows_the_step_that_the_plan_reports(cli, models, tmp_path):
+    options = (
+        "--mesh",
+        "2x4",
+        "--baseline",
+        "fsdp",
+        "--recompute",
+        "always",
+        "--microbatches",
+        "3",
+    )
+    made = cli.json("plan", models / "gpt2.pt2", *options, "--trace", tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    spans = [event for event in events if event["ph"] == "X"]
+    assert max(s["ts"] + s["dur"] for s in spans) == pytest.approx(made["step_seconds"] * 1e6)
+    assert max(sum(e["args"].values()) for e in events if e["ph"] == "C") == made["peak_bytes"]
+    assert {span["cat"] for span in spans} == {"forward", "recompute", "backward"}
+    for track in {span["tid"] for span in spans} - {1}:
+        on_it = [span for span in spans if span["tid"] == track]
+        assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-3 for a, b in itertools.pairwise(on_it))
 
 
 def test_diff_names_what_changed(cli, save):

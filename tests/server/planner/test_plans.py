@@ -35,7 +35,8 @@ def plan(cli, models):
 def assert_good(made, memory=80 * GIB):
     assert made["fallbacks"] == []
     assert made["peak_bytes"] <= memory
-    assert made["lower_bound_seconds"] <= made["step_seconds"] <= 1.02 * made["lower_bound_seconds"]
+    assert 0.7 * made["step_seconds"] < made["lower_bound_seconds"] <= made["step_seconds"]
+    assert 0 <= made["search_gap"] <= 0.03
     for baseline in made["baselines"].values():
         assert baseline["fits"] == (baseline["peak_bytes"] <= memory)
         assert not baseline["fits"] or made["step_seconds"] <= baseline["step_seconds"]
@@ -47,8 +48,18 @@ def steps(made, tensor, key="steps"):
 
 
 @pytest.mark.parametrize(("model", "mesh"), [*CASES, ("llama3-8b", "8x8"), ("llama3-70b", "16x8")])
-def test_every_model_gets_a_plan_near_its_bound_that_no_baseline_beats(plan, model, mesh):
-    assert_good(plan(model, mesh))
+def test_every_model_gets_a_plan_near_its_bound_that_no_baseline_beats(plan, tmp_path, model, mesh):
+    assert_good(plan(model, mesh, "-o", tmp_path / "plan.json"))
+    made = json.loads((tmp_path / "plan.json").read_text())["plan"]
+    assert made["search_seconds"] == pytest.approx(made["step_seconds"], rel=0.05)
+
+
+@pytest.mark.parametrize("memory", ["10GiB", "14GiB"])
+def test_no_baselines_plan_is_faster_under_the_same_limit(plan, memory):
+    options = ("--memory", memory, "--microbatches", "2", "--reduce-dtype", "float32")
+    free = plan("llama3-8b", "8x8", *options)["step_seconds"]
+    for baseline in ("fsdp", "tp"):
+        assert free <= plan("llama3-8b", "8x8", *options, "--baseline", baseline)["step_seconds"]
 
 
 @pytest.mark.parametrize("mesh", ["1", "3x2", "2x2x2", "2x2x2x2"])

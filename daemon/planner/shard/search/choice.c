@@ -88,6 +88,8 @@ static bool solve_to_fit(sp_search *s, const bool *const *allowed, sp_candidate_
         sp_outcome found = {0};
         if (lowered > 0 && !sp_solve_within(s, allowed, lowered, known_bound, &found, error))
             return false;
+        if (found.exists && !found.fits && s->cut_short)
+            *SP_PUSH(s->arena, &s->starts) = found.decisions;
         *best = found.fits ? simulated(s, found, false) : (sp_candidate_plan){0};
     }
     if (!fits(*best))
@@ -126,7 +128,7 @@ static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, do
 {
     sp_search *s = &c->search;
     const sp_plan *plan = best->plan;
-    if (plan->chunked || s->cut_short ||
+    if (plan->chunked || s->cut_short || s->settings->is_rough ||
         sp_ticks_seconds(s->model, best->outcome.ticks) <=
             plan->step_seconds * (1 + WORTH_A_SEARCH))
         return true;
@@ -279,7 +281,7 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
     if (fits(*best) && !solve_with_simulated_overlap(c, best, gap, error))
         return false;
     if (c->limit_binds && fits(*best) && !s->settings->family && !s->settings->pin_count &&
-        !try_families_within_limit(c, &first, first_starts, best, error))
+        !s->settings->is_rough && !try_families_within_limit(c, &first, first_starts, best, error))
         return false;
     sp_candidate_plan usual = {0};
     for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++)
@@ -340,7 +342,8 @@ static bool finish(chooser *c, sp_candidate_plan chosen, sp_error *error)
 {
     sp_search *s = &c->search;
     sp_plan *plan = chosen.plan;
-    if (!add_bound(c, chosen, error))
+    /* A rough space's bound says nothing of the whole. */
+    if (!s->settings->is_rough && !add_bound(c, chosen, error))
         return false;
     plan->search_seconds = sp_ticks_seconds(s->model, chosen.outcome.ticks);
     for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {

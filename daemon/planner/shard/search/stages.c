@@ -6,7 +6,6 @@
 
 /* Up to this many variables the search is exact, whatever gap an effort allows. */
 enum { EXACT_VARIABLES = 64, BLOCKS_TRIED_IN_VAIN = 4 };
-static const double NEGLIGIBLE_GAP = 0.001;
 
 typedef struct effort {
     double gap;
@@ -15,7 +14,7 @@ typedef struct effort {
     void (*progress)(void *context, int64_t ticks, int64_t bound);
 } effort;
 
-static const effort QUICK = {0.05, 400000000}, THOROUGH = {0.015, 1500000000, true};
+static const effort QUICK = {0.05, 400000000}, THOROUGH = {0.025, 1500000000, true};
 static const effort BOUNDING = {0.03, 400000000, true};
 
 static void report(const sp_search *s, int64_t ticks, int64_t bound)
@@ -24,13 +23,6 @@ static void report(const sp_search *s, int64_t ticks, int64_t bound)
         s->request->progress(s->request->progress_context,
                              sp_ticks_seconds(s->model, sp_max(ticks, 0)),
                              sp_ticks_seconds(s->model, bound));
-}
-
-/* A bound for a part of the space is no bound for a plan, so only the known one is shown. */
-static void report_cost(void *context, int64_t ticks, int64_t bound)
-{
-    (void)bound;
-    report(context, ticks, ((const sp_search *)context)->reported_bound);
 }
 
 static void report_cost_and_bound(void *context, int64_t ticks, int64_t bound)
@@ -47,8 +39,8 @@ static bool solve_problem(sp_search *s, const sp_problem *problem, effort how, s
                           sp_error *error)
 {
     sp_solve_options options = {
-        sp_is_exact(s) ? 0 : how.gap, how.work_budget,          s->request->stop,
-        s->request->threads,          .progress = how.progress, .progress_context = s};
+        sp_is_exact(s) ? 0 : how.gap, how.work_budget,       s->request->stop, s->request->threads,
+        .progress = how.progress,     .progress_context = s, .memo = s->memo};
     const int **starts = SP_NEW(s->arena, const int *, s->starts.count);
     for (int i = 0; i < s->starts.count && how.uses_starts; i++) {
         const int *choice = sp_write_choice(s->model, s->starts.items[i]);
@@ -114,30 +106,18 @@ static void keep_blocks_that_fit(sp_search *s, const sp_problem *problem, sp_out
     best->ticks = sp_problem_cost(problem, sp_write_choice(s->model, best->decisions));
 }
 
-/* Recomputation is tried only if the plan without it could be bettered. */
 bool sp_solve_within(sp_search *s, const bool *const *allowed, int64_t limit, int64_t known_bound,
                      sp_outcome *best, sp_error *error)
 {
     effort how = THOROUGH;
     s->reported_bound = known_bound;
-    const bool has_last_stage = s->may_choose_recompute;
-    how.progress = has_last_stage ? report_cost : report_cost_and_bound;
-    if (!solve(s, (sp_restriction){allowed, s->forced, limit}, how, best, error))
-        return false;
-    best->bound = has_last_stage ? known_bound : sp_max(best->bound, known_bound);
-    const double gap = sp_is_exact(s) ? 0 : NEGLIGIBLE_GAP;
-    if (!has_last_stage ||
-        (best->fits && (double)(best->ticks - best->bound) <= gap * (double)best->ticks))
-        return true;
-    if (best->exists)
-        *SP_PUSH(s->arena, &s->starts) = best->decisions;
 
     how.progress = report_cost_and_bound;
     const sp_problem *problem =
         sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, limit});
     if (!solve_problem(s, problem, how, best, error))
         return false;
-    if (best->fits)
+    if (best->fits && s->may_choose_recompute)
         keep_blocks_that_fit(s, problem, best);
     best->bound = sp_max(best->bound, known_bound);
     return true;
@@ -168,8 +148,8 @@ bool sp_bound_simulated_time(sp_search *s, const bool *const *allowed, int64_t l
     sp_overlap ideal = s->model->overlap;
     ideal.is_ideal = true;
     sp_outcome found;
-    if (!solve_problem(s, sp_pose_problem(sp_model_with_overlap(s->model, ideal), &restriction), BOUNDING, &found,
-                       error))
+    if (!solve_problem(s, sp_pose_problem(sp_model_with_overlap(s->model, ideal), &restriction),
+                       BOUNDING, &found, error))
         return false;
     *bound = found.bound;
     return true;
@@ -245,7 +225,8 @@ static void set_recompute_policies(sp_search *s)
 
 sp_search sp_search_begin(const sp_model *model, const sp_shard_request *request)
 {
-    sp_search s = {model->space->arena, request, request->settings, model};
+    sp_search s = {model->space->arena, request, request->settings, model,
+                   sp_solver_memo_create(model->space->arena)};
     set_recompute_policies(&s);
     return s;
 }

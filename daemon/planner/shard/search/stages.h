@@ -9,6 +9,7 @@ typedef struct sp_search {
     const sp_shard_request *request;
     const sp_plan_settings *settings;
     const sp_model *model;
+    sp_solver_memo *memo;
     const sp_policy *recompute; /* by block, as the user allows; NULL if none may be */
     const sp_policy *forced;    /* the same with only those that must be; NULL if none must */
     bool may_choose_recompute;
