@@ -154,8 +154,8 @@ def test_a_fused_qkv_splits_by_heads(plan):
 
 
 def test_precision_optimizer_and_accumulation_change_memory_and_time(plan):
-    def ddp(*options):
-        return plan("bert-base", "8", "--baseline", "ddp", *options)
+    def ddp(*options, mesh="8"):
+        return plan("bert-base", mesh, "--baseline", "ddp", *options)
 
     stock = ddp()
     parameters = stock["memory_at_peak"]["parameters"]
@@ -166,7 +166,9 @@ def test_precision_optimizer_and_accumulation_change_memory_and_time(plan):
     mixed = ddp("--compute-dtype", "bfloat16")
     assert mixed["memory_at_peak"]["parameters"] == parameters
     assert mixed["step_seconds"] < stock["step_seconds"] / 2
-    assert ddp("--reduce-dtype", "bfloat16")["step_seconds"] < stock["step_seconds"]
+    # Where links are slow enough to pay for the casts.
+    narrow, wide = (ddp("--reduce-dtype", dtype, mesh="64") for dtype in ("bfloat16", "float32"))
+    assert narrow["step_seconds"] < wide["step_seconds"]
     assert 3.5 < ddp("--microbatches", "4")["step_seconds"] / stock["step_seconds"] < 4
     assert ddp("--inference")["memory_at_peak"]["optimizer"] == 0
 

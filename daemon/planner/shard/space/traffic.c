@@ -26,6 +26,7 @@ sp_overlap sp_find_overlap(const sp_space *space)
     for (int v = 0; v < graph->value_count; v++) {
         if (graph->values[v].kind != SP_VALUE_PARAMETER)
             continue;
+        overlap.parameter_count++;
         overlap.elements += elements_of(graph, v);
         bytes += elements_of(graph, v) * sp_dtype_bytes(graph->values[v].meta->dtype);
     }
@@ -48,7 +49,9 @@ sp_overlap sp_find_overlap(const sp_space *space)
 
 static double members_of(const sp_overlap *overlap, double bucket_bytes, double bytes)
 {
-    return overlap->is_ideal ? IDEAL_BUCKET_MEMBERS : fmax(1, floor(bucket_bytes / fmax(1, bytes)));
+    if (overlap->is_ideal)
+        return IDEAL_BUCKET_MEMBERS;
+    return fmax(1, fmin(overlap->parameter_count, floor(bucket_bytes / fmax(1, bytes))));
 }
 
 sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,

@@ -8,6 +8,7 @@
  * sum over links, and never hides traffic behind compute that does not exist. */
 typedef struct sp_overlap {
     double forward_seconds, backward_seconds, elements; /* all that there is to share */
+    int parameter_count;
     int first_reader; /* nothing runs before this node's parameters, or after their gradients */
     double bucket_bytes, sharded_bucket_bytes; /* of parameters used as stored, and of others */
     /* Every parameter's traffic has all the compute that it needs beside it, and no latency. No
