@@ -69,6 +69,8 @@ static bool check_edges(const sp_problem *problem, sp_intern_table *checked, sp_
         for (int second = 0; second <= is_inside; second++) {
             const int64_t *costs = second ? edge->second_cost : edge->cost;
             const int64_t key[] = {(int64_t)(intptr_t)costs, count};
+            if (!costs)
+                return sp_fail(error, SP_INVALID, "edge %d lacks a table of costs", e);
             if (sp_intern_find(checked, key, sizeof key) >= 0)
                 continue;
             if (any_negative(costs, count))

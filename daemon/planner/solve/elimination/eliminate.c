@@ -146,20 +146,19 @@ static void cut_weakest(run *r)
 {
     sp_order *order = r->order;
     sp_arena *scratch = sp_arena_child(r->arena);
-    SP_LIST(weighed_edge) left = {0};
+    weighed_edge *left = SP_NEW(scratch, weighed_edge, order->edges.count);
+    int count = 0;
     for (int e = 0; e < order->edges.count; e++)
         if (!order->edges.items[e].is_gone)
-            *SP_PUSH(scratch, &left) =
-                (weighed_edge){e, sp_cases_strength(r->algebra, &r->tables[e])};
-    qsort(left.items, (size_t)left.count, sizeof *left.items, strongest_first);
-    spare_groups(r, scratch, left.items, left.count);
-    qsort(left.items, (size_t)left.count, sizeof *left.items, strongest_first);
-    const int passed =
-        is_careful(order, left.items[left.count - 1].strength, left.count) ? 0 : left.count / 8;
-    const double threshold = left.items[left.count - 1 - passed].strength;
-    for (int i = 0; i < left.count; i++)
-        if (left.items[i].strength <= threshold)
-            sp_order_cut(order, left.items[i].edge);
+            left[count++] = (weighed_edge){e, sp_cases_strength(r->algebra, &r->tables[e])};
+    qsort(left, (size_t)count, sizeof *left, strongest_first);
+    spare_groups(r, scratch, left, count);
+    qsort(left, (size_t)count, sizeof *left, strongest_first);
+    const int passed = is_careful(order, left[count - 1].strength, count) ? 0 : count / 8;
+    const double threshold = left[count - 1 - passed].strength;
+    for (int i = 0; i < count; i++)
+        if (left[i].strength <= threshold)
+            sp_order_cut(order, left[i].edge);
     sp_arena_destroy(scratch);
 }
 
