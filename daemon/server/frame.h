@@ -24,7 +24,7 @@ typedef struct sp_frame {
     sp_metrics *metrics;
     sp_mailbox mailbox;
     sp_pool *front, *solve;
-    sp_pool *overdue; /* for searches whose deadline came while they were queued */
+    sp_pool *overdue; /* for searches that could wait in the queue no longer */
     uv_timer_t next_deadline;
     int cores;
 
@@ -35,7 +35,7 @@ typedef struct sp_frame {
 
     sp_chain joinable[SP_REQUEST_BUCKETS]; /* requests of pure methods, by their bytes */
     sp_chain computing;                    /* requests whose computation others may wait for */
-    sp_chain timed;                        /* searches whose deadline is still to come */
+    sp_chain timed;                        /* searches that must start by some time */
     sp_chain health_watches;
     int searches;                  /* on the solve lane, running or queued */
     int open_calls, working_calls; /* the latter leaves out standing streams */
@@ -85,7 +85,7 @@ struct sp_request {
     sp_chain waiters, waiting; /* those that wait for this one's computation; its link as one */
     sp_request *leader;        /* whom it waits for */
     sp_digest shared_key;      /* what it computes, while others may wait for that */
-    double shared_variant, deadline;
+    double shared_variant, start_by;
     sp_pool *pool; /* that has its task */
     int64_t counted_bytes;
 

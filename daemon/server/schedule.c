@@ -68,8 +68,8 @@ static void hurry_overdue(uv_timer_t *timer)
     for (sp_chain *link = sp_chain_first(&frame->timed), *next; link; link = next) {
         next = sp_chain_after(&frame->timed, link);
         sp_request *request = SP_MEMBER(link, sp_request, timed);
-        if (request->deadline > now) {
-            wait = fmin(wait, request->deadline - now);
+        if (request->start_by > now) {
+            wait = fmin(wait, request->start_by - now);
             continue;
         }
         sp_chain_remove(link);
@@ -87,9 +87,9 @@ static bool submit_search(sp_request *request)
     sp_frame *frame = request->frame;
     const int queued = frame->searches - sp_pool_load_of(frame->solve).threads;
     if (queued < frame->config->max_queue) {
-        request->deadline = request->stage == SP_STAGE_COMPUTE ? request->computation.deadline : 0;
+        request->start_by = request->stage == SP_STAGE_COMPUTE ? request->computation.start_by : 0;
         submit(request, frame->solve);
-        if (request->deadline > 0) {
+        if (request->start_by > 0) {
             sp_chain_append(&frame->timed, &request->timed);
             hurry_overdue(&frame->next_deadline);
         }

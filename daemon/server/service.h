@@ -117,9 +117,9 @@ typedef struct sp_computation {
     bool (*answer)(sp_request *request, void *context, sp_bytes contents, bool cached,
                    sp_error *error);
     void *context; /* in the request's arena */
-    /* On sp_now's clock, or 0. If it is still queued then, it waits no longer for the searches
-     * ahead of it, so `compute` must be quick once this has passed. */
-    double deadline;
+    /* On sp_now's clock, or 0. From then on it does not wait for the searches ahead of it, so
+     * `compute` must end soon after. */
+    double start_by;
 } sp_computation;
 
 /* Ends a handler of the front lane: `return sp_request_cached(request, &computation);`.

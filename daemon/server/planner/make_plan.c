@@ -12,6 +12,8 @@
 #include <math.h>
 
 enum { RESPONSE_PLAN_FIELD = 1, EVENT_RESPONSE_FIELD = 2 };
+/* A queued search starts this long before its deadline: about what a rough answer takes. */
+static const double HEAD_START_SECONDS = 0.4;
 
 typedef struct planning {
     const Shardplan__V1__PlanRequest *asked;
@@ -204,9 +206,10 @@ static bool make_plan(sp_request *request, const sp_bytes *message, bool streams
     sp_request_mark(request, "signature");
     if (asked->time_limit_seconds > 0)
         p->deadline = sp_now() - sp_request_seconds(request) + asked->time_limit_seconds;
+    const double start_by = p->deadline > 0 ? fmax(p->deadline - HEAD_START_SECONDS, sp_now()) : 0;
     const sp_computation computation = {
         SP_BLOB_PLAN, p->key, asked->time_limit_seconds, asked->no_cache, compute, answer, p,
-        p->deadline};
+        start_by};
     return sp_request_cached(request, &computation);
 }
 

@@ -15,6 +15,7 @@ enum { BUDGETS = 8 };
 enum { FEW_BRANCHINGS = 8, MANY_BRANCHINGS = 64, MOST_LEAVES = 1024 };
 /* Shares of the gap that was asked for. Runs on the core are cheap, so they go well past it. */
 static const double PRECISION = 0.04, CLOSE = 0.2, NEAR = 0.4, LEAST_GAP = 1e-4;
+static const double GAP_BEFORE_EXACT = 0.02;
 
 typedef struct leaf {
     sp_subproblem part;
@@ -26,7 +27,7 @@ typedef SP_LIST(leaf) leaf_list;
 typedef struct search {
     sp_pricing pricing;
     sp_subproblem root;
-    double bound;
+    double bound, gap;
 } search;
 
 static bool has_fit(const search *s)
@@ -40,7 +41,7 @@ static double aim(const search *s, double share)
 {
     if (!has_fit(s) && s->root.mixture_fits)
         return INFINITY;
-    return sp_best_known_cost(&s->pricing) * (1 - fmax(s->pricing.options->gap * share, LEAST_GAP));
+    return sp_best_known_cost(&s->pricing) * (1 - fmax(s->gap * share, LEAST_GAP));
 }
 
 /* An estimate above this is of no more use, and its higher prices make cuts lose more. */
@@ -278,8 +279,10 @@ static void run_search(search *s)
     if (!p->has_ended && s->root.mixture_fits && s->bound < aim(s, 1) && drop_oversized(s))
         solve_root(s);
     dive_for_choices(s);
-    /* The general search is the one that proves an optimum. */
-    if (s->root.mixture_fits && p->options->gap > 0)
+    /* The general search is the one that proves an optimum, but it may run out of budget. */
+    if (s->gap == 0 && p->options->work_budget)
+        s->gap = GAP_BEFORE_EXACT;
+    if (s->root.mixture_fits && s->gap > 0)
         close_gap(s);
 }
 
@@ -323,6 +326,7 @@ bool sp_solve_by_elimination(sp_arena *arena, const sp_problem *problem,
                  .algebra = options->memo ? options->memo->algebra : sp_algebra_create(scratch)}};
     sp_pricing *p = &s.pricing;
     p->work_left_in_time = p->work_left;
+    s.gap = options->gap;
     p->branchings.arena = scratch;
     if (suits(scratch, problem, &p->pool.time_count) &&
         (p->order = sp_begin_order(scratch, problem)))
