@@ -61,9 +61,12 @@ def cold(graph, mesh, *options):
             plan = daemon.cli.json("plan", graph, "--mesh", mesh, *options)
             runs.append((plan["planning_seconds"], memory_of(daemon, "VmHWM")))
     seconds, peak = map(statistics.median, zip(*runs, strict=True))
-    gap = plan["step_seconds"] / plan["lower_bound_seconds"] - 1
+    gap, bound = plan["search_gap"], plan["lower_bound_seconds"] / plan["step_seconds"]
     name = " ".join([graph.stem, mesh, *options])
-    print(f"{name:<36} {seconds:7.3f} s {peak:5.0f} MiB   gap {gap:.2%}", flush=True)
+    print(
+        f"{name:<36} {seconds:7.3f} s {peak:5.0f} MiB   gap {gap:.2%}   bound {bound:.0%}",
+        flush=True,
+    )
     return seconds, peak - idle
 
 
