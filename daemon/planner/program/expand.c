@@ -202,7 +202,8 @@ static void run_node_backward(expander *x, const sp_work *work)
             will_read(x, x->current[template->outputs[i]]);
     for (int i = 0; i < template->operand_count; i++) {
         const int slot = template->operands[i];
-        if (site->rule->operands[i].saved || (x->order->slots[slot].regathered == slot && !work->repeats))
+        if (site->rule->operands[i].saved ||
+            (x->order->slots[slot].regathered == slot && !work->repeats))
             will_read(x, as_saved(x, slot));
         if (site->operand_gradient[i])
             will_make(x, sp_emit_like(&x->e, slot, SP_TEMPORARIES));
@@ -415,6 +416,12 @@ static void declare_slots(expander *x)
 {
     const sp_program *local = &x->order->local;
     const sp_local_tensor *slots = x->plan->chunked ? measure_unlooped(x) : local->tensors;
+    /* Room for a usual step, which saves copying as the lists grow. */
+    const int actions = x->schedule->forward.count + x->schedule->backward.count;
+    x->e.tensors.capacity = local->tensor_count + 2 * actions;
+    x->e.tensors.items = SP_NEW(x->e.arena, sp_local_tensor, x->e.tensors.capacity);
+    x->e.steps.capacity = 2 * actions;
+    x->e.steps.items = SP_NEW(x->e.arena, sp_instruction, x->e.steps.capacity);
     for (int slot = 0; slot < local->tensor_count; slot++) {
         *SP_PUSH(x->e.arena, &x->e.tensors) = slots[slot];
         x->e.tensors.items[slot].result = false;

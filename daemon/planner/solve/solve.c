@@ -99,6 +99,14 @@ static bool try_elimination(solving *s)
     const bool settled = sp_solve_by_elimination(s->scratch, s->problem, &bounded, &found);
     consider(s, found.choice);
     raise_bound(s, found.lower_bound);
+    if (found.choice && !found.cut_short &&
+        sp_barely_exceeds(found.peak, s->problem->usage_limit)) {
+        /* Only its choice counts, since its bound is for a lower limit. */
+        sp_problem tighter = *s->problem;
+        tighter.usage_limit -= tighter.usage_limit / SP_UNNOTICED_EXCESS;
+        sp_solve_by_elimination(s->scratch, &tighter, &bounded, &found);
+        consider(s, found.choice);
+    }
     s->best.cut_short = found.cut_short;
     s->tried_leanest = settled || found.cut_short || (found.choice && is_too_large_to_search(s));
     return s->tried_leanest;

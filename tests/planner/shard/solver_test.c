@@ -102,16 +102,22 @@ static int64_t exhaustive_cost(sp_arena *arena, const sp_problem *problem, int64
     return e.best;
 }
 
-/* A block that saves more than it takes or gives, and then ops that save more. */
-static const char *small_graph(sp_arena *arena, sp_random *random)
+/* A block that saves more than it takes or gives, and then ops that save more. Blocks that are
+ * found by their structure are too large to search exhaustively, so this one is declared. */
+static const sp_graph *small_graph(sp_arena *arena, sp_random *random)
 {
     static const char *const ops[] = {"sin(a)", "mul.Tensor(a, a)", "softmax.int(a, 0)"};
     const int size = 600000 + sp_random_below(random, 3000000);
-    return sp_format(
-        arena,
-        "param w f32[%d]; a = sin(w) @layers.0; b = %s @layers.0;"
-        "c = cos(b) @layers.0; d = sin(c); e = sin(d); f = sin(e); g = sum(f); return g",
-        size, ops[sp_random_below(random, SP_COUNT_OF(ops))]);
+    const char *text = sp_format(arena,
+                                 "param w f32[%d]; a = sin(w); b = %s; c = cos(b);"
+                                 "d = sin(c); e = sin(d); f = sin(e); g = sum(f); return g",
+                                 size, ops[sp_random_below(random, SP_COUNT_OF(ops))]);
+    sp_graph *graph = sp_copy(arena, test_graph(arena, text, NULL), 1, sizeof *graph);
+    sp_node *nodes = sp_copy(arena, graph->nodes, (size_t)graph->node_count, sizeof *nodes);
+    nodes[0].block = nodes[1].block = nodes[2].block = 0;
+    graph->nodes = nodes;
+    graph->block_count = 1;
+    return graph;
 }
 
 static void bound_and_optimum_are_those_of_exhaustive_search(void **state)
@@ -120,8 +126,7 @@ static void bound_and_optimum_are_those_of_exhaustive_search(void **state)
     int recomputing = 0, limited = 0, refused = 0, closed = 0;
     for (int round = 0; round < 4; round++) {
         sp_arena *arena = sp_arena_child(*state);
-        sp_problem problem = posed(arena, test_graph(arena, small_graph(arena, &random), NULL),
-                                   round % 2 ? "3x2" : "2x2");
+        sp_problem problem = posed(arena, small_graph(arena, &random), round % 2 ? "3x2" : "2x2");
         for (int tightened = 0; tightened < 12; tightened++) {
             const sp_solution exact = solved(arena, &problem, 0);
             const int64_t optimum =
@@ -142,11 +147,11 @@ static void bound_and_optimum_are_those_of_exhaustive_search(void **state)
             closed += is_done;
             recomputing += recomputes(&problem, exact.choice);
             limited += tightened > 0;
-            problem.usage_limit = exact.peak - 1 - exact.peak / 20 * (round / 2);
+            problem.usage_limit = exact.peak - 1 - exact.peak / 20 * (round > 0);
         }
         sp_arena_destroy(arena);
     }
-    assert_true(recomputing >= 2 && limited >= 4 && refused >= 1 && closed > limited);
+    assert_true(recomputing >= 2 && limited >= 4 && refused >= 1 && 2 * closed > limited);
 }
 
 /* Elimination counts times one by one, so it leaves a problem with large ones alone. */

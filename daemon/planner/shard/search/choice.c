@@ -97,12 +97,23 @@ static bool solve_to_fit(sp_search *s, const bool *const *allowed, sp_candidate_
     return true;
 }
 
-/* `best->outcome.exists` says whether any plan is allowed, fitting or not. */
-static bool find_fastest(chooser *c, const bool *const *allowed, sp_candidate_plan *best,
-                         sp_error *error)
+/* The family's baseline, if a search without a limit would find just that. */
+static const sp_candidate_plan *known_fastest(const chooser *c, const bool *const *allowed,
+                                              sp_family family)
 {
-    sp_outcome unlimited;
-    if (!sp_solve_unlimited(&c->search, allowed, &unlimited, error))
+    const sp_candidate_plan *baseline = &c->baselines[family];
+    const bool is_known = baseline->plan && gap_of(baseline->outcome) < OVER_BASELINE &&
+                          !sp_is_exact(&c->search) &&
+                          sp_is_allowed(&c->search, allowed, baseline->outcome.decisions);
+    return is_known ? baseline : NULL;
+}
+
+/* `best->outcome.exists` says whether any plan is allowed, fitting or not. */
+static bool find_fastest(chooser *c, const bool *const *allowed, const sp_candidate_plan *known,
+                         sp_candidate_plan *best, sp_error *error)
+{
+    sp_outcome unlimited = known ? known->outcome : (sp_outcome){0};
+    if (!known && !sp_solve_unlimited(&c->search, allowed, &unlimited, error))
         return false;
     *best = (sp_candidate_plan){0};
     for (sp_family family = SP_DDP; family < SP_FAMILY_END && unlimited.fits; family++) {
@@ -174,7 +185,8 @@ static bool try_families_within_limit(chooser *c, const chooser *first, int firs
         sp_candidate_plan found;
         double gap;
         own.allowed = sp_allow_family(s->model, family, true);
-        if (!find_fastest(&own, own.allowed, &found, error) ||
+        if (!find_fastest(&own, own.allowed, known_fastest(&own, own.allowed, family), &found,
+                          error) ||
             (fits(found) && !solve_with_simulated_overlap(&own, &found, &gap, error)))
             return false;
         s->cut_short |= own.search.cut_short;
@@ -264,12 +276,13 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
 {
     sp_search *s = &c->search;
     const int first_starts = s->starts.count;
-    if (!find_fastest(c, c->allowed, best, error))
+    if (!find_fastest(c, c->allowed, known_fastest(c, c->allowed, s->settings->family), best,
+                      error))
         return false;
     /* As when the batch has fewer rows than the mesh has devices. */
     if (!best->outcome.exists && s->settings->family && !s->cut_short) {
         c->allowed = sp_allow_stored_as(s->model, s->settings->family);
-        if (!find_fastest(c, c->allowed, best, error))
+        if (!find_fastest(c, c->allowed, NULL, best, error))
             return false;
     }
     if (c->limit_binds && may_chunk(c) && !try_chunks(c, best, error))

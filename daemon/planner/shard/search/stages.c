@@ -6,6 +6,8 @@
 
 /* Up to this many variables the search is exact, whatever gap an effort allows. */
 enum { EXACT_VARIABLES = 64, BLOCKS_TRIED_IN_VAIN = 4 };
+/* With longer lists of options, a bound that minds the memory limit costs more than the plan. */
+enum { LONGEST_LIST_TO_BOUND = 200 };
 
 typedef struct effort {
     double gap;
@@ -140,18 +142,33 @@ bool sp_solve_leanest(sp_search *s, const sp_model *model, const bool *const *al
     return solve_problem(s, sp_pose_problem(model, &restriction), how, found, error);
 }
 
+static int longest_list(const sp_space *space)
+{
+    int longest = 0;
+    for (int v = 0; v < space->variables.count; v++)
+        longest = (int)sp_max(longest, space->variables.items[v].options->count);
+    return longest;
+}
+
 bool sp_bound_simulated_time(sp_search *s, const bool *const *allowed, int64_t limit,
                              int64_t *bound, sp_error *error)
 {
-    const sp_restriction restriction = {allowed, limit == SP_NO_LIMIT ? s->forced : s->recompute,
-                                        limit};
-    sp_overlap ideal = s->model->overlap;
-    ideal.is_ideal = true;
-    sp_outcome found;
-    if (!solve_problem(s, sp_pose_problem(sp_model_with_overlap(s->model, ideal), &restriction),
-                       BOUNDING, &found, error))
-        return false;
-    *bound = found.bound;
+    sp_overlap overlap = s->model->overlap;
+    overlap.is_ideal = true;
+    const sp_model *ideal = sp_model_with_overlap(s->model, overlap);
+    const sp_restriction restrictions[] = {{allowed, s->forced, SP_NO_LIMIT},
+                                           {allowed, s->recompute, limit}};
+    const bool minds_limit =
+        limit != SP_NO_LIMIT && longest_list(ideal->space) <= LONGEST_LIST_TO_BOUND;
+    *bound = 0;
+    for (int i = 0; i <= minds_limit; i++) {
+        sp_outcome found;
+        if (!solve_problem(s, sp_pose_problem(ideal, &restrictions[i]), BOUNDING, &found, error))
+            return false;
+        *bound = sp_max(*bound, found.bound);
+        if (found.fits && i < minds_limit)
+            *SP_PUSH(s->arena, &s->starts) = found.decisions;
+    }
     return true;
 }
 

@@ -340,7 +340,8 @@ bool sp_solve_by_elimination(sp_arena *arena, const sp_problem *problem,
         solution->feasible = solution->peak <= problem->usage_limit;
         solution->lower_bound = (int64_t)s.bound;
         is_done = solution->feasible ? (double)best->cost * (1 - options->gap) <= s.bound
-                                     : !s.root.mixture_fits && !p->has_ended && options->gap > 0;
+                                     : !s.root.mixture_fits && !p->has_ended && options->gap > 0 &&
+                                           !sp_barely_exceeds(solution->peak, problem->usage_limit);
     }
     solution->cut_short = p->has_ended && solution->choice && sp_stop_due(&options->stop);
     sp_arena_destroy(scratch);

@@ -7,6 +7,14 @@
 
 #include "daemon/planner/solve/solve.h"
 
+/* An excess below one in so many parts of the limit is too little for prices to notice. */
+enum { SP_UNNOTICED_EXCESS = 1024 };
+
+static inline bool sp_barely_exceeds(int64_t peak, int64_t limit)
+{
+    return peak > limit && peak - limit <= limit / SP_UNNOTICED_EXCESS;
+}
+
 /* Leaves in `solution` the best choice that it knows, the starts included, and a bound; the choice
  * is NULL if the problem does not suit it. True if no further search is called for: the gap is
  * closed, or not even a mixture of choices fits. */
