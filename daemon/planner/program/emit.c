@@ -72,7 +72,7 @@ int sp_emit_cast(sp_emitter *e, int tensor, sp_dtype dtype)
 static sp_collective *new_collective(sp_emitter *e, const sp_step *step)
 {
     const sp_collective collective = {step->kind, step->axes, step->bytes, step->seconds,
-                                      e->collective_count++};
+                                      e->collective_count++, e->action};
     return sp_copy(e->arena, &collective, 1, sizeof collective);
 }
 

@@ -40,7 +40,8 @@ typedef struct sp_collective {
     sp_axis_set axes;
     int64_t bytes; /* that change rank, summed over all ranks */
     double seconds;
-    int number; /* among its program's */
+    int number;       /* among its program's */
+    sp_action action; /* that started it */
 } sp_collective;
 
 /* A dimension seen as outer x extent x inner, of which a loop slices the middle. */

@@ -60,7 +60,7 @@ static void write_span(sp_json *json, const sp_order *order, const sp_event *eve
 {
     sp_arena *arena = sp_json_arena(json);
     const sp_collective *collective = &event->collective;
-    const char *name = subject_of(arena, order, event->action);
+    const char *name = subject_of(arena, order, collective->kind ? collective->action : event->action);
     if (collective->kind)
         name = sp_format(arena, "%s%s: %s", event->lane == SP_COMPUTE ? "wait for " : "",
                          COLLECTIVES[collective->kind], name);

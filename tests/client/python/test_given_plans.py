@@ -28,6 +28,34 @@ def test_a_version_1_plan_still_runs(mesh):
     assert pickle.loads(as_version_1).message == plan.message
 
 
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", ["recomputed", "chunked"])
+@on_pair
+def test_each_formats_plans_run_without_a_daemon(mesh, version, name):
+    def stack():
+        layers = [nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)) for _ in range(3)]
+        return nn.Sequential(*layers)
+
+    plan = shardplan.Plan.load(Path(__file__).parents[2] / f"data/version-{version}/{name}.plan")
+    assert plan.message.format_version == version
+    assert plan.message.recomputed_blocks or plan.message.chunking.regions
+    (model, plain), x = twins(stack), rows(64, 8)
+    with (
+        mock.patch("shardplan.daemon.call", side_effect=AssertionError),
+        torch.set_grad_enabled(name == "recomputed"),
+    ):
+        assert_same_step(shardplan.parallelize(model, (x,), mesh, plan=plan), plain, x)
+
+
+@on_pair
+def test_a_program_that_leaves_a_gradient_out_does_not_run(mesh):
+    (model, _), x = twins(CastsAWeight), rows(4, 8)
+    plan = shardplan.plan(model, (x,), 2, baseline="fsdp")
+    del plan.message.program.buckets[-1].slots[-1]
+    with pytest.raises(shardplan.ShardplanError, match="leaves a parameter out"):
+        shardplan.parallelize(model, (x,), mesh, plan=plan)(x)
+
+
 class CastsWithoutGradients(Layer):
     def forward(self, x):
         h = self.a(x)

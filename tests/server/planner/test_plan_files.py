@@ -26,6 +26,13 @@ def test_a_version_1_file_still_opens(cli, models):
     assert cli.json("explain", VERSION_1, "--node", "linear")["op"] == "aten.linear.default"
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_formats_sample_verifies(cli, models, version):
+    path = models.parent / f"version-{version}" / "tiny.plan"
+    assert json.loads(path.read_text())["plan"]["format_version"] == version
+    assert cli.json("verify", models / "tiny-with-weights.pt2", path)["redistributions"] > 0
+
+
 def test_the_report_sets_the_plan_beside_baselines_and_limit(cli, models):
     report = cli("plan", models / "llama3-8b.pt2", "--mesh", "8x8").stdout
     assert len(report.splitlines()) < 60

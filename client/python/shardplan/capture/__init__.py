@@ -152,7 +152,7 @@ def set_aside(
     )
     opacity.may_try &= failure.may_try
     if failure.whole or not path or _is_most_of_the_model(subject, module):
-        where = f"of module '{paths[-1]}': " if paths and paths[-1] else ""
+        where = f"in module '{paths[-1]}', " if paths and paths[-1] else ""
         opacity.reasons.setdefault("", where + failure.reason)
         return
     opacity.reasons.setdefault(path, failure.reason)
