@@ -8,6 +8,7 @@ The exit status is 1 if a gap is over 3%.
 
 import argparse
 import json
+import math
 import re
 import sys
 from pathlib import Path
@@ -19,10 +20,6 @@ MESHES = ["6", "3x2", "3x4", "2x3x2"]
 SHARES = [0, 0.04, 0.15, 0.4, 0.75]
 MOST_GAP = 0.03
 UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
-
-
-def gap_of(plan):
-    return plan.get("search_gap", 1 - plan["lower_bound_seconds"] / plan["step_seconds"])
 
 
 def sweep(cli, graph, mesh):
@@ -37,7 +34,7 @@ def sweep(cli, graph, mesh):
     if not fastest or not smallest:
         return [fastest] if fastest else []
     least = float(smallest[1]) * UNITS[smallest[2]]
-    limits = [int(least * (fastest["peak_bytes"] / least) ** share) for share in SHARES]
+    limits = [math.ceil(least * (fastest["peak_bytes"] / least) ** share) for share in SHARES]
     return [*(ask(f"{limit}B")[0] for limit in limits), fastest]
 
 
@@ -57,8 +54,10 @@ def main():
             for graph in graphs:
                 plans = sweep(daemon.cli, graph, mesh)
                 found = [plan for plan in plans if plan]
-                gaps += map(gap_of, found)
-                row = "".join(f"{gap_of(plan):8.2%}" if plan else "    none" for plan in plans)
+                gaps += [plan["search_gap"] for plan in found]
+                row = "".join(
+                    f"{plan['search_gap']:8.2%}" if plan else "    none" for plan in plans
+                )
                 seconds = max((plan["planning_seconds"] for plan in found), default=0)
                 print(f"{graph.stem:<20} {mesh:<6} {row:<48} {seconds:6.2f} s", flush=True)
     over = sum(gap > MOST_GAP for gap in gaps)
