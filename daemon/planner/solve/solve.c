@@ -108,7 +108,8 @@ static bool try_elimination(solving *s)
         consider(s, found.choice);
     }
     s->best.cut_short = found.cut_short;
-    s->tried_leanest = settled || found.cut_short || (found.choice && is_too_large_to_search(s));
+    s->tried_leanest = settled || s->options->eliminates_only || found.cut_short ||
+                       (found.choice && is_too_large_to_search(s));
     return s->tried_leanest;
 }
 

@@ -59,6 +59,8 @@ typedef struct sp_solve_options {
     void (*progress)(void *context, int64_t cost, int64_t lower_bound);
     void *progress_context;
     sp_solver_memo *memo; /* may be NULL */
+    /* Where elimination leaves a gap, or finds nothing that fits, that is the answer. */
+    bool eliminates_only;
 } sp_solve_options;
 
 typedef struct sp_solution {

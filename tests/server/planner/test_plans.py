@@ -95,6 +95,11 @@ def test_the_smallest_peak_found_works_as_a_limit(plan, cli, models, model):
     assert 0.8 < peak / (float(amount) * {"MiB": 1 << 20, "GiB": GIB}[unit]) <= 1
 
 
+def test_a_refusal_has_a_smallest_peak_where_no_baseline_gives_one(cli, models):
+    graph = models.parent / "families" / "unet.pt2"
+    assert "smallest peak found" in cli.error("plan", graph, "--mesh", "3x2", "--memory", "1KiB")
+
+
 UP = "p_model_model_layers_1_mlp_up_proj_weight"
 ACTIVATIONS_BY_BATCH = ["linear*=S01RR", "silu*=S01RR"]
 

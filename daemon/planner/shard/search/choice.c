@@ -81,6 +81,7 @@ static bool solve_to_fit(sp_search *s, const bool *const *allowed, sp_candidate_
     const int64_t limit = s->settings->memory_bytes, known_bound = best->outcome.bound;
     for (int attempt = 0; attempt < LIMIT_ATTEMPTS && best->plan && !fits(*best); attempt++) {
         *SP_PUSH(s->arena, &s->starts) = best->outcome.decisions;
+        s->starts_without_limit = attempt ? s->starts_without_limit : s->starts.count;
         const int64_t counted = sp_counted_peak(s->model, best->outcome.decisions);
         const int64_t excess = best->plan->peak_bytes - limit;
         const int64_t lowered =
@@ -90,7 +91,7 @@ static bool solve_to_fit(sp_search *s, const bool *const *allowed, sp_candidate_
             return false;
         if (found.exists && !found.fits && s->cut_short)
             *SP_PUSH(s->arena, &s->starts) = found.decisions;
-        *best = found.fits ? simulated(s, found, false) : (sp_candidate_plan){0};
+        *best = found.fits ? simulated(s, found, true) : (sp_candidate_plan){0};
     }
     if (!fits(*best))
         *best = (sp_candidate_plan){.outcome = {.exists = true, .bound = known_bound}};
@@ -179,6 +180,7 @@ static bool try_families_within_limit(chooser *c, const chooser *first, int firs
         quiet.progress = NULL;
         chooser own = *first;
         own.search.request = &quiet;
+        own.search.is_side_search = true;
         own.search.starts.items =
             sp_copy(s->arena, s->starts.items, (size_t)first_starts, sizeof(sp_decisions));
         own.search.starts.count = own.search.starts.capacity = first_starts;

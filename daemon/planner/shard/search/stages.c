@@ -13,11 +13,12 @@ typedef struct effort {
     double gap;
     int64_t work_budget;
     bool uses_starts;
+    bool is_for_bound;
     void (*progress)(void *context, int64_t ticks, int64_t bound);
 } effort;
 
 static const effort QUICK = {0.05, 400000000}, THOROUGH = {0.025, 1500000000, true};
-static const effort BOUNDING = {0.03, 400000000, true};
+static const effort BOUNDING = {0.03, 400000000, true, true};
 
 static void report(const sp_search *s, int64_t ticks, int64_t bound)
 {
@@ -40,9 +41,15 @@ bool sp_is_exact(const sp_search *s)
 static bool solve_problem(sp_search *s, const sp_problem *problem, effort how, sp_outcome *found,
                           sp_error *error)
 {
-    sp_solve_options options = {
-        sp_is_exact(s) ? 0 : how.gap, how.work_budget,       s->request->stop, s->request->threads,
-        .progress = how.progress,     .progress_context = s, .memo = s->memo};
+    sp_solve_options options = {sp_is_exact(s) ? 0 : how.gap,
+                                how.work_budget,
+                                s->request->stop,
+                                s->request->threads,
+                                .progress = how.progress,
+                                .progress_context = s,
+                                .memo = s->memo,
+                                .eliminates_only =
+                                    !sp_is_exact(s) && (s->is_side_search || how.is_for_bound)};
     const int **starts = SP_NEW(s->arena, const int *, s->starts.count);
     for (int i = 0; i < s->starts.count && how.uses_starts; i++) {
         const int *choice = sp_write_choice(s->model, s->starts.items[i]);
@@ -136,10 +143,13 @@ bool sp_solve_other_model(sp_search *s, const sp_model *model, const bool *const
 bool sp_solve_leanest(sp_search *s, const sp_model *model, const bool *const *allowed,
                       sp_outcome *found, sp_error *error)
 {
-    effort how = THOROUGH;
-    how.uses_starts = false;
+    sp_search own = *s;
+    own.starts.count = s->starts_without_limit;
     const sp_restriction restriction = {allowed, s->recompute, 0};
-    return solve_problem(s, sp_pose_problem(model, &restriction), how, found, error);
+    const bool done =
+        solve_problem(&own, sp_pose_problem(model, &restriction), THOROUGH, found, error);
+    s->cut_short = own.cut_short;
+    return done;
 }
 
 static int longest_list(const sp_space *space)

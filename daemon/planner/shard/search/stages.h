@@ -14,6 +14,8 @@ typedef struct sp_search {
     const sp_policy *forced;    /* the same with only those that must be; NULL if none must */
     bool may_choose_recompute;
     SP_LIST(sp_decisions) starts;
+    int starts_without_limit; /* the first so many do not depend on the memory limit */
+    bool is_side_search;      /* a plan is at hand, so it is not worth the general solver */
     int64_t reported_bound;
     bool cut_short;
 } sp_search;
@@ -42,7 +44,7 @@ bool sp_solve_within(sp_search *s, const bool *const *allowed, int64_t limit, in
 /* `model` differs from the search's in its holds or its overlap. */
 bool sp_solve_other_model(sp_search *s, const sp_model *model, const bool *const *allowed,
                           int64_t limit, sp_outcome *found, sp_error *error);
-/* The smallest peak. It depends neither on the limit nor on what was found before. */
+/* The smallest peak. It does not depend on the limit. */
 bool sp_solve_leanest(sp_search *s, const sp_model *model, const bool *const *allowed,
                       sp_outcome *found, sp_error *error);
 bool sp_solve_random(sp_search *s, const bool *const *allowed, sp_outcome *best, sp_error *error);

@@ -136,6 +136,9 @@ static void hold_parameter_copy(accountant *a, int v, holder copy)
     hold(a, copy.variable,
          (sp_interval){a->previous_parameter_reader[first->time], flow->forward_end}, SP_EITHER_WAY,
          copied);
+    /* Until it has arrived, its buffers take as much again. */
+    hold(a, copy.variable, (sp_interval){a->previous_parameter_reader[first->time], first->time},
+         SP_EITHER_WAY, copied);
     if (!sp_backward_reads_parameter(a->space, v))
         return;
     const int again = sp_max(backward_time(a, a->next_parameter_reader[flow->forward_end - 1]),
@@ -149,6 +152,8 @@ static void hold_parameter_copy(accountant *a, int v, holder copy)
              SP_IF_RECOMPUTED, bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
     hold(a, copy.variable, (sp_interval){flow->forward_end, again}, SP_EITHER_WAY,
          bytes_by_option(a, copy, bytes, false, 1 << SP_COPIED));
+    hold(a, copy.variable, (sp_interval){again, backward_time(a, flow->forward_end - 1)},
+         SP_EITHER_WAY, bytes_by_option(a, copy, bytes, false, 1 << SP_COPIED_TWICE));
     hold(a, copy.variable, (sp_interval){again, backward_time(a, first->time) + 1}, SP_EITHER_WAY,
          copied);
 }
