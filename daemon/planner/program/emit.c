@@ -71,8 +71,8 @@ int sp_emit_cast(sp_emitter *e, int tensor, sp_dtype dtype)
 
 static sp_collective *new_collective(sp_emitter *e, const sp_step *step)
 {
-    const sp_collective collective = {step->kind, step->axes, step->bytes, step->seconds,
-                                      e->collective_count++, e->action};
+    const sp_collective collective = {
+        step->kind, step->axes, step->bytes, step->seconds, e->collective_count++, e->action};
     return sp_copy(e->arena, &collective, 1, sizeof collective);
 }
 
@@ -102,8 +102,8 @@ static double latency_of(const sp_network *network, const sp_step *step)
                                             : network->group[step->axes].latency_seconds;
 }
 
-static struct sp_in_flight *join_collective(sp_emitter *e, sp_batch *batch, const sp_step *step,
-                                            sp_dtype dtype)
+static struct sp_in_flight *join_collective(sp_emitter *e, sp_route_batch *batch,
+                                            const sp_step *step, sp_dtype dtype)
 {
     for (int i = 0; i < batch->in_flight.count; i++) {
         struct sp_in_flight *flight = &batch->in_flight.items[i];
@@ -124,7 +124,7 @@ static struct sp_in_flight *join_collective(sp_emitter *e, sp_batch *batch, cons
     return flight;
 }
 
-static void board(sp_emitter *e, sp_batch *batch, sp_traveller *traveller)
+static void board(sp_emitter *e, sp_route_batch *batch, sp_traveller *traveller)
 {
     const sp_step *step = &traveller->route->steps[traveller->next_step++];
     const int source = traveller->tensor, result = tensor_after(e, source, step, batch->kind);
@@ -195,7 +195,7 @@ static void take_local_steps(sp_emitter *e, sp_traveller *traveller, sp_memory_k
     }
 }
 
-void sp_emit_advance(sp_emitter *e, sp_batch *batch)
+void sp_emit_advance(sp_emitter *e, sp_route_batch *batch)
 {
     for (int i = 0; i < batch->in_flight.count; i++)
         await(e, &batch->in_flight.items[i]);
@@ -210,7 +210,7 @@ void sp_emit_advance(sp_emitter *e, sp_batch *batch)
         start(e, &batch->in_flight.items[i]);
 }
 
-void sp_emit_finish(sp_emitter *e, sp_batch *batch)
+void sp_emit_finish(sp_emitter *e, sp_route_batch *batch)
 {
     while (batch->in_flight.count)
         sp_emit_advance(e, batch);
@@ -219,7 +219,7 @@ void sp_emit_finish(sp_emitter *e, sp_batch *batch)
 int sp_emit_route(sp_emitter *e, int tensor, const sp_route *route, sp_memory_kind kind)
 {
     sp_traveller traveller = {tensor, route};
-    sp_batch batch = {.travellers = {&traveller, 1}, .kind = kind};
+    sp_route_batch batch = {.travellers = {&traveller, 1}, .kind = kind};
     sp_emit_advance(e, &batch);
     sp_emit_finish(e, &batch);
     return traveller.tensor;

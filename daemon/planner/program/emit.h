@@ -5,7 +5,7 @@
 
 typedef struct sp_emitter {
     sp_arena *arena;
-    const sp_order *order;
+    const sp_work_order *order;
     const sp_network *network;
     SP_LIST(sp_local_tensor) tensors;
     SP_LIST(sp_instruction) steps;
@@ -36,14 +36,14 @@ typedef struct sp_traveller {
 } sp_traveller;
 
 /* Tensors that travel together, a collective at a time. */
-typedef struct sp_batch {
+typedef struct sp_route_batch {
     SP_LIST(sp_traveller) travellers;
     SP_LIST(struct sp_in_flight) in_flight;
     sp_memory_kind kind; /* of what arrives */
-} sp_batch;
+} sp_route_batch;
 
 /* Waits for the collectives in flight, and starts each route's next. */
-void sp_emit_advance(sp_emitter *e, sp_batch *batch);
-void sp_emit_finish(sp_emitter *e, sp_batch *batch);
+void sp_emit_advance(sp_emitter *e, sp_route_batch *batch);
+void sp_emit_finish(sp_emitter *e, sp_route_batch *batch);
 /* One whole route, which compute waits for. Returns the tensor at its end. */
 int sp_emit_route(sp_emitter *e, int tensor, const sp_route *route, sp_memory_kind kind);

@@ -13,16 +13,16 @@ typedef SP_LIST(int) tensor_list;
 typedef struct expander {
     sp_emitter e;
     const sp_plan *plan;
-    const sp_order *order;
-    const sp_schedule *schedule;
+    const sp_work_order *order;
+    const sp_step_schedule *schedule;
     bool is_last_microbatch;
     /* By slot: its tensor now, its copy gathered for backward, and its gradient so far; or -1. */
     int *current, *regathered, *gradient;
     int *saved_scratch;      /* by node, or -1 */
-    sp_batch *batches;       /* by bucket */
+    sp_route_batch *batches; /* by bucket */
     tensor_list reductions;  /* the buckets in flight */
     tensor_list reads, made; /* of the instruction at hand */
-    const sp_usage *unlooped;
+    sp_usage unlooped;
     const int *unlooped_steps; /* by node */
 } expander;
 
@@ -111,7 +111,8 @@ static void add_unlooped(const expander *x, const sp_program *body, double *plan
             continue;
         }
         *planned += sp_strategy_of_node(x->plan, step->origin)->forward_seconds;
-        *measured += x->unlooped->steps[x->unlooped_steps[step->origin]].seconds;
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only a chunked plan has loops */
+        *measured += x->unlooped.steps[x->unlooped_steps[step->origin]].seconds;
     }
 }
 
@@ -120,12 +121,11 @@ static const sp_local_tensor *measure_unlooped(expander *x)
 {
     sp_arena *arena = x->e.arena;
     sp_program local = sp_local_program(arena, x->plan);
-    const sp_usage usage = sp_program_measure(arena, x->e.network->cluster, &local);
+    x->unlooped = sp_program_measure(arena, x->e.network->cluster, &local);
     int *steps = SP_NEW(arena, int, x->plan->graph->node_count);
     for (int s = 0; s < local.step_count; s++)
         if (!local.steps[s].copy)
             steps[local.steps[s].origin] = s;
-    x->unlooped = sp_copy(arena, &usage, 1, sizeof usage);
     x->unlooped_steps = steps;
     return local.tensors;
 }
@@ -235,7 +235,7 @@ static void run_backward(expander *x, const sp_work *work)
 static void start_gather(expander *x, int bucket)
 {
     const sp_bucket *slots = &x->schedule->buckets.items[bucket];
-    sp_batch *batch = &x->batches[bucket];
+    sp_route_batch *batch = &x->batches[bucket];
     batch->kind = SP_TEMPORARIES;
     for (int i = 0; i < slots->count; i++) {
         const int slot = slots->items[i];
@@ -270,7 +270,7 @@ static void start_reduction(expander *x, int bucket)
         sp_emit_advance(&x->e, &x->batches[x->reductions.items[i]]);
     *SP_PUSH(x->e.arena, &x->reductions) = bucket;
     const sp_bucket *slots = &x->schedule->buckets.items[bucket];
-    sp_batch *batch = &x->batches[bucket];
+    sp_route_batch *batch = &x->batches[bucket];
     batch->kind = SP_TEMPORARIES;
     for (int i = 0; i < slots->count; i++) {
         const int number = slots->items[i];
@@ -296,7 +296,7 @@ static void keep_gradient(expander *x, int tensor)
 
 static void finish_reduction(expander *x, int bucket, bool *has_gradient)
 {
-    sp_batch *batch = &x->batches[bucket];
+    sp_route_batch *batch = &x->batches[bucket];
     sp_emit_finish(&x->e, batch);
     int kept = 0;
     for (int i = 0; i < x->reductions.count; i++)
@@ -342,7 +342,7 @@ static void run_actions(expander *x, const sp_action_list *actions)
 /* The caller keeps the results to the end of the step. What is written back is then let go. */
 static void hand_out_results(expander *x)
 {
-    const sp_order *order = x->order;
+    const sp_work_order *order = x->order;
     for (int i = 0; i < order->results.count; i++) {
         const int tensor = x->current[order->results.items[i]];
         x->e.tensors.items[tensor].result |= i < order->results.count - x->plan->graph->write_count;
@@ -432,8 +432,8 @@ static void declare_slots(expander *x)
             x->e.tensors.items[slot].dtype = value_of(x, slot)->stored_dtype;
 }
 
-sp_expansion sp_expand(sp_arena *arena, const sp_order *order, const sp_schedule *schedule,
-                       bool is_last_microbatch)
+sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
+                       const sp_step_schedule *schedule, bool is_last_microbatch)
 {
     const sp_plan *plan = order->plan;
     const sp_network network = sp_network_make(&plan->settings->cluster, &plan->mesh);
@@ -447,7 +447,7 @@ sp_expansion sp_expand(sp_arena *arena, const sp_order *order, const sp_schedule
                   .regathered = all_missing(arena, slot_count),
                   .gradient = all_missing(arena, slot_count),
                   .saved_scratch = all_missing(arena, plan->graph->node_count),
-                  .batches = SP_NEW(arena, sp_batch, schedule->buckets.count)};
+                  .batches = SP_NEW(arena, sp_route_batch, schedule->buckets.count)};
     declare_slots(&x);
     run_actions(&x, &schedule->forward);
     hand_out_results(&x);

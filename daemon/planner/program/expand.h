@@ -11,5 +11,5 @@ typedef struct sp_expansion {
 } sp_expansion;
 
 /* Before the last microbatch, gradients that can be held are not reduced. */
-sp_expansion sp_expand(sp_arena *arena, const sp_order *order, const sp_schedule *schedule,
-                       bool is_last_microbatch);
+sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
+                       const sp_step_schedule *schedule, bool is_last_microbatch);

@@ -21,7 +21,7 @@ static sp_slot describe_slot(const sp_plan *plan, int number)
     return slot;
 }
 
-static void add_work(sp_order *order, int s)
+static void add_work(sp_work_order *order, int s)
 {
     const sp_plan *plan = order->plan;
     const sp_instruction *step = &order->local.steps[s];
@@ -47,13 +47,13 @@ static void add_work(sp_order *order, int s)
         order->slots[step->outputs[o]].regathered = order->slots[step->operands[0]].regathered;
 }
 
-static void add_backward(sp_arena *arena, sp_order *order, sp_action action, int w)
+static void add_backward(sp_arena *arena, sp_work_order *order, sp_action action, int w)
 {
     *SP_PUSH(arena, &order->backward) = action;
     *SP_PUSH(arena, &order->backward_work) = w;
 }
 
-static void order_backward(sp_arena *arena, sp_order *order)
+static void order_backward(sp_arena *arena, sp_work_order *order)
 {
     for (int last = order->work_count - 1; last >= 0;) {
         const int block = order->work[last].block;
@@ -68,7 +68,7 @@ static void order_backward(sp_arena *arena, sp_order *order)
     }
 }
 
-static void note_reads(sp_order *order)
+static void note_reads(sp_work_order *order)
 {
     for (int w = order->work_count; w >= 0; w--) {
         const int *read;
@@ -78,7 +78,7 @@ static void note_reads(sp_order *order)
 }
 
 /* A runtime can leave a partial sum in `.grad` if that is all there is to the gradient. */
-static void mark_held_gradients(sp_arena *arena, sp_order *order)
+static void mark_held_gradients(sp_arena *arena, sp_work_order *order)
 {
     int *forms = SP_NEW(arena, int, order->plan->graph->value_count);
     for (int s = 0; s < order->local.tensor_count; s++)
@@ -92,10 +92,10 @@ static void mark_held_gradients(sp_arena *arena, sp_order *order)
     }
 }
 
-const sp_order *sp_find_order(sp_arena *arena, const sp_plan *plan)
+const sp_work_order *sp_find_order(sp_arena *arena, const sp_plan *plan)
 {
     const sp_graph *graph = plan->graph;
-    sp_order *order = SP_NEW(arena, sp_order, 1);
+    sp_work_order *order = SP_NEW(arena, sp_work_order, 1);
     order->plan = plan;
     order->local = plan->chunked ? *plan->chunked : sp_local_program(arena, plan);
     order->slots = SP_NEW(arena, sp_slot, order->local.tensor_count);
@@ -118,13 +118,13 @@ const sp_order *sp_find_order(sp_arena *arena, const sp_plan *plan)
     return order;
 }
 
-int sp_slots_read(const sp_order *order, int w, const int **slots)
+int sp_slots_read(const sp_work_order *order, int w, const int **slots)
 {
     *slots = w == order->work_count ? order->results.items : order->work[w].step->operands;
     return w == order->work_count ? order->results.count : order->work[w].step->operand_count;
 }
 
-int sp_regathered_for(const sp_order *order, int b, int operand)
+int sp_regathered_for(const sp_work_order *order, int b, int operand)
 {
     const sp_work *work = &order->work[order->backward_work.items[b]];
     const int slot = work->step->operands[operand], base = order->slots[slot].regathered;

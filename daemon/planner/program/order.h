@@ -25,20 +25,20 @@ typedef struct sp_work {
     bool repeats; /* it runs again with that block */
 } sp_work;
 
-typedef struct sp_order {
+typedef struct sp_work_order {
     const sp_plan *plan;
     sp_program local;
     sp_slot *slots;
     int work_count;
     sp_work *work;
-    sp_action_list backward; /* that work in reverse, and what runs again before it */
+    sp_action_list backward;    /* that work in reverse, and what runs again before it */
     SP_LIST(int) backward_work; /* by action of that list */
-    SP_LIST(int) results; /* the slots that are handed out or written back */
-} sp_order;
+    SP_LIST(int) results;       /* the slots that are handed out or written back */
+} sp_work_order;
 
-const sp_order *sp_find_order(sp_arena *arena, const sp_plan *plan);
+const sp_work_order *sp_find_order(sp_arena *arena, const sp_plan *plan);
 
 /* The slots that work `w` reads, or the results if `w` is work_count. Returns how many. */
-int sp_slots_read(const sp_order *order, int w, const int **slots);
+int sp_slots_read(const sp_work_order *order, int w, const int **slots);
 /* The slot that must be gathered again for this operand of action `b` of backward; or -1. */
-int sp_regathered_for(const sp_order *order, int b, int operand);
+int sp_regathered_for(const sp_work_order *order, int b, int operand);

@@ -81,10 +81,10 @@ typedef struct sp_axis_traffic {
 typedef SP_LIST(sp_action) sp_action_list;
 typedef SP_LIST(int) sp_bucket;
 
-typedef struct sp_schedule {
+typedef struct sp_step_schedule {
     sp_action_list forward, backward;
     SP_LIST(sp_bucket) buckets;
-} sp_schedule;
+} sp_step_schedule;
 
 typedef struct sp_plan {
     const sp_graph *graph;
@@ -101,7 +101,7 @@ typedef struct sp_plan {
     int block_count;
     const bool *recomputed;    /* by block */
     const sp_program *chunked; /* the running order and its loops, or NULL */
-    sp_schedule schedule;
+    sp_step_schedule schedule;
     int planner_version; /* whose figures it has; 0 if it came without a schedule */
 
     /* From the simulator. */

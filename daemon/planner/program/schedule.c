@@ -29,9 +29,9 @@ typedef struct series {
 
 typedef struct scheduler {
     sp_arena *arena, *scratch;
-    const sp_order *order;
+    const sp_work_order *order;
     sp_bucket_size size;
-    sp_schedule made;
+    sp_step_schedule made;
 } scheduler;
 
 double sp_bucket_bytes(double stored_bytes)
@@ -39,7 +39,7 @@ double sp_bucket_bytes(double stored_bytes)
     return fmin(SHARE_OF_STORED * stored_bytes, BUCKET_BYTES);
 }
 
-static double stored_bytes(const sp_order *order)
+static double stored_bytes(const sp_work_order *order)
 {
     double bytes = 0;
     for (int v = 0; v < order->plan->graph->value_count; v++)
@@ -48,7 +48,7 @@ static double stored_bytes(const sp_order *order)
     return bytes;
 }
 
-static double saved_bytes(const sp_order *order)
+static double saved_bytes(const sp_work_order *order)
 {
     double bytes = 0;
     for (const sp_work *work = order->work; work < order->work + order->work_count; work++)
@@ -58,7 +58,7 @@ static double saved_bytes(const sp_order *order)
 }
 
 /* Of the whole parameter, if it travels or is cast. */
-static double moved_bytes(const sp_order *order, int slot, bool of_gradient)
+static double moved_bytes(const sp_work_order *order, int slot, bool of_gradient)
 {
     const sp_graph *graph = order->plan->graph;
     const sp_value *value = &graph->values[sp_slot_value(order->plan, slot)];
@@ -70,7 +70,7 @@ static double moved_bytes(const sp_order *order, int slot, bool of_gradient)
            sp_dtype_bytes(value->meta->dtype);
 }
 
-static int block_of(const sp_order *order, int w)
+static int block_of(const sp_work_order *order, int w)
 {
     const bool is_node = w < order->work_count && order->work[w].action.kind == SP_RUN_NODE;
     return is_node ? order->plan->nodes[order->work[w].action.subject].block : -1;
@@ -82,14 +82,16 @@ static bool needs_new_bucket(const scheduler *s, const series *buckets, int work
     if (!buckets->count || work == buckets->last_work)
         return !buckets->count;
     const int block = block_of(s->order, work);
-    if (s->size == SP_BUCKETS_OF_BLOCKS && block >= 0 && block == block_of(s->order, buckets->last_work))
+    if (s->size == SP_BUCKETS_OF_BLOCKS && block >= 0 &&
+        block == block_of(s->order, buckets->last_work))
         return false;
     if (buckets->filled > 0)
         return buckets->filled >= buckets->limit;
     /* A gradient that travels does not wait for some that stay. */
     const int *read;
     for (int i = sp_slots_read(s->order, work, &read); i-- > 0;)
-        if (s->order->slots[read[i]].is_parameter && moved_bytes(s->order, read[i], buckets->of_gradients) > 0)
+        if (s->order->slots[read[i]].is_parameter &&
+            moved_bytes(s->order, read[i], buckets->of_gradients) > 0)
             return true;
     return false;
 }
@@ -98,7 +100,7 @@ static void add_to_series(scheduler *s, series *buckets, int slot, int work, int
 {
     if (!buckets->count)
         buckets->first = s->made.buckets.count;
-    if (needs_new_bucket(s, buckets, work)) {
+    if (!s->made.buckets.items || needs_new_bucket(s, buckets, work)) {
         SP_PUSH(s->arena, &s->made.buckets);
         *SP_PUSH(s->scratch, &buckets->opened) = needed_at;
         buckets->count++;
@@ -127,7 +129,7 @@ static series fill_in_order_of_use(scheduler *s, double limit, bool of_gradients
 
 static series fill_second_gathers(scheduler *s, double limit)
 {
-    const sp_order *order = s->order;
+    const sp_work_order *order = s->order;
     series buckets = {.limit = limit};
     bool *is_added = SP_NEW(s->scratch, bool, order->local.tensor_count);
     for (int b = 0; b < order->backward.count; b++) {
@@ -172,7 +174,7 @@ static void schedule_forward(scheduler *s, double gather_limit)
 }
 
 /* A reduction gets one bucket's time for each collective of the longest route. */
-static int most_collectives(const sp_order *order)
+static int most_collectives(const sp_work_order *order)
 {
     int most = 1;
     for (const sp_slot *slot = order->slots; slot < order->slots + order->local.tensor_count;
@@ -188,7 +190,7 @@ static int most_collectives(const sp_order *order)
 
 static void schedule_backward(scheduler *s, double gather_limit, double reduction_limit)
 {
-    const sp_order *order = s->order;
+    const sp_work_order *order = s->order;
     sp_action_list *actions = &s->made.backward;
     const series reductions = fill_in_order_of_use(s, reduction_limit, true);
     const series gathers = fill_second_gathers(s, gather_limit);
@@ -213,7 +215,7 @@ static void schedule_backward(scheduler *s, double gather_limit, double reductio
     }
 }
 
-sp_schedule sp_make_schedule(sp_arena *arena, const sp_order *order, sp_bucket_size size)
+sp_step_schedule sp_make_schedule(sp_arena *arena, const sp_work_order *order, sp_bucket_size size)
 {
     scheduler s = {arena, sp_arena_child(arena), order, size};
     const bool lean = size == SP_BUCKETS_OF_OPS;
@@ -226,7 +228,7 @@ sp_schedule sp_make_schedule(sp_arena *arena, const sp_order *order, sp_bucket_s
     return s.made;
 }
 
-static sp_plan with_schedule(sp_arena *arena, const sp_order *order, sp_bucket_size size)
+static sp_plan with_schedule(sp_arena *arena, const sp_work_order *order, sp_bucket_size size)
 {
     sp_plan plan = *order->plan;
     plan.planner_version = SP_PLANNER_VERSION;
@@ -238,7 +240,7 @@ static sp_plan with_schedule(sp_arena *arena, const sp_order *order, sp_bucket_s
 void sp_schedule_plan(sp_arena *arena, sp_plan *plan, bool or_smallest)
 {
     sp_arena *scratch = sp_arena_child(arena);
-    const sp_order *order = sp_find_order(scratch, plan);
+    const sp_work_order *order = sp_find_order(scratch, plan);
     sp_plan best = with_schedule(arena, order, SP_BUCKETS_OF_BYTES);
     const int64_t limit = plan->memory_bytes, excess = best.peak_bytes - limit;
     if (excess > 0 && (or_smallest || excess <= best.memory_at_peak.bytes[SP_TEMPORARIES])) {

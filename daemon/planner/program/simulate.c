@@ -35,13 +35,13 @@ const char *sp_memory_kind_name(sp_memory_kind kind)
     return names[kind];
 }
 
-static sp_event *record(simulator *s, const sp_instruction *step, sp_lane lane, double start,
+static sp_event *record(simulator *s, const sp_instruction *step, sp_track track, double start,
                         double seconds)
 {
     if (!s->events)
         return NULL;
     sp_event *event = SP_PUSH(s->arena, s->events);
-    *event = (sp_event){.lane = lane,
+    *event = (sp_event){.track = track,
                         .action = step->action,
                         .pass = step->pass,
                         .microbatch = s->microbatch,
@@ -162,7 +162,7 @@ static void summarise_memory(simulator *s, const sp_memory *memory, int64_t coun
     }
 }
 
-static void replay(simulator *s, const sp_order *order, bool is_last)
+static void replay(simulator *s, const sp_work_order *order, bool is_last)
 {
     sp_arena *scratch = sp_arena_child(s->arena);
     sp_expansion expanded = sp_expand(scratch, order, &s->plan->schedule, is_last);
@@ -189,7 +189,7 @@ static void replay(simulator *s, const sp_order *order, bool is_last)
     sp_arena_destroy(scratch);
 }
 
-void sp_simulate(sp_arena *arena, const sp_order *order, sp_plan *plan, sp_event_list *events)
+void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_event_list *events)
 {
     plan->step_seconds = plan->compute_seconds = plan->bucket_wait_seconds = 0;
     plan->busy_forward_seconds = plan->busy_backward_seconds = 0;

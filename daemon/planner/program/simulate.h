@@ -4,10 +4,10 @@
 
 #include "daemon/planner/program/order.h"
 
-typedef enum sp_lane { SP_HOST, SP_COMPUTE, SP_LINKS, SP_MEMORY } sp_lane;
+typedef enum sp_track { SP_HOST, SP_COMPUTE, SP_LINKS, SP_MEMORY } sp_track;
 
 typedef struct sp_event {
-    sp_lane lane;
+    sp_track track;
     sp_action action;
     sp_pass pass;
     int microbatch;
@@ -20,4 +20,4 @@ typedef SP_LIST(sp_event) sp_event_list;
 
 /* Sets the plan's figures. `order` is that of a plan with the same decisions. Unless it is NULL,
  * `events` gets those of the first and the last microbatch, in the order of the program. */
-void sp_simulate(sp_arena *arena, const sp_order *order, sp_plan *plan, sp_event_list *events);
+void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_event_list *events);

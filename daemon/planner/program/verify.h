@@ -9,8 +9,8 @@ bool sp_verify_plan(sp_arena *arena, const sp_plan *plan, const sp_layout *const
                     sp_error *error);
 
 /* These follow sp_verify_plan. The second simulates the step, and needs the first. */
-bool sp_verify_schedule(sp_arena *arena, const sp_order *order, sp_error *error);
-bool sp_verify_figures(sp_arena *arena, const sp_order *order, sp_error *error);
+bool sp_verify_schedule(sp_arena *arena, const sp_work_order *order, sp_error *error);
+bool sp_verify_figures(sp_arena *arena, const sp_work_order *order, sp_error *error);
 
 /* Gives a verified strategy the splits that explain its layouts, by factor and outermost first. */
 void sp_recover_splits(sp_arena *arena, const sp_plan *plan, sp_plan_strategy *strategy);

@@ -16,8 +16,8 @@ typedef enum progress { UNSTARTED, STARTED, FINISHED } progress;
 
 typedef struct checker {
     sp_arena *arena;
-    const sp_order *order;
-    const sp_schedule *schedule;
+    const sp_work_order *order;
+    const sp_step_schedule *schedule;
     bool is_backward;
     int next;           /* among the pass's actions that are no transfers */
     int differentiated; /* the first work whose backward has run */
@@ -126,7 +126,8 @@ static bool check_reads(const checker *c, sp_error *error)
         const int slot = due_for(c, i, read[i]);
         if (slot >= 0 && c->gathered[slot] != FINISHED)
             return sp_fail(error, SP_INVALID, "%s reads '%s' before it is gathered",
-                           w < c->order->work_count ? label_of(c, w) : "a result", name_of(c, slot));
+                           w < c->order->work_count ? label_of(c, w) : "a result",
+                           name_of(c, slot));
     }
     return true;
 }
@@ -161,7 +162,8 @@ static bool check_action(checker *c, const sp_action *action, sp_error *error)
     const bool splits_second_run = c->is_backward && c->next && action->kind > SP_FINISH_GATHER &&
                                    c->order->backward.items[c->next - 1].kind == SP_RECOMPUTE;
     if (splits_second_run)
-        return sp_fail(error, SP_INVALID, "bucket %d cannot be reduced while a block runs again", action->subject);
+        return sp_fail(error, SP_INVALID, "bucket %d cannot be reduced while a block runs again",
+                       action->subject);
     return check_transfer(c, *action, error) &&
            (!c->is_backward || action->kind > SP_FINISH_GATHER ||
             check_second_gather(c, action, error));
@@ -169,7 +171,7 @@ static bool check_action(checker *c, const sp_action *action, sp_error *error)
 
 static bool check_pass(checker *c, const sp_action_list *actions, sp_error *error)
 {
-    const sp_order *order = c->order;
+    const sp_work_order *order = c->order;
     c->next = 0;
     c->differentiated = order->work_count;
     c->gathered = SP_NEW(c->arena, progress, order->local.tensor_count);
@@ -184,9 +186,9 @@ static bool check_pass(checker *c, const sp_action_list *actions, sp_error *erro
     return c->is_backward || check_reads(c, error);
 }
 
-bool sp_verify_schedule(sp_arena *arena, const sp_order *order, sp_error *error)
+bool sp_verify_schedule(sp_arena *arena, const sp_work_order *order, sp_error *error)
 {
-    const sp_schedule *schedule = &order->plan->schedule;
+    const sp_step_schedule *schedule = &order->plan->schedule;
     checker c = {arena,
                  order,
                  schedule,
@@ -220,13 +222,13 @@ static const char *fullest_node(sp_arena *arena, const sp_plan *plan, const sp_e
     int node = -1;
     for (const sp_event *event = events->items; event < events->items + events->count; event++) {
         node = event->action.kind == SP_RUN_NODE ? event->action.subject : node;
-        if (event->lane == SP_MEMORY && sp_memory_total(&event->memory) == plan->peak_bytes)
+        if (event->track == SP_MEMORY && sp_memory_total(&event->memory) == plan->peak_bytes)
             break;
     }
     return node < 0 ? "the start" : sp_node_label(arena, &plan->graph->nodes[node]);
 }
 
-bool sp_verify_figures(sp_arena *arena, const sp_order *order, sp_error *error)
+bool sp_verify_figures(sp_arena *arena, const sp_work_order *order, sp_error *error)
 {
     const sp_plan *plan = order->plan;
     sp_plan simulated = *plan;

@@ -24,6 +24,6 @@ Shardplan__V1__TensorType *sp_type_encode(sp_arena *arena, sp_symbols *symbols, 
 bool sp_plan_decode(sp_arena *arena, const Shardplan__V1__Plan *message, const sp_graph *graph,
                     sp_plan *plan, sp_error *error);
 /* Reads all of it, and checks it. Returns its order, or NULL. A plan without a program gets one. */
-const sp_order *sp_plan_read(sp_arena *arena, const Shardplan__V1__Plan *message,
-                             const sp_graph *graph, const sp_plan_settings *settings,
-                             sp_error *error);
+const sp_work_order *sp_plan_read(sp_arena *arena, const Shardplan__V1__Plan *message,
+                                  const sp_graph *graph, const sp_plan_settings *settings,
+                                  sp_error *error);

@@ -79,7 +79,9 @@ static double share_kept(const sp_mesh *mesh, int64_t size, sp_axis_set axes)
 
 static bool is_size_of(const reader *r, const Shardplan__V1__Size *size, const sp_factor *factor)
 {
-    return sp_messages_equal(r->arena, size, sp_size_encode(r->arena, r->plan->graph->symbols, factor->size, SP_CANONICAL_NAMES));
+    return sp_messages_equal(
+        r->arena, size,
+        sp_size_encode(r->arena, r->plan->graph->symbols, factor->size, SP_CANONICAL_NAMES));
 }
 
 /* 0 for an expression that is no factor's. */
@@ -92,8 +94,9 @@ static int64_t value_of(const reader *r, const sp_rule *rule, const Shardplan__V
 }
 
 /* For rewrites that need only the shard's size: a factor may be split piece by piece. */
-static bool splits_as_much(const reader *r, const sp_rule *rule, const Shardplan__V1__Rewrite *message,
-                           const sp_split *const *splits, int count)
+static bool splits_as_much(const reader *r, const sp_rule *rule,
+                           const Shardplan__V1__Rewrite *message, const sp_split *const *splits,
+                           int count)
 {
     const sp_mesh *mesh = &r->plan->mesh;
     sp_axis_set stated = 0, needed = 0;
@@ -206,11 +209,11 @@ static bool check_memory_parts(const reader *r)
            sp_fail(r->error, SP_INVALID, "its peak_bytes is not the sum of its memory_at_peak");
 }
 
-static const sp_order *read_program(const reader *r)
+static const sp_work_order *read_program(const reader *r)
 {
     const Shardplan__V1__Plan *message = r->message;
     if (!message->program) {
-        const sp_order *order = sp_find_order(r->arena, r->plan);
+        const sp_work_order *order = sp_find_order(r->arena, r->plan);
         r->plan->schedule = sp_make_schedule(r->arena, order, SP_BUCKETS_OF_OPS);
         return order;
     }
@@ -220,13 +223,13 @@ static const sp_order *read_program(const reader *r)
     }
     if (!sp_program_decode(r->arena, message->program, r->plan, r->error))
         return NULL;
-    const sp_order *order = sp_find_order(r->arena, r->plan);
+    const sp_work_order *order = sp_find_order(r->arena, r->plan);
     return sp_verify_schedule(r->arena, order, r->error) ? order : NULL;
 }
 
-const sp_order *sp_plan_read(sp_arena *arena, const Shardplan__V1__Plan *message,
-                             const sp_graph *graph, const sp_plan_settings *settings,
-                             sp_error *error)
+const sp_work_order *sp_plan_read(sp_arena *arena, const Shardplan__V1__Plan *message,
+                                  const sp_graph *graph, const sp_plan_settings *settings,
+                                  sp_error *error)
 {
     const reader r = {arena, message, SP_NEW(arena, sp_plan, 1), error};
     if (!sp_plan_decode(arena, message, graph, r.plan, error))
@@ -236,7 +239,7 @@ const sp_order *sp_plan_read(sp_arena *arena, const Shardplan__V1__Plan *message
     if (!check_types(&r) || !check_targets(&r) || !sp_verify_plan(arena, r.plan, NULL, error) ||
         !check_strategies(&r))
         return NULL;
-    const sp_order *order = read_program(&r);
+    const sp_work_order *order = read_program(&r);
     /* Loops of format 1 do not say where they slice, so they cannot be simulated. */
     const bool can_simulate = message->program || !message->chunking;
     return order && (!can_simulate || sp_verify_figures(arena, order, error)) &&

@@ -31,7 +31,7 @@ static action_message **encode_actions(sp_arena *arena, const sp_action_list *ac
 
 Shardplan__V1__Program *sp_program_encode(sp_arena *arena, const sp_plan *plan)
 {
-    const sp_schedule *schedule = &plan->schedule;
+    const sp_step_schedule *schedule = &plan->schedule;
     Shardplan__V1__Program *message = sp_message_new(arena, &shardplan__v1__program__descriptor);
     message->forward = encode_actions(arena, &schedule->forward, 1, &message->n_forward);
     message->backward = encode_actions(arena, &schedule->backward, -1, &message->n_backward);
@@ -70,7 +70,7 @@ static bool decode_actions(sp_arena *arena, action_message *const *runs, size_t 
 bool sp_program_decode(sp_arena *arena, const Shardplan__V1__Program *message, sp_plan *plan,
                        sp_error *error)
 {
-    sp_schedule *schedule = &plan->schedule;
+    sp_step_schedule *schedule = &plan->schedule;
     const int64_t most = (int64_t)plan->graph->node_count + plan->redistributions.count;
     const int64_t slot_count = (int64_t)plan->graph->value_count + plan->redistributions.count;
     bool is_sound = decode_actions(arena, message->forward, message->n_forward, 1, most,

@@ -42,7 +42,7 @@ static void write_memory(sp_json *json, const sp_event *event)
     end_event(json);
 }
 
-static const char *subject_of(sp_arena *arena, const sp_order *order, sp_action action)
+static const char *subject_of(sp_arena *arena, const sp_work_order *order, sp_action action)
 {
     const sp_plan *plan = order->plan;
     const sp_graph *graph = plan->graph;
@@ -56,29 +56,30 @@ static const char *subject_of(sp_arena *arena, const sp_order *order, sp_action 
     return sp_format(arena, "bucket %d", action.subject);
 }
 
-static void write_span(sp_json *json, const sp_order *order, const sp_event *event)
+static void write_span(sp_json *json, const sp_work_order *order, const sp_event *event)
 {
     sp_arena *arena = sp_json_arena(json);
     const sp_collective *collective = &event->collective;
-    const char *name = subject_of(arena, order, collective->kind ? collective->action : event->action);
+    const char *name =
+        subject_of(arena, order, collective->kind ? collective->action : event->action);
     if (collective->kind)
-        name = sp_format(arena, "%s%s: %s", event->lane == SP_COMPUTE ? "wait for " : "",
+        name = sp_format(arena, "%s%s: %s", event->track == SP_COMPUTE ? "wait for " : "",
                          COLLECTIVES[collective->kind], name);
-    const int axis = event->lane == SP_LINKS ? __builtin_ctz(collective->axes) : 0;
-    begin_event(json, "X", name, (int)event->lane + axis);
+    const int axis = event->track == SP_LINKS ? __builtin_ctz(collective->axes) : 0;
+    begin_event(json, "X", name, (int)event->track + axis);
     sp_json_string(json, "cat", PASSES[event->pass]);
     sp_json_double(json, "ts", event->start * MICROSECONDS);
     sp_json_double(json, "dur", event->seconds * MICROSECONDS);
     sp_json_begin_object(json, "args");
     sp_json_int(json, "microbatch", event->microbatch);
-    if (event->lane == SP_LINKS) {
+    if (event->track == SP_LINKS) {
         sp_json_string(json, "collective", COLLECTIVES[collective->kind]);
         sp_json_int(json, "bytes", collective->bytes);
         sp_json_begin_array(json, "axes");
         SP_EACH_AXIS (each, collective->axes)
             sp_json_int(json, NULL, each);
         sp_json_end_array(json);
-    } else if (event->lane == SP_COMPUTE && event->action.kind == SP_RUN_NODE) {
+    } else if (event->track == SP_COMPUTE && event->action.kind == SP_RUN_NODE) {
         const sp_node *node = &order->plan->graph->nodes[event->action.subject];
         sp_json_string(json, "op", node->op_name);
         sp_json_string(json, "module", node->module);
@@ -88,7 +89,7 @@ static void write_span(sp_json *json, const sp_order *order, const sp_event *eve
     end_event(json);
 }
 
-const char *sp_trace_encode(sp_arena *arena, const sp_order *order)
+const char *sp_trace_encode(sp_arena *arena, const sp_work_order *order)
 {
     sp_plan plan = *order->plan;
     sp_event_list events = {0};
@@ -102,9 +103,9 @@ const char *sp_trace_encode(sp_arena *arena, const sp_order *order)
     for (int axis = 0; axis < plan.mesh.axis_count; axis++)
         name_thread(json, SP_LINKS + axis, sp_format(arena, "links of mesh axis %d", axis));
     for (const sp_event *event = events.items; event < events.items + events.count; event++) {
-        if (event->lane == SP_MEMORY)
+        if (event->track == SP_MEMORY)
             write_memory(json, event);
-        else if (event->seconds > 0 || event->lane == SP_LINKS)
+        else if (event->seconds > 0 || event->track == SP_LINKS)
             write_span(json, order, event);
     }
     sp_json_end_array(json);

@@ -3,4 +3,4 @@
 
 #include "daemon/planner/program/order.h"
 
-const char *sp_trace_encode(sp_arena *arena, const sp_order *order);
+const char *sp_trace_encode(sp_arena *arena, const sp_work_order *order);

@@ -93,7 +93,7 @@ bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *e
                            &options, error) ||
         !parse_as_planned(arena, packed_graph, &options.graph, asked->plan->names, &graph, error))
         return false;
-    const sp_order *order = sp_plan_read(arena, asked->plan, graph, &options.settings, error);
+    const sp_work_order *order = sp_plan_read(arena, asked->plan, graph, &options.settings, error);
     /* Other versions have other rules, and spell guards otherwise. */
     if (!order || (order->plan->planner_version == SP_PLANNER_VERSION &&
                    !sp_verify_guards(arena, order->plan, asked->plan->guards,

@@ -98,7 +98,7 @@ static void no_plan_is_simulated_faster_than_under_ideal_overlap(void **state)
             SP_NEW(arena, const sp_layout *, graph->value_count), .threads = 1};
         const sp_model *model =
             sp_build_model(sp_build_space(arena, graph, &request.mesh, &settings, request.pins));
-        sp_search search = sp_search_begin(model, &request);
+        sp_plan_search search = sp_search_begin(model, &request);
         sp_outcome found;
         sp_error error;
         assert_ok(sp_solve_random(&search,

@@ -112,7 +112,7 @@ static sp_outcome solved(sp_arena *arena, const sp_graph *graph, const char *mes
 {
     const sp_model *model = model_of(arena, graph, mesh, settings);
     const sp_shard_request request = {graph, test_mesh(mesh), settings, .threads = 1};
-    sp_search search = sp_search_begin(model, &request);
+    sp_plan_search search = sp_search_begin(model, &request);
     sp_outcome found;
     sp_error error;
     assert_ok(sp_solve_within(&search, SP_NEW(arena, const bool *, model->space->variables.count),

@@ -65,7 +65,9 @@ def is_cast(kind: plan_pb2.TensorType) -> bool:
 
 def _type_in(plan: plan_pb2.Plan, slot: int) -> plan_pb2.TensorType:
     edge = redistribution_in(plan, slot)
-    return plan.types[plan.tensors[slot if edge is None else edge.tensor]]
+    tensor: int = slot if edge is None else edge.tensor
+    kind: plan_pb2.TensorType = plan.types[plan.tensors[tensor]]
+    return kind
 
 
 def _spelt_out(runs: Iterable[plan_pb2.Program.Action], direction: int) -> list[Action]:

@@ -20,13 +20,13 @@ static const double ESTIMATE_ERROR = 0.15, WORTH_A_SEARCH = 0.03;
 static const double ROUNDING = 1e-6;
 
 typedef struct chooser {
-    sp_search search;
+    sp_plan_search search;
     const bool *const *allowed;
     sp_candidate_plan baselines[SP_FAMILY_END];
     bool limit_binds;
 } chooser;
 
-static sp_candidate_plan simulated(const sp_search *s, sp_outcome outcome, bool or_smallest)
+static sp_candidate_plan simulated(const sp_plan_search *s, sp_outcome outcome, bool or_smallest)
 {
     if (!outcome.exists)
         return (sp_candidate_plan){0};
@@ -58,7 +58,7 @@ static bool prefer(sp_candidate_plan *best, sp_candidate_plan other, double allo
 
 static bool price_baselines(chooser *c, sp_error *error)
 {
-    sp_search *s = &c->search;
+    sp_plan_search *s = &c->search;
     for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
         s->cut_short |= sp_stop_due(&s->request->stop);
         if (s->cut_short || !sp_family_applies(s->model->space, family))
@@ -75,7 +75,7 @@ static bool price_baselines(chooser *c, sp_error *error)
 }
 
 /* Leaves a plan in `*best` only if it fits. On entry it is the one without a limit. */
-static bool solve_to_fit(sp_search *s, const bool *const *allowed, sp_candidate_plan *best,
+static bool solve_to_fit(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan *best,
                          sp_error *error)
 {
     const int64_t limit = s->settings->memory_bytes, known_bound = best->outcome.bound;
@@ -138,7 +138,7 @@ static bool find_fastest(chooser *c, const bool *const *allowed, const sp_candid
 static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, double *gap,
                                          sp_error *error)
 {
-    sp_search *s = &c->search;
+    sp_plan_search *s = &c->search;
     const sp_plan *plan = best->plan;
     if (plan->chunked || s->cut_short || s->settings->is_rough ||
         sp_ticks_seconds(s->model, best->outcome.ticks) <=
@@ -165,7 +165,7 @@ static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, do
 static bool try_families_within_limit(chooser *c, const chooser *first, int first_starts,
                                       sp_candidate_plan *best, sp_error *error)
 {
-    sp_search *s = &c->search;
+    sp_plan_search *s = &c->search;
     for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
         const sp_candidate_plan *baseline = &c->baselines[family];
         s->cut_short |= sp_stop_due(&s->request->stop);
@@ -204,7 +204,7 @@ static bool may_chunk(const chooser *c)
 
 static bool try_chunks(chooser *c, sp_candidate_plan *best, sp_error *error)
 {
-    const sp_search *s = &c->search;
+    const sp_plan_search *s = &c->search;
     /* A dynamic plan keeps its freedom if it can. */
     if (fits(*best) &&
         (sp_symbol_count(s->model->space->graph->symbols) > 0 ||
@@ -216,7 +216,7 @@ static bool try_chunks(chooser *c, sp_candidate_plan *best, sp_error *error)
 /* It does not depend on the limit, so the peak that it finds is a limit that can be met. */
 static bool find_smallest(chooser *c, sp_candidate_plan *best, sp_error *error)
 {
-    sp_search *s = &c->search;
+    sp_plan_search *s = &c->search;
     const int64_t known_bound = best->outcome.bound;
     sp_outcome leanest = {0};
     if (!s->cut_short && !sp_solve_leanest(s, s->model, c->allowed, &leanest, error))
@@ -276,7 +276,7 @@ static bool try_earlier_plans(chooser *c, sp_candidate_plan *best, sp_error *err
 
 static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_error *error)
 {
-    sp_search *s = &c->search;
+    sp_plan_search *s = &c->search;
     const int first_starts = s->starts.count;
     if (!find_fastest(c, c->allowed, known_fastest(c, c->allowed, s->settings->family), best,
                       error))
@@ -309,7 +309,7 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
 
 static bool find_random(chooser *c, sp_candidate_plan *best, sp_error *error)
 {
-    sp_search *s = &c->search;
+    sp_plan_search *s = &c->search;
     sp_outcome found;
     if (!sp_solve_random(s, c->allowed, &found, error))
         return false;
@@ -331,7 +331,7 @@ static bool find_random(chooser *c, sp_candidate_plan *best, sp_error *error)
 
 static bool add_bound(chooser *c, sp_candidate_plan chosen, sp_error *error)
 {
-    sp_search *s = &c->search;
+    sp_plan_search *s = &c->search;
     const sp_decisions decisions = chosen.outcome.decisions;
     /* Loops can shrink what the solver counts to nearly nothing. */
     const int64_t limit =
@@ -355,7 +355,7 @@ static bool add_bound(chooser *c, sp_candidate_plan chosen, sp_error *error)
 
 static bool finish(chooser *c, sp_candidate_plan chosen, sp_error *error)
 {
-    sp_search *s = &c->search;
+    sp_plan_search *s = &c->search;
     sp_plan *plan = chosen.plan;
     /* A rough space's bound says nothing of the whole. */
     if (!s->settings->is_rough && !add_bound(c, chosen, error))

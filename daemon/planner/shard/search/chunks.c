@@ -48,7 +48,7 @@ static const sp_model *relax(const sp_model *model, double share)
 }
 
 /* NULL if no loops keep to the limit, unless the smallest peak will do. */
-static sp_plan *chunk_choice(sp_search *s, sp_decisions decisions, bool smallest)
+static sp_plan *chunk_choice(sp_plan_search *s, sp_decisions decisions, bool smallest)
 {
     const sp_cluster *cluster = &s->settings->cluster;
     const sp_stop *stop = &s->request->stop;
@@ -76,7 +76,7 @@ static sp_plan *chunk_choice(sp_search *s, sp_decisions decisions, bool smallest
     return NULL;
 }
 
-bool sp_try_chunks(sp_search *s, const bool *const *allowed, sp_candidate_plan *best,
+bool sp_try_chunks(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan *best,
                    sp_error *error)
 {
     const int64_t limit = s->settings->memory_bytes;
@@ -103,8 +103,8 @@ bool sp_try_chunks(sp_search *s, const bool *const *allowed, sp_candidate_plan *
     return true;
 }
 
-bool sp_try_smallest_chunks(sp_search *s, const bool *const *allowed, sp_candidate_plan *smallest,
-                            sp_error *error)
+bool sp_try_smallest_chunks(sp_plan_search *s, const bool *const *allowed,
+                            sp_candidate_plan *smallest, sp_error *error)
 {
     sp_outcome choices[] = {smallest->outcome, {0}};
     if (!sp_solve_leanest(s, relax(s->model, SHARES[1]), allowed, &choices[1], error))

@@ -7,8 +7,8 @@
 #include "daemon/planner/shard/search/choice.h"
 
 /* Replaces `*best`, which may have no plan, by a faster one that fits. */
-bool sp_try_chunks(sp_search *s, const bool *const *allowed, sp_candidate_plan *best,
+bool sp_try_chunks(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan *best,
                    sp_error *error);
 /* Replaces `*smallest` by one with a smaller peak, whatever the limit. */
-bool sp_try_smallest_chunks(sp_search *s, const bool *const *allowed, sp_candidate_plan *smallest,
-                            sp_error *error);
+bool sp_try_smallest_chunks(sp_plan_search *s, const bool *const *allowed,
+                            sp_candidate_plan *smallest, sp_error *error);

@@ -20,7 +20,7 @@ typedef struct effort {
 static const effort QUICK = {0.05, 400000000}, THOROUGH = {0.025, 1500000000, true};
 static const effort BOUNDING = {0.03, 400000000, true, true};
 
-static void report(const sp_search *s, int64_t ticks, int64_t bound)
+static void report(const sp_plan_search *s, int64_t ticks, int64_t bound)
 {
     if (s->request->progress)
         s->request->progress(s->request->progress_context,
@@ -30,16 +30,16 @@ static void report(const sp_search *s, int64_t ticks, int64_t bound)
 
 static void report_cost_and_bound(void *context, int64_t ticks, int64_t bound)
 {
-    report(context, ticks, sp_max(bound, ((const sp_search *)context)->reported_bound));
+    report(context, ticks, sp_max(bound, ((const sp_plan_search *)context)->reported_bound));
 }
 
-bool sp_is_exact(const sp_search *s)
+bool sp_is_exact(const sp_plan_search *s)
 {
     return s->model->space->variables.count <= EXACT_VARIABLES;
 }
 
-static bool solve_problem(sp_search *s, const sp_problem *problem, effort how, sp_outcome *found,
-                          sp_error *error)
+static bool solve_problem(sp_plan_search *s, const sp_problem *problem, effort how,
+                          sp_outcome *found, sp_error *error)
 {
     sp_solve_options options = {sp_is_exact(s) ? 0 : how.gap,
                                 how.work_budget,
@@ -75,20 +75,20 @@ static bool solve_problem(sp_search *s, const sp_problem *problem, effort how, s
     return true;
 }
 
-static bool solve(sp_search *s, sp_restriction restriction, effort how, sp_outcome *found,
+static bool solve(sp_plan_search *s, sp_restriction restriction, effort how, sp_outcome *found,
                   sp_error *error)
 {
     return solve_problem(s, sp_pose_problem(s->model, &restriction), how, found, error);
 }
 
-bool sp_solve_baseline(sp_search *s, sp_family family, sp_outcome *found, sp_error *error)
+bool sp_solve_baseline(sp_plan_search *s, sp_family family, sp_outcome *found, sp_error *error)
 {
     const sp_restriction restriction = {sp_allow_family(s->model, family, false), s->forced,
                                         SP_NO_LIMIT};
     return solve(s, restriction, QUICK, found, error);
 }
 
-bool sp_solve_unlimited(sp_search *s, const bool *const *allowed, sp_outcome *found,
+bool sp_solve_unlimited(sp_plan_search *s, const bool *const *allowed, sp_outcome *found,
                         sp_error *error)
 {
     return solve(s, (sp_restriction){allowed, s->forced, SP_NO_LIMIT}, THOROUGH, found, error);
@@ -100,7 +100,7 @@ int64_t sp_counted_peak(const sp_model *model, sp_decisions decisions)
 }
 
 /* The search may end within its gap while memory is left for a block or two. */
-static void keep_blocks_that_fit(sp_search *s, const sp_problem *problem, sp_outcome *best)
+static void keep_blocks_that_fit(sp_plan_search *s, const sp_problem *problem, sp_outcome *best)
 {
     const int count = s->model->space->graph->block_count;
     bool *recomputed = sp_copy(s->arena, best->decisions.recomputed, (size_t)count, sizeof(bool));
@@ -115,8 +115,8 @@ static void keep_blocks_that_fit(sp_search *s, const sp_problem *problem, sp_out
     best->ticks = sp_problem_cost(problem, sp_write_choice(s->model, best->decisions));
 }
 
-bool sp_solve_within(sp_search *s, const bool *const *allowed, int64_t limit, int64_t known_bound,
-                     sp_outcome *best, sp_error *error)
+bool sp_solve_within(sp_plan_search *s, const bool *const *allowed, int64_t limit,
+                     int64_t known_bound, sp_outcome *best, sp_error *error)
 {
     effort how = THOROUGH;
     s->reported_bound = known_bound;
@@ -132,7 +132,7 @@ bool sp_solve_within(sp_search *s, const bool *const *allowed, int64_t limit, in
     return true;
 }
 
-bool sp_solve_other_model(sp_search *s, const sp_model *model, const bool *const *allowed,
+bool sp_solve_other_model(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
                           int64_t limit, sp_outcome *found, sp_error *error)
 {
     const sp_restriction restriction = {allowed, limit == SP_NO_LIMIT ? s->forced : s->recompute,
@@ -140,10 +140,10 @@ bool sp_solve_other_model(sp_search *s, const sp_model *model, const bool *const
     return solve_problem(s, sp_pose_problem(model, &restriction), THOROUGH, found, error);
 }
 
-bool sp_solve_leanest(sp_search *s, const sp_model *model, const bool *const *allowed,
+bool sp_solve_leanest(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
                       sp_outcome *found, sp_error *error)
 {
-    sp_search own = *s;
+    sp_plan_search own = *s;
     own.starts.count = s->starts_without_limit;
     const sp_restriction restriction = {allowed, s->recompute, 0};
     const bool done =
@@ -160,7 +160,7 @@ static int longest_list(const sp_space *space)
     return longest;
 }
 
-bool sp_bound_simulated_time(sp_search *s, const bool *const *allowed, int64_t limit,
+bool sp_bound_simulated_time(sp_plan_search *s, const bool *const *allowed, int64_t limit,
                              int64_t *bound, sp_error *error)
 {
     sp_overlap overlap = s->model->overlap;
@@ -183,7 +183,8 @@ bool sp_bound_simulated_time(sp_search *s, const bool *const *allowed, int64_t l
 }
 
 /* The cheapest plan under random costs, which outweigh the true ones. */
-bool sp_solve_random(sp_search *s, const bool *const *allowed, sp_outcome *best, sp_error *error)
+bool sp_solve_random(sp_plan_search *s, const bool *const *allowed, sp_outcome *best,
+                     sp_error *error)
 {
     sp_problem problem =
         *sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, SP_NO_LIMIT});
@@ -201,7 +202,8 @@ bool sp_solve_random(sp_search *s, const bool *const *allowed, sp_outcome *best,
     return solve_problem(s, &problem, THOROUGH, best, error);
 }
 
-bool sp_solve_as_earlier(sp_search *s, const sp_plan *earlier, sp_outcome *best, sp_error *error)
+bool sp_solve_as_earlier(sp_plan_search *s, const sp_plan *earlier, sp_outcome *best,
+                         sp_error *error)
 {
     const int block_count = earlier->graph->block_count;
     sp_policy *recompute = SP_NEW(s->arena, sp_policy, block_count);
@@ -216,7 +218,7 @@ bool sp_solve_as_earlier(sp_search *s, const sp_plan *earlier, sp_outcome *best,
     return !restriction.allowed || solve(s, restriction, QUICK, best, error);
 }
 
-bool sp_is_allowed(const sp_search *s, const bool *const *allowed, sp_decisions decisions)
+bool sp_is_allowed(const sp_plan_search *s, const bool *const *allowed, sp_decisions decisions)
 {
     for (int v = 0; v < s->model->space->variables.count; v++)
         if (allowed[v] && !allowed[v][decisions.choice[v]])
@@ -224,14 +226,14 @@ bool sp_is_allowed(const sp_search *s, const bool *const *allowed, sp_decisions 
     return true;
 }
 
-int64_t sp_objective(const sp_search *s, sp_decisions decisions)
+int64_t sp_objective(const sp_plan_search *s, sp_decisions decisions)
 {
     const int count = s->model->space->variables.count;
     const sp_restriction all = {SP_NEW(s->arena, const bool *, count), s->recompute, SP_NO_LIMIT};
     return sp_problem_cost(sp_pose_problem(s->model, &all), sp_write_choice(s->model, decisions));
 }
 
-static void set_recompute_policies(sp_search *s)
+static void set_recompute_policies(sp_plan_search *s)
 {
     const sp_space *space = s->model->space;
     sp_policy *allowed = SP_NEW(s->arena, sp_policy, space->graph->block_count);
@@ -250,10 +252,10 @@ static void set_recompute_policies(sp_search *s)
     }
 }
 
-sp_search sp_search_begin(const sp_model *model, const sp_shard_request *request)
+sp_plan_search sp_search_begin(const sp_model *model, const sp_shard_request *request)
 {
-    sp_search s = {model->space->arena, request, request->settings, model,
-                   sp_solver_memo_create(model->space->arena)};
+    sp_plan_search s = {model->space->arena, request, request->settings, model,
+                        sp_solver_memo_create(model->space->arena)};
     set_recompute_policies(&s);
     return s;
 }

@@ -4,7 +4,7 @@
 #include "daemon/planner/shard/shard.h"
 #include "daemon/planner/shard/space/model.h"
 
-typedef struct sp_search {
+typedef struct sp_plan_search {
     sp_arena *arena;
     const sp_shard_request *request;
     const sp_plan_settings *settings;
@@ -18,7 +18,7 @@ typedef struct sp_search {
     bool is_side_search;      /* a plan is at hand, so it is not worth the general solver */
     int64_t reported_bound;
     bool cut_short;
-} sp_search;
+} sp_plan_search;
 
 typedef struct sp_outcome {
     /* If nothing fits, the decisions are those with the smallest peak found. */
@@ -27,29 +27,31 @@ typedef struct sp_outcome {
     int64_t ticks, bound;
 } sp_outcome;
 
-sp_search sp_search_begin(const sp_model *model, const sp_shard_request *request);
+sp_plan_search sp_search_begin(const sp_model *model, const sp_shard_request *request);
 /* Whether the graph is so small that no gap is left. */
-bool sp_is_exact(const sp_search *s);
-bool sp_is_allowed(const sp_search *s, const bool *const *allowed, sp_decisions decisions);
-int64_t sp_objective(const sp_search *s, sp_decisions decisions);
+bool sp_is_exact(const sp_plan_search *s);
+bool sp_is_allowed(const sp_plan_search *s, const bool *const *allowed, sp_decisions decisions);
+int64_t sp_objective(const sp_plan_search *s, sp_decisions decisions);
 int64_t sp_counted_peak(const sp_model *model, sp_decisions decisions);
 
 /* The fastest of a family, whatever the pins and the memory limit. */
-bool sp_solve_baseline(sp_search *s, sp_family family, sp_outcome *found, sp_error *error);
-bool sp_solve_unlimited(sp_search *s, const bool *const *allowed, sp_outcome *found,
+bool sp_solve_baseline(sp_plan_search *s, sp_family family, sp_outcome *found, sp_error *error);
+bool sp_solve_unlimited(sp_plan_search *s, const bool *const *allowed, sp_outcome *found,
                         sp_error *error);
 /* `known_bound` is the one without a limit. */
-bool sp_solve_within(sp_search *s, const bool *const *allowed, int64_t limit, int64_t known_bound,
-                     sp_outcome *best, sp_error *error);
+bool sp_solve_within(sp_plan_search *s, const bool *const *allowed, int64_t limit,
+                     int64_t known_bound, sp_outcome *best, sp_error *error);
 /* `model` differs from the search's in its holds or its overlap. */
-bool sp_solve_other_model(sp_search *s, const sp_model *model, const bool *const *allowed,
+bool sp_solve_other_model(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
                           int64_t limit, sp_outcome *found, sp_error *error);
 /* The smallest peak. It does not depend on the limit. */
-bool sp_solve_leanest(sp_search *s, const sp_model *model, const bool *const *allowed,
+bool sp_solve_leanest(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
                       sp_outcome *found, sp_error *error);
-bool sp_solve_random(sp_search *s, const bool *const *allowed, sp_outcome *best, sp_error *error);
+bool sp_solve_random(sp_plan_search *s, const bool *const *allowed, sp_outcome *best,
+                     sp_error *error);
 /* With the layouts of a plan for other sizes. */
-bool sp_solve_as_earlier(sp_search *s, const sp_plan *earlier, sp_outcome *best, sp_error *error);
+bool sp_solve_as_earlier(sp_plan_search *s, const sp_plan *earlier, sp_outcome *best,
+                         sp_error *error);
 /* Nothing that the solver counts as within `limit` is simulated in fewer ticks. */
-bool sp_bound_simulated_time(sp_search *s, const bool *const *allowed, int64_t limit,
+bool sp_bound_simulated_time(sp_plan_search *s, const bool *const *allowed, int64_t limit,
                              int64_t *bound, sp_error *error);

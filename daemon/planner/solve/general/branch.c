@@ -24,7 +24,7 @@ enum { RESTART_ITERATIONS = 36 };
 /* A part of the search space: its parent's, with some of one node's options. */
 typedef struct branch {
     int parent; /* -1 at the root */
-    sp_branching split;
+    sp_option_split split;
     bool favoured; /* which side of the split */
     int64_t bound;
     int snapshot; /* where its state was saved */
@@ -242,7 +242,7 @@ bool sp_branch_tree_step(sp_branch_tree *tree, int64_t cutoff, sp_incumbent *fou
         return true;
     }
     save_state(tree, index);
-    const sp_branching split =
+    const sp_option_split split =
         sp_choose_split(tree->arena, tree->relaxation, gap_above(tree, bound));
     if (split.node >= 0) {
         add_branch(tree, (branch){index, split, false, bound});

@@ -105,7 +105,7 @@ static const bool *part_options(sp_arena *arena, const survey *s, int i)
     return favoured;
 }
 
-sp_branching sp_choose_split(sp_arena *arena, const sp_relaxation *relaxation, double gap)
+sp_option_split sp_choose_split(sp_arena *arena, const sp_relaxation *relaxation, double gap)
 {
     const sp_solver_model *model = relaxation->model;
     sp_meter *meter = &relaxation->effort->meter;
@@ -121,7 +121,7 @@ sp_branching sp_choose_split(sp_arena *arena, const sp_relaxation *relaxation, d
             s.tensions[i] += tension;
             s.tensions[model->arcs[e].to] += tension;
         }
-    sp_branching split = {-1};
+    sp_option_split split = {-1};
     double most = 0;
     for (int i = 0; i < model->node_count; i++) {
         const doubt d = doubt_of(&s, i);
@@ -143,7 +143,7 @@ void sp_dive(sp_arena *arena, sp_relaxation *relaxation, double gap, int depth)
 {
     sp_effort *effort = relaxation->effort;
     for (int level = 0; level < depth && !sp_meter_spent(&effort->meter); level++) {
-        const sp_branching split = sp_choose_split(arena, relaxation, gap);
+        const sp_option_split split = sp_choose_split(arena, relaxation, gap);
         if (split.node < 0)
             return;
         const sp_vertex *node = &relaxation->model->nodes[split.node];
