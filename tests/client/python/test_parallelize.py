@@ -295,11 +295,13 @@ def test_torch_compile_gives_the_same_step(mesh, _):
 
 
 @on_ranks
-def test_torch_compile_keeps_dropout_masks_and_second_gathers(mesh, _):
+def test_torch_compile_keeps_dropout_masks_second_gathers_and_recomputation(mesh, _):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(6, 12), nn.Dropout(), nn.Linear(12, 3)).double()
-    x, outcomes = batch(8)[0], []
-    sharded = shardplan.parallelize(model, (x,), mesh, baseline="fsdp", gather_again="always")
+    layers = [nn.Sequential(nn.Linear(6, 6), nn.Dropout()) for _ in range(3)]
+    model, x, outcomes = nn.Sequential(*layers, nn.Linear(6, 3)).double(), batch(8)[0], []
+    options = {"baseline": "fsdp", "gather_again": "always", "recompute": "always"}
+    sharded = shardplan.parallelize(model, (x,), mesh, **options)
+    assert sharded.plan.message.recomputed_blocks
     for module in (sharded, torch.compile(sharded, backend="aot_eager", fullgraph=True)):
         torch.manual_seed(1)
         before = sharded._transport.bytes_sent

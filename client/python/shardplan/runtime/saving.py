@@ -3,10 +3,11 @@ blocks that run again. Each is freed when autograd lets go of the last reference
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,16 @@ Saved = Callable[[], torch.Tensor]
 
 def unpack(saved: Saved) -> torch.Tensor:
     return saved()
+
+
+@contextlib.contextmanager
+def hooks_traced() -> Iterator[None]:
+    """torch.compile puts saved tensors' hooks off until run time. Ours must run while it traces."""
+    before = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(before)
 
 
 def keep(tensor: torch.Tensor) -> Saved:
@@ -151,7 +162,11 @@ class Recomputation:
             if (dropped := next(remaining)()) is not None:
                 dropped.tensor = tensor.detach()
 
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(fill, unpack):
+        with (
+            torch.enable_grad(),
+            hooks_traced(),
+            torch.autograd.graph.saved_tensors_hooks(fill, unpack),
+        ):
             run_again()
 
 

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.runtime.instructions import Compute
 from shardplan.runtime.runner import Runner
+from shardplan.runtime.saving import hooks_traced
 from shardplan.transport import Transport, Wait
 from shardplan.transport.move import Move, schedule
 
@@ -63,7 +64,7 @@ class TracedRunner(Runner):
 def run_in_graph(number: int, state: Tensors, arguments: list[Any]) -> list[DTensor]:
     runner: TracedRunner = _objects[number]
     if any(isinstance(leaf, torch.Tensor) and is_fake(leaf) for leaf in (*state, *arguments)):
-        with _saved_tensors_hooks_allowed():
+        with hooks_traced():
             _check(number)
             return runner.run(state, arguments)
     runner.check()
@@ -78,16 +79,6 @@ def _check(number: int) -> None:
 
 _check.register_fake(lambda number: None)
 _check.register_effect(EffectType.ORDERED)
-
-
-@contextlib.contextmanager
-def _saved_tensors_hooks_allowed() -> Iterator[None]:
-    """Tracing puts hooks off until run time. Ours must be traced, for the second gathers."""
-    before = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
-    try:
-        yield
-    finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(before)
 
 
 # Transfers
