@@ -48,6 +48,15 @@ static bool is_duration(double seconds)
     return isfinite(seconds) && seconds >= 0;
 }
 
+static bool has_repeats(const uint32_t *axes, size_t count)
+{
+    for (size_t i = 1; i < count; i++)
+        for (size_t j = 0; j < i; j++)
+            if (axes[i] == axes[j])
+                return true;
+    return false;
+}
+
 static bool steps_are_sound(const plan_message *plan, Shardplan__V1__Step *const *steps,
                             size_t count)
 {
@@ -55,7 +64,8 @@ static bool steps_are_sound(const plan_message *plan, Shardplan__V1__Step *const
         if (steps[s]->kind < SHARDPLAN__V1__STEP__KIND__SLICE ||
             steps[s]->kind > SHARDPLAN__V1__STEP__KIND__MAKE_PARTIAL || steps[s]->bytes < 0 ||
             !is_duration(steps[s]->seconds) || !steps[s]->n_axes ||
-            !all_below(steps[s]->axes, steps[s]->n_axes, plan->n_mesh))
+            !all_below(steps[s]->axes, steps[s]->n_axes, plan->n_mesh) ||
+            has_repeats(steps[s]->axes, steps[s]->n_axes))
             return false;
     return true;
 }

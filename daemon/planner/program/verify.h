@@ -8,9 +8,12 @@
 bool sp_verify_plan(sp_arena *arena, const sp_plan *plan, const sp_layout *const *pins,
                     sp_error *error);
 
-/* These follow sp_verify_plan. The second simulates the step, and needs the first. */
+/* Each of these needs the checks before it to have passed. */
 bool sp_verify_schedule(sp_arena *arena, const sp_work_order *order, sp_error *error);
-bool sp_verify_figures(sp_arena *arena, const sp_work_order *order, sp_error *error);
+/* Gives the simulated peak. Another version's figures are from another model, and are not judged.
+ */
+bool sp_verify_figures(sp_arena *arena, const sp_work_order *order, int64_t *peak_bytes,
+                       sp_error *error);
 
 /* Gives a verified strategy the splits that explain its layouts, by factor and outermost first. */
 void sp_recover_splits(sp_arena *arena, const sp_plan *plan, sp_plan_strategy *strategy);

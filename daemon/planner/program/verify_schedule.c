@@ -9,8 +9,6 @@
 
 /* Splits that are recovered from layouts can round an uneven shard another way. */
 static const double SAME_MODEL_ERROR = 0.01;
-/* The models of two versions differ by less than this. */
-static const double OTHER_MODEL_SHARE = 0.6;
 
 typedef enum progress { UNSTARTED, STARTED, FINISHED } progress;
 
@@ -228,24 +226,26 @@ static const char *fullest_node(sp_arena *arena, const sp_plan *plan, const sp_e
     return node < 0 ? "the start" : sp_node_label(arena, &plan->graph->nodes[node]);
 }
 
-bool sp_verify_figures(sp_arena *arena, const sp_work_order *order, sp_error *error)
+bool sp_verify_figures(sp_arena *arena, const sp_work_order *order, int64_t *peak_bytes,
+                       sp_error *error)
 {
     const sp_plan *plan = order->plan;
     sp_plan simulated = *plan;
     sp_event_list events = {0};
     sp_simulate(arena, order, &simulated, &events);
-    const bool is_same_model = plan->planner_version == SP_PLANNER_VERSION;
-    const double stated = (double)plan->peak_bytes, peak = (double)simulated.peak_bytes;
-    if (is_same_model ? !is_near(stated, peak) : stated < OTHER_MODEL_SHARE * peak)
+    *peak_bytes = simulated.peak_bytes;
+    if (plan->planner_version != SP_PLANNER_VERSION)
+        return true;
+    if (!is_near((double)plan->peak_bytes, (double)simulated.peak_bytes))
         return sp_fail(error, SP_INVALID, "its peak_bytes is %s, but it holds %s at %s",
                        sp_bytes_text(arena, plan->peak_bytes),
                        sp_bytes_text(arena, simulated.peak_bytes),
                        fullest_node(arena, &simulated, &events));
-    if (is_same_model && !is_near(plan->step_seconds, simulated.step_seconds))
+    if (!is_near(plan->step_seconds, simulated.step_seconds))
         return sp_fail(error, SP_INVALID, "its step_seconds is %s, but its program takes %s",
                        sp_seconds_text(arena, plan->step_seconds),
                        sp_seconds_text(arena, simulated.step_seconds));
-    return !is_same_model || plan->traffic_bytes == simulated.traffic_bytes ||
+    return plan->traffic_bytes == simulated.traffic_bytes ||
            sp_fail(error, SP_INVALID, "its traffic_bytes is %lld, but its program moves %lld",
                    (long long)plan->traffic_bytes, (long long)simulated.traffic_bytes);
 }

@@ -84,13 +84,18 @@ static bool is_size_of(const reader *r, const Shardplan__V1__Size *size, const s
         sp_size_encode(r->arena, r->plan->graph->symbols, factor->size, SP_CANONICAL_NAMES));
 }
 
-/* 0 for an expression that is no factor's. */
+/* 0 unless it is a factor, or a piece of one. */
 static int64_t value_of(const reader *r, const sp_rule *rule, const Shardplan__V1__Size *size)
 {
     for (int f = 0; f < rule->factor_count; f++)
         if (is_size_of(r, size, &rule->factors[f]))
             return rule->factors[f].size.value;
-    return size && size->kind_case == SHARDPLAN__V1__SIZE__KIND_VALUE ? size->value : 0;
+    const bool is_number =
+        size && size->kind_case == SHARDPLAN__V1__SIZE__KIND_VALUE && size->value > 0;
+    for (int f = 0; f < rule->factor_count && is_number; f++)
+        if (rule->factors[f].size.value % size->value == 0)
+            return size->value;
+    return 0;
 }
 
 /* For rewrites that need only the shard's size: a factor may be split piece by piece. */
@@ -200,13 +205,21 @@ static bool check_strategies(const reader *r)
     return true;
 }
 
+static int64_t total_of(const Shardplan__V1__Memory *parts)
+{
+    return sp_memory_total(&(sp_memory){{parts->parameters, parts->gradients, parts->optimizer,
+                                         parts->activations, parts->temporaries}});
+}
+
 static bool check_memory_parts(const reader *r)
 {
-    const Shardplan__V1__Memory *parts = r->message->memory_at_peak;
-    const sp_memory memory = {{parts->parameters, parts->gradients, parts->optimizer,
-                               parts->activations, parts->temporaries}};
-    return sp_memory_total(&memory) == r->plan->peak_bytes ||
-           sp_fail(r->error, SP_INVALID, "its peak_bytes is not the sum of its memory_at_peak");
+    int64_t fullest = 0;
+    for (size_t i = 0; i < r->message->n_memory_timeline; i++)
+        fullest = sp_max(fullest, total_of(r->message->memory_timeline[i]));
+    return (total_of(r->message->memory_at_peak) == r->plan->peak_bytes &&
+            fullest <= r->plan->peak_bytes) ||
+           sp_fail(r->error, SP_INVALID,
+                   "its peak_bytes is not that of its memory_at_peak and memory_timeline");
 }
 
 static const sp_work_order *read_program(const reader *r)
@@ -229,7 +242,7 @@ static const sp_work_order *read_program(const reader *r)
 
 const sp_work_order *sp_plan_read(sp_arena *arena, const Shardplan__V1__Plan *message,
                                   const sp_graph *graph, const sp_plan_settings *settings,
-                                  sp_error *error)
+                                  int64_t *peak_bytes, sp_error *error)
 {
     const reader r = {arena, message, SP_NEW(arena, sp_plan, 1), error};
     if (!sp_plan_decode(arena, message, graph, r.plan, error))
@@ -240,10 +253,11 @@ const sp_work_order *sp_plan_read(sp_arena *arena, const Shardplan__V1__Plan *me
         !check_strategies(&r))
         return NULL;
     const sp_work_order *order = read_program(&r);
-    /* Loops of format 1 do not say where they slice, so they cannot be simulated. */
+    /* Loops of format 1 do not say where they slice, so they can be neither checked nor simulated.
+     */
     const bool can_simulate = message->program || !message->chunking;
-    return order && (!can_simulate || sp_verify_figures(arena, order, error)) &&
-                   check_memory_parts(&r)
-               ? order
-               : NULL;
+    *peak_bytes = 0;
+    if (!order || (can_simulate && !sp_verify_figures(arena, order, peak_bytes, error)))
+        return NULL;
+    return check_memory_parts(&r) ? order : NULL;
 }

@@ -93,13 +93,14 @@ bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *e
                            &options, error) ||
         !parse_as_planned(arena, packed_graph, &options.graph, asked->plan->names, &graph, error))
         return false;
-    const sp_work_order *order = sp_plan_read(arena, asked->plan, graph, &options.settings, error);
+    Shardplan__V1__VerifyResponse response = SHARDPLAN__V1__VERIFY_RESPONSE__INIT;
+    const sp_work_order *order = sp_plan_read(arena, asked->plan, graph, &options.settings,
+                                              &response.simulated_peak_bytes, error);
     /* Other versions have other rules, and spell guards otherwise. */
     if (!order || (order->plan->planner_version == SP_PLANNER_VERSION &&
                    !sp_verify_guards(arena, order->plan, asked->plan->guards,
                                      (int)asked->plan->n_guards, error)))
         return false;
-    Shardplan__V1__VerifyResponse response = SHARDPLAN__V1__VERIFY_RESPONSE__INIT;
     response.nodes = (uint32_t)graph->node_count;
     response.redistributions = (uint32_t)asked->plan->n_redistributions;
     sp_request_send(request, &response);

@@ -147,8 +147,9 @@ static const char *trace_of(sp_arena *arena, const planning *p, sp_bytes body, s
 {
     const Shardplan__V1__Plan *message =
         sp_message_unpack(arena, &shardplan__v1__plan__descriptor, body, error);
-    const sp_work_order *order =
-        message ? sp_plan_read(arena, message, p->shard.graph, p->shard.settings, error) : NULL;
+    const sp_work_order *order = message ? sp_plan_read(arena, message, p->shard.graph,
+                                                        p->shard.settings, &(int64_t){0}, error)
+                                         : NULL;
     return order ? sp_trace_encode(arena, order) : NULL;
 }
 

@@ -179,4 +179,5 @@ def test_a_refusal_names_the_node(daemon, exports, has_program):
     assert refusal(made) is None
     for damage in (without_rewrites, without_gradients, with_whole_gradients, with_half_the_memory):
         damage(damaged := copy.deepcopy(made))
-        assert "node '" in refusal(damaged)
+        is_unsimulated = damage is with_half_the_memory and not has_program
+        assert ("memory_timeline" if is_unsimulated else "node '") in refusal(damaged)

@@ -95,6 +95,15 @@ def test_the_smallest_peak_found_works_as_a_limit(plan, cli, models, model):
     assert 0.8 < peak / (float(amount) * {"MiB": 1 << 20, "GiB": GIB}[unit]) <= 1
 
 
+def test_a_search_over_meshes_gives_the_smallest_peak_of_all(cli, models):
+    def smallest(*where):
+        refusal = cli.error("plan", models / "vit-base.pt2", *where, "--memory", "1MiB")
+        return float(re.search(r"smallest peak found is (\S+) MiB", refusal)[1])
+
+    each = [smallest("--mesh", mesh) for mesh in ("8", "4x2", "2x4")]
+    assert smallest("--devices", "8") == min(each)
+
+
 def test_a_refusal_has_a_smallest_peak_where_no_baseline_gives_one(cli, models):
     graph = models.parent / "families" / "unet.pt2"
     assert "smallest peak found" in cli.error("plan", graph, "--mesh", "3x2", "--memory", "1KiB")
@@ -159,8 +168,8 @@ def test_a_fused_qkv_splits_by_heads(plan):
 
 
 def test_precision_optimizer_and_accumulation_change_memory_and_time(plan):
-    def ddp(*options, mesh="8"):
-        return plan("bert-base", mesh, "--baseline", "ddp", *options)
+    def ddp(*options):
+        return plan("bert-base", "8", "--baseline", "ddp", *options)
 
     stock = ddp()
     parameters = stock["memory_at_peak"]["parameters"]
@@ -171,9 +180,11 @@ def test_precision_optimizer_and_accumulation_change_memory_and_time(plan):
     mixed = ddp("--compute-dtype", "bfloat16")
     assert mixed["memory_at_peak"]["parameters"] == parameters
     assert mixed["step_seconds"] < stock["step_seconds"] / 2
-    # Where links are slow enough to pay for the casts.
-    narrow, wide = (ddp("--reduce-dtype", dtype, mesh="64") for dtype in ("bfloat16", "float32"))
-    assert narrow["step_seconds"] < wide["step_seconds"]
+    moved = [
+        sum(step["bytes"] for edge in made["redistributions"] for step in edge["backward_steps"])
+        for made in (stock, ddp("--reduce-dtype", "bfloat16"))
+    ]
+    assert moved[1] == pytest.approx(moved[0] / 2, rel=1e-3)
     assert 3.5 < ddp("--microbatches", "4")["step_seconds"] / stock["step_seconds"] < 4
     assert ddp("--inference")["memory_at_peak"]["optimizer"] == 0
 

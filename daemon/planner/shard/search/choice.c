@@ -213,39 +213,51 @@ static bool try_chunks(chooser *c, sp_candidate_plan *best, sp_error *error)
     return sp_try_chunks(&c->search, c->allowed, best, error);
 }
 
-/* It does not depend on the limit, so the peak that it finds is a limit that can be met. */
+/* The fastest that fits, or else the smallest. */
+static void keep_nearest(sp_plan_search *s, sp_candidate_plan *best, sp_outcome outcome)
+{
+    const sp_candidate_plan other = simulated(s, outcome, true);
+    if (!prefer(best, other, 0) && !fits(*best) && other.plan &&
+        (!best->plan || other.plan->peak_bytes < best->plan->peak_bytes))
+        *best = other;
+}
+
+/* Its candidates do not depend on the limit, so the peak that it finds is a limit that can be met.
+ * The solver's count of memory can be above or below the simulator's for each of them. */
 static bool find_smallest(chooser *c, sp_candidate_plan *best, sp_error *error)
 {
     sp_plan_search *s = &c->search;
-    const int64_t known_bound = best->outcome.bound;
-    sp_outcome leanest = {0};
-    if (!s->cut_short && !sp_solve_leanest(s, s->model, c->allowed, &leanest, error))
-        return false;
-    *best = simulated(s, leanest, true);
-    if (best->plan && may_chunk(c) && !fits(*best) &&
+    int64_t bound = best->outcome.bound;
+    sp_outcome leanest = {0}, fastest = {0};
+    *best = (sp_candidate_plan){0};
+    if (!s->cut_short) {
+        s->starts.count = s->starts_without_limit;
+        if (!sp_solve_leanest(s, s->model, c->allowed, &leanest, error))
+            return false;
+    }
+    keep_nearest(s, best, leanest);
+    if (leanest.exists) {
+        sp_plan_search side = *s;
+        side.is_side_search = true;
+        *SP_PUSH(s->arena, &side.starts) = leanest.decisions;
+        if (!sp_solve_within(&side, c->allowed, sp_counted_peak(s->model, leanest.decisions), bound,
+                             &fastest, error))
+            return false;
+        s->cut_short = side.cut_short;
+        bound = fastest.fits ? fastest.bound : bound;
+        keep_nearest(s, best, fastest);
+    }
+    for (int i = 0; i < s->starts.count && (s->cut_short || !leanest.exists); i++)
+        keep_nearest(s, best,
+                     (sp_outcome){.exists = sp_is_allowed(s, c->allowed, s->starts.items[i]),
+                                  .decisions = s->starts.items[i]});
+    if (best->plan && may_chunk(c) && !fits(*best) && !s->cut_short &&
         !sp_try_smallest_chunks(s, c->allowed, best, error))
         return false;
-    /* The solver's count of memory can be higher than the simulator's for every plan. */
-    if (fits(*best) && !best->plan->chunked) {
-        *SP_PUSH(s->arena, &s->starts) = leanest.decisions;
-        sp_outcome found;
-        if (!sp_solve_within(s, c->allowed, sp_counted_peak(s->model, leanest.decisions),
-                             known_bound, &found, error))
-            return false;
-        best->outcome.ticks = sp_objective(s, leanest.decisions);
-        best->outcome.bound = found.bound;
-        prefer(best, found.fits ? simulated(s, found, false) : (sp_candidate_plan){0}, 0);
-    } else if (best->plan) {
+    if (best->plan) {
         best->outcome.ticks = sp_objective(s, best->outcome.decisions);
-        best->outcome.bound = known_bound;
-    }
-    for (int i = 0; i < s->starts.count && s->cut_short && !fits(*best); i++) {
-        const sp_outcome earlier = {.exists = sp_is_allowed(s, c->allowed, s->starts.items[i]),
-                                    .decisions = s->starts.items[i]};
-        if (earlier.exists &&
-            (!best->plan || sp_counted_peak(s->model, earlier.decisions) <
-                                sp_counted_peak(s->model, best->outcome.decisions)))
-            *best = simulated(s, earlier, true);
+        /* A plan that the solver counts as over its limit can be faster than its bound. */
+        best->outcome.bound = sp_min(bound, best->outcome.ticks);
     }
     return true;
 }

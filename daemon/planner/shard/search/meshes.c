@@ -32,6 +32,8 @@ bool sp_search_meshes(sp_arena *arena, const sp_shard_request *request, int devi
     const int graph_guards = sp_guard_count(symbols);
     sp_guard_list best_guards = {0};
     bool cut_short = false;
+    int64_t smallest_peak = INT64_MAX;
+    sp_error nearest = {0};
     *trials = (sp_mesh_trials){0};
     for (int inner = 1; inner == 1 || (inner < devices && inner <= longest_inner); inner++) {
         if (devices % inner)
@@ -39,9 +41,15 @@ bool sp_search_meshes(sp_arena *arena, const sp_shard_request *request, int devi
         trial.mesh = inner == 1 ? (sp_mesh){1, {devices}} : (sp_mesh){2, {devices / inner, inner}};
         sp_arena *own = sp_arena_child(arena);
         const sp_plan *made = NULL;
+        int64_t peak = INT64_MAX;
+        trial.smallest_peak = &peak;
         if (!sp_shard(own, &trial, &made, error) && error->code != SP_INFEASIBLE &&
             error->code != SP_DEADLINE)
             return false;
+        if (!made && (peak < smallest_peak || !nearest.code)) {
+            smallest_peak = peak;
+            nearest = *error;
+        }
         const sp_guard_list guards = sp_guards_take(symbols, graph_guards);
         cut_short |= made ? made->cut_short : error->code == SP_DEADLINE;
         const sp_mesh_trial tried = {trial.mesh, made != NULL, made ? made->step_seconds : 0,
@@ -55,8 +63,10 @@ bool sp_search_meshes(sp_arena *arena, const sp_shard_request *request, int devi
             best = sp_copy(arena, made, 1, sizeof *made);
         }
     }
-    if (!best)
+    if (!best) {
+        *error = nearest;
         return sp_fail_in(error, "no mesh of %d devices will do", devices);
+    }
     sp_guards_restore(symbols, best_guards);
     best->cut_short = cut_short;
     *plan = best;

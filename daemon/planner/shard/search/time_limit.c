@@ -82,6 +82,8 @@ bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **
     }
     if (!answer.plan) {
         *error = answer.error;
+        if (request->smallest_peak)
+            *request->smallest_peak = answer.smallest_peak;
         return false;
     }
     sp_guards_restore(request->graph->symbols, answer.guards);

@@ -225,6 +225,32 @@ static void hold_for_readers(accountant *a, int v)
     }
 }
 
+/* A reduce-scatter of a partial result has a buffer for what leaves and one for what arrives. */
+static void hold_buffers_of_partial(accountant *a, int v, holder producer)
+{
+    const sp_options *options = variable_of(a, producer.variable)->options;
+    const int element_bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
+    const intptr_t key[] = {(intptr_t)producer.pairs, -element_bytes};
+    bool is_new;
+    const int number = sp_intern(&a->arrays, key, sizeof key, &is_new);
+    for (int o = 0; o < options->count && is_new; o++) {
+        const sp_placed *placed = producer.pairs[o].layout;
+        const sp_axis_set axes = sp_layout_axes(&placed->layout, SP_PARTIAL);
+        void **bytes = &a->arrays.keys.items[number].value;
+        if (!axes)
+            continue;
+        if (!*bytes)
+            *bytes = SP_NEW(a->space->arena, int64_t, options->count);
+        const int64_t whole =
+            sp_min(sp_saturating_mul(placed->elements, element_bytes), SP_MOST_BYTES);
+        ((int64_t *)*bytes)[o] = 2 * (whole - whole / a->space->network.group[axes].size);
+    }
+    const int time = a->space->flow->values[v].readers.items[0].time;
+    if (a->arrays.keys.items[number].value)
+        hold(a, producer.variable, (sp_interval){time, time + 1}, SP_EITHER_WAY,
+             a->arrays.keys.items[number].value);
+}
+
 static void hold_value(accountant *a, int v)
 {
     const sp_value *value = &a->graph->values[v];
@@ -240,6 +266,8 @@ static void hold_value(accountant *a, int v)
              (sp_interval){first_gradient_time(a, v) + 1, backward_time(a, value->producer) + 1},
              SP_EITHER_WAY,
              bytes_by_option(a, producer, sp_dtype_bytes(value->meta->dtype), true, ANY_MODE));
+    if (value->producer >= 0 && a->space->flow->values[v].readers.count)
+        hold_buffers_of_partial(a, v, producer);
     if (path->shared >= 0) {
         const holder shared = {path->shared, variable_of(a, path->shared)->options->outputs[0]};
         if (value->kind == SP_VALUE_PARAMETER) {
