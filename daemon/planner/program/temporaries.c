@@ -202,8 +202,9 @@ static int64_t workspace_bytes(const sp_program *program, const sp_instruction *
 
 int64_t sp_temporary_bytes(const sp_program *program, const sp_instruction *step)
 {
-    const int64_t parts[] = {sp_step_scratch_bytes(step, SP_SCRATCH_FORWARD), sp_step_scratch_bytes(step, SP_SCRATCH_SAVED), sp_operand_copy_bytes(program, step),
-                             workspace_bytes(program, step),
+    const int64_t parts[] = {sp_step_scratch_bytes(step, SP_SCRATCH_FORWARD),
+                             sp_step_scratch_bytes(step, SP_SCRATCH_SAVED),
+                             sp_operand_copy_bytes(program, step), workspace_bytes(program, step),
                              sp_needs_explicit_mask(step) ? explicit_mask_bytes(program, step) : 0};
     return sum_of(parts, SP_COUNT_OF(parts));
 }

@@ -128,7 +128,8 @@ static bool check_redistribution(const verifier *v, int r, sp_error *error)
     const int block = checked->consumer < 0 ? -1 : v->plan->nodes[checked->consumer].block;
     if (checked->recomputed && (block < 0 || !v->plan->recomputed[block]))
         return sp_fail(error, SP_INVALID, "it is recomputed, but its block is not");
-    if (checked->gather_again && (v->graph->values[value].kind != SP_VALUE_PARAMETER || checked->source >= 0 || v->plan->settings->inference))
+    if (checked->gather_again && (v->graph->values[value].kind != SP_VALUE_PARAMETER ||
+                                  checked->source >= 0 || v->plan->settings->inference))
         return sp_fail(error, SP_INVALID, "only a parameter's backward can gather it again");
     if (checked->source >= r)
         return sp_fail(error, SP_INVALID, "it starts from a later redistribution");

@@ -51,9 +51,8 @@ def test_each_formats_plans_run_without_a_daemon(mesh, version, name):
 def test_a_program_that_leaves_a_gradient_out_does_not_run(mesh):
     (model, _), x = twins(CastsAWeight), rows(4, 8)
     plan = shardplan.plan(model, (x,), 2, baseline="fsdp")
-    program = plan.message.program
-    reduction = next(a for a in program.backward if a.kind == a.START_REDUCTION)
-    del program.buckets[reduction.subject].slots[-1]
+    backward = plan.message.program.backward
+    backward.remove(next(a for a in backward if a.kind == a.START_REDUCTION))
     with pytest.raises(shardplan.ShardplanError, match="leaves a parameter out"):
         shardplan.parallelize(model, (x,), mesh, plan=plan)(x)
 
