@@ -1,5 +1,5 @@
 """Trains every family under every kind of plan, on both meshes and transports, and compares
-numbers and bytes. The tests run a part of this product.
+numbers and collectives. The tests run a part of this product.
 
 PYTHONPATH=tests/client/python:client/python python tests/bench/python/every_plan.py --seeds 10
 """
@@ -7,11 +7,13 @@ PYTHONPATH=tests/client/python:client/python python tests/bench/python/every_pla
 import argparse
 import itertools
 import sys
+import tempfile
+from pathlib import Path
 
 import families
 import plans
-from ranks import RankError, Ranks
-from test_predictions import count_bytes
+from ranks import Ranks
+from test_predictions import compare_collectives
 from test_training import MESHES, TRANSPORTS, train_and_compare
 
 
@@ -26,17 +28,14 @@ def main():
     kinds = [*options.kinds, *range(options.first_seed, options.first_seed + options.seeds)]
     cases = list(itertools.product(options.families, kinds, MESHES, options.transports))
     failures = 0
-    with Ranks(4, preload=families.MODULES) as ranks:
+    with Ranks(4, preload=families.MODULES) as ranks, tempfile.TemporaryDirectory() as folder:
         for *case, transport in cases:
             try:
                 ranks.run(train_and_compare, *case, transport)
-                counts = ranks.run(count_bytes, *case, transport=transport)
-                predicted, counted = counts[0][0], round(sum(sent for _, sent in counts))
-                if predicted != counted:
-                    raise RankError(f"{predicted} bytes predicted, {counted} sent")
-            except RankError as error:
+                compare_collectives(ranks, Path(folder, "trace"), *case, transport=transport)
+            except AssertionError as error:
                 failures += 1
-                print(*case, transport, error, flush=True)
+                print(*case, transport, repr(error), flush=True)
     print(f"{len(cases) - failures} of {len(cases)} plans give the unsharded model's numbers")
     sys.exit(1 if failures else 0)
 

@@ -31,6 +31,22 @@ def simulated_collectives(trace):
     return [event["args"] for event in events if "collective" in event.get("args", ())]
 
 
+def compare_collectives(ranks, trace, family, kind, mesh, **options):
+    """Kinds, groups, bytes and order. Returns the bytes of all."""
+    results = ranks.run(collectives_and_trace, family, kind, mesh, trace, **options)
+    expected, ran = (
+        collections.deque(simulated_collectives(trace)),
+        [batches for _, batches in results],
+    )
+    for by_rank in zip(*ran, strict=True):
+        started = [expected.popleft() for _ in by_rank[0].collectives]
+        assert [(c["collective"], tuple(c["axes"])) for c in started] == by_rank[0].collectives
+        assert sum(c["bytes"] for c in started) == round(sum(batch.bytes for batch in by_rank))
+    assert not expected
+    assert results[0][0] == round(sum(batch.bytes for batches in ran for batch in batches))
+    return results[0][0]
+
+
 @pytest.mark.parametrize(
     ("family", "kind", "mesh", "options"),
     [
@@ -48,18 +64,7 @@ def simulated_collectives(trace):
     ],
 )
 def test_the_collectives_that_run_are_the_programs(ranks, tmp_path, family, kind, mesh, options):
-    trace = tmp_path / "trace.json"
-    results = ranks.run(collectives_and_trace, family, kind, mesh, trace, **options)
-    expected, ran = (
-        collections.deque(simulated_collectives(trace)),
-        [batches for _, batches in results],
-    )
-    for by_rank in zip(*ran, strict=True):
-        started = [expected.popleft() for _ in by_rank[0].collectives]
-        assert [(c["collective"], tuple(c["axes"])) for c in started] == by_rank[0].collectives
-        assert sum(c["bytes"] for c in started) == round(sum(batch.bytes for batch in by_rank))
-    assert not expected
-    assert results[0][0] == round(sum(batch.bytes for batches in ran for batch in batches)) > 0
+    assert compare_collectives(ranks, tmp_path / "trace.json", family, kind, mesh, **options) > 0
 
 
 def count_flops(family):
