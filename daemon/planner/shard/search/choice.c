@@ -48,9 +48,10 @@ static double gap_of(sp_outcome outcome)
 /* The other may be slower by this share. */
 static bool prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowance)
 {
-    const bool wins =
-        fits(other) &&
-        (!fits(*best) || other.plan->step_seconds < best->plan->step_seconds * (1 + allowance));
+    if (!other.plan || !fits(other))
+        return false;
+    const bool wins = !best->plan || !fits(*best) ||
+                      other.plan->step_seconds < best->plan->step_seconds * (1 + allowance);
     if (wins)
         *best = other;
     return wins;
