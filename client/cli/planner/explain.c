@@ -68,8 +68,9 @@ static const char *reason_for(sp_arena *arena, const sp_plan_message *plan, size
     sp_opaque_part part;
     if (sp_opaque_part_of(plan, n, &part))
         return sp_format(arena, "It runs eagerly: %s.", part.reason);
-    if (pin_on(plan, node))
-        return sp_format(arena, "The pin '%s' fixes the layout of its result.", pin_on(plan, node));
+    const char *pin = pin_on(plan, node);
+    if (pin)
+        return sp_format(arena, "The pin '%s' fixes the layout of its result.", pin);
     if (!node->n_alternatives)
         return "No other strategy goes with its neighbours'.";
     const Shardplan__V1__Alternative *next = plan->alternatives[node->alternatives[0]];

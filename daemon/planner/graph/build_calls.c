@@ -181,9 +181,8 @@ static bool reads_unknown_shape(const sp_graph_builder *builder, const sp_draft_
 {
     for (int i = 0; i < draft->operand_count; i++) {
         const sp_shape *shape = &sp_build_meta_of(builder, draft->operands[i])->shape;
-        for (int dim = 0; dim < shape->rank; dim++)
-            if (sp_size_depends_on_data(builder->symbols, shape->dim[dim]))
-                return true;
+        if (sp_dims_from_data(builder->symbols, shape))
+            return true;
     }
     return false;
 }

@@ -8,11 +8,9 @@ static sp_local_tensor tensor_of_value(const sp_graph *graph, int value)
     const sp_meta *meta = graph->values[value].meta;
     sp_local_tensor tensor = {
         .origin = value, .dtype = meta->dtype, .rank = meta->shape.rank, .kind = SP_ACTIVATIONS};
-    for (int d = 0; d < tensor.rank; d++) {
+    for (int d = 0; d < tensor.rank; d++)
         tensor.size[d] = meta->shape.dim[d].value;
-        if (meta->shape.dim[d].expr && sp_size_depends_on_data(graph->symbols, meta->shape.dim[d]))
-            tensor.ragged |= 1U << d;
-    }
+    tensor.ragged = sp_dims_from_data(graph->symbols, &meta->shape);
     sp_tensor_make_contiguous(&tensor);
     return tensor;
 }
