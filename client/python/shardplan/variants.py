@@ -86,7 +86,6 @@ class Execution:
     runner: Runner | EagerRunner
     # Each gives one of the runner's parameters, buffers and constants.
     fetchers: list[Callable[[], torch.Tensor]]
-    compiled: Any = None
 
 
 class _Export(NamedTuple):

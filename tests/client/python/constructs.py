@@ -12,8 +12,6 @@ from torch.utils.checkpoint import checkpoint
 class Layer(nn.Module):
     # What runs eagerly: nothing (None), a function, or this module.
     eager = None
-    # Its result for a row depends on other rows.
-    mixes_rows = False
 
     def __init__(self):
         super().__init__()
@@ -69,14 +67,14 @@ class _CentreGradient(torch.autograd.Function):
 
 
 class MixesRowsInBackward(Layer):
-    eager, mixes_rows = "function", True
+    eager = "function"
 
     def forward(self, x):
         return self.b(_CentreGradient.apply(self.a(x)))
 
 
 class ClipsByHook(Layer):
-    eager, mixes_rows = "function", True
+    eager = "function"
 
     def forward(self, x):
         h = self.a(x)
@@ -121,7 +119,7 @@ class Checkpointed(Layer):
 
 
 class BranchOnBatch(Layer):
-    eager, mixes_rows = "module", True
+    eager = "module"
 
     def forward(self, x):
         return self.a(x) if x.sum() > 0 else self.b(x)
@@ -146,8 +144,6 @@ class Experts(Layer):
 
 
 class SelectsRows(Layer):
-    mixes_rows = True
-
     def forward(self, x):
         kept = self.a(x)[x[:, 0] > 0]
         return self.b(x) + kept.tanh().sum(0) / (kept.shape[0] + 1)
@@ -178,8 +174,6 @@ class Counts(Layer):
 
 
 class RunningMean(Layer):
-    mixes_rows = True
-
     def __init__(self):
         super().__init__()
         self.register_buffer("mean", torch.zeros(8))
@@ -191,7 +185,7 @@ class RunningMean(Layer):
 
 
 class InitialisesFromData(Layer):
-    eager, mixes_rows = "module", True
+    eager = "module"
 
     def __init__(self):
         super().__init__()
@@ -205,7 +199,7 @@ class InitialisesFromData(Layer):
 
 
 class ThroughNumpy(Layer):
-    eager, mixes_rows = "module", True
+    eager = "module"
 
     def forward(self, x):
         return self.a(x) * float(np.median(x.detach().numpy()))
@@ -219,7 +213,7 @@ class HostRandom(Layer):
 
 
 class LayerDrop(Layer):
-    eager, mixes_rows = "module", True
+    eager = "module"
 
     def forward(self, x):
         return self.b(x) if torch.rand(()) < 0.5 else self.a(x)

@@ -93,8 +93,7 @@ def test_only_a_part_that_treats_rows_apart_may_split_them(mesh):
 def test_ranks_may_take_different_paths_through_a_part_that_the_user_splits(mesh):
     model, plain = twins(lambda: Stack(["Experts"]))
     example, *batches = rows(6, 2, 8)
-    options = {"opaque": {"layers.*": "rows"}, "pins": {"module": "S0R"}, "baseline": "fsdp"}
-    options["opaque"] = {"layers.0": "rows"}
+    options = {"opaque": {"layers.0": "rows"}, "pins": {"module": "S0R"}, "baseline": "fsdp"}
     sharded = shardplan.parallelize(model, (example,), mesh, **options)
     train_alike(sharded, plain, batches)
 

@@ -66,7 +66,8 @@ class Guard:
         self._entries = [c for c in cells if c.probe is None and c.key is not MISSING]
         self._sized = [c for c in cells if c.probe is None and c.key is MISSING]
         self._variables = [c for c in cells if c.probe is contents_of and c.expected is not MISSING]
-        self._probed = [c for c in cells if c.probe is not None and c not in self._variables]
+        variables = set(self._variables)
+        self._probed = [c for c in cells if c.probe is not None and c not in variables]
         self._closures = [cell.holder for cell in self._variables]
         self._closed_over = [cell.expected for cell in self._variables]
         self._empty = [cell.holder for cell in self._sized if not cell.expected]

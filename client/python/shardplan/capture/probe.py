@@ -22,6 +22,7 @@ from shardplan.capture.trial import (
     close,
     disturb,
     noise,
+    refuse_changed,
     run_trial,
     same_values,
     trial_copy,
@@ -296,9 +297,7 @@ class Probe:
             return result, forward_flops
 
         result, forward_flops = run_trial(subject, self.findings, both_ways, before[0], steady=True)
-        after = trees.flatten(arguments)
-        if after[1] != before[1] or not trees.same_constant(tuple(after[0]), tuple(before[0])):
-            raise Untraceable("it changes the objects that it is given")
+        refuse_changed(arguments, before)
         self._written |= {i for i, g in enumerate(given) if not same_values(g, starts[i])}
         self._written |= {i for i, g in enumerate(given[:count]) if g._version}
         leaves, form = trees.flatten(result)

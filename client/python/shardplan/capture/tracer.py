@@ -27,6 +27,7 @@ from shardplan.capture.sizes import SYMBOLIC, Sizes
 from shardplan.capture.subject import Example, Subject
 from shardplan.capture.tape import Replay, Source, Tape, TensorType
 from shardplan.capture.traced import NO_VALUES, Traced
+from shardplan.capture.trial import refuse_changed
 from shardplan.capture.watch import Watch, global_hooks
 from shardplan.lending import Lender, lending
 from shardplan.randomness import get_state, host_generators, restoring, torch_generators
@@ -188,9 +189,7 @@ class _Tracer(Lender):
                 self.watch.watching(before[0]),
             ):
                 result = self._subject.model(*arguments[0], **arguments[1])
-            after = trees.flatten(arguments)
-            if after[1] != before[1] or not trees.same_constant(tuple(after[0]), tuple(before[0])):
-                raise Untraceable("it changes the objects that it is given")
+            refuse_changed(arguments, before)
             return self._collect(result)
         except Untraceable as failure:
             # The traceback holds the model's frames, and so its tensors.

@@ -246,3 +246,9 @@ def close(first: torch.Tensor, second: torch.Tensor, *, width: int = 8) -> bool:
     first, second = first.detach().double(), second.detach().double()
     scale = float(first.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(first, second, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def refuse_changed(arguments: Any, before: tuple[list[Any], trees.Form]) -> None:
+    leaves, form = trees.flatten(arguments)
+    if form != before[1] or not trees.same_constant(tuple(leaves), tuple(before[0])):
+        raise Untraceable("it changes the objects that it is given")

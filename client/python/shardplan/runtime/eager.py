@@ -177,9 +177,10 @@ class EagerRunner(Lender):
         given = [(i, grad.to_dense()) for i, grad in enumerate(grads) if grad is not None]
         layouts, stored = self._layouts[unit], self._units[unit]
         if self._is_local:
-            dtype = getattr(torch, self.plan.options.reduce_dtype or "float64")
-            keeps_dtype = not self.plan.options.reduce_dtype
-            shares = [(grad if keeps_dtype else grad.to(dtype)) / ranks for _, grad in given]
+            name = self.plan.options.reduce_dtype
+            shares = [
+                (grad.to(getattr(torch, name)) if name else grad) / ranks for _, grad in given
+            ]
             routes = [self._reduction(layouts[i], tuple(grad.shape)) for i, grad in given]
             parts = Transfer(transport, routes, shares).finish()
         else:

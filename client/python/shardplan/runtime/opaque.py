@@ -83,9 +83,8 @@ class RunPart(Instruction):
         trained = [index for index, result in enumerate(results) if result.requires_grad]
         if behaviour.draws_in_backward and trained:
             seeding = SeedBackward.apply(seed, *(results[index] for index in trained))
-            results = [
-                dict(zip(trained, seeding, strict=True)).get(i, r) for i, r in enumerate(results)
-            ]
+            for index, result in zip(trained, seeding, strict=True):
+                results[index] = result
         frame.slots.update(zip(self.outputs, results, strict=True))
         for slot in self.gathered_again:
             frame.copies.note_use(slot, results)
@@ -140,8 +139,7 @@ class RunPart(Instruction):
         """Ranks with other rows may have taken other paths, as when an expert gets no token here.
         What has a gradient on any rank must have one on all, or their collectives would differ."""
         reached = _reached(results, operands)
-        trained = [not problem and result.requires_grad for result in results]
-        trained = trained if not problem else [False] * len(self.outputs)
+        trained = [False] * len(self.outputs) if problem else [r.requires_grad for r in results]
         flags = torch.tensor([*reached, *trained, bool(problem)], device=self.rank.device).int()
         *anywhere, failed = self.rank.all_reduce(flags, self.axes, "max").tolist()
         if failed:
@@ -154,7 +152,8 @@ class RunPart(Instruction):
         tied = [index for index, some in enumerate(anywhere[len(operands) :]) if some]
         if lacking and tied:
             made = _Tie.apply(len(tied), *(results[index] for index in tied), *lacking)
-            results = [dict(zip(tied, made, strict=True)).get(i, r) for i, r in enumerate(results)]
+            for index, result in zip(tied, made, strict=True):
+                results[index] = result
         return results, ""
 
 

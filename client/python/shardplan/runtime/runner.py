@@ -105,9 +105,10 @@ class Runner:
                 flow.finish_gather()
                 raise
             links = self.link_versions(state, program, arguments)
-        self._check_assumptions(frame, arguments)
+        symbols = symbols | frame.symbols
+        self._check_assumptions(frame, symbols, arguments)
         self._write(frame, state, arguments)
-        return self._outcomes(frame, symbols | frame.symbols, links), links, flow
+        return self._outcomes(frame, symbols, links), links, flow
 
     def keep_unreached_out(self, flow: ParameterFlow, used: tuple[bool, ...]) -> None:
         """For a backward that also visits the results that are not `used`. An autograd function
@@ -177,11 +178,12 @@ class Runner:
             links.require_unchanged(self.state[tensor], state[tensor])
         return links
 
-    def _check_assumptions(self, frame: Frame, arguments: Sequence[Any]) -> None:
+    def _check_assumptions(
+        self, frame: Frame, symbols: dict[str, int], arguments: Sequence[Any]
+    ) -> None:
         """What the trace and the plan took for granted of sizes that the data decides."""
         if not self._from_data:
             return
-        symbols = bind_symbols(self.plan, arguments) | frame.symbols
         if guard := next((g for g in self.plan.guards if not evaluate(g, symbols)), None):
             raise InputError(
                 f"a size that the data decides breaks the plan's guard `{guard}`. Name the module "
