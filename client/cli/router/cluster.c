@@ -6,7 +6,8 @@
 #include <unistd.h>
 
 const sp_option sp_cluster_options[] = {
-    {"cluster", "FILE", "h100 (the default), h200, a100, cpu, or a profile file"},
+    {"cluster", "FILE",
+     "h100 (the default), h200, b200, a100, a100-40gb, l40s, mi300x, cpu or a file"},
     {0},
 };
 
@@ -14,7 +15,8 @@ const sp_option sp_cluster_options[] = {
  * names that it knows. */
 static bool names_a_file(const char *value)
 {
-    static const char *const BUILTIN[] = {"h100", "h200", "a100", "cpu"};
+    static const char *const BUILTIN[] = {"h100",      "h200", "b200",   "a100",
+                                          "a100-40gb", "l40s", "mi300x", "cpu"};
     for (int index = 0; index < SP_COUNT_OF(BUILTIN); index++)
         if (strcasecmp(value, BUILTIN[index]) == 0)
             return false;

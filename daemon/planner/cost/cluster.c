@@ -1,69 +1,8 @@
-/* The built-in profiles, and the roofline. docs/clusters.md says where each figure comes from. */
 #include "daemon/planner/cost/cluster.h"
 
 #include "base/checked.h"
 
 #include <math.h>
-#include <strings.h>
-
-#define GIB (INT64_C(1) << 30)
-
-/* What no data sheet gives: estimates for PyTorch on NCCL. */
-#define GPU_ESTIMATES                                                                              \
-    .devices_per_host = 8, .flops_efficiency = 0.65, .bandwidth_efficiency = 0.8,                  \
-    .launch_seconds = 4e-6, .collective_seconds = 15e-6, .overlap = 0.9
-#define HOPPER                                                                                     \
-    .float16_flops = 989e12, .float32_flops = 67e12, .float64_flops = 67e12,                       \
-    .within_host = {450e9, 2e-6}, .between_hosts = {50e9, 8e-6}
-
-static const sp_cluster BUILTIN[] = {
-    {.name = "h100",
-     .memory_bytes = 80 * GIB,
-     .memory_bytes_per_second = 3350e9,
-     HOPPER,
-     GPU_ESTIMATES},
-    {.name = "h200",
-     .memory_bytes = 141 * GIB,
-     .memory_bytes_per_second = 4800e9,
-     HOPPER,
-     GPU_ESTIMATES},
-    {.name = "a100",
-     .memory_bytes = 80 * GIB,
-     .memory_bytes_per_second = 2039e9,
-     .float16_flops = 312e12,
-     .float32_flops = 19.5e12,
-     .float64_flops = 19.5e12,
-     .within_host = {300e9, 2e-6},
-     .between_hosts = {25e9, 8e-6},
-     GPU_ESTIMATES},
-    /* A device is an eighth of a 64-core server, and the collectives are gloo's. */
-    {.name = "cpu",
-     .devices_per_host = 8,
-     .memory_bytes = 32 * GIB,
-     .memory_bytes_per_second = 25.6e9,
-     .float16_flops = 627e9,
-     .float32_flops = 627e9,
-     .float64_flops = 313e9,
-     .flops_efficiency = 0.65,
-     .bandwidth_efficiency = 0.8,
-     .launch_seconds = 5e-6,
-     .collective_seconds = 100e-6,
-     .overlap = 0.5,
-     .within_host = {2.5e9, 50e-6},
-     .between_hosts = {1.5625e9, 100e-6}},
-};
-
-bool sp_cluster_builtin(const char *name, sp_cluster *cluster, sp_error *error)
-{
-    for (int index = 0; index < SP_COUNT_OF(BUILTIN); index++) {
-        if (strcasecmp(name, BUILTIN[index].name) == 0) {
-            *cluster = BUILTIN[index];
-            return true;
-        }
-    }
-    return sp_fail(error, SP_INVALID,
-                   "there is no cluster profile '%.80s'; use h100, h200, a100 or cpu", name);
-}
 
 typedef struct figure {
     const char *key; /* in a profile file */

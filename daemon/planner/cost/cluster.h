@@ -12,8 +12,9 @@ typedef struct sp_link {
 
 typedef struct sp_cluster {
     char name[64];
+    bool is_gpu; /* PyTorch runs its CUDA kernels and NCCL there, or their ROCm twins */
     int devices_per_host;
-    int64_t memory_bytes;
+    int64_t memory_bytes; /* all that the driver reports */
     double memory_bytes_per_second;
     /* Dense matmul rates at the peak, and the share of them that kernels reach. */
     double float16_flops, float32_flops, float64_flops, flops_efficiency;
@@ -25,7 +26,7 @@ typedef struct sp_cluster {
     sp_link within_host, between_hosts;
 } sp_cluster;
 
-/* h100, h200, a100 or cpu, in any letter case. */
+/* A built-in profile, by its name in any letter case. */
 bool sp_cluster_builtin(const char *name, sp_cluster *cluster, sp_error *error);
 bool sp_cluster_check(const sp_cluster *cluster, sp_error *error);
 void sp_cluster_hash(const sp_cluster *cluster, sp_hasher *hasher);

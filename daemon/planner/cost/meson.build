@@ -1,1 +1,1 @@
-cost_sources = files('cluster.c', 'network.c')
+cost_sources = files('cluster.c', 'profiles.c', 'network.c')

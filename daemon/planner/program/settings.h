@@ -4,7 +4,7 @@
 #include "daemon/planner/cost/cluster.h"
 
 /* Part of every plan's key. Raise it when the search space, cost model or search changes. */
-enum { SP_PLANNER_VERSION = 2 };
+enum { SP_PLANNER_VERSION = 3 };
 
 typedef enum sp_policy { SP_AUTO, SP_NEVER, SP_ALWAYS } sp_policy;
 

@@ -3,11 +3,9 @@
 #include "base/checked.h"
 #include "daemon/planner/graph/symbols.h"
 #include "daemon/planner/program/expand.h"
-#include "daemon/planner/program/memory.h"
+#include "daemon/planner/program/footprint.h"
 
 #include <math.h>
-
-enum { TIMELINE_SPANS = 200 };
 
 typedef struct simulator {
     sp_arena *arena;
@@ -19,21 +17,6 @@ typedef struct simulator {
     double host, stream, links[SP_MAX_AXES];
     double *arrivals; /* by collective */
 } simulator;
-
-int64_t sp_memory_total(const sp_memory *memory)
-{
-    int64_t total = 0;
-    for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
-        total = sp_saturating_add(total, memory->bytes[kind]);
-    return total;
-}
-
-const char *sp_memory_kind_name(sp_memory_kind kind)
-{
-    static const char *const names[] = {"parameters", "gradients", "optimizer", "activations",
-                                        "temporaries"};
-    return names[kind];
-}
 
 static sp_event *record(simulator *s, const sp_instruction *step, sp_track track, double start,
                         double seconds)
@@ -108,67 +91,13 @@ static void await_collective(simulator *s, const sp_instruction *step)
         s->plan->bucket_wait_seconds += s->repeats * exposed;
 }
 
-/* By instruction, and once more for the end: what is held at its fullest. */
-static sp_memory *follow_memory(sp_arena *arena, const sp_cluster *cluster, sp_expansion *expanded)
-{
-    sp_program *program = &expanded->program;
-    sp_memory *memory = SP_NEW(arena, sp_memory, program->step_count + 2);
-    memory[0] = expanded->held;
-    if (!sp_program_is_countable(program)) {
-        memory[0].bytes[SP_ACTIVATIONS] = SP_MOST_BYTES;
-        return memory;
-    }
-    const sp_usage usage = sp_program_measure(arena, cluster, program);
-    for (int t = 0; t < program->tensor_count; t++)
-        if (program->tensors[t].kind == SP_GRADIENTS)
-            program->tensors[usage.tensors[t].storage].kind = SP_GRADIENTS;
-    for (int t = 0; t < program->tensor_count; t++) {
-        const sp_tensor_usage *tensor = &usage.tensors[t];
-        if (tensor->producer < 0)
-            continue;
-        memory[tensor->producer].bytes[program->tensors[t].kind] += tensor->storage_bytes;
-        memory[tensor->storage_end + 1].bytes[program->tensors[t].kind] -= tensor->storage_bytes;
-    }
-    for (int s = 1; s <= program->step_count; s++)
-        for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
-            memory[s].bytes[kind] += memory[s - 1].bytes[kind];
-    for (int s = 0; s < program->step_count; s++) {
-        const sp_instruction_usage *step = &usage.steps[s];
-        int64_t *temporaries = &memory[s].bytes[SP_TEMPORARIES];
-        *temporaries =
-            sp_saturating_add(*temporaries, step->peak_bytes - step->live_bytes - step->made_bytes);
-    }
-    return memory;
-}
-
-/* The plan keeps the timeline of its fullest microbatch. */
-static void summarise_memory(simulator *s, const sp_memory *memory, int64_t count)
-{
-    const int64_t spans = sp_min(count, TIMELINE_SPANS);
-    sp_memory *timeline = SP_NEW(s->arena, sp_memory, spans);
-    for (int64_t span = 0; span < spans; span++) {
-        int64_t most = -1;
-        for (int64_t i = span * count / spans; i < (span + 1) * count / spans; i++)
-            if (sp_memory_total(&memory[i]) > most) {
-                most = sp_memory_total(&memory[i]);
-                timeline[span] = memory[i];
-            }
-        if (most > s->plan->peak_bytes) {
-            s->plan->peak_bytes = most;
-            s->plan->memory_at_peak = timeline[span];
-            s->plan->memory_timeline.items = timeline;
-            s->plan->memory_timeline.count = (int)spans;
-        }
-    }
-}
-
 static void replay(simulator *s, const sp_work_order *order, bool is_last)
 {
     sp_arena *scratch = sp_arena_child(s->arena);
     sp_expansion expanded = sp_expand(scratch, order, &s->plan->schedule, is_last);
     const sp_program *program = &expanded.program;
-    const sp_memory *memory = follow_memory(scratch, &s->plan->settings->cluster, &expanded);
-    summarise_memory(s, memory, program->step_count);
+    const sp_memory *memory = sp_follow_memory(scratch, &s->plan->settings->cluster, &expanded);
+    sp_summarise_memory(s->arena, s->plan, memory, program->step_count);
     s->arrivals = SP_NEW(scratch, double, expanded.collective_count);
     for (int i = 0; i < program->step_count; i++) {
         const sp_instruction *step = &program->steps[i];

@@ -190,7 +190,7 @@ def test_options_may_be_typed_loosely(route):
         ("--shape 4611686018427387904x4 --mesh 4 --from RR --to RR", "overflows"),
         ("--shape 65536x65536 --mesh 65536 --from S0R --to RS0", "limit of 4194304"),
         ("--shape 8 --mesh 4 --from R --to R --hosts 0,1", "hosts are given for 2"),
-        ("--shape 8 --mesh 4 --from R --to R --cluster h1000", "use h100, h200, a100 or cpu"),
+        ("--shape 8 --mesh 4 --from R --to R --cluster h1000", "use h100, h200, b200, a100, "),
     ],
 )
 def test_bad_requests_are_refused_with_the_cause(cli, words, cause):

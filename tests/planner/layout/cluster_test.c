@@ -22,7 +22,7 @@ static void builtin_profiles_pass_their_own_check(void **state)
     cluster.between_hosts.bytes_per_second = NAN;
     assert_false(sp_cluster_check(&cluster, &error));
     assert_false(sp_cluster_builtin("b200", &cluster, &error));
-    assert_contains(error.message, "use h100, h200, a100 or cpu");
+    assert_contains(error.message, "use h100, h200, b200, a100, ");
 }
 
 static void a_kernel_is_bound_by_flops_or_by_memory(void **state)
