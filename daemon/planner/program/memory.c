@@ -1,6 +1,7 @@
 #include "daemon/planner/program/memory.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/attention_scratch.h"
 #include "daemon/planner/program/strides.h"
 #include "daemon/planner/program/temporaries.h"
 

@@ -1,4 +1,4 @@
-program_sources = files(
+program_sources = files('attention_scratch.c', 
   'cut.c',
   'emit.c',
   'expand.c',

@@ -1,6 +1,7 @@
 #include "daemon/planner/program/temporaries.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/attention_scratch.h"
 #include "daemon/planner/program/strides.h"
 
 static int64_t sum_of(const int64_t *parts, int count)
@@ -9,25 +10,6 @@ static int64_t sum_of(const int64_t *parts, int count)
     for (int i = 0; i < count; i++)
         total = sp_saturating_add(total, parts[i]);
     return total;
-}
-
-bool sp_needs_explicit_mask(const sp_instruction *step)
-{
-    const sp_rewrite *rewrites = step->rule->rewrites;
-    for (int r = 0; r < step->rule->rewrite_count; r++)
-        if (rewrites[r].kind == SP_REWRITE_CAUSAL_OFFSET && rewrites[r].factors & step->shifted)
-            return true;
-    return false;
-}
-
-/* Queries by keys, as booleans and again in the queries' dtype. */
-static int64_t explicit_mask_bytes(const sp_program *program, const sp_instruction *step)
-{
-    const sp_local_tensor *query = &program->tensors[step->operands[0]];
-    const sp_local_tensor *key = &program->tensors[step->operands[1]];
-    return sp_saturating_mul(
-        sp_saturating_mul(query->size[query->rank - 2], key->size[key->rank - 2]),
-        1 + sp_dtype_bytes(query->dtype));
 }
 
 static int64_t bytes_as(const sp_local_tensor *tensor, sp_dtype dtype)
@@ -161,21 +143,6 @@ static int64_t convolution_bytes(const sp_program *program, const sp_instruction
     return sp_max(blocked_bytes(&c), c.image->dtype == SP_FLOAT32 ? 0 : unfolded_bytes(&c));
 }
 
-/* One thread's tile of scores and results, and a mask whose rows are not dense. */
-static int64_t fused_attention_bytes(const sp_program *program, const sp_instruction *step)
-{
-    const sp_local_tensor *query = &program->tensors[step->operands[0]];
-    const sp_local_tensor *key = &program->tensors[step->operands[1]];
-    const int64_t length = query->size[2];
-    const int64_t rows = sp_min(length, length >= 768 ? 256 : length >= 192 ? 64 : 32);
-    const int64_t columns = sp_min(key->size[2], 512) + query->size[3] + 2;
-    const int64_t tile = sp_saturating_mul(rows * sp_max(4, sp_dtype_bytes(query->dtype)), columns);
-    const sp_local_tensor *mask = &program->tensors[step->operands[step->operand_count - 1]];
-    const bool copied =
-        step->operand_count == 4 && mask->rank > 0 && mask->stride[mask->rank - 1] > 1;
-    return sp_saturating_add(tile, copied ? sp_tensor_bytes(mask) : 0);
-}
-
 static int64_t workspace_bytes(const sp_program *program, const sp_instruction *step)
 {
     if (step->rule->alias != SP_ALIAS_NONE || step->operand_count == 0)
@@ -191,7 +158,6 @@ static int64_t workspace_bytes(const sp_program *program, const sp_instruction *
     case SP_KERNEL_CONVOLUTION:
         return convolution_bytes(program, step);
     case SP_KERNEL_FUSED_ATTENTION:
-        return fused_attention_bytes(program, step);
     case SP_KERNEL_OTHER:
     case SP_KERNEL_ROWS:
     case SP_KERNEL_PRODUCT:
@@ -205,6 +171,6 @@ int64_t sp_temporary_bytes(const sp_program *program, const sp_instruction *step
     const int64_t parts[] = {sp_step_scratch_bytes(step, SP_SCRATCH_FORWARD),
                              sp_step_scratch_bytes(step, SP_SCRATCH_SAVED),
                              sp_operand_copy_bytes(program, step), workspace_bytes(program, step),
-                             sp_needs_explicit_mask(step) ? explicit_mask_bytes(program, step) : 0};
+                             sp_attention_workspace_bytes(program, step)};
     return sum_of(parts, SP_COUNT_OF(parts));
 }

@@ -6,5 +6,3 @@
 
 /* Of a step that has a rule. The strides of its operands must be set. */
 int64_t sp_temporary_bytes(const sp_program *program, const sp_instruction *step);
-/* A slice of a causal attention's queries needs the mask that the whole call left implicit. */
-bool sp_needs_explicit_mask(const sp_instruction *step);
