@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from null_gpu import NullGpu, why_unavailable
 from support.programs import BUILD_DIR, Cli, Daemon, messages
 
 
@@ -52,6 +53,15 @@ def start_daemon():
     yield start
     for each in reversed(started):
         each.close()
+
+
+@pytest.fixture(scope="session")
+def null_gpu(daemon):
+    """`null_gpu.run(function, *args, card=Card(...))` calls it in a new process on the null GPU."""
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with NullGpu({"SHARDPLAN_SERVER": daemon.address}) as gpu:
+        yield gpu
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@ cmocka = dependency('cmocka')
 foreach folder : ['support', 'base', 'planner/graph', 'planner/ops', 'planner/layout',
   'planner/solve', 'planner/shard', 'planner/program',
   'planner/chunk', 'planner/partition', 'proto', 'store', 'gpu',
-  'server', 'client', 'client/graph', 'fuzz', 'bench']
+  'null_gpu', 'server', 'client', 'client/graph', 'fuzz', 'bench']
   subdir(folder)
 endforeach
 
