@@ -1,4 +1,5 @@
-program_sources = files('attention_scratch.c', 
+program_sources = files(
+  'attention_scratch.c',
   'cut.c',
   'emit.c',
   'expand.c',
