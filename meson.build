@@ -26,6 +26,12 @@ shardpland = executable('shardpland', 'daemon/server/main.c', dependencies: serv
   install: true)
 worker = executable('shardplan-worker', 'gpu/worker/main.c', dependencies: worker_dep,
   install: true)
+# The wheel carries this test, for `python -m shardplan.gpu_check`.
+if nvcc.found()
+  cuda_test = custom_target('cuda_test', output: 'shardplan-cuda-test', build_by_default: true,
+    input: ['tests/gpu/cuda_test.cu', cuda_kernels, 'base/error.c'],
+    depend_files: 'tests/gpu/kernel_cases.h', command: [nvcc_command, '@INPUT@', '-o', '@OUTPUT@'])
+endif
 alias_target('programs', shardplan, shardpland, worker, engine_lib, libshardplan)
 # What an analyser needs before anything is compiled.
 alias_target('generated', messages, standard_messages)

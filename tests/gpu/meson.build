@@ -10,9 +10,6 @@ foreach name : ['engine', 'faults']
 endforeach
 
 if nvcc.found()
-  cuda_test = custom_target('cuda_test', input: ['cuda_test.cu', cuda_kernels, '../../base/error.c'],
-    output: 'cuda_test', depend_files: 'kernel_cases.h', build_by_default: true,
-    command: [nvcc_command, '@INPUT@', '-o', '@OUTPUT@'])
   # Meson 1.0 takes no custom target as a test's program.
   runner = find_program('env')
   test('cuda', runner, args: cuda_test.full_path(), depends: cuda_test, suite: 'cuda')

@@ -30,9 +30,10 @@ _HOW_TO_GET_A_DAEMON = (
 
 
 def find_program(name: str) -> str | None:
-    """One of shardplan's programs, on PATH or built in the checkout that holds this package."""
-    built = Path(__file__).resolve().parent.joinpath("../../../build").resolve()
-    return shutil.which(name) or shutil.which(name, path=built)
+    """One of shardplan's programs, from the wheel, on PATH, or built in this package's checkout."""
+    package = Path(__file__).resolve().parent
+    folders = (package / "programs", None, package.joinpath("../../../build").resolve())
+    return next(filter(None, (shutil.which(name, path=folder) for folder in folders)), None)
 
 
 def find_address(server: str | None = None) -> str:

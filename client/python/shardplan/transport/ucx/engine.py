@@ -50,7 +50,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
 
 
 def _library_folders() -> Iterator[Path]:
-    yield Path(__file__).resolve().parents[2]
+    yield Path(__file__).resolve().parents[2] / "programs"
     if program := find_program("shardplan-worker"):
         folder = Path(program).resolve().parent
         yield folder / "gpu"

@@ -1,0 +1,1 @@
+"""`python -m shardplan.gpu_check`: holds shardplan to this machine's GPUs."""

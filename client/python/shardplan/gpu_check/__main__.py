@@ -1,0 +1,3 @@
+from shardplan.gpu_check.command import main
+
+main()
