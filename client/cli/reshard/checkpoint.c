@@ -37,6 +37,7 @@ static bool read_start(sp_arena *arena, sp_checkpoint_file *file, int64_t length
     if (!regular || got < 0)
         return sp_fail(error, SP_INVALID, "cannot read it: %s",
                        regular ? strerror(cause) : "it is no regular file");
+    file->status = status;
     file->size = status.st_size;
     *start = (sp_bytes){bytes, (size_t)done};
     return true;
@@ -193,6 +194,30 @@ static bool check_complete(const sp_checkpoint *checkpoint, bool one_file, sp_er
     return true;
 }
 
+static bool written_together(const sp_safetensors *a, const sp_safetensors *b)
+{
+    return a->file_count == b->file_count &&
+           (a->checkpoint_id && b->checkpoint_id ? strcmp(a->checkpoint_id, b->checkpoint_id) == 0
+                                                 : a->checkpoint_id == b->checkpoint_id);
+}
+
+/* Two saves of one model have shards that fit together, so only the headers' stamps tell. */
+static bool check_one_checkpoint(const sp_checkpoint *checkpoint, sp_error *error)
+{
+    const sp_checkpoint_file *first = NULL;
+    for (int index = 0; index < checkpoint->files.count; index++) {
+        const sp_checkpoint_file *file = &checkpoint->files.items[index];
+        if (!file->header.sharded)
+            continue;
+        first = first ? first : file;
+        if (!written_together(&first->header, &file->header))
+            return sp_fail(error, SP_DAMAGED,
+                           "%s and %s are from two checkpoints; keep the files of only one",
+                           first->path, file->path);
+    }
+    return true;
+}
+
 bool sp_checkpoint_read(sp_arena *arena, const char *path, sp_checkpoint *checkpoint,
                         sp_error *error)
 {
@@ -203,7 +228,7 @@ bool sp_checkpoint_read(sp_arena *arena, const char *path, sp_checkpoint *checkp
     if (!(folder     ? add_folder
           : one_file ? add_file
                      : add_indexed_files)(arena, path, checkpoint, error) ||
-        !check_complete(checkpoint, one_file, error) ||
+        !check_one_checkpoint(checkpoint, error) || !check_complete(checkpoint, one_file, error) ||
         !sp_assemble_tensors(arena, checkpoint, error))
         return false;
     return checkpoint->tensors.count || sp_fail(error, SP_INVALID, "%s has no tensors", path);

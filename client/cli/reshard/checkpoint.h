@@ -4,10 +4,13 @@
 #include "client/cli/reshard/safetensors.h"
 #include "shardplan/v1/route.pb-c.h"
 
+#include <sys/stat.h>
+
 typedef struct sp_checkpoint_file {
     const char *path; /* as the user knows it */
     char *real_path;  /* absolute, without links */
     int64_t size, header_size;
+    struct stat status;
     sp_safetensors header;
 } sp_checkpoint_file;
 

@@ -1,6 +1,7 @@
 #include "client/cli/reshard/job.h"
 
 #include "base/checked.h"
+#include "base/digest.h"
 #include "proto/message.h"
 
 typedef Shardplan__V1__ReshardResponse__Tensor moved_tensor;
@@ -49,6 +50,35 @@ static void place_tensor(sp_arena *arena, const Shardplan__V1__StoredTensor *ten
     }
 }
 
+/* Differs unless the very same input files, unchanged, are split in the same way: a run that is
+ * repeated gives the same bytes. */
+static const char *checkpoint_id(sp_arena *arena, const sp_checkpoint *input,
+                                 const output_file *outputs, int ranks)
+{
+    sp_hasher hasher;
+    sp_hasher_start(&hasher, "checkpoint");
+    for (int index = 0; index < input->files.count; index++) {
+        const sp_checkpoint_file *file = &input->files.items[index];
+        const int64_t version[] = {(int64_t)file->status.st_ino, file->size,
+                                   file->status.st_ctim.tv_sec, file->status.st_ctim.tv_nsec};
+        sp_hash_string(&hasher, file->real_path);
+        sp_hash_bytes(&hasher, version, sizeof version);
+    }
+    for (int rank = 0; rank < ranks; rank++) {
+        sp_hash_int(&hasher, outputs[rank].header.boxes.count);
+        for (int index = 0; index < outputs[rank].header.boxes.count; index++) {
+            const sp_stored_box *box = &outputs[rank].header.boxes.items[index];
+            sp_hash_string(&hasher, box->name);
+            for (int dim = 0; dim < box->rank; dim++)
+                sp_hash_int(&hasher, box->offset[dim]);
+        }
+    }
+    const sp_digest digest = sp_hasher_finish(&hasher);
+    char *id = SP_NEW(arena, char, SP_DIGEST_HEX_SIZE);
+    sp_digest_to_hex(&digest, id);
+    return id;
+}
+
 static void describe_output(sp_arena *arena, const sp_safetensors *input, output_file *output,
                             int rank, int ranks, Shardplan__V1__JobFile *file)
 {
@@ -90,9 +120,12 @@ bool sp_reshard_job(sp_arena *arena, const sp_checkpoint *checkpoint,
         job->files[index]->path = checkpoint->files.items[index].real_path;
         job->files[index]->size = checkpoint->files.items[index].size;
     }
-    for (int rank = 0; rank < ranks; rank++)
+    const char *id = checkpoint_id(arena, checkpoint, outputs, ranks);
+    for (int rank = 0; rank < ranks; rank++) {
+        outputs[rank].header.checkpoint_id = id;
         describe_output(arena, &checkpoint->files.items[0].header, &outputs[rank], rank, ranks,
                         job->files[inputs + rank]);
+    }
 
     job->batch = sp_message_new(arena, &shardplan__v1__transfer_batch__descriptor);
     job->batch->n_tensors = (size_t)count;

@@ -17,6 +17,7 @@
 #define DCP_VERSION "DCP_VERSION"
 /* DCP records no global shapes, so without this a lost last file would go unnoticed. */
 #define FILE_COUNT "shardplan_files"
+#define CHECKPOINT_ID "shardplan_checkpoint"
 
 static const char *const DTYPE_NAMES[SP_DTYPE_END] = {
     [SP_BOOL] = "BOOL",
@@ -157,7 +158,9 @@ static bool read_note(sp_arena *arena, const sp_tree *note, const sp_intern_tabl
         return read_offsets(arena, note->text, names, file, error);
     if (strcmp(note->key, FILE_COUNT) == 0)
         return sp_parse_int(note->text, 1, INT32_MAX, &file->file_count, error);
-    if (strcmp(note->key, DCP_VERSION) != 0)
+    if (strcmp(note->key, CHECKPOINT_ID) == 0)
+        file->checkpoint_id = note->text;
+    else if (strcmp(note->key, DCP_VERSION) != 0)
         *SP_PUSH(arena, &file->notes) = (sp_header_note){note->key, note->text};
     return true;
 }
@@ -244,6 +247,8 @@ static void write_metadata(sp_arena *arena, sp_json *json, const sp_safetensors 
         sp_json_string(json, DCP_VERSION, "1.0");
         sp_json_string(json, SHARDING_INFO, sharding_info(arena, file));
         sp_json_string(json, FILE_COUNT, sp_format(arena, "%" PRId64, file->file_count));
+        if (file->checkpoint_id)
+            sp_json_string(json, CHECKPOINT_ID, file->checkpoint_id);
     }
     sp_json_end_object(json);
 }

@@ -27,6 +27,7 @@ typedef struct sp_safetensors {
     SP_LIST(sp_header_note) notes; /* the user's metadata */
     bool sharded;                  /* it has DCP's offsets */
     int64_t file_count;            /* of its checkpoint, if we wrote it; otherwise 0 */
+    const char *checkpoint_id;     /* the same in the files that we wrote together; may be NULL */
 } sp_safetensors;
 
 /* From a file's first bytes, the length of the header and of the number before it. */

@@ -315,6 +315,30 @@ def test_shards_must_fit_together(refused, tmp_path, boxes, cause):
     assert cause in message
 
 
+def test_files_of_two_checkpoints_are_not_merged(cli, refused, tensors, source, tmp_path):
+    def split(name):
+        cli("reshard", source, tmp_path / name, "--mesh=2", "--layout=*=S0R")
+        return rank_files(tmp_path / name)
+
+    def remove_stamp(path):
+        header, start = read_header(path)
+        del header["__metadata__"]["shardplan_checkpoint"]
+        path.write_bytes(file_bytes(header, path.read_bytes()[start:]))
+
+    early, repeated = split("early"), split("repeated")
+    assert list(map(digest, early)) == list(map(digest, repeated))
+    save_file({name: torch.zeros_like(tensor) for name, tensor in tensors.items()}, source)
+    split("late")[1].replace(early[1])
+    assert f"{early[0]} and {early[1]} are from two checkpoints" in refused(tmp_path / "early")
+
+    # As earlier versions wrote them.
+    remove_stamp(repeated[0])
+    assert "two checkpoints" in refused(tmp_path / "repeated")
+    remove_stamp(repeated[1])
+    cli("reshard", tmp_path / "repeated", tmp_path / "whole.safetensors", "--mesh=1")
+    assert_same_bits(load_file(tmp_path / "whole.safetensors"), tensors)
+
+
 def test_a_lost_file_is_noticed(cli, refused, source, indexed, tmp_path):
     cli("reshard", source, tmp_path / "split", "--mesh=2", "--layout=*=S0R")
     first, last = rank_files(tmp_path / "split")
