@@ -46,12 +46,20 @@ static sibling with_suffix(const char *path, const char *suffix)
     return file;
 }
 
+/* 0 if there is no such file. */
+static ino_t inode_of(const char *path, const char *suffix)
+{
+    struct stat file;
+    return stat(with_suffix(path, suffix).path, &file) == 0 ? file.st_ino : 0;
+}
+
 bool sp_database_fail(sp_database *database, sp_error *error)
 {
     const int code = sqlite3_errcode(database->handle) & 0xff;
     /* Our statements are fixed, so a plain error means that a table or a column is gone. */
     const bool damaged = code == SQLITE_CORRUPT || code == SQLITE_NOTADB || code == SQLITE_ERROR;
     database->damaged |= damaged;
+    database->out_of_room = code == SQLITE_FULL || code == SQLITE_IOERR;
     return sp_fail(error, damaged ? SP_DAMAGED : SP_INFEASIBLE, "database %s: %s", database->path,
                    sqlite3_errmsg(database->handle));
 }
@@ -188,6 +196,7 @@ static bool migrate(sp_database *database, int version, sp_error *error)
 bool sp_database_check(sp_database *database, sp_error *error)
 {
     int whole;
+    sqlite3_db_release_memory(database->handle);
     if (!query_number(database, "SELECT integrity_check = 'ok' FROM pragma_integrity_check", &whole,
                       error))
         return false;
@@ -241,12 +250,15 @@ static bool connect_for_reading(sp_database *database, sp_error *error)
 bool sp_database_connect(sp_database *database, sp_error *error)
 {
     disconnect(database);
-    database->damaged = false;
+    database->damaged = database->out_of_room = false;
     if (database->lock < 0 && !take_lock(database, error))
         return false;
     database->writable = connect_for_writing(database, error);
-    if (database->writable)
+    if (database->writable) {
+        database->file_inode = inode_of(database->path, "");
+        database->log_inode = inode_of(database->path, "-wal");
         return true;
+    }
     disconnect_untouched(database);
     sp_error reading = {SP_OK};
     if (error->code == SP_INFEASIBLE && !connect_for_reading(database, &reading))
@@ -276,4 +288,63 @@ bool sp_database_move_aside(sp_database *database, char new_path[PATH_MAX], sp_e
     return rename(database->path, new_path) == 0 ||
            sp_fail(error, SP_INFEASIBLE, "database %s is damaged and cannot be moved aside: %s",
                    database->path, strerror(errno));
+}
+
+static void remove_log(const sp_database *database)
+{
+    unlink(with_suffix(database->path, "-wal").path);
+    unlink(with_suffix(database->path, "-shm").path);
+}
+
+bool sp_database_discard(sp_database *database, sp_error *error)
+{
+    disconnect_untouched(database);
+    if (truncate(database->path, 0) != 0)
+        return sp_fail(error, SP_INFEASIBLE, "database %s cannot be emptied: %s", database->path,
+                       strerror(errno));
+    remove_log(database);
+    return true;
+}
+
+/* Through SQLite's descriptor: closing one of our own would drop its locks. */
+static bool has_header(const sp_database *database)
+{
+    static const char expected[] = "SQLite format 3";
+    char found[sizeof expected];
+    sqlite3_file *file = NULL;
+    sqlite3_file_control(database->handle, "main", SQLITE_FCNTL_FILE_POINTER, &file);
+    const int result = file->pMethods->xRead(file, found, sizeof found, 0);
+    if (result != SQLITE_OK)
+        return result != SQLITE_IOERR_SHORT_READ;
+    return memcmp(found, expected, sizeof found) == 0;
+}
+
+sp_file_fate sp_database_fate(const sp_database *database)
+{
+    if (!database->writable)
+        return SP_FILE_IN_PLACE;
+    if (inode_of(database->path, "") != database->file_inode)
+        return SP_FILE_GONE;
+    if (!has_header(database))
+        return SP_FILE_OVERWRITTEN;
+    return database->log_inode && inode_of(database->path, "-wal") != database->log_inode
+               ? SP_FILE_LOG_GONE
+               : SP_FILE_IN_PLACE;
+}
+
+void sp_database_let_go(sp_database *database)
+{
+    /* The open descriptors still work, so a file that lives on gets what its log holds. */
+    sqlite3_wal_checkpoint(database->handle, NULL);
+    /* Other files at these paths may be those of a daemon that has started since. */
+    if (inode_of(database->path, "-wal") == database->log_inode)
+        remove_log(database);
+    sqlite3_db_config(database->handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, NULL);
+    disconnect(database);
+    struct stat lock;
+    if (database->lock >= 0 &&
+        (fstat(database->lock, &lock) != 0 || lock.st_ino != inode_of(database->path, ".lock"))) {
+        close(database->lock);
+        database->lock = -1;
+    }
 }

@@ -23,6 +23,7 @@ struct sp_store {
     sp_store_options options;
     sp_store_status status;
     double next_connect; /* on sp_now's clock */
+    bool has_unverified_loss;
 };
 
 double sp_store_clock(void)
@@ -127,6 +128,15 @@ static bool connect_once(sp_store *store, sp_error *error)
     return false;
 }
 
+static void note_loss(sp_store *store, const sp_error *notice)
+{
+    warn(store, notice->message);
+    snprintf(store->status.loss, sizeof store->status.loss, "%.*s",
+             (int)sizeof store->status.loss - 1, notice->message);
+    if (store->options.removed)
+        store->options.removed(store->options.context, NULL);
+}
+
 static bool begin_anew(sp_store *store, const sp_error *cause, sp_error *error)
 {
     char moved[PATH_MAX];
@@ -134,7 +144,7 @@ static bool begin_anew(sp_store *store, const sp_error *cause, sp_error *error)
     if (!sp_database_move_aside(&store->database, moved, error))
         return false;
     sp_error_set(&notice, SP_DAMAGED, "%s; the damaged file is moved to %s", notice.message, moved);
-    warn(store, notice.message);
+    note_loss(store, &notice);
     return connect_once(store, error);
 }
 
@@ -153,11 +163,48 @@ static bool reconnect(sp_store *store, sp_error *error)
 static bool conclude(sp_store *store, bool done, const sp_error *error)
 {
     sp_error failure;
-    if (!done && store->database.damaged && !begin_anew(store, error, &failure)) {
+    if (done || !store->database.damaged)
+        return done;
+    store->has_unverified_loss = true;
+    if (!begin_anew(store, error, &failure)) {
         note_problem(store, &failure);
         recount(store, &failure);
     }
-    return done;
+    return false;
+}
+
+static sp_file_fate word_fate(const sp_store *store, sp_error *how)
+{
+    static const char *const fates[] = {
+        [SP_FILE_GONE] = "it was deleted or replaced while in use, and its entries with it",
+        [SP_FILE_OVERWRITTEN] = "it was overwritten while in use",
+        [SP_FILE_LOG_GONE] = "its write-ahead log was deleted while in use",
+    };
+    const sp_file_fate fate = sp_database_fate(&store->database);
+    if (fate != SP_FILE_IN_PLACE)
+        sp_error_set(how, SP_DAMAGED, "database %s: %s", store->database.path, fates[fate]);
+    return fate;
+}
+
+bool sp_store_is_lost(const sp_store *store, sp_error *how)
+{
+    return word_fate(store, how) != SP_FILE_IN_PLACE;
+}
+
+void sp_store_recover(sp_store *store)
+{
+    sp_error how, failure;
+    const sp_file_fate fate = word_fate(store, &how);
+    if (fate == SP_FILE_OVERWRITTEN) {
+        store->database.damaged = true;
+        conclude(store, false, &how);
+    } else if (fate != SP_FILE_IN_PLACE) {
+        store->has_unverified_loss = true;
+        note_loss(store, &how);
+        sp_database_let_go(&store->database);
+        if (!reconnect(store, &failure))
+            note_problem(store, &failure);
+    }
 }
 
 sp_store *sp_store_open(const sp_store_options *options, sp_error *error)
@@ -230,6 +277,7 @@ typedef bool store_change(sp_store *store, void *context, sp_error *error);
 static bool transact(sp_store *store, store_change *change, void *context, sp_error *error)
 {
     sp_database *database = &store->database;
+    sp_store_recover(store);
     if (!database->writable && sp_now() >= store->next_connect && !reconnect(store, error))
         note_problem(store, error);
     if (!database->writable) {
@@ -504,10 +552,15 @@ bool sp_store_scan(sp_store *store, int64_t after_row, sp_entry_visitor *visit, 
 
 bool sp_store_verify(sp_store *store, int64_t *entries, int64_t *damaged, sp_error *error)
 {
-    if (store->database.handle && !sp_database_check(&store->database, error)) {
-        conclude(store, false, error);
-        return sp_fail_in(error, "the cache is begun anew");
+    sp_store_recover(store);
+    const bool checked = !store->database.handle ||
+                         conclude(store, sp_database_check(&store->database, error), error);
+    if (store->has_unverified_loss) {
+        store->has_unverified_loss = false;
+        return sp_fail(error, SP_DAMAGED, "the cache is begun anew: %s", store->status.loss);
     }
+    if (!checked)
+        return false;
     const int64_t damaged_before = store->status.damaged_entries;
     walk job = {0};
     if (!scan(store, INT64_MIN, &job, error))
@@ -554,7 +607,13 @@ static bool delete_by_key(sp_store *store, void *key, sp_error *error)
 
 bool sp_store_remove(sp_store *store, const sp_digest *key, sp_error *error)
 {
-    return transact(store, delete_by_key, (void *)key, error);
+    if (transact(store, delete_by_key, (void *)key, error))
+        return true;
+    if (error->code == SP_INFEASIBLE && store->database.out_of_room)
+        sp_error_set(error, error->code,
+                     "%s; removing one entry takes room on the disk, but `cache clear` does not",
+                     error->message);
+    return false;
 }
 
 static bool set_mark(sp_store *store, void *context, sp_error *error)
@@ -584,8 +643,20 @@ static bool delete_all(sp_store *store, void *context, sp_error *error)
 
 bool sp_store_clear(sp_store *store, sp_error *error)
 {
-    if (!transact(store, delete_all, NULL, error))
+    sp_database *database = &store->database;
+    const bool deleted = transact(store, delete_all, NULL, error);
+    if (deleted && (sqlite3_wal_checkpoint_v2(database->handle, NULL, SQLITE_CHECKPOINT_TRUNCATE,
+                                              NULL, NULL) == SQLITE_OK ||
+                    sp_database_fail(database, error)))
+        return true;
+    /* A deletion goes through the log, and a full disk has no room to write that or fold it in. */
+    if (!database->out_of_room)
+        return deleted;
+    if (!sp_database_discard(database, error))
         return false;
-    sqlite3_wal_checkpoint_v2(store->database.handle, NULL, SQLITE_CHECKPOINT_TRUNCATE, NULL, NULL);
+    if (store->options.removed)
+        store->options.removed(store->options.context, NULL);
+    if (!reconnect(store, error))
+        note_problem(store, error);
     return true;
 }

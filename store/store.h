@@ -22,6 +22,7 @@ typedef struct sp_store_status {
     int64_t used_bytes; /* with what each row costs beside its contents */
     int64_t limit_bytes, evictions, failed_writes, damaged_entries;
     char problem[256]; /* why writes fail at present, or "" */
+    char loss[512];    /* what last happened to the whole database, or "" */
 } sp_store_status;
 
 typedef struct sp_store_options {
@@ -29,7 +30,7 @@ typedef struct sp_store_options {
     int64_t limit_bytes;
     /* Each may be NULL. The first two may run for a change that is then rolled back. */
     void (*added)(void *context, const sp_blob *blob);
-    void (*removed)(void *context, const sp_digest *key);
+    void (*removed)(void *context, const sp_digest *key); /* NULL: every key */
     void (*warn)(void *context, const char *message);
     void *context;
 } sp_store_options;
@@ -40,6 +41,11 @@ sp_store *sp_store_open(const sp_store_options *options, sp_error *error);
 void sp_store_close(sp_store *store);
 const sp_store_status *sp_store_status_of(const sp_store *store);
 void sp_store_set_limit(sp_store *store, int64_t limit_bytes);
+/* Whether another program has deleted, replaced or overwritten the database's files, and how. It
+ * changes nothing, and takes microseconds. */
+bool sp_store_is_lost(const sp_store *store, sp_error *how);
+/* If so, goes on with what is at the path, or with a new database. Every write does this first. */
+void sp_store_recover(sp_store *store);
 /* Seconds since 1970. */
 double sp_store_clock(void);
 
@@ -68,6 +74,8 @@ bool sp_store_resolve(sp_store *store, const char *prefix, sp_digest *key, sp_er
 
 bool sp_store_remove(sp_store *store, const sp_digest *key, sp_error *error);
 bool sp_store_keep(sp_store *store, const sp_digest *key, bool keep, sp_error *error);
+/* Works on a full disk too. */
 bool sp_store_clear(sp_store *store, sp_error *error);
-/* Checks SQLite's own structure, then every entry. */
+/* Checks SQLite's own structure, then every entry. Fails once for each loss of the open database.
+ */
 bool sp_store_verify(sp_store *store, int64_t *entries, int64_t *damaged, sp_error *error);

@@ -50,6 +50,7 @@ static Shardplan__V1__StoreStatus *status_of_store(sp_arena *arena, const char *
     store->failed_writes = (uint64_t)status->failed_writes;
     store->damaged_entries = (uint64_t)status->damaged_entries;
     store->problem = shown(arena, status->problem);
+    store->loss = shown(arena, status->loss);
     return store;
 }
 

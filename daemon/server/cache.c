@@ -7,6 +7,7 @@
 #include "daemon/server/log.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -47,7 +48,7 @@ struct sp_cache {
      * clear bit says that no key with that bit was ever stored. */
     uint8_t stored_meta[FILTER_BITS / 8];
     bool filter_is_filled;
-    bool closing;
+    bool closing, must_recover;
     pthread_t writer;
 };
 
@@ -153,9 +154,11 @@ static void on_removed(void *context, const sp_digest *key)
 {
     sp_cache *cache = context;
     pthread_mutex_lock(&cache->lock);
-    resident *entry = find_resident(cache, key);
+    resident *entry = key ? find_resident(cache, key) : NULL;
     if (entry)
         forget(cache, entry);
+    else if (!key)
+        shrink_to(cache, 0);
     pthread_mutex_unlock(&cache->lock);
 }
 
@@ -234,7 +237,9 @@ static sp_entry take_for_writing(resident *entry)
 /* With `disk` held. What cannot be written is still served from memory. */
 static void write_pending(sp_cache *cache)
 {
+    sp_store_recover(cache->store);
     pthread_mutex_lock(&cache->lock);
+    cache->must_recover = false;
     size_t count = 0;
     SP_FOR_EACH (link, &cache->pending)
         count++;
@@ -285,7 +290,7 @@ static void flush(sp_cache *cache)
 static bool wait_for_batch(sp_cache *cache)
 {
     pthread_mutex_lock(&cache->lock);
-    while (!cache->closing && sp_chain_is_empty(&cache->pending) &&
+    while (!cache->closing && !cache->must_recover && sp_chain_is_empty(&cache->pending) &&
            cache->limit_bytes == cache->status.store.limit_bytes)
         pthread_cond_wait(&cache->changed, &cache->lock);
     struct timespec due;
@@ -349,7 +354,8 @@ void sp_cache_close(sp_cache *cache)
     pthread_cond_signal(&cache->changed);
     pthread_mutex_unlock(&cache->lock);
     pthread_join(cache->writer, NULL);
-    flush(cache);
+    if (!sp_chain_is_empty(&cache->pending))
+        flush(cache);
     sp_cache_forget_all(cache);
     sp_store_close(cache->store);
     free(cache);
@@ -364,8 +370,26 @@ void sp_cache_set_limit(sp_cache *cache, int64_t limit_bytes)
     pthread_mutex_unlock(&cache->lock);
 }
 
+/* Whoever has the disk looks by itself before it writes. */
+static void look_for_loss(sp_cache *cache)
+{
+    if (pthread_mutex_trylock(&cache->disk) != 0)
+        return;
+    sp_error how;
+    if (sp_store_is_lost(cache->store, &how)) {
+        pthread_mutex_lock(&cache->lock);
+        sp_store_status *shown = &cache->status.store;
+        snprintf(shown->loss, sizeof shown->loss, "%.*s", (int)sizeof shown->loss - 1, how.message);
+        cache->must_recover = true;
+        pthread_cond_signal(&cache->changed);
+        pthread_mutex_unlock(&cache->lock);
+    }
+    pthread_mutex_unlock(&cache->disk);
+}
+
 sp_cache_status sp_cache_status_of(sp_cache *cache)
 {
+    look_for_loss(cache);
     pthread_mutex_lock(&cache->lock);
     sp_cache_status status = cache->status;
     for (int kind = 0; kind < SP_BLOB_KINDS; kind++) {

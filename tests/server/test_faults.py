@@ -6,6 +6,7 @@ import random
 import resource
 import shutil
 import sqlite3
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -50,6 +51,85 @@ def test_plans_are_answered_on_a_full_disk_and_saved_again_after_it(start_probe)
     assert daemon.status().store.problem == ""
     daemon.restart()
     assert is_cached(daemon, "before") and is_cached(daemon, "after")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", tmp_path]).returncode:
+        pytest.skip("cannot mount a file system")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_clearing_frees_a_disk_that_the_cache_has_filled(start_probe, small_disk, restarted):
+    daemon = start_probe(db=small_disk / "cache.db")
+    for key in range(40):
+        is_cached(daemon, str(key), 60000)
+    assert "full" in daemon.status().store.problem
+    if restarted:
+        daemon.restart()
+    daemon.cli("cache", "clear")
+    assert shutil.disk_usage(small_disk).used < 200_000
+    assert daemon.cli.json("cache", "list") == [] and not is_cached(daemon, "0", 60000)
+    assert daemon.status().store.problem == ""
+    daemon.restart()
+    assert is_cached(daemon, "0", 60000)
+
+
+LOSSES = {
+    "deleted": lambda db: db.unlink(),
+    "folder deleted": lambda db: shutil.rmtree(db.parent),
+    "zeroed": lambda db: db.write_bytes(bytes(db.stat().st_size)),
+    "cut to nothing": lambda db: db.write_bytes(b""),
+    "log deleted": lambda db: Path(f"{db}-wal").unlink(),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("first", ["status", "verify", "a write"])
+def test_the_loss_of_the_live_database_is_told_and_outlived(start_probe, tmp_path, loss, first):
+    daemon = start_probe(db=tmp_path / "own" / "cache.db")
+    is_cached(daemon, "before")
+    LOSSES[loss](daemon.db)
+    if first == "status":
+        assert "while in use" in daemon.cli("status").stdout
+    elif first == "a write":
+        is_cached(daemon, "after")
+    assert "while in use" in daemon.cli.error("cache", "verify")
+    assert "while in use" in daemon.status().store.loss
+    assert is_cached(daemon, "before") == (loss == "log deleted")
+    assert is_cached(daemon, "after") == (first == "a write")
+    daemon.kill()
+    daemon.start()
+    assert is_cached(daemon, "before") and is_cached(daemon, "after")
+    assert daemon.cli.json("cache", "verify") == {"entries": 2}
+
+
+def test_verify_reads_the_disk_and_not_what_it_remembers_of_it(start_probe):
+    daemon = start_probe()
+    is_cached(daemon, "k", 50000)
+    daemon.restart()
+    daemon.cli("cache", "verify")
+    with open(daemon.db, "r+b") as file:
+        file.seek(4096)
+        file.write(bytes(daemon.db.stat().st_size - 4096))
+    assert "begun anew" in daemon.cli.error("cache", "verify")
+    assert daemon.status().store.loss and not is_cached(daemon, "k", 50000)
+
+
+def test_a_daemon_whose_folder_was_deleted_leaves_its_successor_alone(start_probe, tmp_path):
+    old = start_probe(db=tmp_path / "own" / "cache.db")
+    is_cached(old, "old")
+    shutil.rmtree(old.db.parent)
+    new = start_probe(db=old.db)
+    is_cached(new, "new")
+    is_cached(old, "late")
+    assert "another daemon" in old.status().store.problem
+    old.stop()
+    new.kill()
+    new.start()
+    assert [entry["summary"] for entry in new.cli.json("cache", "list")] == ["new"]
 
 
 def test_a_read_only_database_still_gives_hits_and_plans(start_probe, build_dir):

@@ -34,6 +34,8 @@ static void print_caches(sp_cli *cli, const Shardplan__V1__StatusResponse *statu
                  store->damaged_entries);
     if (*store->problem)
         sp_cli_print(cli, "  Nothing is being saved: %s\n", store->problem);
+    if (*store->loss)
+        sp_cli_print(cli, "  The cache was begun anew: %s\n", store->loss);
     sp_table *table =
         sp_table_create(cli, "|>entries|>size|>hits|>misses|>hit rate|>solves|>time saved");
     add_cache(arena, table, "plans", status->plans);
