@@ -1,42 +1,63 @@
+/* gRPC does not tell on which socket a call came, and its name for the peer changes between
+ * versions. So each origin gets a gRPC server of its own: whatever that one accepts is theirs. */
 #include "proto/server.h"
 
 #include "base/checked.h"
 #include "proto/core.h"
 
 #include <grpc/grpc_posix.h>
-#include <grpc/support/alloc.h>
 #include <grpc/support/log.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 enum { WAITING_SLOTS = 32, KEEPALIVE_MS = 60000, SHORTEST_PING_INTERVAL_MS = 500 };
+
+typedef struct entrance entrance;
 
 /* Room for gRPC to put the next call in. */
 typedef struct slot {
     sp_completion filled;
-    sp_rpc_server *server;
+    entrance *entrance;
     grpc_call *call;
     grpc_call_details details;
     grpc_metadata_array headers;
 } slot;
 
+/* The gRPC server of one origin, or of the TLS port. */
+struct entrance {
+    entrance *next;
+    sp_rpc_server *server;
+    grpc_server *core;
+    bool has_tls;
+    sp_rpc_origin origin;
+    sp_completion stopped;
+    slot slots[WAITING_SLOTS];
+};
+
 struct sp_rpc_server {
     sp_pump *pump;
-    grpc_server *core;
+    grpc_resource_quota *buffers;
     grpc_server_credentials *plain;
     sp_rpc_server_options options;
     int tls_port;
     bool stopping;
-    sp_completion stopped;
-    int outstanding; /* slots, and the notice of the stop */
-    slot slots[WAITING_SLOTS];
+    int outstanding; /* slots, and the notices of the stop */
+    entrance *entrances;
 };
 
 static void free_server(sp_rpc_server *server)
 {
-    grpc_server_destroy(server->core);
+    for (entrance *each = server->entrances, *next; each; each = next) {
+        next = each->next;
+        grpc_server_destroy(each->core);
+        free(each);
+    }
+    grpc_resource_quota_unref(server->buffers);
     grpc_server_credentials_release(server->plain);
     sp_pump_release(server->pump);
     free(server);
@@ -53,11 +74,11 @@ static void count_completion(sp_rpc_server *server)
 
 static void offer(slot *free_slot)
 {
-    sp_rpc_server *server = free_slot->server;
+    sp_rpc_server *server = free_slot->entrance->server;
     grpc_completion_queue *queue = sp_pump_queue(server->pump);
     grpc_call_details_init(&free_slot->details);
     grpc_metadata_array_init(&free_slot->headers);
-    if (grpc_server_request_call(server->core, &free_slot->call, &free_slot->details,
+    if (grpc_server_request_call(free_slot->entrance->core, &free_slot->call, &free_slot->details,
                                  &free_slot->headers, queue, queue,
                                  sp_completion_tag(&free_slot->filled)) == GRPC_CALL_OK)
         server->outstanding++;
@@ -97,14 +118,10 @@ static void find_certificate(grpc_call *call, sp_rpc_caller *caller)
 
 static void accept_call(sp_rpc_server *server, const slot *filled)
 {
-    sp_rpc_caller caller = {.socket = -1};
+    const entrance *way_in = filled->entrance;
+    sp_rpc_caller caller = {.origin = way_in->has_tls ? NULL : &way_in->origin};
     sp_slice_into(caller.method, sizeof caller.method, filled->details.method);
-    char *peer = grpc_call_get_peer(filled->call);
-    snprintf(caller.address, sizeof caller.address, "%s", peer);
-    gpr_free(peer);
-    if (strncmp(caller.address, "fd:", 3) == 0)
-        caller.socket = (int)strtol(caller.address + 3, NULL, 10);
-    else if (server->options.client_roots)
+    if (way_in->has_tls && server->options.client_roots)
         find_certificate(filled->call, &caller);
     find_token(&filled->headers, &caller);
 
@@ -116,7 +133,7 @@ static void accept_call(sp_rpc_server *server, const slot *filled)
 static void on_filled(sp_completion *completion)
 {
     slot *filled = SP_CONTAINER_OF(completion, slot, filled);
-    sp_rpc_server *server = filled->server;
+    sp_rpc_server *server = filled->entrance->server;
     if (completion->succeeded)
         accept_call(server, filled);
     grpc_call_details_destroy(&filled->details);
@@ -128,17 +145,16 @@ static void on_filled(sp_completion *completion)
 
 static void on_stopped(sp_completion *completion)
 {
-    count_completion(SP_CONTAINER_OF(completion, sp_rpc_server, stopped));
+    count_completion(SP_CONTAINER_OF(completion, entrance, stopped)->server);
 }
 
-static grpc_server *create_core(const sp_rpc_server_options *options)
+static grpc_server *create_core(const sp_rpc_server *server)
 {
-    grpc_resource_quota *quota = grpc_resource_quota_create("buffers");
-    grpc_resource_quota_resize(quota, options->buffer_bytes);
+    const sp_rpc_server_options *options = &server->options;
     grpc_arg arguments[] = {
         {.type = GRPC_ARG_POINTER,
          .key = GRPC_ARG_RESOURCE_QUOTA,
-         .value.pointer = {quota, grpc_resource_quota_arg_vtable()}},
+         .value.pointer = {server->buffers, grpc_resource_quota_arg_vtable()}},
         sp_integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int)options->max_message_bytes),
         sp_integer_argument(GRPC_ARG_ALLOW_REUSEPORT, 0),
         sp_integer_argument(GRPC_ARG_ENABLE_CHANNELZ, 0),
@@ -150,10 +166,31 @@ static grpc_server *create_core(const sp_rpc_server_options *options)
         sp_integer_argument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                             SHORTEST_PING_INTERVAL_MS),
     };
-    grpc_server *core =
-        grpc_server_create(&(grpc_channel_args){SP_COUNT_OF(arguments), arguments}, NULL);
-    grpc_resource_quota_unref(quota);
-    return core;
+    return grpc_server_create(&(grpc_channel_args){SP_COUNT_OF(arguments), arguments}, NULL);
+}
+
+/* NULL when there is no memory. */
+static entrance *add_entrance(sp_rpc_server *server)
+{
+    entrance *added = calloc(1, sizeof *added);
+    if (!added)
+        return NULL;
+    added->next = server->entrances;
+    added->server = server;
+    added->stopped.done = on_stopped;
+    added->core = create_core(server);
+    grpc_server_register_completion_queue(added->core, sp_pump_queue(server->pump), NULL);
+    return server->entrances = added;
+}
+
+static void open_entrance(entrance *closed)
+{
+    grpc_server_start(closed->core);
+    closed->server->outstanding++;
+    for (int i = 0; i < WAITING_SLOTS; i++) {
+        closed->slots[i] = (slot){.filled.done = on_filled, .entrance = closed};
+        offer(&closed->slots[i]);
+    }
 }
 
 static int listen_with_tls(grpc_server *core, const sp_rpc_server_options *options)
@@ -181,11 +218,18 @@ sp_rpc_server *sp_rpc_server_start(sp_pump *pump, const sp_rpc_server_options *o
     sp_pump_hold(pump);
     server->pump = pump;
     server->options = *options;
-    server->stopped.done = on_stopped;
-    server->core = create_core(options);
+    server->buffers = grpc_resource_quota_create("buffers");
+    grpc_resource_quota_resize(server->buffers, options->buffer_bytes);
     server->plain = grpc_insecure_server_credentials_create();
-    grpc_server_register_completion_queue(server->core, sp_pump_queue(pump), NULL);
-    if (options->tls_address && !(server->tls_port = listen_with_tls(server->core, options))) {
+    /* Without TLS it is that of plain TCP. */
+    entrance *first = add_entrance(server);
+    if (!first) {
+        free_server(server);
+        sp_fail_no_memory(error);
+        return NULL;
+    }
+    first->has_tls = options->tls_address != NULL;
+    if (first->has_tls && !(server->tls_port = listen_with_tls(first->core, options))) {
         free_server(server);
         sp_error_set(error, SP_UNAVAILABLE,
                      "cannot listen on %s with TLS: the port is taken, or the key and the "
@@ -193,12 +237,7 @@ sp_rpc_server *sp_rpc_server_start(sp_pump *pump, const sp_rpc_server_options *o
                      options->tls_address);
         return NULL;
     }
-    grpc_server_start(server->core);
-    server->outstanding = 1;
-    for (int i = 0; i < WAITING_SLOTS; i++) {
-        server->slots[i] = (slot){.filled.done = on_filled, .server = server};
-        offer(&server->slots[i]);
-    }
+    open_entrance(first);
     return server;
 }
 
@@ -207,21 +246,55 @@ int sp_rpc_server_tls_port(const sp_rpc_server *server)
     return server->tls_port;
 }
 
+/* Padding and unused groups are zeroed, so that origins compare as bytes. */
+static void read_origin(int socket, sp_rpc_origin *origin)
+{
+    memset(origin, 0, sizeof *origin);
+    struct ucred process;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &process, &(socklen_t){sizeof process}) != 0 ||
+        process.uid == (uid_t)-1) /* as over TCP */
+        return;
+    origin->is_local_user = true;
+    origin->uid = process.uid;
+    origin->gid = process.gid;
+    socklen_t size = sizeof origin->groups;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, origin->groups, &size) == 0)
+        origin->group_count = (int)(size / sizeof *origin->groups);
+    struct sockaddr_un own = {0};
+    if (getsockname(socket, (struct sockaddr *)&own, &(socklen_t){sizeof own}) == 0)
+        memcpy(origin->path, own.sun_path, sizeof origin->path - 1);
+}
+
 void sp_rpc_server_adopt(sp_rpc_server *server, int socket)
 {
-    grpc_server_add_channel_from_fd(server->core, socket, server->plain);
+    sp_rpc_origin origin;
+    read_origin(socket, &origin);
+    entrance *found = server->entrances;
+    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-exp42-c,cert-flp37-c) */
+    while (found && (found->has_tls || memcmp(&found->origin, &origin, sizeof origin) != 0))
+        found = found->next;
+    if (!found && (found = add_entrance(server))) {
+        memcpy(&found->origin, &origin, sizeof origin);
+        open_entrance(found);
+    }
+    if (found)
+        grpc_server_add_channel_from_fd(found->core, socket, server->plain);
+    else
+        close(socket);
 }
 
 void sp_rpc_server_stop(sp_rpc_server *server)
 {
     server->stopping = true;
-    grpc_server_shutdown_and_notify(server->core, sp_pump_queue(server->pump),
-                                    sp_completion_tag(&server->stopped));
+    for (entrance *each = server->entrances; each; each = each->next)
+        grpc_server_shutdown_and_notify(each->core, sp_pump_queue(server->pump),
+                                        sp_completion_tag(&each->stopped));
 }
 
 void sp_rpc_server_disconnect(sp_rpc_server *server)
 {
-    grpc_server_cancel_all_calls(server->core);
+    for (entrance *each = server->entrances; each; each = each->next)
+        grpc_server_cancel_all_calls(each->core);
 }
 
 /* Later versions of gRPC log through Abseil, and have no such hook. */

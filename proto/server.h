@@ -5,12 +5,23 @@
 
 typedef struct sp_rpc_server sp_rpc_server;
 
+enum { SP_RPC_MAX_GROUPS = 1024 };
+
+/* Who is at the other end of an adopted socket, as the kernel tells. */
+typedef struct sp_rpc_origin {
+    bool is_local_user; /* false over TCP, where the rest is 0 */
+    uid_t uid;
+    gid_t gid;
+    int group_count;
+    gid_t groups[SP_RPC_MAX_GROUPS];
+    char path[108]; /* of the socket that was called; may be empty */
+} sp_rpc_origin;
+
 /* What is known of a call before its first message. */
 typedef struct sp_rpc_caller {
     char method[200];
-    int socket;            /* as given to sp_rpc_server_adopt; -1 on the TLS port */
-    char address[80];      /* gRPC's name for the peer */
-    char token[512];       /* from "authorization: Bearer ..."; may be empty */
+    const sp_rpc_origin *origin; /* NULL on the TLS port */
+    char token[512];             /* from "authorization: Bearer ..."; may be empty */
     char certificate[256]; /* the common name of a verified client certificate; may be empty */
 } sp_rpc_caller;
 

@@ -10,8 +10,6 @@
 #include <pwd.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 enum { ALL_RIGHTS = (1 << SP_RIGHT_NONE) - 1, SHORTEST_TOKEN = 16, LONGEST_TOKEN = 500 };
@@ -142,30 +140,25 @@ bool sp_access_resolve(sp_arena *arena, sp_access *access, sp_error *error)
 
 typedef struct identity {
     const sp_rpc_caller *caller;
-    bool is_local_user;
-    struct ucred process;
-    const char *token; /* its name */
+    const sp_rpc_origin *user; /* on a Unix socket, else NULL */
+    const char *token;         /* its name */
 } identity;
 
-static bool is_in_group(const identity *who, gid_t group)
+static bool is_in_group(const sp_rpc_origin *user, gid_t group)
 {
-    gid_t groups[1024];
-    socklen_t size = sizeof groups;
-    if (getsockopt(who->caller->socket, SOL_SOCKET, SO_PEERGROUPS, groups, &size) != 0)
-        size = 0;
-    for (size_t i = 0; i < size / sizeof *groups; i++)
-        if (groups[i] == group)
+    for (int i = 0; i < user->group_count; i++)
+        if (user->groups[i] == group)
             return true;
-    return who->process.gid == group;
+    return user->gid == group;
 }
 
 static bool applies(const sp_grant *grant, const identity *who)
 {
     switch (grant->grantee) {
     case SP_GRANT_USER:
-        return who->is_local_user && who->process.uid == grant->id;
+        return who->user && who->user->uid == grant->id;
     case SP_GRANT_GROUP:
-        return who->is_local_user && is_in_group(who, grant->id);
+        return who->user && is_in_group(who->user, grant->id);
     case SP_GRANT_TOKEN:
         return who->token && strcmp(who->token, grant->name) == 0;
     case SP_GRANT_CERTIFICATE:
@@ -178,7 +171,7 @@ static bool applies(const sp_grant *grant, const identity *who)
 
 static unsigned rights_of(const sp_access *access, const identity *who)
 {
-    if (who->is_local_user && (who->process.uid == 0 || who->process.uid == geteuid()))
+    if (who->user && (who->user->uid == 0 || who->user->uid == geteuid()))
         return ALL_RIGHTS;
     unsigned rights = 0, by_default = 1U << SP_RIGHT_PLAN;
     for (int i = 0; i < access->grants.count; i++) {
@@ -191,15 +184,10 @@ static unsigned rights_of(const sp_access *access, const identity *who)
     return rights | by_default;
 }
 
-/* gRPC keeps a call's socket open while the call lives, so the number is still this caller's. */
 static identity identify(const sp_access *access, const sp_rpc_caller *caller)
 {
-    identity who = {caller};
-    socklen_t size = sizeof who.process;
-    who.is_local_user =
-        caller->socket >= 0 &&
-        getsockopt(caller->socket, SOL_SOCKET, SO_PEERCRED, &who.process, &size) == 0 &&
-        who.process.uid != (uid_t)-1; /* as over TCP */
+    identity who = {caller,
+                    caller->origin && caller->origin->is_local_user ? caller->origin : NULL};
     if (caller->token[0]) {
         const sp_digest shown = digest_of_secret(caller->token);
         for (int i = 0; i < access->tokens.count; i++)
@@ -215,15 +203,12 @@ static void describe(const identity *who, sp_peer *peer)
         snprintf(peer->name, sizeof peer->name, "token %s", who->token);
     else if (who->caller->certificate[0])
         snprintf(peer->name, sizeof peer->name, "certificate %s", who->caller->certificate);
-    else if (who->is_local_user)
-        snprintf(peer->name, sizeof peer->name, "uid %u", (unsigned)who->process.uid);
+    else if (who->user)
+        snprintf(peer->name, sizeof peer->name, "uid %u", (unsigned)who->user->uid);
     else
         snprintf(peer->name, sizeof peer->name, "anonymous");
-    struct sockaddr_un own = {0};
-    if (who->is_local_user && who->process.uid == geteuid() &&
-        getsockname(who->caller->socket, (struct sockaddr *)&own, &(socklen_t){sizeof own}) == 0 &&
-        own.sun_path[0])
-        snprintf(peer->owner_address, sizeof peer->owner_address, "unix:%.107s", own.sun_path);
+    if (who->user && who->user->uid == geteuid() && who->user->path[0])
+        snprintf(peer->owner_address, sizeof peer->owner_address, "unix:%.107s", who->user->path);
 }
 
 bool sp_access_check(const sp_access *access, const sp_rpc_caller *caller, sp_right right,
@@ -234,10 +219,10 @@ bool sp_access_check(const sp_access *access, const sp_rpc_caller *caller, sp_ri
     if (right == SP_RIGHT_NONE)
         return true;
     /* A token meant for another daemon does not lock a user out of the local one. */
-    if (caller->token[0] && !who.token && !who.is_local_user)
+    if (caller->token[0] && !who.token && !who.user)
         return sp_fail(error, SP_UNAUTHENTICATED,
                        "the daemon does not know this token; check $SHARDPLAN_TOKEN");
-    if (caller->socket < 0 && !who.token && !caller->certificate[0] && !admits_strangers)
+    if (!caller->origin && !who.token && !caller->certificate[0] && !admits_strangers)
         return sp_fail(error, SP_UNAUTHENTICATED,
                        "the daemon needs a token ($SHARDPLAN_TOKEN) or a client certificate "
                        "($SHARDPLAN_TLS_CERT and $SHARDPLAN_TLS_KEY)");
