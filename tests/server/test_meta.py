@@ -51,6 +51,31 @@ def test_calls_are_answered_as_pytorch_does_line_for_line(cli):
         assert line == {"out": case["out"]} if "out" in case else line["error"], case
 
 
+def test_without_an_overload_a_call_gets_the_one_that_its_arguments_fit(cli):
+    cases = [json.loads(line) for line in gzip.decompress(CASES.read_bytes()).splitlines()]
+    cases = [case for case in cases if "out" in case]
+    # Only a string for `padding` tells that overload from the default one.
+    cases = [c for c in cases if not c["op"].endswith(".padding") or "padding" in c["args"]]
+    bare = [(case["op"].rpartition(".")[0], case["args"]) for case in cases]
+    for case, found in zip(cases, answers(cli, *bare), strict=True):
+        assert found == {"out": case["out"]}, case
+
+    x = tensor(2, 3)
+    by_position = [
+        ("aten.transpose", [x, 0, 1], [[3, 2]]),
+        ("torch.ops.aten.softmax", [x, -1], [[2, 3]]),
+        ("aten.sum", [x], [[]]),
+        ("aten.sum", [x, [0]], [[3]]),
+        ("aten.max", [x, 1], [[2], [2]]),
+        ("aten.max", [x, x], [[2, 3]]),
+        ("aten.std", [x, 1], [[2]]),
+        ("aten.std", [x, True], [[]]),
+        ("aten.pow", [2, x], [[2, 3]]),
+    ]
+    found = answers(cli, *(call[:2] for call in by_position))
+    assert [[out["shape"] for out in each["out"]] for each in found] == [c[2] for c in by_position]
+
+
 def test_a_bad_line_gets_its_error_and_the_rest_their_answers(cli):
     relu = json.dumps({"op": "aten.relu.default", "args": {"self": tensor(2)}, "note": 1})
     lines = {
@@ -59,7 +84,7 @@ def test_a_bad_line_gets_its_error_and_the_rest_their_answers(cli):
         "": "bad JSON",
         "[]": "a line is like",
         relu.replace("relu", "rellu"): "did you mean 'aten.relu.default'?",
-        relu.replace("relu.default", "add"): "name one overload: aten.add.",
+        relu.replace("relu.default", "add"): "fit no overload (.",
         relu.replace("float32", "float31"): "'float31' is no dtype",
         relu.replace("[2]", "[-2]"): "negative size",
         relu.replace("[2]", "[2.5]"): "argument 'self': a size must be",

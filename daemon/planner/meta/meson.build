@@ -1,1 +1,1 @@
-meta_sources = files('part.c', 'walk.c')
+meta_sources = files('overload.c', 'part.c', 'walk.c')

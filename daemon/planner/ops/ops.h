@@ -5,7 +5,7 @@
 #include "daemon/planner/ops/rule.h"
 
 /* Part of every cache key. Raise it when a rule's answer changes. */
-enum { SP_RULES_VERSION = 2 };
+enum { SP_RULES_VERSION = 3 };
 
 typedef struct sp_op sp_op;
 

@@ -1,6 +1,6 @@
 /* The meta of one call. */
 #include "base/suggest.h"
-#include "base/text.h"
+#include "daemon/planner/meta/overload.h"
 #include "daemon/server/meta/answers.h"
 #include "daemon/server/meta/describe.h"
 
@@ -16,26 +16,25 @@ typedef struct call_reader {
 static bool no_such_op(sp_arena *arena, const char *name, sp_error *error)
 {
     sp_suggestion suggestion = {name};
-    sp_text overloads = {arena};
-    const size_t length = strlen(name);
-    for (int i = 0; i < sp_op_count(); i++) {
-        const char *known = sp_op_name(sp_op_at(i));
-        if (strncmp(known, name, length) == 0 && known[length] == '.')
-            sp_text_printf(&overloads, "%s%s", overloads.length ? ", " : "", known);
-        sp_suggestion_offer(&suggestion, known);
-    }
-    if (overloads.length)
-        return sp_fail(error, SP_INVALID, "name one overload: %s", sp_text_string(&overloads));
+    for (int i = 0; i < sp_op_count(); i++)
+        sp_suggestion_offer(&suggestion, sp_op_name(sp_op_at(i)));
     return sp_fail(error, SP_INVALID, "the op has no rule%s",
                    sp_suggestion_text(arena, &suggestion));
 }
 
+/* After the arguments, which choose the overload if the call names none. */
 static bool read_op(call_reader *in, const Shardplan__V1__OpCall *message)
 {
     const char *name = sp_op_decode(in->arena, message->op);
     if (*message->rule)
         return (in->call.op = sp_op_from_text(in->arena, name, message->rule, in->error));
-    return (in->call.op = sp_op_find(name)) || no_such_op(in->arena, name, in->error);
+    const char *written = message->op;
+    if (strncmp(written, "torch.ops.", strlen("torch.ops.")) == 0)
+        written += strlen("torch.ops.");
+    if (!strchr(written, '.') || strchr(written, '.') != strrchr(written, '.'))
+        return (in->call.op = sp_op_find(name)) || no_such_op(in->arena, name, in->error);
+    return sp_choose_overload(in->arena, written, &in->call, in->error) ||
+           (in->error->code == SP_NOT_FOUND && no_such_op(in->arena, name, in->error));
 }
 
 static bool read_operands(call_reader *in, const Shardplan__V1__OpCall *message)
@@ -184,7 +183,7 @@ static bool answer_call(sp_arena *arena, const Shardplan__V1__OpCall *message,
     call_reader in = {arena, sp_symbols_create(arena), error, {.grad_enabled = !message->no_grad}};
     sp_part part;
     const sp_argument *scalar;
-    if (!read_op(&in, message) || !read_operands(&in, message) || !read_arguments(&in, message) ||
+    if (!read_operands(&in, message) || !read_arguments(&in, message) || !read_op(&in, message) ||
         !sp_part_of_call(arena, in.symbols, &in.call, &part, &scalar, error))
         return false;
     sp_meta_walk walk = sp_meta_walk_start(arena, &part);
