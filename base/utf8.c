@@ -51,20 +51,20 @@ bool sp_utf8_is_valid(const void *bytes, size_t length)
 }
 
 /* The length of the character at `at` if it is safe to show, else 0. */
-static size_t shown_length(const char *at, bool keep_lines)
+static size_t shown_length(const char *at)
 {
     uint32_t code;
     const size_t length = decode((const uint8_t *)at, strnlen(at, 4), &code);
     const bool control = code < 0x20 || (code >= 0x7f && code < 0xa0);
     const bool reorders = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-    return (control && !(keep_lines && code == '\n')) || reorders ? 0 : length;
+    return control || reorders ? 0 : length;
 }
 
-void sp_printable_into(char *buffer, size_t size, const char *text, bool keep_lines)
+void sp_printable_into(char *buffer, size_t size, const char *text)
 {
     size_t used = 0;
     while (*text) {
-        const size_t length = shown_length(text, keep_lines);
+        const size_t length = shown_length(text);
         const size_t written = length ? length : strlen("\\xNN");
         if (used + written >= size)
             break;
@@ -81,13 +81,13 @@ void sp_printable_into(char *buffer, size_t size, const char *text, bool keep_li
 const char *sp_printable(sp_arena *arena, const char *text)
 {
     const char *at = text;
-    for (size_t length; *at && (length = shown_length(at, false));)
+    for (size_t length; *at && (length = shown_length(at));)
         at += length;
     if (!*at)
         return text;
     const size_t size = 4 * strlen(text) + 1;
     char *shown = sp_alloc(arena, size, 1);
-    sp_printable_into(shown, size, text, false);
+    sp_printable_into(shown, size, text);
     return shown;
 }
 

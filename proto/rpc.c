@@ -277,7 +277,7 @@ void sp_rpc_finish(sp_rpc *rpc, const sp_error *status)
     if (rpc->is_server && status && status->code != SP_OK) {
         /* A message cut in the middle of a character would break clients' decoders. */
         char text[sizeof status->message];
-        sp_printable_into(text, sizeof text, status->message, true);
+        sp_printable_into(text, sizeof text, status->message);
         rpc->code = (grpc_status_code)status->code;
         rpc->details = grpc_slice_from_copied_string(text);
     }

@@ -205,10 +205,16 @@ char **sp_cli_values(const sp_cli *cli, const char *name, size_t *count)
     return values;
 }
 
-bool sp_cli_bytes(const sp_cli *cli, const char *name, int64_t *bytes, sp_error *error)
+bool sp_cli_bytes(sp_cli *cli, const char *name, int64_t *bytes, sp_error *error)
 {
     const char *text = sp_cli_value(cli, name);
-    return !text || sp_parse_bytes(text, bytes, error) || sp_fail_in(error, "--%s", name);
+    if (!text)
+        return true;
+    if (!sp_parse_bytes(text, bytes, error))
+        return sp_fail_in(error, "--%s", name);
+    if (*bytes && *bytes < 1024 && !text[strspn(text, "0123456789.")])
+        sp_cli_warn(cli, "--%s %s is in bytes; did you mean %sGiB?", name, text, text);
+    return true;
 }
 
 bool sp_cli_seconds(const sp_cli *cli, const char *name, double *seconds, sp_error *error)

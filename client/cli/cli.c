@@ -1,6 +1,7 @@
 /* What a running command uses: the daemon, and its output. */
 #include "client/cli/cli.h"
 
+#include "base/text.h"
 #include "client/lib/private_daemon.h"
 
 #include <stdarg.h>
@@ -66,23 +67,40 @@ sp_json *sp_cli_json(sp_cli *cli)
     return cli->json;
 }
 
-char *sp_cli_escaped(sp_cli *cli, bool keep_lines, const char *format, va_list args)
+static char *formatted(sp_arena *arena, const char *format, va_list args)
 {
-    va_list again;
-    va_copy(again, args);
-    const size_t size = (size_t)vsnprintf(NULL, 0, format, again) + 1;
-    va_end(again);
-    char *text = SP_NEW(cli->arena, char, size), *escaped = sp_alloc(cli->arena, size + 1, 4);
-    vsnprintf(text, size, format, args);
-    sp_printable_into(escaped, 4 * (size + 1), text, keep_lines);
-    return escaped;
+    va_list measuring, writing;
+    va_copy(measuring, args);
+    const size_t size = (size_t)vsnprintf(NULL, 0, format, measuring) + 1;
+    va_end(measuring);
+    char *text = SP_NEW(arena, char, size);
+    va_copy(writing, args);
+    vsnprintf(text, size, format, writing);
+    va_end(writing);
+    return text;
+}
+
+/* Formatting the format up to each of its own line breaks tells where they end up in the text. */
+const char *sp_cli_escaped(sp_cli *cli, const char *format, va_list args)
+{
+    sp_text escaped = {cli->arena};
+    size_t done = 0;
+    for (const char *end = strchrnul(format, '\n');; end = strchrnul(end + 1, '\n')) {
+        const char *start = sp_strndup(cli->arena, format, (size_t)(end - format));
+        const char *text = formatted(cli->arena, start, args);
+        sp_text_puts(&escaped, sp_printable(cli->arena, text + done));
+        if (!*end)
+            return sp_text_string(&escaped);
+        sp_text_puts(&escaped, "\n");
+        done = strlen(text) + 1;
+    }
 }
 
 void sp_cli_print(sp_cli *cli, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
-    fputs(sp_cli_escaped(cli, true, format, args), stdout);
+    fputs(sp_cli_escaped(cli, format, args), stdout);
     va_end(args);
 }
 
@@ -91,6 +109,6 @@ void sp_cli_warn(sp_cli *cli, const char *format, ...)
     va_list args;
     va_start(args, format);
     fflush(stdout);
-    fprintf(stderr, "shardplan: %s\n", sp_cli_escaped(cli, true, format, args));
+    fprintf(stderr, "shardplan: %s\n", sp_cli_escaped(cli, format, args));
     va_end(args);
 }

@@ -23,8 +23,8 @@ struct sp_cli {
     bool channel_is_private;
 };
 
-/* cli.c. Formats text, and makes it safe for a terminal. */
-char *sp_cli_escaped(sp_cli *cli, bool keep_lines, const char *format, va_list args);
+/* cli.c. Formats text, and makes it safe for a terminal. Only the format can break a line. */
+const char *sp_cli_escaped(sp_cli *cli, const char *format, va_list args);
 
 /* commands.c. Both give NULL past the last one. */
 const sp_command *sp_command_at(int index);

@@ -45,7 +45,7 @@ const char *sp_cli_value(const sp_cli *cli, const char *name);
 char **sp_cli_values(const sp_cli *cli, const char *name, size_t *count);
 
 /* These leave the output as it is if the option was not given. Errors name the option. */
-bool sp_cli_bytes(const sp_cli *cli, const char *name, int64_t *bytes, sp_error *error);
+bool sp_cli_bytes(sp_cli *cli, const char *name, int64_t *bytes, sp_error *error);
 bool sp_cli_seconds(const sp_cli *cli, const char *name, double *seconds, sp_error *error);
 bool sp_cli_int(const sp_cli *cli, const char *name, int64_t least, int64_t most, int64_t *value,
                 sp_error *error);
@@ -66,7 +66,7 @@ bool sp_cli_stream(sp_cli *cli, const char *method, const void *request,
 
 /* With --json, the writer for the one value, printed if the command succeeds. Otherwise NULL. */
 sp_json *sp_cli_json(sp_cli *cli);
-/* printf to stdout, with control characters other than line breaks escaped. */
+/* printf to stdout, with control characters escaped. Only the format can break a line. */
 void sp_cli_print(sp_cli *cli, const char *format, ...) SP_PRINTF(2);
 /* The same to stderr, as a line that starts "shardplan: ". */
 void sp_cli_warn(sp_cli *cli, const char *format, ...) SP_PRINTF(2);

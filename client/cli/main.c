@@ -20,7 +20,7 @@ static bool run(void *context, sp_error *error)
 static int report(const sp_cli *cli, const sp_error *error)
 {
     char text[4 * sizeof error->message];
-    sp_printable_into(text, sizeof text, error->message, true);
+    sp_printable_into(text, sizeof text, error->message);
     fflush(stdout);
     fprintf(stderr, "shardplan: %s\n", text);
     if (!cli->misused)

@@ -44,7 +44,7 @@ void sp_table_cell(sp_table *table, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
-    const char *text = sp_cli_escaped(table->cli, false, format, args);
+    const char *text = sp_cli_escaped(table->cli, format, args);
     va_end(args);
     column *under = &table->columns.items[table->cells.count % table->columns.count];
     under->width = (int)sp_max(under->width, width_of(text));

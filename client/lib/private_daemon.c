@@ -208,6 +208,8 @@ static bool launch(const home *place, const char *const *command, sp_error *erro
     close(log);
     if (length > 0 && said[length - 1] == '\n')
         said[length - 1] = '\0';
+    for (char *line_break = said; (line_break = strchr(line_break, '\n'));)
+        *line_break = ' ';
     if (failure)
         return sp_fail(error, SP_UNAVAILABLE,
                        "%s: %s; install it, or name a daemon with $SHARDPLAN_SERVER", command[0],

@@ -269,7 +269,7 @@ static void announce(daemon_state *daemon)
 static void complain(const sp_error *error)
 {
     char text[2 * sizeof error->message];
-    sp_printable_into(text, sizeof text, error->message, true);
+    sp_printable_into(text, sizeof text, error->message);
     fprintf(stderr, "shardpland: %s\n", text);
 }
 

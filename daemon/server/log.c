@@ -70,7 +70,7 @@ void sp_log(sp_log_level level, const char *format, ...)
     const unsigned dropped = atomic_exchange(&dropped_lines, 0);
     if (dropped)
         length += (size_t)sprintf(line + length, "(%u lines dropped) ", dropped);
-    sp_printable_into(line + length, sizeof line - length, message, false);
+    sp_printable_into(line + length, sizeof line - length, message);
     length += strlen(line + length);
     line[length++] = '\n';
     if (write(STDERR_FILENO, line, length) < 0)

@@ -36,7 +36,7 @@ static void send_ready(const sp_duty *duty)
 static void send_result(const sp_duty *duty)
 {
     char text[sizeof duty->outcome.message];
-    sp_printable_into(text, sizeof text, duty->outcome.message, false);
+    sp_printable_into(text, sizeof text, duty->outcome.message);
     Shardplan__V1__WorkerMessage__Result result = SHARDPLAN__V1__WORKER_MESSAGE__RESULT__INIT;
     result.code = duty->outcome.code;
     result.message = text;

@@ -104,7 +104,7 @@ static void allow_many_files(void)
 static int complain(const sp_error *error, int status)
 {
     char text[sizeof error->message];
-    sp_printable_into(text, sizeof text, error->message, false);
+    sp_printable_into(text, sizeof text, error->message);
     fprintf(stderr, "shardplan-worker: %s%s\n", text, status == MISUSED ? "; see --help" : "");
     return status;
 }

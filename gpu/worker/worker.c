@@ -100,7 +100,7 @@ static void on_closed(void *context, const sp_error *status)
     worker *self = context;
     self->call = NULL;
     char cause[sizeof status->message];
-    sp_printable_into(cause, sizeof cause, status->message, false);
+    sp_printable_into(cause, sizeof cause, status->message);
     if (!self->ending && (self->options->once || is_refusal(status->code))) {
         self->ending = true;
         if (status->code != SP_OK)

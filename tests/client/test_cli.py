@@ -1,11 +1,13 @@
 """The command line itself, and the private daemon."""
 
+import json
 import os
 import re
 import shutil
 import stat
 import subprocess
 import tempfile
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -153,3 +155,46 @@ def test_the_manual_names_every_command_method_and_setting(cli, build_dir):
     usage = subprocess.check_output([build_dir / "shardpland", "--help"], text=True)
     settings = re.findall(r"(?m)^  --(\S+)", usage)[1:]
     assert settings and [name for name in settings if f"`{name}`" not in operating] == []
+
+
+def test_a_name_cannot_break_a_line_or_reach_the_terminal(cli, models, tmp_path):
+    name, shown = "x\nforged\x1b[2J", r"x\x0aforged\x1b[2J"
+    meta = {"shape": [{"value": 4}], "dtype": "float32"}
+    relu = {"name": f"{name}2", "op": "aten.relu.default", "results": [{"name": f"{name}2"}]}
+    body = {
+        "inputs": [{"name": name, "kind": "USER", "meta": meta}],
+        "nodes": [{**relu, "arguments": [{"item": {"tensor": name}}]}],
+        "outputs": [{"tensor": f"{name}2"}],
+    }
+    graph, plan = tmp_path / "graph.json", tmp_path / "plan.json"
+    graph.write_text(json.dumps({"bodies": [body]}))
+    outputs = [
+        cli("plan", graph, "--mesh", "2", "-o", plan).stdout,
+        cli("explain", plan, "--node", f"{name}2").stdout,
+        cli("meta", graph).stdout,
+        cli.error("plan", tmp_path / name, "--mesh", "2"),
+        cli.error("cache", "show", name),
+    ]
+    for output in outputs:
+        assert shown in output and "\nforged" not in output and "\x1b" not in output
+
+
+@pytest.mark.parametrize(
+    ("member", "said"),
+    [
+        ("m/data/aotinductor/model/c.wrapper.so", "an AOTInductor package"),
+        ("m/constants.pkl", "torch.jit.save"),
+        ("m/version", "from torch.save"),
+    ],
+)
+def test_another_archive_of_pytorch_is_named_for_what_it_is(cli, tmp_path, member, said):
+    with zipfile.ZipFile(tmp_path / "m.pt2", "w") as archive:
+        archive.writestr("m/data.pkl", "")
+        archive.writestr(member, "")
+    assert said in cli.error("plan", tmp_path / "m.pt2", "--mesh", "2")
+
+
+def test_a_small_size_without_a_unit_gets_a_hint(cli, models):
+    plan = ("plan", models / "mlp.pt2", "--mesh", "2", "--memory")
+    assert "did you mean 80GiB?" in cli.error(*plan, "80")
+    assert "did you mean" not in cli.error(*plan, "80B")

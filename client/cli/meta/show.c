@@ -216,7 +216,7 @@ static void print_redistributions(sp_cli *cli, const Shardplan__V1__GraphMeta *a
 static void print_list(sp_cli *cli, const char *label, char *const *items, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        sp_cli_print(cli, "%s%s%s", i ? ", " : label, items[i], i + 1 == count ? "\n" : "");
+        sp_cli_print(cli, i + 1 == count ? "%s%s\n" : "%s%s", i ? ", " : label, items[i]);
 }
 
 static void print_symbol(sp_cli *cli, const Shardplan__V1__Symbol *symbol)

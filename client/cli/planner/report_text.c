@@ -119,7 +119,7 @@ static void print_opaque_parts(sp_cli *cli, const sp_plan_message *plan)
     sp_opaque_part part;
     for (size_t n = 0; n < plan->n_nodes; n++)
         if (sp_opaque_part_of(plan, n, &part) && count++ < SHOWN_NAMES)
-            sp_cli_print(cli, "%s  %s: %s\n", count == 1 ? "\nThese run eagerly:\n" : "",
+            sp_cli_print(cli, count == 1 ? "\nThese run eagerly:\n  %s: %s\n" : "  %s: %s\n",
                          *sp_module_of(plan, n) ? sp_module_of(plan, n) : plan->names->nodes[n],
                          part.reason);
     if (count > SHOWN_NAMES)
@@ -132,13 +132,15 @@ static void print_caveats(sp_cli *cli, const sp_plan_message *plan)
     for (size_t n = 0; n < plan->n_nodes; n++)
         if (sp_strategy_of(plan, n)->fallback && fallbacks++ < SHOWN_NAMES)
             sp_cli_print(
-                cli, "%s  %s (%s)\n",
-                fallbacks == 1 ? "\nThese run replicated, for want of a rule (see --rule):\n" : "",
+                cli,
+                fallbacks == 1
+                    ? "\nThese run replicated, for want of a rule (see --rule):\n  %s (%s)\n"
+                    : "  %s (%s)\n",
                 plan->names->nodes[n], sp_strategy_of(plan, n)->op);
     if (fallbacks > SHOWN_NAMES)
         sp_cli_print(cli, "  and %zu more\n", fallbacks - SHOWN_NAMES);
     for (size_t g = 0; g < plan->n_guards; g++)
-        sp_cli_print(cli, "%s  %s\n", g ? "" : "\nThe plan holds while\n",
+        sp_cli_print(cli, g ? "  %s\n" : "\nThe plan holds while\n  %s\n",
                      sp_guard_in_callers_names(sp_cli_arena(cli), plan, plan->guards[g]));
     if (plan->cut_short)
         sp_cli_print(cli, "\nThe time limit ended the search, so this plan is not cached.\n");

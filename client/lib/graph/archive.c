@@ -1,5 +1,6 @@
 #include "client/lib/graph/archive.h"
 
+#include "base/checked.h"
 #include "base/text.h"
 #include "client/lib/graph/export.h"
 
@@ -45,6 +46,31 @@ static bool parse_member(archive *in, const char *name, const sp_tree **tree, sp
     return parsed || sp_fail_in(error, "%s", name);
 }
 
+/* Other archives that PyTorch writes, by a member that gives each away. */
+static bool fail_without_program(const archive *in, sp_error *error)
+{
+    static const struct {
+        const char *member, *kind;
+    } others[] = {
+        {"*data/aotinductor/*", "an AOTInductor package, which holds compiled code and no graph"},
+        {"*serialized_exported_program.json", "an export of PyTorch 2.7 or earlier"},
+        {"*constants.pkl", "a TorchScript module, from torch.jit.save"},
+        {"*data.pkl", "a pickle, from torch.save"},
+    };
+    const char *kind = NULL;
+    const zip_int64_t count = zip_get_num_entries(in->zip, 0);
+    for (int other = 0; other < SP_COUNT_OF(others) && !kind; other++)
+        for (zip_int64_t i = 0; i < count && !kind; i++) {
+            const char *name = zip_get_name(in->zip, (zip_uint64_t)i, 0);
+            if (name && fnmatch(others[other].member, name, 0) == 0)
+                kind = others[other].kind;
+        }
+    return sp_fail(error, SP_INVALID,
+                   "it holds no models/model.json%s%s; write the program with torch.export.save "
+                   "of PyTorch 2.8 or later",
+                   kind ? ": it is " : "", kind ? kind : "");
+}
+
 /* models/model.json, or else the only program there is. */
 static bool find_program(archive *in, const char **program, sp_error *error)
 {
@@ -66,9 +92,7 @@ static bool find_program(archive *in, const char **program, sp_error *error)
     if (found > 1)
         return sp_fail(error, SP_UNSUPPORTED,
                        "it holds %d programs; save the one to plan with torch.export.save", found);
-    return found || sp_fail(error, SP_INVALID,
-                            "it holds no models/model.json; write it with torch.export.save of "
-                            "PyTorch 2.8 or later, not with torch.save");
+    return found || fail_without_program(in, error);
 }
 
 static void append_numbers(sp_text *key, const sp_tree *tree)

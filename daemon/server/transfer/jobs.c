@@ -65,7 +65,7 @@ Shardplan__V1__JobStatus *sp_job_status(sp_arena *arena, const sp_chain *link)
 void sp_job_send_status(const sp_job *job)
 {
     char cause[sizeof job->failure.message];
-    sp_printable_into(cause, sizeof cause, job->failure.message, false);
+    sp_printable_into(cause, sizeof cause, job->failure.message);
     Shardplan__V1__JobStatus status = status_of(job);
     status.error = cause;
     sp_request_send(job->call, &status);
