@@ -71,8 +71,7 @@ int main(int count, char **arguments)
     const sp_mesh mesh = test_mesh(arguments[2]);
     const sp_layout **no_pins = SP_NEW(arena, const sp_layout *, graph->value_count);
     const sp_model *model = sp_build_model(sp_build_space(arena, graph, &mesh, &settings, no_pins));
-    const sp_restriction all = {sp_allow_family(model, SP_ANY_PLAN, true), NULL,
-                                settings.memory_bytes};
+    const sp_restriction all = {sp_allow_family(model, SP_ANY_PLAN), NULL, settings.memory_bytes};
     const sp_bytes packed = sp_message_pack(arena, encode(arena, sp_pose_problem(model, &all)));
     assert_ok(sp_file_write("-", packed, &error), error);
     sp_arena_destroy(arena);

@@ -137,8 +137,11 @@ static void write_baselines(page *p)
         const Shardplan__V1__Baseline *baseline = plan->baselines[b];
         write_bar_row(p, baseline->name, sp_bytes_text(p->arena, baseline->peak_bytes),
                       baseline->step_seconds, longest, baseline->fits);
+        sp_text_printf(&p->html, "<td><small>%s</small>\n", sp_baseline_text(p->arena, baseline));
     }
-    sp_text_puts(&p->html, "</table></div>\n");
+    sp_text_printf(&p->html, "</table><p>%s %s</p></div>\n",
+                   escaped(p, sp_gain_text(p->arena, plan)),
+                   escaped(p, sp_optimizer_state_warning(p->arena, plan)));
 }
 
 static void write_traffic(page *p)

@@ -73,9 +73,18 @@ static void write_baselines(sp_json *json, const sp_plan_message *plan)
         sp_json_double(json, "step_seconds", plan->baselines[b]->step_seconds);
         sp_json_int(json, "peak_bytes", plan->baselines[b]->peak_bytes);
         sp_json_bool(json, "fits", plan->baselines[b]->fits);
+        sp_json_int(json, "recomputed_blocks", plan->baselines[b]->recomputed_blocks);
+        sp_json_int(json, "parameters_kept", plan->baselines[b]->parameters_kept);
+        sp_json_int(json, "parameters_gathered_again",
+                    plan->baselines[b]->parameters_gathered_again);
         sp_json_end_object(json);
     }
     sp_json_end_object(json);
+    const Shardplan__V1__Baseline *best = sp_best_baseline(plan);
+    if (best) {
+        sp_json_string(json, "best_baseline", best->name);
+        sp_json_double(json, "gain", sp_gain_over(plan, best));
+    }
 }
 
 static void write_opaque_parts(sp_json *json, const sp_plan_message *plan)
@@ -100,6 +109,9 @@ static void write_details(sp_json *json, const sp_plan_response *response)
 {
     const sp_plan_message *plan = response->plan;
     sp_json_message(json, "memory_at_peak", plan->memory_at_peak, SP_WRITE_DEFAULTS);
+    const char *state_dtype = sp_optimizer_state_dtype(plan);
+    if (state_dtype)
+        sp_json_string(json, "optimizer_state_dtype", state_dtype);
     sp_json_begin_array(json, "recomputed_blocks");
     for (size_t i = 0; i < plan->n_recomputed_blocks; i++)
         sp_json_int(json, NULL, plan->recomputed_blocks[i]);

@@ -77,6 +77,9 @@ static void print_memory(sp_cli *cli, const sp_plan_message *plan)
                            sp_bytes_text(arena, sp_memory_part(plan->memory_at_peak, part)));
     sp_cli_print(cli, "\nPeak memory: %s of %s\n  %s\n", sp_bytes_text(arena, plan->peak_bytes),
                  sp_bytes_text(arena, plan->options->memory_bytes), sp_text_string(&parts));
+    const char *warning = sp_optimizer_state_warning(arena, plan);
+    if (*warning)
+        sp_cli_print(cli, "  %s\n", warning);
     int64_t last_block = -1;
     for (size_t n = 0; n < plan->n_nodes; n++)
         last_block = plan->nodes[n]->block > last_block ? plan->nodes[n]->block : last_block;
@@ -106,11 +109,16 @@ static void print_times(sp_cli *cli, const sp_plan_message *plan)
                  sp_format(arena, "search gap %.2f%%", 100 * sp_plan_gap(plan)));
     for (size_t b = 0; b < plan->n_baselines; b++) {
         const Shardplan__V1__Baseline *baseline = plan->baselines[b];
-        add_time_row(arena, table, baseline->name, baseline->step_seconds, baseline->peak_bytes,
-                     baseline->fits ? "" : "does not fit");
+        const char *does = sp_baseline_text(arena, baseline);
+        add_time_row(
+            arena, table, baseline->name, baseline->step_seconds, baseline->peak_bytes,
+            baseline->fits ? does : sp_format(arena, "does not fit%s%s", *does ? "; " : "", does));
     }
     sp_cli_print(cli, "\nPredicted step time\n");
     sp_table_print(table, 2);
+    const char *gain = sp_gain_text(arena, plan);
+    if (*gain)
+        sp_cli_print(cli, "  %s\n", gain);
 }
 
 static void print_opaque_parts(sp_cli *cli, const sp_plan_message *plan)

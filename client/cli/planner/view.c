@@ -5,6 +5,7 @@
 #include "client/cli/router/steps.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -153,6 +154,80 @@ double sp_plan_gap(const sp_plan_message *plan)
     if (plan->search_seconds > 0 || !(plan->step_seconds > 0))
         return plan->search_gap;
     return 1 - plan->lower_bound_seconds / plan->step_seconds;
+}
+
+const char *sp_baseline_text(sp_arena *arena, const Shardplan__V1__Baseline *baseline)
+{
+    const uint64_t kept = baseline->parameters_kept, again = baseline->parameters_gathered_again;
+    sp_text text = {arena};
+    if (baseline->recomputed_blocks)
+        sp_text_printf(&text, "recomputes %u block%s%s", baseline->recomputed_blocks,
+                       baseline->recomputed_blocks == 1 ? "" : "s", kept + again ? ", " : "");
+    if (kept && again)
+        sp_text_printf(&text, "gathers %llu of %llu parameters again", (unsigned long long)again,
+                       (unsigned long long)(kept + again));
+    else if (kept + again)
+        sp_text_puts(&text, kept ? "keeps gathered parameters" : "gathers parameters again");
+    return sp_text_string(&text);
+}
+
+const Shardplan__V1__Baseline *sp_best_baseline(const sp_plan_message *plan)
+{
+    const Shardplan__V1__Baseline *best = NULL;
+    for (size_t b = 0; b < plan->n_baselines; b++)
+        if (plan->baselines[b]->fits &&
+            (!best || plan->baselines[b]->step_seconds < best->step_seconds))
+            best = plan->baselines[b];
+    return best;
+}
+
+double sp_gain_over(const sp_plan_message *plan, const Shardplan__V1__Baseline *baseline)
+{
+    return baseline->step_seconds > 0 ? 1 - plan->step_seconds / baseline->step_seconds : 0;
+}
+
+const char *sp_gain_text(sp_arena *arena, const sp_plan_message *plan)
+{
+    const Shardplan__V1__Baseline *best = sp_best_baseline(plan);
+    if (!best)
+        return plan->n_baselines && !plan->cut_short ? "No baseline fits." : "";
+    const double percent = 100 * sp_gain_over(plan, best);
+    if (fabs(percent) < 0.05)
+        return sp_format(arena, "This plan is as fast as %s, the best baseline.", best->name);
+    return sp_format(arena, "This plan takes %.1f%% %s time than %s, the best baseline.",
+                     fabs(percent), percent > 0 ? "less" : "more", best->name);
+}
+
+static bool has_16_bits(const char *dtype)
+{
+    return strcmp(dtype, "bfloat16") == 0 || strcmp(dtype, "float16") == 0;
+}
+
+const char *sp_optimizer_state_dtype(const sp_plan_message *plan)
+{
+    if (plan->options->inference || strcmp(plan->options->optimizer, "sgd") == 0)
+        return NULL;
+    const char *found = NULL;
+    for (size_t t = 0; t < plan->n_tensors && !(found && has_16_bits(found)); t++) {
+        const Shardplan__V1__TensorType *type = sp_type_of(plan, t);
+        if (type->kind != SHARDPLAN__V1__TENSOR_TYPE__KIND__PARAMETER || !type->requires_grad)
+            continue;
+        const char *dtype = *plan->options->optimizer_dtype ? plan->options->optimizer_dtype
+                            : *type->stored_dtype           ? type->stored_dtype
+                                                            : type->dtype;
+        found = !found || has_16_bits(dtype) ? dtype : found;
+    }
+    return found;
+}
+
+const char *sp_optimizer_state_warning(sp_arena *arena, const sp_plan_message *plan)
+{
+    const char *dtype = sp_optimizer_state_dtype(plan);
+    if (!dtype || !has_16_bits(dtype))
+        return "";
+    return sp_format(arena, "The state of %s is kept in 16 bits (%s); for 32, use %s float32.",
+                     plan->options->optimizer, dtype,
+                     *plan->options->optimizer_dtype ? "--optimizer-dtype" : "--parameter-dtype");
 }
 
 static const char *use_text(sp_arena *arena, const sp_plan_message *plan,

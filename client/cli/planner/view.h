@@ -44,6 +44,19 @@ const char *sp_plan_setting_text(sp_arena *arena, const sp_plan_message *plan);
 /* The solver's, as a share. */
 double sp_plan_gap(const sp_plan_message *plan);
 
+/* "recomputes 12 blocks, keeps gathered parameters"; "" if it does neither. */
+const char *sp_baseline_text(sp_arena *arena, const Shardplan__V1__Baseline *baseline);
+/* The fastest that fits, or NULL. */
+const Shardplan__V1__Baseline *sp_best_baseline(const sp_plan_message *plan);
+/* The share of that one's step time that the plan saves. */
+double sp_gain_over(const sp_plan_message *plan, const Shardplan__V1__Baseline *baseline);
+/* A sentence on the gain, or "" for a plan without baselines. */
+const char *sp_gain_text(sp_arena *arena, const sp_plan_message *plan);
+/* One of 16 bits if any of the state has that, or else the first parameter's; NULL for no state. */
+const char *sp_optimizer_state_dtype(const sp_plan_message *plan);
+/* A sentence if that has 16 bits, or else "". */
+const char *sp_optimizer_state_warning(sp_arena *arena, const sp_plan_message *plan);
+
 /* Parameters with one pattern that are treated alike. */
 typedef struct sp_parameter_group {
     const char *pattern, *shape, *stored, *used;

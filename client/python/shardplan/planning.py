@@ -248,6 +248,8 @@ class Planner:
         ranks = torch.Size(request.mesh).numel()
         if made.whole and made.whole.units and ranks > 1 and not request.options.random_seed:
             request.options.baseline = "ddp" if request.options.baseline == "ddp" else "fsdp"
+            if request.options.baseline == "fsdp":
+                request.options.gather_again = "always"  # As the eager fallback does.
         # A loop over slices can run neither.
         if made.trace and (made.trace.tape.data_sizes or made.parts):
             request.options.no_chunks = True

@@ -8,6 +8,14 @@ from shardplan.chunking_summary import summarize_regions
 from shardplan.v1 import plan_pb2, planner_pb2
 
 OPAQUE_OP = "shardplan.opaque.default"
+_BASELINE_FIELDS = (
+    "step_seconds",
+    "peak_bytes",
+    "fits",
+    "recomputed_blocks",
+    "parameters_kept",
+    "parameters_gathered_again",
+)
 
 
 def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
@@ -41,9 +49,10 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
         ],
         "chunks": summarize_regions(plan.chunking, plan.names),
         "baselines": {
-            b.name: {"step_seconds": b.step_seconds, "peak_bytes": b.peak_bytes, "fits": b.fits}
-            for b in plan.baselines
+            b.name: {field: getattr(b, field) for field in _BASELINE_FIELDS} for b in plan.baselines
         },
+        **_gain(plan),
+        **_optimizer_state(plan),
         "memory_at_peak": {
             field.name: getattr(plan.memory_at_peak, field.name)
             for field in plan.memory_at_peak.DESCRIPTOR.fields
@@ -52,6 +61,27 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
         "guards": [_in_callers_names(plan, guard) for guard in plan.guards],
         "cut_short": plan.cut_short,
     }
+
+
+def _gain(plan: plan_pb2.Plan) -> dict[str, Any]:
+    best = min((b for b in plan.baselines if b.fits), key=lambda b: b.step_seconds, default=None)
+    if best is None:
+        return {}
+    gain = 1 - plan.step_seconds / best.step_seconds if best.step_seconds > 0 else 0.0
+    return {"best_baseline": best.name, "gain": gain}
+
+
+def _optimizer_state(plan: plan_pb2.Plan) -> dict[str, Any]:
+    """A dtype of 16 bits if any of the state has that, or else the first parameter's."""
+    dtypes = [
+        plan.options.optimizer_dtype or kind.stored_dtype or kind.dtype
+        for kind in (plan.types[index] for index in plan.tensors)
+        if kind.kind == plan_pb2.TensorType.PARAMETER and kind.requires_grad
+    ]
+    if plan.options.inference or plan.options.optimizer == "sgd" or not dtypes:
+        return {}
+    narrow = (dtype for dtype in dtypes if dtype in ("bfloat16", "float16"))
+    return {"optimizer_state_dtype": next(narrow, dtypes[0])}
 
 
 def _opaque_part(plan: plan_pb2.Plan, node: int) -> dict[str, Any]:

@@ -71,6 +71,7 @@ typedef struct sp_baseline {
     sp_family family;
     double step_seconds;
     int64_t peak_bytes;
+    int recomputed_blocks, parameters_kept, parameters_gathered_again;
 } sp_baseline;
 
 typedef struct sp_axis_traffic {

@@ -231,6 +231,10 @@ static void encode_comparisons(sp_arena *arena, const sp_plan *plan, Shardplan__
         message->baselines[b]->step_seconds = baseline->step_seconds;
         message->baselines[b]->peak_bytes = baseline->peak_bytes;
         message->baselines[b]->fits = baseline->peak_bytes <= plan->memory_bytes;
+        message->baselines[b]->recomputed_blocks = (uint32_t)baseline->recomputed_blocks;
+        message->baselines[b]->parameters_kept = (uint32_t)baseline->parameters_kept;
+        message->baselines[b]->parameters_gathered_again =
+            (uint32_t)baseline->parameters_gathered_again;
     }
     message->n_alternatives = (size_t)plan->alternatives.count;
     message->alternatives =

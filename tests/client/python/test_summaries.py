@@ -25,7 +25,8 @@ def shared_summary(cli: Cli, folder: Path, *words: Any) -> Any:
     ("key", "model", "words"),
     [
         ("redistributions", "tiny-with-weights", "--mesh 2x3 --random-seed 1"),
-        ("baselines", "mlp", "--mesh 2x2"),
+        ("best_baseline", "mlp", "--mesh 2x2"),
+        ("optimizer_state_dtype", "mlp", "--mesh 2 --parameter-dtype bfloat16"),
         ("recomputed_blocks", "t5-small", "--mesh 2 --baseline fsdp --recompute always"),
         ("guards", "gpt2-dynamic", "--mesh 2"),
         ("chunks", "gpt2", "--mesh 4 --inference --memory 2GiB"),

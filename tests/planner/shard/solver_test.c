@@ -16,7 +16,7 @@ static sp_problem posed(sp_arena *arena, const sp_graph *graph, const char *mesh
     *settings = test_settings();
     const sp_layout **no_pins = SP_NEW(arena, const sp_layout *, graph->value_count);
     const sp_model *model = sp_build_model(sp_build_space(arena, graph, &mesh, settings, no_pins));
-    const sp_restriction all = {sp_allow_family(model, SP_ANY_PLAN, true),
+    const sp_restriction all = {sp_allow_family(model, SP_ANY_PLAN),
                                 SP_NEW(arena, sp_policy, graph->block_count),
                                 settings->memory_bytes};
     return *sp_pose_problem(model, &all);

@@ -55,11 +55,65 @@ def test_every_model_gets_a_plan_near_its_bound_that_no_baseline_beats(plan, tmp
 
 
 @pytest.mark.parametrize("memory", ["10GiB", "14GiB"])
-def test_no_baselines_plan_is_faster_under_the_same_limit(plan, memory):
+def test_a_baseline_is_what_its_flag_gives_and_recomputes_only_as_it_must(plan, memory):
     options = ("--memory", memory, "--microbatches", "2", "--reduce-dtype", "float32")
-    free = plan("llama3-8b", "8x8", *options)["step_seconds"]
-    for baseline in ("fsdp", "tp"):
-        assert free <= plan("llama3-8b", "8x8", *options, "--baseline", baseline)["step_seconds"]
+    free = plan("llama3-8b", "8x8", *options)
+    for name in ("fsdp", "tp"):
+        listed, asked = free["baselines"][name], (*options, "--baseline", name)
+        made = plan("llama3-8b", "8x8", *asked)
+        assert free["step_seconds"] <= made["step_seconds"] == listed["step_seconds"]
+        assert 0 < len(made["recomputed_blocks"]) == listed["recomputed_blocks"] < 32
+        leanest = plan("llama3-8b", "8x8", *asked, "--gather-again=always", "--recompute=always")
+        assert listed["step_seconds"] < leanest["step_seconds"]
+
+
+def test_a_baseline_keeps_parameters_and_recomputes_as_memory_and_options_allow(plan):
+    def fsdp(*options):
+        return plan("gpt2", "8", *options)["baselines"]["fsdp"]
+
+    roomy, freeing = fsdp(), fsdp("--gather-again", "always")
+    assert roomy["recomputed_blocks"] == roomy["parameters_gathered_again"] == 0
+    assert (
+        roomy["parameters_kept"]
+        == freeing["parameters_gathered_again"] + freeing["parameters_kept"]
+    )
+    assert roomy["step_seconds"] < freeing["step_seconds"]
+    limit = ("--memory", f"{freeing['peak_bytes'] * 9 // 10}B")
+    tight, keeping = fsdp(*limit), fsdp(*limit, "--gather-again", "never")
+    assert tight["fits"]
+    assert keeping["parameters_gathered_again"] == 0
+    assert 0 < tight["recomputed_blocks"] <= keeping["recomputed_blocks"]
+    ddp = plan("llama3-8b", "8x8", "--memory", "30GiB", "--recompute", "never")["baselines"]["ddp"]
+    assert (ddp["fits"], ddp["recomputed_blocks"]) == (False, 0)
+
+
+def test_the_gain_is_over_the_fastest_baseline_that_fits(plan, cli, models):
+    options = ("--memory", "16GiB")
+    made = plan("llama3-8b", "8x8", *options)
+    times = {name: b["step_seconds"] for name, b in made["baselines"].items() if b["fits"]}
+    assert "ddp" not in times
+    assert made["best_baseline"] == min(times, key=times.get)
+    assert made["gain"] == pytest.approx(1 - made["step_seconds"] / min(times.values()))
+    report = cli("plan", models / "llama3-8b.pt2", "--mesh", "8x8", *options).stdout
+    assert f"{made['best_baseline']}, the best baseline" in report
+    assert f"recomputes {made['baselines']['fsdp']['recomputed_blocks']} blocks" in report
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ([], "float32"),
+        (["--optimizer-dtype", "bfloat16"], "bfloat16"),
+        (["--parameter-dtype", "float16"], "float16"),
+        (["--parameter-dtype", "bfloat16", "--optimizer-dtype", "float32"], "float32"),
+        (["--parameter-dtype", "bfloat16", "--optimizer", "sgd"], None),
+        (["--parameter-dtype", "bfloat16", "--inference"], None),
+    ],
+)
+def test_a_plan_says_if_its_optimizer_state_has_16_bits(plan, cli, models, options, dtype):
+    assert plan("mlp", "2", *options).get("optimizer_state_dtype") == dtype
+    report = cli("plan", models / "mlp.pt2", "--mesh", "2", *options).stdout
+    assert ("kept in 16 bits" in report) == (dtype in ("bfloat16", "float16"))
 
 
 @pytest.mark.parametrize("mesh", ["1", "3x2", "2x2x2", "2x2x2x2"])

@@ -4,11 +4,6 @@
 
 #include "daemon/planner/shard/search/stages.h"
 
-typedef struct sp_candidate_plan {
-    sp_plan *plan; /* scheduled and simulated; NULL if there is none */
-    sp_outcome outcome;
-} sp_candidate_plan;
-
 typedef struct sp_choice {
     /* If it is over its limit, nothing fits, and it has the smallest peak found. NULL: no plan
      * keeps to the pins, or the time ran out first. */

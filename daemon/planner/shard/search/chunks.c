@@ -88,7 +88,7 @@ bool sp_try_chunks(sp_plan_search *s, const bool *const *allowed, sp_candidate_p
         const sp_model *relaxed = relax(s->model, SHARES[i]);
         if (latest.fits && sp_counted_peak(relaxed, latest.decisions) <= limit)
             continue;
-        if (!sp_solve_other_model(s, relaxed, allowed, limit, &latest, error))
+        if (!sp_solve_plan(s, relaxed, allowed, limit, &latest, error))
             return false;
         const double worth_beating =
             sp_ticks_seconds(s->model, latest.ticks) * (1 + NEGLIGIBLE_GAIN);

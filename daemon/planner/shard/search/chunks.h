@@ -4,7 +4,7 @@
  * some share of its size, and the chunk search then tries to make that true. */
 #pragma once
 
-#include "daemon/planner/shard/search/choice.h"
+#include "daemon/planner/shard/search/candidates.h"
 
 /* Replaces `*best`, which may have no plan, by a faster one that fits. */
 bool sp_try_chunks(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan *best,

@@ -1,2 +1,2 @@
-shard_sources += files('alternatives.c', 'choice.c', 'chunks.c', 'extract.c', 'meshes.c',
-  'stages.c', 'time_limit.c')
+shard_sources += files('alternatives.c', 'baselines.c', 'candidates.c', 'choice.c', 'chunks.c',
+  'extract.c', 'meshes.c', 'stages.c', 'time_limit.c')

@@ -17,7 +17,7 @@ typedef struct effort {
     void (*progress)(void *context, int64_t ticks, int64_t bound);
 } effort;
 
-static const effort QUICK = {0.05, 400000000}, THOROUGH = {0.025, 1500000000, true};
+static const effort QUICK = {0.025, 400000000}, THOROUGH = {0.025, 1500000000, true};
 static const effort BOUNDING = {0.03, 400000000, true, true};
 
 static void report(const sp_plan_search *s, int64_t ticks, int64_t bound)
@@ -38,8 +38,8 @@ bool sp_is_exact(const sp_plan_search *s)
     return s->model->space->variables.count <= EXACT_VARIABLES;
 }
 
-static bool solve_problem(sp_plan_search *s, const sp_problem *problem, effort how,
-                          sp_outcome *found, sp_error *error)
+static bool solve(sp_plan_search *s, const sp_problem *problem, effort how, sp_outcome *found,
+                  sp_error *error)
 {
     sp_solve_options options = {sp_is_exact(s) ? 0 : how.gap,
                                 how.work_budget,
@@ -75,23 +75,24 @@ static bool solve_problem(sp_plan_search *s, const sp_problem *problem, effort h
     return true;
 }
 
-static bool solve(sp_plan_search *s, sp_restriction restriction, effort how, sp_outcome *found,
-                  sp_error *error)
+/* Without a limit, only what must be is recomputed. */
+static const sp_problem *pose(const sp_plan_search *s, const sp_model *model,
+                              const bool *const *allowed, int64_t limit)
 {
-    return solve_problem(s, sp_pose_problem(s->model, &restriction), how, found, error);
+    const sp_policy *recompute = limit == SP_NO_LIMIT ? s->forced : s->recompute;
+    return sp_pose_problem(model, &(sp_restriction){allowed, recompute, limit});
 }
 
 bool sp_solve_baseline(sp_plan_search *s, sp_family family, sp_outcome *found, sp_error *error)
 {
-    const sp_restriction restriction = {sp_allow_family(s->model, family, false), s->forced,
-                                        SP_NO_LIMIT};
-    return solve(s, restriction, QUICK, found, error);
+    const sp_problem *problem = pose(s, s->model, sp_allow_baseline(s->model, family), SP_NO_LIMIT);
+    return solve(s, problem, QUICK, found, error);
 }
 
-bool sp_solve_unlimited(sp_plan_search *s, const bool *const *allowed, sp_outcome *found,
-                        sp_error *error)
+bool sp_solve_plan(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
+                   int64_t limit, sp_outcome *found, sp_error *error)
 {
-    return solve(s, (sp_restriction){allowed, s->forced, SP_NO_LIMIT}, THOROUGH, found, error);
+    return solve(s, pose(s, model, allowed, limit), THOROUGH, found, error);
 }
 
 int64_t sp_counted_peak(const sp_model *model, sp_decisions decisions)
@@ -122,9 +123,8 @@ bool sp_solve_within(sp_plan_search *s, const bool *const *allowed, int64_t limi
     s->reported_bound = known_bound;
 
     how.progress = report_cost_and_bound;
-    const sp_problem *problem =
-        sp_pose_problem(s->model, &(sp_restriction){allowed, s->recompute, limit});
-    if (!solve_problem(s, problem, how, best, error))
+    const sp_problem *problem = pose(s, s->model, allowed, limit);
+    if (!solve(s, problem, how, best, error))
         return false;
     if (best->fits && s->may_choose_recompute)
         keep_blocks_that_fit(s, problem, best);
@@ -132,22 +132,12 @@ bool sp_solve_within(sp_plan_search *s, const bool *const *allowed, int64_t limi
     return true;
 }
 
-bool sp_solve_other_model(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
-                          int64_t limit, sp_outcome *found, sp_error *error)
-{
-    const sp_restriction restriction = {allowed, limit == SP_NO_LIMIT ? s->forced : s->recompute,
-                                        limit};
-    return solve_problem(s, sp_pose_problem(model, &restriction), THOROUGH, found, error);
-}
-
 bool sp_solve_leanest(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
                       sp_outcome *found, sp_error *error)
 {
     sp_plan_search own = *s;
     own.starts.count = s->starts_without_limit;
-    const sp_restriction restriction = {allowed, s->recompute, 0};
-    const bool done =
-        solve_problem(&own, sp_pose_problem(model, &restriction), THOROUGH, found, error);
+    const bool done = sp_solve_plan(&own, model, allowed, 0, found, error);
     s->cut_short = own.cut_short;
     return done;
 }
@@ -166,14 +156,12 @@ bool sp_bound_simulated_time(sp_plan_search *s, const bool *const *allowed, int6
     sp_overlap overlap = s->model->overlap;
     overlap.is_ideal = true;
     const sp_model *ideal = sp_model_with_overlap(s->model, overlap);
-    const sp_restriction restrictions[] = {{allowed, s->forced, SP_NO_LIMIT},
-                                           {allowed, s->recompute, limit}};
     const bool minds_limit =
         limit != SP_NO_LIMIT && longest_list(ideal->space) <= LONGEST_LIST_TO_BOUND;
     *bound = 0;
     for (int i = 0; i <= minds_limit; i++) {
         sp_outcome found;
-        if (!solve_problem(s, sp_pose_problem(ideal, &restrictions[i]), BOUNDING, &found, error))
+        if (!solve(s, pose(s, ideal, allowed, i ? limit : SP_NO_LIMIT), BOUNDING, &found, error))
             return false;
         *bound = sp_max(*bound, found.bound);
         if (found.fits && i < minds_limit)
@@ -199,7 +187,7 @@ bool sp_solve_random(sp_plan_search *s, const bool *const *allowed, sp_outcome *
         nodes[v].cost = cost;
     }
     problem.nodes = nodes;
-    return solve_problem(s, &problem, THOROUGH, best, error);
+    return solve(s, &problem, THOROUGH, best, error);
 }
 
 bool sp_solve_as_earlier(sp_plan_search *s, const sp_plan *earlier, sp_outcome *best,
@@ -215,7 +203,8 @@ bool sp_solve_as_earlier(sp_plan_search *s, const sp_plan *earlier, sp_outcome *
     const sp_restriction restriction = {sp_allow_earlier(s->model, earlier),
                                         recomputes ? recompute : NULL, s->settings->memory_bytes};
     *best = (sp_outcome){0};
-    return !restriction.allowed || solve(s, restriction, QUICK, best, error);
+    return !restriction.allowed ||
+           solve(s, sp_pose_problem(s->model, &restriction), QUICK, best, error);
 }
 
 bool sp_is_allowed(const sp_plan_search *s, const bool *const *allowed, sp_decisions decisions)
@@ -224,13 +213,6 @@ bool sp_is_allowed(const sp_plan_search *s, const bool *const *allowed, sp_decis
         if (allowed[v] && !allowed[v][decisions.choice[v]])
             return false;
     return true;
-}
-
-int64_t sp_objective(const sp_plan_search *s, sp_decisions decisions)
-{
-    const int count = s->model->space->variables.count;
-    const sp_restriction all = {SP_NEW(s->arena, const bool *, count), s->recompute, SP_NO_LIMIT};
-    return sp_problem_cost(sp_pose_problem(s->model, &all), sp_write_choice(s->model, decisions));
 }
 
 static void set_recompute_policies(sp_plan_search *s)

@@ -4,6 +4,8 @@
 #include "daemon/planner/shard/shard.h"
 #include "daemon/planner/shard/space/model.h"
 
+typedef SP_LIST(sp_decisions) sp_decisions_list;
+
 typedef struct sp_plan_search {
     sp_arena *arena;
     const sp_shard_request *request;
@@ -13,7 +15,7 @@ typedef struct sp_plan_search {
     const sp_policy *recompute; /* by block, as the user allows; NULL if none may be */
     const sp_policy *forced;    /* the same with only those that must be; NULL if none must */
     bool may_choose_recompute;
-    SP_LIST(sp_decisions) starts;
+    sp_decisions_list starts;
     int starts_without_limit; /* the first so many do not depend on the memory limit */
     bool is_side_search;      /* a plan is at hand, so it is not worth the general solver */
     int64_t reported_bound;
@@ -31,19 +33,16 @@ sp_plan_search sp_search_begin(const sp_model *model, const sp_shard_request *re
 /* Whether the graph is so small that no gap is left. */
 bool sp_is_exact(const sp_plan_search *s);
 bool sp_is_allowed(const sp_plan_search *s, const bool *const *allowed, sp_decisions decisions);
-int64_t sp_objective(const sp_plan_search *s, sp_decisions decisions);
 int64_t sp_counted_peak(const sp_model *model, sp_decisions decisions);
 
 /* The fastest of a family, whatever the pins and the memory limit. */
 bool sp_solve_baseline(sp_plan_search *s, sp_family family, sp_outcome *found, sp_error *error);
-bool sp_solve_unlimited(sp_plan_search *s, const bool *const *allowed, sp_outcome *found,
-                        sp_error *error);
+/* `model` is the search's, or differs from it in its holds or its overlap. */
+bool sp_solve_plan(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
+                   int64_t limit, sp_outcome *found, sp_error *error);
 /* `known_bound` is the one without a limit. */
 bool sp_solve_within(sp_plan_search *s, const bool *const *allowed, int64_t limit,
                      int64_t known_bound, sp_outcome *best, sp_error *error);
-/* `model` differs from the search's in its holds or its overlap. */
-bool sp_solve_other_model(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
-                          int64_t limit, sp_outcome *found, sp_error *error);
 /* The smallest peak. It does not depend on the limit. */
 bool sp_solve_leanest(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
                       sp_outcome *found, sp_error *error);

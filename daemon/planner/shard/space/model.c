@@ -30,6 +30,13 @@ static const sp_variable *variable_of(const sp_model *model, int variable)
     return &model->space->variables.items[variable];
 }
 
+static int64_t strategy_ticks(const sp_model *model, const sp_strategy *strategy, bool forward_only)
+{
+    const double seconds =
+        strategy->forward_seconds + (forward_only ? 0 : strategy->backward_seconds);
+    return ticks(model, seconds * model->space->settings->microbatches);
+}
+
 static const int64_t *own_ticks(const sp_model *model, const sp_options *options, bool forward_only)
 {
     const intptr_t key[] = {OWN_TICKS, (intptr_t)options, forward_only};
@@ -37,18 +44,23 @@ static const int64_t *own_ticks(const sp_model *model, const sp_options *options
     if (*known)
         return *known;
     int64_t *cost = *known = SP_NEW(model->space->arena, int64_t, options->count);
-    for (int o = 0; options->strategies && o < options->count; o++) {
-        const sp_strategy *strategy = &options->strategies[o];
-        const double seconds =
-            strategy->forward_seconds + (forward_only ? 0 : strategy->backward_seconds);
-        cost[o] = ticks(model, seconds * model->space->settings->microbatches);
-    }
+    for (int o = 0; options->strategies && o < options->count; o++)
+        cost[o] = strategy_ticks(model, &options->strategies[o], forward_only);
     return cost;
 }
 
 const int64_t *sp_variable_ticks(const sp_model *model, int variable)
 {
     return own_ticks(model, variable_of(model, variable)->options, false);
+}
+
+static int64_t pair_ticks(const sp_model *model, const sp_tensor_link *link,
+                          const sp_link_pricing *pricing, int from, int to, bool runs_twice)
+{
+    const sp_link_seconds seconds =
+        sp_time_link(model->space, pricing, link->offered[from], link->wanted[to],
+                     sp_option_mode(variable_of(model, link->to)->options, to));
+    return ticks(model, (1 + runs_twice) * seconds.forward + seconds.backward);
 }
 
 static int64_t *make_link_ticks(const sp_model *model, const sp_tensor_link *link, bool runs_twice)
@@ -61,13 +73,9 @@ static int64_t *make_link_ticks(const sp_model *model, const sp_tensor_link *lin
      * share those cache lines. */
     for (int first = 0; first < from->count; first += ROWS_TOGETHER)
         for (int j = 0; j < to->count; j++)
-            for (int i = first; i < from->count && i < first + ROWS_TOGETHER; i++) {
-                const sp_link_seconds seconds =
-                    sp_time_link(model->space, &pricing, link->offered[i], link->wanted[j],
-                                 sp_option_mode(to, j));
+            for (int i = first; i < from->count && i < first + ROWS_TOGETHER; i++)
                 cost[(size_t)i * to->count + j] =
-                    ticks(model, (1 + runs_twice) * seconds.forward + seconds.backward);
-            }
+                    pair_ticks(model, link, &pricing, i, j, runs_twice);
     return cost;
 }
 
@@ -83,6 +91,43 @@ static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *li
     if (!*known)
         *known = make_link_ticks(model, link, false);
     return *known;
+}
+
+/* Inside a block that is recomputed, the conversion runs again too. */
+static bool link_runs_twice(const sp_model *model, const sp_tensor_link *link,
+                            const bool *recomputed)
+{
+    const int block = variable_of(model, link->from)->block;
+    return link->kind == SP_LINK_ROUTE && block >= 0 &&
+           block == variable_of(model, link->to)->block && recomputed[block];
+}
+
+int64_t sp_decisions_ticks(const sp_model *model, sp_decisions decisions)
+{
+    const sp_space *space = model->space;
+    const int *choice = decisions.choice;
+    int64_t sum = 0;
+    for (int v = 0; v < space->variables.count; v++) {
+        const sp_variable *variable = variable_of(model, v);
+        if (!variable->options->strategies)
+            continue;
+        const sp_strategy *strategy = &variable->options->strategies[choice[v]];
+        sum = sum_of(sum, strategy_ticks(model, strategy, false));
+        if (variable->block >= 0 && decisions.recomputed[variable->block])
+            sum = sum_of(sum, strategy_ticks(model, strategy, true));
+    }
+    for (int l = 0; l < space->links.count; l++) {
+        const sp_tensor_link *link = &space->links.items[l];
+        const int i = choice[link->from], j = choice[link->to];
+        int64_t cost =
+            model->edges[l].cost[(size_t)i * variable_of(model, link->to)->options->count + j];
+        if (cost && link_runs_twice(model, link, decisions.recomputed)) {
+            const sp_link_pricing pricing = sp_price_link(space, &model->overlap, link);
+            cost = pair_ticks(model, link, &pricing, i, j, true);
+        }
+        sum = sum_of(sum, cost);
+    }
+    return sum;
 }
 
 static double unsplit_seconds(const sp_space *space)
@@ -172,7 +217,6 @@ static sp_problem_node pose_node(const poser *p, int variable)
     return (sp_problem_node){cases * count, *known, cases == 2 ? p->groups[posed->block] : 0};
 }
 
-/* Inside a block that is recomputed, the conversion runs again too. */
 static sp_problem_edge pose_edge(const poser *p, int l)
 {
     const sp_tensor_link *link = &p->model->space->links.items[l];

@@ -39,6 +39,8 @@ const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *r
 sp_decisions sp_read_choice(const sp_model *model, const int *choice);
 const int *sp_write_choice(const sp_model *model, sp_decisions decisions);
 
+/* The solver's objective. */
+int64_t sp_decisions_ticks(const sp_model *model, sp_decisions decisions);
 const int64_t *sp_variable_ticks(const sp_model *model, int variable);
 
 static inline double sp_ticks_seconds(const sp_model *model, int64_t ticks)

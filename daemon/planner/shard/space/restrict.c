@@ -18,6 +18,7 @@ typedef struct judge {
     bool with_pins;
     const sp_plan *earlier;
     bool stored_only;
+    const int *like; /* by variable: the option to follow on the data axes; or NULL */
 } judge;
 
 static family_axes axes_of(const sp_mesh *mesh, sp_family family)
@@ -103,8 +104,9 @@ static int score_in_family(const judge *j, const sp_variable *variable, int opti
 static bool suits_gather_policy(const judge *j, const sp_variable *variable, int option)
 {
     const sp_space *space = j->space;
-    const sp_policy asked = j->with_pins ? space->settings->gather_again : SP_AUTO;
-    const sp_policy policy = asked == SP_AUTO && j->axes.shard ? SP_ALWAYS : asked;
+    /* A baseline that shards no parameter has nothing to gather. */
+    const sp_policy policy =
+        j->with_pins || j->axes.shard ? space->settings->gather_again : SP_AUTO;
     const sp_copy_mode mode = sp_option_mode(variable->options, option);
     if (policy != SP_ALWAYS)
         return policy == SP_AUTO || mode != SP_COPIED_TWICE;
@@ -156,19 +158,67 @@ static bool is_as_earlier(const sp_plan *earlier, const sp_variable *variable, i
     return same;
 }
 
+static bool is_placed_alike(const sp_placed *a, const sp_placed *b, sp_axis_set axes)
+{
+    if (!a || !b)
+        return a == b;
+    SP_EACH_AXIS (axis, axes)
+        if (a->layout.axis[axis].kind != b->layout.axis[axis].kind ||
+            a->layout.axis[axis].dim != b->layout.axis[axis].dim)
+            return false;
+    return true;
+}
+
+static bool is_column_alike(const sp_layout_pair *column, int a, int b, sp_axis_set axes)
+{
+    return is_placed_alike(column[a].layout, column[b].layout, axes) &&
+           is_placed_alike(column[a].gradient, column[b].gradient, axes);
+}
+
+static bool follows_on_data_axes(const judge *j, const sp_variable *variable, int option)
+{
+    const sp_options *options = variable->options;
+    const int like = j->like[variable - j->space->variables.items];
+    if (variable->kind != SP_OP)
+        return is_column_alike(options->inputs[0], option, like, j->axes.data);
+    const sp_node *node = &j->space->graph->nodes[variable->subject];
+    bool same = true;
+    for (int i = 0; i < node->output_count && same; i++)
+        same = is_column_alike(options->outputs[i], option, like, j->axes.data);
+    for (int i = 0; i < node->operand_count && same; i++)
+        same = is_column_alike(options->inputs[i], option, like, j->axes.data);
+    return same;
+}
+
 static int score(const judge *j, const sp_variable *variable, int option)
 {
-    if ((j->earlier && !is_as_earlier(j->earlier, variable, option)) ||
+    if ((j->like && !follows_on_data_axes(j, variable, option)) ||
+        (j->earlier && !is_as_earlier(j->earlier, variable, option)) ||
         (j->with_pins && !suits_pins(j->space, variable, option)) ||
         (variable->kind == SP_PARAMETER_COPY && !suits_gather_policy(j, variable, option)))
         return REFUSED;
     return score_in_family(j, variable, option);
 }
 
-static bool is_judged(const judge *j, const sp_variable *variable)
+static bool is_judged_by_name(const judge *j)
 {
-    return variable->kind == SP_STORED || variable->kind == SP_PARAMETER_COPY || j->earlier ||
-           (j->with_pins && j->space->settings->pin_count);
+    return j->earlier || (j->with_pins && j->space->settings->pin_count);
+}
+
+/* Variables that agree in this get the same scores. */
+static int kind_of(const judge *j, sp_intern_table *kinds, int v, bool *is_new)
+{
+    const sp_space *space = j->space;
+    const sp_variable *variable = &space->variables.items[v];
+    intptr_t key[6] = {(intptr_t)variable->options, variable->kind, j->like ? j->like[v] : 0,
+                       is_judged_by_name(j) ? v : 0};
+    if (variable->kind == SP_STORED)
+        key[4] = space->graph->values[variable->subject].kind;
+    if (variable->kind == SP_PARAMETER_COPY) {
+        key[4] = sp_backward_reads_parameter(space, variable->subject);
+        key[5] = space->variables.items[space->paths[variable->subject].producer].options->count;
+    }
+    return sp_intern(kinds, key, sizeof key, is_new);
 }
 
 static const bool *const *allow(const sp_model *model, const judge *j)
@@ -178,13 +228,20 @@ static const bool *const *allow(const sp_model *model, const judge *j)
     int longest = 0;
     for (int v = 0; v < space->variables.count; v++)
         longest = sp_max(longest, space->variables.items[v].options->count);
-    int *scores = SP_NEW(space->arena, int, longest);
-    bool *mask = SP_NEW(space->arena, bool, longest);
-    sp_intern_table masks = {space->arena};
-    for (int v = 0; v < space->variables.count; v++) {
+    sp_arena *scratch = sp_arena_child(space->arena);
+    int *scores = SP_NEW(scratch, int, longest);
+    bool *mask = SP_NEW(scratch, bool, longest);
+    sp_intern_table masks = {space->arena}, kinds = {scratch};
+    for (int v = 0; v < space->variables.count && allowed; v++) {
         const sp_variable *variable = &space->variables.items[v];
         const int count = variable->options->count;
-        if (!is_judged(j, variable))
+        if (variable->kind != SP_STORED && variable->kind != SP_PARAMETER_COPY && !j->like &&
+            !is_judged_by_name(j))
+            continue;
+        bool is_new;
+        const int kind = kind_of(j, &kinds, v, &is_new);
+        allowed[v] = kinds.keys.items[kind].value;
+        if (!is_new)
             continue;
         int best = REFUSED, worst = INT32_MAX;
         for (int o = 0; o < count; o++) {
@@ -192,22 +249,38 @@ static const bool *const *allow(const sp_model *model, const judge *j)
             best = sp_max(best, scores[o]);
             worst = sp_min(worst, scores[o]);
         }
-        if (best == REFUSED && j->earlier)
-            return NULL;
-        if (best == worst && best != REFUSED)
-            continue;
-        for (int o = 0; o < count; o++)
-            mask[o] = scores[o] == best && best != REFUSED;
-        const int number = sp_intern(&masks, mask, (size_t)count, NULL);
-        allowed[v] = masks.keys.items[number].bytes;
+        if (best == REFUSED && j->earlier) {
+            allowed = NULL;
+        } else if (best != worst || best == REFUSED) {
+            for (int o = 0; o < count; o++)
+                mask[o] = scores[o] == best && best != REFUSED;
+            const int number = sp_intern(&masks, mask, (size_t)count, NULL);
+            allowed[v] = kinds.keys.items[kind].value = (void *)masks.keys.items[number].bytes;
+        }
     }
+    sp_arena_destroy(scratch);
     return allowed;
 }
 
-const bool *const *sp_allow_family(const sp_model *model, sp_family family, bool with_pins)
+const bool *const *sp_allow_family(const sp_model *model, sp_family family)
 {
     const sp_space *space = model->space;
-    return allow(model, &(judge){space, family, axes_of(&space->network.mesh, family), with_pins});
+    return allow(model,
+                 &(judge){space, family, axes_of(&space->network.mesh, family), .with_pins = true});
+}
+
+const bool *const *sp_allow_baseline(const sp_model *model, sp_family family)
+{
+    const sp_space *space = model->space;
+    return allow(model, &(judge){space, family, axes_of(&space->network.mesh, family)});
+}
+
+const bool *const *sp_allow_baseline_like(const sp_model *model, sp_family family,
+                                          sp_decisions fastest)
+{
+    const sp_space *space = model->space;
+    return allow(model, &(judge){space, family, axes_of(&space->network.mesh, family),
+                                 .like = fastest.choice});
 }
 
 const bool *const *sp_allow_stored_as(const sp_model *model, sp_family family)

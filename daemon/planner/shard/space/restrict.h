@@ -7,7 +7,12 @@ bool sp_family_applies(const sp_space *space, sp_family family);
 
 /* By variable, as sp_restriction wants it. A family fixes how inputs are split and how parameters
  * are stored and used, and leaves the rest to the search. */
-const bool *const *sp_allow_family(const sp_model *model, sp_family family, bool with_pins);
+const bool *const *sp_allow_family(const sp_model *model, sp_family family);
+/* The same without the pins. */
+const bool *const *sp_allow_baseline(const sp_model *model, sp_family family);
+/* Of that, what does on the axes that split the batch just what `fastest` does. */
+const bool *const *sp_allow_baseline_like(const sp_model *model, sp_family family,
+                                          sp_decisions fastest);
 /* The family's stored layouts and the pins, with parameters used in any way. */
 const bool *const *sp_allow_stored_as(const sp_model *model, sp_family family);
 /* Only the stored layouts and strategies of a plan for the same graph at other sizes.

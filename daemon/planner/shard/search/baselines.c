@@ -1,0 +1,139 @@
+#include "daemon/planner/shard/search/baselines.h"
+
+#include "daemon/planner/shard/space/restrict.h"
+
+/* What a user can switch on for the whole model. */
+enum { GATHERS_AGAIN = 1, RECOMPUTES = 2, BOTH = GATHERS_AGAIN | RECOMPUTES };
+
+/* The same layouts, freed after forward; or the option that it has, if that cannot be. */
+static int gathered_again(const sp_space *space, const int *choice, int v)
+{
+    const sp_variable *copy = &space->variables.items[v];
+    if (copy->kind != SP_PARAMETER_COPY || sp_option_mode(copy->options, choice[v]) != SP_COPIED ||
+        !sp_backward_reads_parameter(space, copy->subject))
+        return choice[v];
+    const sp_tensor_link *link = &space->links.items[copy->feeding_link];
+    const sp_layout_pair used = link->wanted[choice[v]];
+    if (link->offered[choice[link->from]].layout == used.layout)
+        return choice[v];
+    for (int o = 0; o < copy->options->count; o++)
+        if (sp_option_mode(copy->options, o) == SP_COPIED_TWICE &&
+            link->wanted[o].layout == used.layout && link->wanted[o].gradient == used.gradient)
+            return o;
+    return choice[v];
+}
+
+/* As far as the request's options allow. False if that changes nothing. */
+static bool switch_on(const sp_plan_search *s, int switches, sp_decisions *decisions)
+{
+    const sp_space *space = s->model->space;
+    bool changes = false;
+    if (switches & GATHERS_AGAIN && s->settings->gather_again != SP_NEVER) {
+        int *choice = SP_NEW(s->arena, int, space->variables.count);
+        for (int v = 0; v < space->variables.count; v++) {
+            choice[v] = gathered_again(space, decisions->choice, v);
+            changes |= choice[v] != decisions->choice[v];
+        }
+        decisions->choice = choice;
+    }
+    if (switches & RECOMPUTES && s->may_choose_recompute) {
+        bool *recomputed = SP_NEW(s->arena, bool, space->graph->block_count);
+        for (int b = 0; b < space->graph->block_count; b++)
+            recomputed[b] = s->recompute[b] != SP_NEVER;
+        decisions->recomputed = recomputed;
+        changes = true;
+    }
+    return changes;
+}
+
+static bool state_exceeds_limit(const sp_plan_search *s, sp_decisions decisions)
+{
+    return sp_bytes_always_held(s->model->space, &s->model->holds, decisions.choice) >
+           s->settings->memory_bytes;
+}
+
+/* The solver chooses block by block, but by its own count of memory. So each setting for the whole
+ * model that could be faster is simulated too. */
+static bool fit_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline *baseline,
+                         sp_error *error)
+{
+    const sp_outcome fastest = baseline->fastest.outcome;
+    sp_shard_request quiet = *s->request;
+    quiet.progress = NULL;
+    sp_plan_search side = *s;
+    side.request = &quiet;
+    side.is_side_search = true;
+    side.starts = (sp_decisions_list){0};
+    *SP_PUSH(s->arena, &side.starts) = fastest.decisions;
+    sp_outcome settings[BOTH];
+    int count = 0;
+    for (int switches = GATHERS_AGAIN; switches <= BOTH; switches++) {
+        sp_outcome *setting = &settings[count];
+        *setting = fastest;
+        if (!switch_on(s, switches, &setting->decisions))
+            continue;
+        setting->ticks = sp_decisions_ticks(s->model, setting->decisions);
+        if (count && setting->ticks == settings[count - 1].ticks && switches == BOTH)
+            continue;
+        *SP_PUSH(s->arena, &side.starts) = setting->decisions;
+        count++;
+    }
+
+    sp_candidate_plan best = baseline->fastest;
+    if (!s->settings->is_rough &&
+        !sp_solve_to_fit(&side, sp_allow_baseline_like(s->model, family, fastest.decisions), &best,
+                         error))
+        return false;
+    s->cut_short = side.cut_short;
+    for (int i = 0; i < count; i++)
+        if (!sp_plan_fits(best) || settings[i].ticks < best.outcome.ticks) {
+            settings[i].bound = settings[i].ticks;
+            sp_prefer(&best, sp_simulate_if_near(s, settings[i]), 0);
+        }
+    baseline->within_limit = best;
+    return true;
+}
+
+bool sp_price_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline *baseline,
+                       sp_error *error)
+{
+    *baseline = (sp_priced_baseline){0};
+    s->cut_short |= sp_stop_due(&s->request->stop);
+    if (s->cut_short || !sp_family_applies(s->model->space, family))
+        return true;
+    sp_outcome fastest;
+    if (!sp_solve_baseline(s, family, &fastest, error))
+        return false;
+    if (!fastest.fits)
+        return true;
+    baseline->within_limit = baseline->fastest = sp_simulate_if_near(s, fastest);
+    baseline->leanest = fastest;
+    const bool can_shrink = switch_on(s, BOTH, &baseline->leanest.decisions);
+    if (sp_plan_fits(baseline->fastest))
+        return true;
+    if (!state_exceeds_limit(s, fastest.decisions) && !fit_baseline(s, family, baseline, error))
+        return false;
+    if (sp_plan_fits(baseline->within_limit))
+        return true;
+    sp_outcome leanest = baseline->leanest;
+    leanest.bound = leanest.ticks = sp_decisions_ticks(s->model, leanest.decisions);
+    baseline->within_limit = can_shrink || !baseline->fastest.plan
+                                 ? sp_simulate_outcome(s, leanest, false)
+                                 : baseline->fastest;
+    return true;
+}
+
+sp_baseline sp_describe_baseline(sp_family family, const sp_plan *plan)
+{
+    sp_baseline described = {family, plan->step_seconds, plan->peak_bytes};
+    for (int b = 0; b < plan->block_count; b++)
+        described.recomputed_blocks += plan->recomputed[b];
+    for (int r = 0; r < plan->redistributions.count && !plan->settings->inference; r++) {
+        const sp_redistribution *copy = &plan->redistributions.items[r];
+        if (!copy->overlapped || !plan->conversions.items[copy->conversion].forward.step_count)
+            continue;
+        described.parameters_gathered_again += copy->gather_again;
+        described.parameters_kept += !copy->gather_again;
+    }
+    return described;
+}

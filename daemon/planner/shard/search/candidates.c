@@ -1,0 +1,63 @@
+#include "daemon/planner/shard/search/candidates.h"
+
+#include "base/checked.h"
+#include "daemon/planner/program/schedule.h"
+#include "daemon/planner/shard/search/extract.h"
+
+/* How often the solver's limit is lowered by what the simulator finds beyond it. */
+enum { LIMIT_ATTEMPTS = 4 };
+/* The solver's count of memory is taken to be less than this many times the simulator's. */
+static const double MOST_OVERCOUNT = 1.5;
+
+sp_candidate_plan sp_simulate_outcome(const sp_plan_search *s, sp_outcome outcome, bool or_smallest)
+{
+    if (!outcome.exists)
+        return (sp_candidate_plan){0};
+    sp_plan *plan = sp_extract_plan(s->model, outcome.decisions);
+    sp_schedule_plan(s->arena, plan, or_smallest);
+    return (sp_candidate_plan){plan, outcome};
+}
+
+sp_candidate_plan sp_simulate_if_near(const sp_plan_search *s, sp_outcome outcome)
+{
+    const bool is_far = !sp_is_exact(s) && (double)sp_counted_peak(s->model, outcome.decisions) >
+                                               MOST_OVERCOUNT * (double)s->settings->memory_bytes;
+    return is_far ? (sp_candidate_plan){NULL, outcome} : sp_simulate_outcome(s, outcome, false);
+}
+
+bool sp_prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowance)
+{
+    if (!other.plan || !sp_plan_fits(other))
+        return false;
+    const bool wins = !best->plan || !sp_plan_fits(*best) ||
+                      other.plan->step_seconds < best->plan->step_seconds * (1 + allowance);
+    if (wins)
+        *best = other;
+    return wins;
+}
+
+bool sp_solve_to_fit(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan *best,
+                     sp_error *error)
+{
+    const int64_t limit = s->settings->memory_bytes, known_bound = best->outcome.bound;
+    for (int attempt = 0; attempt < LIMIT_ATTEMPTS && !sp_plan_fits(*best); attempt++) {
+        if (attempt)
+            *SP_PUSH(s->arena, &s->starts) = best->outcome.decisions;
+        const int64_t counted = sp_counted_peak(s->model, best->outcome.decisions);
+        const int64_t lowered =
+            counted > limit || !best->plan
+                ? limit
+                : counted - ((best->plan->peak_bytes - limit) << sp_max(attempt - 1, 0));
+        sp_outcome found = {0};
+        if (lowered > 0 && !sp_solve_within(s, allowed, lowered, known_bound, &found, error))
+            return false;
+        if (found.exists && !found.fits && s->cut_short)
+            *SP_PUSH(s->arena, &s->starts) = found.decisions;
+        if (!found.fits)
+            break;
+        *best = sp_simulate_outcome(s, found, true);
+    }
+    if (!sp_plan_fits(*best))
+        *best = (sp_candidate_plan){.outcome = {.exists = true, .bound = known_bound}};
+    return true;
+}

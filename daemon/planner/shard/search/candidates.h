@@ -1,0 +1,29 @@
+/* The solver's answers as simulated plans, and how one is brought within the memory limit. */
+#pragma once
+
+#include "daemon/planner/shard/search/stages.h"
+
+typedef struct sp_candidate_plan {
+    sp_plan *plan; /* scheduled and simulated; NULL if there is none */
+    sp_outcome outcome;
+} sp_candidate_plan;
+
+/* `or_smallest` is that of sp_schedule_plan. */
+sp_candidate_plan sp_simulate_outcome(const sp_plan_search *s, sp_outcome outcome,
+                                      bool or_smallest);
+/* No plan where the solver's count is so far over the limit that the simulator's cannot be under.
+ */
+sp_candidate_plan sp_simulate_if_near(const sp_plan_search *s, sp_outcome outcome);
+
+static inline bool sp_plan_fits(sp_candidate_plan candidate)
+{
+    return candidate.plan && candidate.plan->peak_bytes <= candidate.plan->memory_bytes;
+}
+
+/* The other wins if it fits, and is slower by less than `allowance`, a share. */
+bool sp_prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowance);
+
+/* On entry `*best` is the fastest without a limit, simulated or not. It is left with a plan only if
+ * that fits. */
+bool sp_solve_to_fit(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan *best,
+                     sp_error *error);
