@@ -78,7 +78,9 @@ def options(kind, family, mesh, **sizes):
     layouts = pins(kind, *families.build(family, **sizes), mesh)
     if kind == "sequence":
         layouts |= sequence_pins(exported(family, **sizes), mesh)
-    return {"pins": layouts} | ({"baseline": kind} if kind in ("ddp", "fsdp") else {})
+    if kind == "fsdp":
+        return {"pins": layouts, "baseline": kind, "gather_again": "always"}
+    return {"pins": layouts} | ({"baseline": kind} if kind == "ddp" else {})
 
 
 def sharded(family, kind, mesh, sizes=None, **more):

@@ -127,7 +127,15 @@ def damaged_copies(plan, unread):
     ("export", "options"),
     [
         ("static", {"random_seed": 3, "recompute": "always"}),
-        ("dynamic", {"baseline": "fsdp", "compute_dtype": "bfloat16", "microbatches": 2}),
+        (
+            "dynamic",
+            {
+                "baseline": "fsdp",
+                "gather_again": "always",
+                "compute_dtype": "bfloat16",
+                "microbatches": 2,
+            },
+        ),
         ("static", {"inference": True, "memory": "100KiB", "pins": {"ids": "S01R"}}),
     ],
 )

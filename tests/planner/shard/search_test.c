@@ -40,6 +40,7 @@ static void tight_memory_shards_the_parameters(void **state)
 {
     const sp_graph *graph = test_graph(*state, mlp(*state, 1 << 17, 2048, 2176), NULL);
     sp_plan_settings settings = test_settings();
+    settings.microbatches = 4; /* so that sharding them costs traffic */
     sp_error error;
     const sp_plan *roomy = try_plan(*state, graph, "8", "", settings, &error);
     assert_ok(roomy, error);

@@ -52,6 +52,14 @@ static bool state_exceeds_limit(const sp_plan_search *s, sp_decisions decisions)
            s->settings->memory_bytes;
 }
 
+/* What is recomputed may run while compute would wait for parameters. */
+static bool may_be_faster(const sp_plan_search *s, sp_outcome setting, sp_candidate_plan best)
+{
+    return !best.plan || !sp_plan_fits(best) || setting.ticks < best.outcome.ticks ||
+           sp_ticks_seconds(s->model, setting.ticks) - best.plan->bucket_wait_seconds <
+               best.plan->step_seconds;
+}
+
 /* The solver chooses block by block, but by its own count of memory. So each setting for the whole
  * model that could be faster is simulated too. */
 static bool fit_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline *baseline,
@@ -86,7 +94,7 @@ static bool fit_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline
         return false;
     s->cut_short = side.cut_short;
     for (int i = 0; i < count; i++)
-        if (!sp_plan_fits(best) || settings[i].ticks < best.outcome.ticks) {
+        if (may_be_faster(s, settings[i], best)) {
             settings[i].bound = settings[i].ticks;
             sp_prefer(&best, sp_simulate_if_near(s, settings[i]), 0);
         }
@@ -109,7 +117,7 @@ bool sp_price_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline *
     baseline->within_limit = baseline->fastest = sp_simulate_if_near(s, fastest);
     baseline->leanest = fastest;
     const bool can_shrink = switch_on(s, BOTH, &baseline->leanest.decisions);
-    if (sp_plan_fits(baseline->fastest))
+    if (!sp_is_cramped(s, baseline->fastest))
         return true;
     if (!state_exceeds_limit(s, fastest.decisions) && !fit_baseline(s, family, baseline, error))
         return false;

@@ -2,12 +2,15 @@
 
 #include "base/checked.h"
 #include "daemon/planner/program/schedule.h"
+#include "daemon/planner/program/simulate.h"
 #include "daemon/planner/shard/search/extract.h"
 
 /* How often the solver's limit is lowered by what the simulator finds beyond it. */
-enum { LIMIT_ATTEMPTS = 4 };
+enum { LIMIT_ATTEMPTS = 4, ROOM_ATTEMPTS = 2 };
 /* The solver's count of memory is taken to be less than this many times the simulator's. */
 static const double MOST_OVERCOUNT = 1.5;
+/* The share of a step that larger buckets must save, for a search that makes room for them. */
+static const double WORTH_ROOM = 0.02;
 
 sp_candidate_plan sp_simulate_outcome(const sp_plan_search *s, sp_outcome outcome, bool or_smallest)
 {
@@ -36,6 +39,53 @@ bool sp_prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowanc
     return wins;
 }
 
+/* Of a plan that fits: what it lacks for larger buckets that would make it faster, or 0. */
+static int64_t bytes_lacking_for_buckets(const sp_plan_search *s, const sp_plan *plan)
+{
+    const int64_t spare = plan->memory_bytes - plan->peak_bytes;
+    if (plan->chunked || !plan->block_count || s->settings->is_rough || s->cut_short ||
+        plan->bucket_wait_seconds <= WORTH_ROOM * plan->step_seconds || spare > plan->peak_bytes)
+        return 0;
+    sp_arena *scratch = sp_arena_child(s->arena);
+    sp_plan roomy = *plan;
+    const sp_work_order *order = sp_find_order(scratch, plan);
+    roomy.schedule = sp_make_schedule(scratch, order, SP_BUCKETS_OF_BLOCKS);
+    if (roomy.schedule.buckets.count < plan->schedule.buckets.count)
+        sp_simulate(scratch, order, &roomy, NULL);
+    sp_arena_destroy(scratch);
+    return roomy.step_seconds < plan->step_seconds * (1 - WORTH_ROOM)
+               ? sp_max(roomy.peak_bytes - plan->memory_bytes, 0)
+               : 0;
+}
+
+bool sp_is_cramped(const sp_plan_search *s, sp_candidate_plan candidate)
+{
+    return !sp_plan_fits(candidate) || bytes_lacking_for_buckets(s, candidate.plan);
+}
+
+static bool make_room_for_buckets(sp_plan_search *s, const bool *const *allowed,
+                                  sp_candidate_plan *best, sp_error *error)
+{
+    sp_candidate_plan latest = *best;
+    for (int attempt = 0; attempt < ROOM_ATTEMPTS && sp_plan_fits(latest); attempt++) {
+        const int64_t lacking = bytes_lacking_for_buckets(s, latest.plan);
+        if (!lacking)
+            break;
+        const int64_t lowered =
+            sp_counted_peak(s->model, latest.outcome.decisions) - (lacking << attempt);
+        *SP_PUSH(s->arena, &s->starts) = latest.outcome.decisions;
+        sp_outcome found = {0};
+        if (lowered > 0 &&
+            !sp_solve_within(s, allowed, lowered, best->outcome.bound, &found, error))
+            return false;
+        if (!found.fits)
+            break;
+        latest = sp_simulate_outcome(s, found, false);
+        sp_prefer(best, latest, 0);
+    }
+    return true;
+}
+
 bool sp_solve_to_fit(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan *best,
                      sp_error *error)
 {
@@ -57,7 +107,8 @@ bool sp_solve_to_fit(sp_plan_search *s, const bool *const *allowed, sp_candidate
             break;
         *best = sp_simulate_outcome(s, found, true);
     }
-    if (!sp_plan_fits(*best))
-        *best = (sp_candidate_plan){.outcome = {.exists = true, .bound = known_bound}};
+    if (sp_plan_fits(*best))
+        return make_room_for_buckets(s, allowed, best, error);
+    *best = (sp_candidate_plan){.outcome = {.exists = true, .bound = known_bound}};
     return true;
 }

@@ -23,7 +23,10 @@ static inline bool sp_plan_fits(sp_candidate_plan candidate)
 /* The other wins if it fits, and is slower by less than `allowance`, a share. */
 bool sp_prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowance);
 
+/* The plan does not fit, or would be faster with larger buckets that do not. */
+bool sp_is_cramped(const sp_plan_search *s, sp_candidate_plan candidate);
+
 /* On entry `*best` is the fastest without a limit, simulated or not. It is left with a plan only if
- * that fits. */
+ * that fits. The solver knows nothing of buckets, so it may be asked to leave room for them. */
 bool sp_solve_to_fit(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan *best,
                      sp_error *error);

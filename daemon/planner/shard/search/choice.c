@@ -89,7 +89,7 @@ static bool find_fastest(chooser *c, sp_candidate_plan *best, sp_error *error)
     }
     if (!best->plan)
         *best = sp_simulate_if_near(s, unlimited);
-    if (sp_plan_fits(*best))
+    if (!sp_is_cramped(s, *best))
         return true;
     c->limit_binds = true;
     add_starts_for_limit(c, unlimited.decisions);
@@ -216,7 +216,7 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
         is_allowed(c, asked->within_limit.outcome)) {
         *best = asked->within_limit;
         *gap = gap_of(best->outcome);
-        c->limit_binds = !sp_plan_fits(asked->fastest);
+        c->limit_binds = best->plan != asked->fastest.plan;
         return try_earlier_plans(c, best, error);
     }
     if (!find_fastest(c, best, error))
