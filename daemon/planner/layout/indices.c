@@ -155,7 +155,7 @@ sp_location sp_index_locate(const sp_distribution *tensor, int dim, int64_t inde
     const int rank = sp_index_holder(tensor, dim, index);
     const sp_indices indices = sp_indices_of(tensor, rank, dim);
     const int64_t position = sp_indices_below(&indices, index);
-    return (sp_location){rank, position, sp_indices_run(&indices, position).length};
+    return (sp_location){rank, position, sp_indices_run(&indices, position).length, indices.count};
 }
 
 sp_extents sp_rank_shape(const sp_distribution *tensor, int rank)

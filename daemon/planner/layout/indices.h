@@ -39,6 +39,7 @@ typedef struct sp_location {
     int rank;         /* sp_index_holder's */
     int64_t position; /* in its local tensor */
     int64_t run;      /* how many consecutive indices it holds from there */
+    int64_t count;    /* how many it holds in all */
 } sp_location;
 
 sp_location sp_index_locate(const sp_distribution *tensor, int dim, int64_t index);

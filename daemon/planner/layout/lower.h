@@ -1,13 +1,16 @@
 /* Lowers a change of layout to transfers of boxes, within a mesh or between two.
  *
- * Each rank receives exactly what it lacks, once, from the least busy rank that has it, on its own
- * host if possible. A reduction has two phases: the ranks that want a box each reduce a part of
- * it, from its terms in rank order, and then pass their parts on. Nothing needs scratch memory.
+ * Each rank receives exactly what it lacks, once, from a rank on its own host if possible.
+ * Replicas take turns at sending. A reduction has two phases: the ranks that want a box each reduce
+ * a part of it, from its terms in rank order, and then pass their parts on. Nothing needs scratch
+ * memory.
  *
  * Lowered by itself, a route's step sends exactly its bytes. A whole route sends no more. */
 #pragma once
 
 #include "daemon/planner/layout/indices.h"
+
+enum { SP_EVERY_PROCESS = -1 };
 
 /* The most transfers, local ones included, that one lowering makes. */
 enum { SP_MAX_TRANSFERS = 1 << 22 };
@@ -45,3 +48,7 @@ typedef void sp_transfer_sink(void *context, const sp_transfer *transfer);
  * elements that no transfer writes must be zero. */
 bool sp_lower(sp_arena *arena, const sp_lowering *lowering, sp_transfer_sink *sink, void *context,
               sp_error *error);
+/* Those of the same transfers that `process` sends or receives, in the same order, without working
+ * out the others. The limit is on these alone. */
+bool sp_lower_for(sp_arena *arena, const sp_lowering *lowering, int64_t process,
+                  sp_transfer_sink *sink, void *context, sp_error *error);

@@ -166,6 +166,27 @@ def test_a_replicated_tensor_crosses_between_hosts_once(route):
     assert crossing == dict.fromkeys(range(4), 2 << 20)
 
 
+def test_a_gather_over_many_hosts_takes_one_transfer_for_each_pair(daemon, pb):
+    change = {"shape": [4096, 64], "mesh": [128], "from": "S0R", "to": "RR"}
+    request = pb.RouteRequest(change=change, hosts=[rank // 8 for rank in range(128)])
+    transfers = daemon.call("Router/FindRoute", request).transfers
+    crossing = collections.Counter(t.dst for t in transfers if t.src // 8 != t.dst // 8)
+    assert len(transfers) == 128 * 127 and crossing == dict.fromkeys(range(128), 15)
+
+
+def test_one_ranks_list_is_made_where_the_whole_one_is_past_the_limit(daemon, pb):
+    change = {"shape": [65536, 65536], "mesh": [8192], "from": "S0R", "to": "RS0"}
+    changes = [
+        {**change, "name": "a"},
+        {**change, "name": "b", "to": "S0R"},
+        {**change, "name": "c"},
+    ]
+    a, b, c = daemon.call(
+        "Router/ListTransfers", pb.TransfersRequest(changes=changes, rank=5)
+    ).tensors
+    assert [(t.name, len(t.transfers)) for t in (a, b, c)] == [("a", 16383), ("b", 1), ("c", 16383)]
+
+
 def test_replicas_on_the_same_host_are_preferred(route):
     answer = route("64x64", "2x8", "S1R", "RS1")
     assert len(answer["transfers"]) == 16 * 7

@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -265,6 +266,25 @@ def send_between_meshes():
 
 def test_a_state_dict_reaches_a_group_with_another_mesh(ranks):
     ranks.run(send_between_meshes)
+
+
+def send_again():
+    senders, receivers = DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2, 3])
+    with mock.patch.object(shardplan.daemon, "call", wraps=shardplan.daemon.call) as call:
+        for version in range(3):
+            whole = {f"layer {i}": counting(4 + i % 2, 6) + 10 * i + version for i in range(5)}
+            if senders.get_coordinate() is not None:
+                state = {key: sharded(v, senders, [Shard(0)]) for key, v in whole.items()}
+                shardplan.send_state_dict(state, senders)
+            else:
+                state = {key: torch.zeros_like(tensor) for key, tensor in whole.items()}
+                shardplan.receive_state_dict(state, receivers)
+                torch.testing.assert_close(state, whole, rtol=0, atol=0)
+    return [len(each.args[1].changes) for each in call.call_args_list]
+
+
+def test_the_lists_of_a_state_dict_are_asked_for_once_and_by_kind(ranks):
+    assert ranks.run(send_again) == [[2]] * 4
 
 
 def send_what_does_not_fit():

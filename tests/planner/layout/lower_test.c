@@ -175,6 +175,74 @@ static void random_lowerings_deliver_every_element_once(void **state)
     }
 }
 
+static bool same_transfer(const sp_transfer *a, const sp_transfer *b, int dims)
+{
+    bool same = a->source == b->source && a->target == b->target && a->terms == b->terms &&
+                a->second_phase == b->second_phase;
+    for (int dim = 0; dim < dims; dim++)
+        same &= a->size[dim] == b->size[dim] && a->offset[dim] == b->offset[dim] &&
+                a->source_offset[dim] == b->source_offset[dim] &&
+                a->target_offset[dim] == b->target_offset[dim];
+    return same;
+}
+
+static bool is_its_part(const simulation *all, int process)
+{
+    simulation own = {all->arena, all->lowering};
+    sp_error error;
+    assert_ok(sp_lower_for(own.arena, own.lowering, process, collect, &own, &error), error);
+    int found = 0;
+    for (int index = 0; index < all->transfers.count; index++) {
+        const sp_transfer *one = &all->transfers.items[index];
+        if ((one->source_process == process || one->target_process == process) &&
+            (found == own.transfers.count ||
+             !same_transfer(one, &own.transfers.items[found++], all->lowering->from.shape->rank)))
+            return false;
+    }
+    return found == own.transfers.count;
+}
+
+static int *shuffled_processes(sp_arena *arena, sp_random *random)
+{
+    int *processes = SP_NEW(arena, int, MOST_RANKS);
+    for (int index = 0; index < MOST_RANKS; index++) {
+        const int other = sp_random_below(random, index + 1);
+        processes[index] = processes[other];
+        processes[other] = index;
+    }
+    return processes;
+}
+
+static void the_list_of_one_process_is_its_part_of_the_whole(void **state)
+{
+    sp_random random = {5};
+    for (int round = 0; round < 1500; round++) {
+        const sp_extents shape = random_shape(&random);
+        const sp_mesh mesh = random_mesh(&random), other = random_mesh(&random);
+        const sp_mesh *to_mesh = round % 3 ? &mesh : &other;
+        const sp_layout from = normal_layout(&random, &shape, &mesh);
+        const sp_layout to = normal_layout(&random, &shape, to_mesh);
+        int hosts[2 * MOST_RANKS];
+        for (int process = 0; process < SP_COUNT_OF(hosts); process++)
+            hosts[process] = sp_random_below(&random, 4);
+        const sp_lowering lowering = {
+            {&shape, &mesh, &from},
+            {&shape, to_mesh, &to},
+            .from_processes = round % 7 < 3 ? shuffled_processes(*state, &random) : NULL,
+            .to_processes = round % 11 < 3 ? shuffled_processes(*state, &random) : NULL,
+            .hosts = round % 2 ? hosts : NULL,
+            .processes_per_host = round % 5};
+        simulation all = lowered(*state, &lowering);
+        execute(&all);
+        assert_true(has_every_term_once(&all));
+        for (int process = 0; process < 2 * MOST_RANKS; process++)
+            if (!is_its_part(&all, process))
+                FAIL_TEST("round %d, process %d: %s", round, process,
+                          case_text(*state, &shape, &mesh, &from, &to));
+        sp_arena_reset(*state);
+    }
+}
+
 static void the_bytes_priced_are_the_bytes_sent(void **state)
 {
     sp_random random = {4};
@@ -238,6 +306,42 @@ static void senders_are_spread_and_near(void **state)
         assert_int_equal(one->source / 4, one->target / 4);
 }
 
+/* How many elements the busiest rank sends, and gets, from one host to another. */
+static void assert_busiest(sp_arena *arena, const char *shape_text, const char *from_mesh,
+                           const char *from_text, const char *to_mesh, const char *to_text,
+                           int64_t sent, int64_t fetched)
+{
+    enum { PROCESSES = 128 };
+    const sp_extents shape = shape_of(shape_text);
+    const sp_mesh mesh = mesh_of(from_mesh), other = mesh_of(to_mesh);
+    const sp_layout from = layout_of(from_text, &shape, &mesh),
+                    to = layout_of(to_text, &shape, &other);
+    int hosts[PROCESSES];
+    for (int process = 0; process < PROCESSES; process++)
+        hosts[process] = process / 8;
+    const sp_lowering lowering = {{&shape, &mesh, &from}, {&shape, &other, &to}, .hosts = hosts};
+    const simulation run = lowered(arena, &lowering);
+    int64_t out[PROCESSES] = {0}, in[PROCESSES] = {0}, most_out = 0, most_in = 0;
+    for (int index = 0; index < run.transfers.count; index++) {
+        const sp_transfer *one = &run.transfers.items[index];
+        if (hosts[one->source_process] == hosts[one->target_process])
+            continue;
+        most_out = sp_max(most_out, out[one->source_process] += elements_of(&run, one));
+        most_in = sp_max(most_in, in[one->target_process] += elements_of(&run, one));
+    }
+    assert_int_equal(most_out, sent);
+    assert_int_equal(most_in, fetched);
+}
+
+static void ranks_share_the_traffic_between_hosts_evenly(void **state)
+{
+    assert_busiest(*state, "50257", "8", "R", "8", "S0", 6283, 6283);
+    assert_busiest(*state, "4096", "64", "S0", "16", "R", 128, 512);
+    assert_busiest(*state, "64x64", "4x8", "S1R", "4x8", "RS1", 512, 512);
+    assert_busiest(*state, "64x64", "4x16", "S1R", "64", "RR", 512, 512);
+    assert_busiest(*state, "64x64", "8x2", "S1R", "2x8", "RS1", 512, 512);
+}
+
 static void ignore(void *context, const sp_transfer *transfer)
 {
     (void)context;
@@ -259,9 +363,11 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         ARENA_TEST(random_lowerings_deliver_every_element_once),
+        ARENA_TEST(the_list_of_one_process_is_its_part_of_the_whole),
         ARENA_TEST(the_bytes_priced_are_the_bytes_sent),
         ARENA_TEST(a_replicated_tensor_crosses_between_hosts_once),
         ARENA_TEST(senders_are_spread_and_near),
+        ARENA_TEST(ranks_share_the_traffic_between_hosts_evenly),
         ARENA_TEST(too_many_transfers_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -208,11 +208,15 @@ class Batch:
             if shard.rank == rank
         ]
         self.pointers = _POINTER * len(self.shards)
-        self.sent_bytes = sum(
+        self._message, self._rank = message, rank
+
+    @functools.cached_property
+    def sent_bytes(self) -> int:
+        return sum(
             _bytes(tensor, box.size)
-            for tensor in message.tensors
+            for tensor in self._message.tensors
             for box in tensor.transfers
-            if tensor.shards[box.source].rank == rank != tensor.shards[box.target].rank
+            if tensor.shards[box.source].rank == self._rank != tensor.shards[box.target].rank
         )
 
 

@@ -4,11 +4,12 @@ The groups need no process group in common: they meet at the daemon, once for ea
 either of them may have been started anew since the last.
 """
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -122,22 +123,62 @@ def _catalogue_of(peers: Sequence[transfer_pb2.Peer], role: str) -> _Catalogue:
     return _Catalogue(**json.loads(peers[0].details[digest_size:]))
 
 
-def _changes(sent: _Catalogue, wanted: _Catalogue) -> list[route_pb2.LayoutChange]:
+class _Kind(NamedTuple):
+    """All that a tensor's list depends on. A model has few kinds."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    source: str
+    target: str
+
+
+def _kinds(sent: _Catalogue, wanted: _Catalogue) -> dict[str, _Kind]:
     if lone := sorted(sent.tensors.keys() ^ wanted.tensors.keys()):
         owner = "sender" if lone[0] in sent.tensors else "receiver"
         raise InputError(f"only the {owner} has {lone[0]!r} (keys on one side only: {len(lone)})")
-    senders, receivers = int(np.prod(sent.mesh)), int(np.prod(wanted.mesh))
-    changes = []
+    kinds = {}
     for key, (shape, _, source) in sent.tensors.items():
         wanted_shape, dtype, target = wanted.tensors[key]
         if shape != wanted_shape:
             raise InputError(f"{key!r} is {shape} at the sender and {wanted_shape} at the receiver")
-        fields: dict[str, Any] = {"from": source, "to": target, "to_mesh": wanted.mesh}
-        fields["to_ranks"] = range(senders, senders + receivers)
-        changes.append(
-            route_pb2.LayoutChange(name=key, shape=shape, dtype=dtype, mesh=sent.mesh, **fields)
+        kinds[key] = _Kind(tuple(shape), dtype, source, target)
+    return kinds
+
+
+@functools.lru_cache(maxsize=8)
+def _ask_for_lists(request: bytes, address: str) -> transfer_pb2.TransferBatch:
+    asked = route_pb2.TransfersRequest.FromString(request)
+    return daemon.call("Router/ListTransfers", asked, transfer_pb2.TransferBatch, address)
+
+
+def _lists(
+    sent: _Catalogue,
+    wanted: _Catalogue,
+    kinds: dict[str, _Kind],
+    rank: int,
+    hosts: Sequence[int],
+    address: str,
+) -> transfer_pb2.TransferBatch:
+    """The daemon is asked for one tensor of each kind, and only the first time."""
+    examples = {kind: key for key, kind in reversed(kinds.items())}
+    request = route_pb2.TransfersRequest(rank=rank, hosts=hosts)
+    receivers = range(int(np.prod(sent.mesh)), len(hosts))
+    for kind, key in examples.items():
+        fields: dict[str, Any] = {"from": kind.source, "to": kind.target, "to_ranks": receivers}
+        request.changes.add(
+            name=key,
+            shape=kind.shape,
+            dtype=kind.dtype,
+            mesh=sent.mesh,
+            to_mesh=wanted.mesh,
+            **fields,
         )
-    return changes
+    answer = _ask_for_lists(request.SerializeToString(), address)
+    by_kind = dict(zip(examples, answer.tensors, strict=True))
+    lists = transfer_pb2.TransferBatch(tensors=[by_kind[kind] for kind in kinds.values()])
+    for tensor, key in zip(lists.tensors, kinds, strict=True):
+        tensor.name = key
+    return lists
 
 
 def _run(engine: Engine, side: _Side, lists: transfer_pb2.TransferBatch) -> None:
@@ -179,13 +220,12 @@ def _exchange(side: _Side, name: str, timeout: float, server: str | None) -> Non
         senders, receivers = (
             (met.members, met.partners) if side.sends else (met.partners, met.members)
         )
-        changes = _changes(_catalogue_of(senders, "sender"), _catalogue_of(receivers, "receiver"))
+        sent, wanted = _catalogue_of(senders, "sender"), _catalogue_of(receivers, "receiver")
+        kinds = _kinds(sent, wanted)
         peers = [*senders, *receivers]
         rank = side.rank if side.sends else len(senders) + side.rank
         engine.connect(rank, [peer.address for peer in peers])
-        request = route_pb2.TransfersRequest(changes=changes, rank=rank, hosts=host_numbers(peers))
-        lists = daemon.call("Router/ListTransfers", request, transfer_pb2.TransferBatch, address)
-        _run(engine, side, lists)
+        _run(engine, side, _lists(sent, wanted, kinds, rank, host_numbers(peers), address))
         _await_everyone(engine, len(peers))
         done = True
     finally:
