@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import re
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +30,8 @@ _FACTOR = re.compile(r"\{\s*(?:0*([1-9]\d*)\s*\*\s*)?_\s*(?:\*\s*0*([1-9]\d*)\s*
 _SECTIONS = re.compile(r"\{\s*\d+\s*(?:\+\s*\d+\s*)*\}", re.ASCII)
 _PARTIAL = re.compile(r"\+P([a-z]*)(\d+)")
 _REDUCTIONS = {"SUM": "sum", "MEAN": "mean", "AVG": "mean", "MAX": "max", "MIN": "min"}
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+_uploaded: dict[tuple[int, torch.Stream], torch.Tensor] = {}
 
 
 @dataclass(frozen=True)
@@ -231,6 +234,7 @@ def _insert_axis(order: list[int], axis: int, placement: Placement, mesh: Sequen
     raise InputError(f"no order of mesh axes describes the placement {placement!r}")
 
 
+@functools.lru_cache(maxsize=16384)
 def _dimension_indices(splits: tuple[Split, ...], size: int, position: Position) -> Indices:
     if size == 0 or all(split.is_plain for split in splits):
         return position.cut(size, (axis for split in splits for axis in split.axes))
@@ -267,11 +271,28 @@ def overlap(first: Indices, second: Indices) -> tuple[Indices, Indices]:
     return _compact(in_first), _compact(in_second)
 
 
+@functools.lru_cache(maxsize=4096)
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(torch._prims_common.make_contiguous_strides_for(shape))
+
+
+def on_device(indices: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Uploaded once for each stream, without blocking the host, and kept as long as `indices`."""
+    if device.type == "cpu" or torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
+        return torch.as_tensor(indices, device=device)
+    key = id(indices), torch.accelerator.current_stream(device)
+    if key not in _uploaded:
+        with torch.inference_mode(False):
+            _uploaded[key] = torch.from_numpy(indices).to(device, non_blocking=True)
+        weakref.finalize(indices, _uploaded.pop, key)
+    return _uploaded[key]
+
+
 def take(tensor: torch.Tensor, selection: Sequence[Indices]) -> torch.Tensor:
     """The elements at `selection`; a view where it is one box."""
     for dim, indices in enumerate(selection):
         if not isinstance(indices, range):
-            tensor = tensor.index_select(dim, torch.as_tensor(indices, device=tensor.device))
+            tensor = tensor.index_select(dim, on_device(indices, tensor.device))
         elif len(indices) != tensor.shape[dim]:
             tensor = tensor.narrow(dim, indices.start if indices else 0, len(indices))
     return tensor
@@ -286,7 +307,7 @@ def put(tensor: torch.Tensor, selection: Sequence[Indices], values: torch.Tensor
     dim = scattered[0]
     box = [range(tensor.shape[d]) if d in scattered else part for d, part in enumerate(selection)]
     target = take(tensor, box)
-    index = torch.as_tensor(selection[dim], device=tensor.device)
+    index = on_device(np.asarray(selection[dim]), tensor.device)
     if len(scattered) > 1:
         slab = target.index_select(dim, index)
         rest = [selection[d] if d in scattered[1:] else range(n) for d, n in enumerate(slab.shape)]

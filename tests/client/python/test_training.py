@@ -1,6 +1,7 @@
 """Whole models train to the unsharded model's numbers, whatever the plan."""
 
 import itertools
+from unittest import mock
 
 import families
 import measures
@@ -8,6 +9,7 @@ import plans
 import pytest
 
 from shardplan.checking import compare_training
+from shardplan.transport import collectives
 from support.samples import THOROUGH
 
 MESHES = [(4,), (2, 2)]
@@ -64,13 +66,22 @@ def test_saving_memory_keeps_the_numbers(ranks, family, kind, options):
 def train_with_plain_collectives(family, kind):
     model, batch = plans.sharded(family, kind, (2, 2))
     model._transport.uses_plain_collectives = True
-    with measures.SentBytes() as sent:
+    never_padded = mock.patch.object(
+        collectives, "padding_is_small", lambda columns, _: all(c.is_even for c in columns)
+    )
+    with never_padded, measures.SentBytes() as exact:
+        measures.loss_of(model(**batch)).backward()
+    model._transport._parts.cache_clear()
+    with measures.SentBytes() as padded:
         measures.loss_of(model(**batch)).backward()
     assert compare_training(model, (), batch, steps=1) <= 1e-9
-    return model.plan.message.traffic_bytes, sent.bytes
+    return model.plan.message.traffic_bytes, exact.bytes, padded.bytes
 
 
 @pytest.mark.parametrize("kind", ["fsdp", 7])
 def test_the_collectives_chosen_for_nccl_give_the_same_numbers_and_bytes(ranks, kind):
-    results = ranks.run(train_with_plain_collectives, "gpt2", kind)
-    assert results[0][0] == round(sum(sent for _, sent in results))
+    planned, exact, padded = zip(
+        *ranks.run(train_with_plain_collectives, "gpt2", kind), strict=True
+    )
+    assert planned[0] == round(sum(exact))
+    assert planned[0] < sum(padded) < planned[0] * 9 / 8

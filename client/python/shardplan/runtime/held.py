@@ -61,7 +61,7 @@ class HeldGradients:
         """What is to be reduced now."""
         if grad is None or not (self.holding or id(parameter) in self._held):
             return grad
-        layout = self._holdable_layout(parameter, edge)
+        grad, layout = edge.route.inbound(grad), self._holdable_layout(parameter, edge)
         held = self._held.pop(id(parameter), None)
         if held is not None and held.layout != layout:
             self._reduce(held)

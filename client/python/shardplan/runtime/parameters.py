@@ -22,6 +22,7 @@ from shardplan.lending import local_of
 from shardplan.runtime.boundary import like_stored
 from shardplan.runtime.route import Route
 from shardplan.transport import Transfer, Transport
+from shardplan.transport.copies import cast_all
 
 if TYPE_CHECKING:
     from shardplan.runtime.held import HeldGradients
@@ -73,8 +74,9 @@ class ParameterFlow:
         return local_of(self._parameters[edge.tensor]).detach()
 
     def start_gather(self, bucket: Bucket) -> Transfer:
-        sources = [edge.route.outbound(self.stored(edge)) for edge in bucket]
-        return Transfer(self._transport, [edge.route.forward for edge in bucket], sources)
+        sources = [local_of(self._parameters[edge.tensor]).detach() for edge in bucket]
+        routes, dtypes = [e.route.forward for e in bucket], [e.route.dtype for e in bucket]
+        return Transfer(self._transport, routes, sources, dtypes)
 
     def prefetch(self, bucket: Bucket) -> None:
         self._gathering = bucket, self.start_gather(bucket)
@@ -117,12 +119,13 @@ class ParameterFlow:
             if (ready := self._accumulate(edge, grad)) is not None:
                 edges.append(edge)
                 sources.append(ready)
-        routes = [edge.route.backward for edge in edges]
-        self._reductions[bucket] = edges, Transfer(self._transport, routes, sources)
+        routes, dtypes = [e.route.backward for e in edges], [e.route.reduce_dtype for e in edges]
+        self._reductions[bucket] = edges, Transfer(self._transport, routes, sources, dtypes)
 
     def finish_reduction(self, bucket: Bucket) -> list[torch.Tensor | None]:
         edges, transfer = self._reductions.pop(bucket)
-        reduced = dict(zip(edges, transfer.finish(), strict=True))
+        stored = [local_of(self._parameters[edge.tensor]).dtype for edge in edges]
+        reduced = dict(zip(edges, cast_all(transfer.finish(), stored), strict=True))
         return [
             self._as_gradient(edge, reduced[edge]) if edge in reduced else None for edge in bucket
         ]
@@ -131,8 +134,8 @@ class ParameterFlow:
         """What is to be reduced now."""
         if id(self._parameters[edge.tensor]) in self.unreached:
             grad = None
-        if grad is not None:
-            grad = edge.route.inbound(grad.to_dense() if grad.is_sparse else grad)
+        if grad is not None and grad.is_sparse:
+            grad = grad.to_dense()
         if self._held is None:
             return grad
         return self._held.pass_on(self._parameters[edge.tensor], edge, grad, self._own)

@@ -10,6 +10,7 @@ import torch
 
 from shardplan.errors import InputError
 from shardplan.layout import Position
+from shardplan.transport.copies import cast_all
 from shardplan.transport.move import Move, run_local
 
 if TYPE_CHECKING:
@@ -37,6 +38,15 @@ class Transport(abc.ABC):
         """Starts moves that are not local, each on its local tensor, which may have any strides
         and is left unchanged. The results are contiguous and share no memory with the sources."""
 
+    def start_as(
+        self,
+        moves: Sequence[Move],
+        tensors: Sequence[torch.Tensor],
+        dtypes: Sequence[torch.dtype | None],
+    ) -> Wait:
+        """Each tensor is first cast to its dtype, if it has one."""
+        return self.start(moves, cast_all(tensors, dtypes))
+
     def run(self, moves: Sequence[Move], local: torch.Tensor) -> torch.Tensor:
         """Runs a route to its end."""
         for move in moves:
@@ -60,25 +70,35 @@ class Transfer:
         transport: Transport,
         routes: Sequence[Sequence[Move]],
         tensors: Sequence[torch.Tensor],
+        dtypes: Sequence[torch.dtype | None] | None = None,
     ) -> None:
+        """A tensor that has one of `dtypes` travels as that."""
         self._transport = transport
         self._routes = [list(route) for route in routes]
-        self._tensors = dict(enumerate(tensors))
-        self._moving: list[int] = []
         self._wait: Wait = list
-        self.advance()
+        # A transport casts as it packs.
+        packed = [bool(route) and not route[0].is_local for route in routes]
+        dtypes = dtypes or [None] * len(routes)
+        early = [None if late else dtype for late, dtype in zip(packed, dtypes, strict=True)]
+        self._tensors = dict(enumerate(cast_all(tensors, early)))
+        self._start(range(len(routes)), dtypes)
 
     def advance(self) -> None:
         """Waits for the steps in flight, and starts each route's next."""
         self._tensors.update(zip(self._moving, self._wait(), strict=True))
-        position = self._transport.position
-        for index, route in enumerate(self._routes):
+        self._start(self._moving, [None] * len(self._routes))
+
+    def _start(self, indices: Sequence[int], dtypes: Sequence[torch.dtype | None]) -> None:
+        position, self._wait = self._transport.position, list
+        for index in indices:
+            route = self._routes[index]
             while route and route[0].is_local:
                 self._tensors[index] = run_local(route.pop(0), position, self._tensors[index])
-        self._moving = [index for index, route in enumerate(self._routes) if route]
-        moves = [self._routes[index].pop(0) for index in self._moving]
-        tensors = [self._tensors.pop(index) for index in self._moving]
-        self._wait = self._transport.start(moves, tensors) if moves else list
+        self._moving: list[int] = [index for index in indices if self._routes[index]]
+        if self._moving:
+            moves = [self._routes[index].pop(0) for index in self._moving]
+            tensors = [self._tensors.pop(index) for index in self._moving]
+            self._wait = self._transport.start_as(moves, tensors, [dtypes[i] for i in self._moving])
 
     def finish(self) -> list[torch.Tensor]:
         while self._moving:

@@ -41,14 +41,22 @@ class Move:
     source: Layout
     target: Layout
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Every step looks its moves up."""
+        return hash((self.kind, self.axes, self.shape, self.source, self.target))
+
     @staticmethod
     def all_reduce(shape: Sequence[int], axes: Sequence[int], reduction: str) -> Move:
         """Reduces local tensors of one shape over `axes`."""
         whole, axes = Layout.whole(len(shape)), tuple(sorted(axes))
         partial = Layout(whole.dims, tuple((axis, reduction) for axis in axes))
-        return Move(plan_pb2.Step.ALL_REDUCE, axes, tuple(shape), partial, whole)
+        return _shared_move(plan_pb2.Step.ALL_REDUCE, axes, tuple(shape), partial, whole)
 
-    @property
+    @functools.cached_property
     def is_local(self) -> bool:
         return self.kind in (plan_pb2.Step.SLICE, plan_pb2.Step.MAKE_PARTIAL)
 
@@ -79,33 +87,35 @@ class Schedule:
 
     sends: list[Piece]
     receives: list[Piece]
+    source_shape: Shape
     target_shape: Shape
-    # The group's shards have one shape before the move and one after it, and are not empty.
-    is_even: bool
 
 
 @functools.lru_cache(maxsize=8192)
 def schedule(move: Move, position: Position) -> Schedule:
     peers = [position] if move.is_local else position.group(move.sender_axes)
-    ends = (move.source, move.target)
-    shapes = [{end.local_shape(move.shape, peer) for peer in peers} for end in ends]
     return Schedule(
         [move.piece(position, peer) for peer in peers],
         [move.piece(peer, position) for peer in peers],
+        move.source.local_shape(move.shape, position),
         move.target.local_shape(move.shape, position),
-        all(len(alike) == 1 and 0 not in min(alike) for alike in shapes),
     )
+
+
+# Equal moves are one object, which a look-up need not compare.
+_shared_move = functools.lru_cache(maxsize=8192)(Move)
 
 
 def moves_of(steps: Sequence[plan_pb2.Step], source: str, shape: Shape) -> tuple[Move, ...]:
     """A plan's route that starts from the layout `source`."""
     layouts = [Layout.parse(source), *(Layout.parse(step.to) for step in steps)]
     return tuple(
-        Move(step.kind, tuple(sorted(step.axes)), shape, layouts[index], layouts[index + 1])
+        _shared_move(step.kind, tuple(sorted(step.axes)), shape, layouts[index], layouts[index + 1])
         for index, step in enumerate(steps)
     )
 
 
+@functools.lru_cache(maxsize=4096)
 def direct_moves(source: Layout, target: Layout, shape: Shape, mesh: Shape) -> tuple[Move, ...]:
     """A route to a layout without partials, for what a plan cannot foresee: the layouts that
     arguments and the gradients of results arrive in."""
