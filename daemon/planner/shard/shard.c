@@ -72,7 +72,7 @@ bool sp_shard_once(sp_arena *arena, const sp_shard_request *request, const sp_pl
 {
     const sp_model *model = sp_build_model_until(
         sp_build_space(arena, request->graph, &request->mesh, request->settings, request->pins),
-        &request->stop);
+        request->threads, &request->stop);
     if (!model)
         return sp_fail(error, sp_stop_cancelled(&request->stop) ? SP_CANCELLED : SP_DEADLINE,
                        "the search was stopped");

@@ -7,4 +7,5 @@
 struct sp_solver_memo {
     sp_intern_table checked; /* edges' tables, by address and size */
     sp_algebra *algebra;
+    sp_intern_table orders; /* as far as they go without cuts, by the ends of all edges */
 };

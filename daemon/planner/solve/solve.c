@@ -169,7 +169,7 @@ static bool reduce_and_search(solving *s, sp_error *error)
 
 sp_solver_memo *sp_solver_memo_create(sp_arena *arena)
 {
-    return sp_copy(arena, &(sp_solver_memo){{arena}, sp_algebra_create(arena)}, 1,
+    return sp_copy(arena, &(sp_solver_memo){{arena}, sp_algebra_create(arena), {arena}}, 1,
                    sizeof(sp_solver_memo));
 }
 

@@ -1,24 +1,17 @@
 #include "daemon/planner/shard/space/model.h"
 
 #include "base/disjoint_sets.h"
+#include "daemon/planner/shard/space/link_tables.h"
 
 #include <math.h>
 #include <string.h>
 
 /* The kinds of array that are made once and shared. */
-enum { OWN_TICKS, LINK_TICKS, NODE_COST, REPEATED_LINK_TICKS, FREE_EDGE, USAGE };
-
-enum { ROWS_TOGETHER = 16 };
+enum { OWN_TICKS, LINK_TICKS, NODE_COST, REPEATED_LINK_TICKS, FREE_EDGE, USAGE, EDGES, HOLDS };
 
 static const double PICOSECOND = 1e-12;
 /* Far enough under SP_FORBIDDEN for plans much slower than running unsplit. */
 static const double TICKS_OF_UNSPLIT_STEP = 1e15;
-
-static int64_t ticks(const sp_model *model, double seconds)
-{
-    const double exact = seconds / model->tick_seconds;
-    return exact < (double)SP_FORBIDDEN ? (int64_t)(exact + 0.5) : SP_FORBIDDEN;
-}
 
 static int64_t sum_of(int64_t a, int64_t b)
 {
@@ -34,7 +27,7 @@ static int64_t strategy_ticks(const sp_model *model, const sp_strategy *strategy
 {
     const double seconds =
         strategy->forward_seconds + (forward_only ? 0 : strategy->backward_seconds);
-    return ticks(model, seconds * model->space->settings->microbatches);
+    return sp_ticks_of(seconds * model->space->settings->microbatches, model->tick_seconds);
 }
 
 static const int64_t *own_ticks(const sp_model *model, const sp_options *options, bool forward_only)
@@ -54,32 +47,8 @@ const int64_t *sp_variable_ticks(const sp_model *model, int variable)
     return own_ticks(model, variable_of(model, variable)->options, false);
 }
 
-static int64_t pair_ticks(const sp_model *model, const sp_tensor_link *link,
-                          const sp_link_pricing *pricing, int from, int to, bool runs_twice)
-{
-    const sp_link_seconds seconds =
-        sp_time_link(model->space, pricing, link->offered[from], link->wanted[to],
-                     sp_option_mode(variable_of(model, link->to)->options, to));
-    return ticks(model, (1 + runs_twice) * seconds.forward + seconds.backward);
-}
-
-static int64_t *make_link_ticks(const sp_model *model, const sp_tensor_link *link, bool runs_twice)
-{
-    const sp_link_pricing pricing = sp_price_link(model->space, &model->overlap, link);
-    const sp_options *from = variable_of(model, link->from)->options;
-    const sp_options *to = variable_of(model, link->to)->options;
-    int64_t *cost = SP_NEW(model->space->arena, int64_t, (size_t)from->count * to->count);
-    /* Gradients go the other way, down the columns of the routes' prices. A few rows at a time
-     * share those cache lines. */
-    for (int first = 0; first < from->count; first += ROWS_TOGETHER)
-        for (int j = 0; j < to->count; j++)
-            for (int i = first; i < from->count && i < first + ROWS_TOGETHER; i++)
-                cost[(size_t)i * to->count + j] =
-                    pair_ticks(model, link, &pricing, i, j, runs_twice);
-    return cost;
-}
-
-static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *link)
+static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *link,
+                                 sp_link_tables *ordered)
 {
     const sp_options *to = variable_of(model, link->to)->options;
     const struct {
@@ -89,7 +58,7 @@ static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *li
              sp_price_link(model->space, &model->overlap, link)};
     void **known = sp_intern_value(model->arrays, &key, sizeof key);
     if (!*known)
-        *known = make_link_ticks(model, link, false);
+        *known = sp_order_link_table(model->space, ordered, (sp_link_table){link, key.pricing});
     return *known;
 }
 
@@ -122,8 +91,8 @@ int64_t sp_decisions_ticks(const sp_model *model, sp_decisions decisions)
         int64_t cost =
             model->edges[l].cost[(size_t)i * variable_of(model, link->to)->options->count + j];
         if (cost && link_runs_twice(model, link, decisions.recomputed)) {
-            const sp_link_pricing pricing = sp_price_link(space, &model->overlap, link);
-            cost = pair_ticks(model, link, &pricing, i, j, true);
+            const sp_link_table twice = {link, sp_price_link(space, &model->overlap, link), true};
+            cost = sp_link_table_entry(space, &twice, model->tick_seconds, i, j);
         }
         sum = sum_of(sum, cost);
     }
@@ -141,7 +110,7 @@ static double unsplit_seconds(const sp_space *space)
     return seconds * space->settings->microbatches;
 }
 
-const sp_model *sp_build_model_until(const sp_space *space, const sp_stop *stop)
+const sp_model *sp_build_model_until(const sp_space *space, int threads, const sp_stop *stop)
 {
     sp_arena *arena = space->arena;
     sp_model *model = SP_NEW(arena, sp_model, 1);
@@ -150,15 +119,17 @@ const sp_model *sp_build_model_until(const sp_space *space, const sp_stop *stop)
                         sp_find_overlap(space),
                         sp_list_holds(space),
                         fmax(PICOSECOND, unsplit_seconds(space) / TICKS_OF_UNSPLIT_STEP),
+                        threads,
                         sp_copy(arena, &(sp_intern_table){arena}, 1, sizeof(sp_intern_table)),
                         edges};
+    sp_link_tables ordered = {0};
     for (int l = 0; l < space->links.count; l++) {
         const sp_tensor_link *link = &space->links.items[l];
-        edges[l] = (sp_problem_edge){link->from, link->to, link_ticks(model, link)};
+        edges[l] = (sp_problem_edge){link->from, link->to, link_ticks(model, link, &ordered)};
         if (sp_stop_gives_up(stop))
             return NULL;
     }
-    return model;
+    return sp_fill_link_tables(space, &ordered, model->tick_seconds, threads, stop) ? model : NULL;
 }
 
 const sp_model *sp_model_with_overlap(const sp_model *model, sp_overlap overlap)
@@ -169,15 +140,17 @@ const sp_model *sp_model_with_overlap(const sp_model *model, sp_overlap overlap)
         sp_copy(space->arena, model->edges, (size_t)space->links.count, sizeof *edges);
     other->overlap = overlap;
     other->edges = edges;
+    sp_link_tables ordered = {0};
     for (int l = 0; l < space->links.count; l++)
         if (space->graph->values[space->links.items[l].value].kind == SP_VALUE_PARAMETER)
-            edges[l].cost = link_ticks(other, &space->links.items[l]);
+            edges[l].cost = link_ticks(other, &space->links.items[l], &ordered);
+    sp_fill_link_tables(space, &ordered, model->tick_seconds, model->threads, NULL);
     return other;
 }
 
 const sp_model *sp_build_model(const sp_space *space)
 {
-    return sp_build_model_until(space, NULL);
+    return sp_build_model_until(space, 1, NULL);
 }
 
 typedef struct poser {
@@ -186,6 +159,7 @@ typedef struct poser {
     sp_arena *arena;
     int *groups; /* by block */
     SP_LIST(sp_problem_edge) edges;
+    sp_link_tables ordered;
 } poser;
 
 /* How many times the variable has each option. */
@@ -200,11 +174,12 @@ static sp_problem_node pose_node(const poser *p, int variable)
     const int count = posed->options->count, cases = cases_of(p, variable);
     const bool *allowed = p->restriction->allowed[variable];
     const sp_policy policy = cases == 2 ? p->restriction->recompute[posed->block] : SP_NEVER;
-    const int64_t *once = own_ticks(p->model, posed->options, false);
-    const int64_t *again = own_ticks(p->model, posed->options, true);
-    const intptr_t key[] = {NODE_COST, (intptr_t)once, (intptr_t)allowed, cases, policy};
-    void **known = sp_intern_value(p->model->arrays, key, sizeof key);
-    if (!*known) {
+    const intptr_t key[] = {NODE_COST, (intptr_t)posed->options, (intptr_t)allowed, cases, policy};
+    const int number = sp_intern(p->model->arrays, key, sizeof key, NULL);
+    if (!p->model->arrays->keys.items[number].value) {
+        const int64_t *once = own_ticks(p->model, posed->options, false);
+        const int64_t *again = own_ticks(p->model, posed->options, true);
+        void **known = &p->model->arrays->keys.items[number].value;
         int64_t *cost = *known = SP_NEW(p->arena, int64_t, cases * count);
         for (int o = 0; o < cases * count; o++) {
             const bool recomputed = o >= count;
@@ -214,10 +189,11 @@ static sp_problem_node pose_node(const poser *p, int variable)
                 is_open ? sum_of(once[o % count], recomputed ? again[o % count] : 0) : SP_FORBIDDEN;
         }
     }
-    return (sp_problem_node){cases * count, *known, cases == 2 ? p->groups[posed->block] : 0};
+    return (sp_problem_node){cases * count, p->model->arrays->keys.items[number].value,
+                             cases == 2 ? p->groups[posed->block] : 0};
 }
 
-static sp_problem_edge pose_edge(const poser *p, int l)
+static sp_problem_edge pose_edge(poser *p, int l)
 {
     const sp_tensor_link *link = &p->model->space->links.items[l];
     const sp_variable *from = variable_of(p->model, link->from);
@@ -231,7 +207,9 @@ static sp_problem_edge pose_edge(const poser *p, int l)
     const intptr_t key[] = {REPEATED_LINK_TICKS, (intptr_t)edge.cost};
     void **known = sp_intern_value(p->model->arrays, key, sizeof key);
     if (!*known)
-        *known = make_link_ticks(p->model, link, true);
+        *known = sp_order_link_table(
+            p->model->space, &p->ordered,
+            (sp_link_table){link, sp_price_link(p->model->space, &p->model->overlap, link), true});
     edge.second_cost = *known;
     return edge;
 }
@@ -287,6 +265,45 @@ static const int64_t *usage_of(const poser *p, const sp_hold *hold)
     return *known;
 }
 
+/* Those of every problem that may recompute, so they are made once. */
+static const sp_problem *edges_with_cases(poser *p)
+{
+    const sp_model *model = p->model;
+    const intptr_t key[] = {EDGES, (intptr_t)model->edges};
+    const sp_problem *known = *sp_intern_value(model->arrays, key, sizeof key);
+    if (known)
+        return known;
+    for (int l = 0; l < model->space->links.count; l++) {
+        const sp_problem_edge edge = pose_edge(p, l);
+        *SP_PUSH(p->arena, &p->edges) = edge;
+    }
+    tie_loose_parts(p);
+    sp_fill_link_tables(model->space, &p->ordered, model->tick_seconds, model->threads, NULL);
+    const sp_problem made = {.edge_count = p->edges.count, .edges = p->edges.items};
+    return *sp_intern_value(model->arrays, key, sizeof key) =
+               sp_copy(p->arena, &made, 1, sizeof made);
+}
+
+/* Likewise the same for every limit. */
+static const sp_problem *posed_holds(const poser *p)
+{
+    const sp_hold_list *listed = &p->model->holds;
+    const intptr_t key[] = {HOLDS, (intptr_t)listed->items, !p->restriction->recompute};
+    const sp_problem *known = *sp_intern_value(p->model->arrays, key, sizeof key);
+    if (known)
+        return known;
+    sp_problem_hold *holds = SP_NEW(p->arena, sp_problem_hold, listed->count);
+    sp_problem made = {.holds = holds};
+    for (const sp_hold *hold = listed->items; hold < listed->items + listed->count; hold++) {
+        const int64_t *usage = usage_of(p, hold);
+        if (usage)
+            holds[made.hold_count++] =
+                (sp_problem_hold){hold->variable, hold->span.start, hold->span.end, usage};
+    }
+    return *sp_intern_value(p->model->arrays, key, sizeof key) =
+               sp_copy(p->arena, &made, 1, sizeof made);
+}
+
 const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *restriction)
 {
     const sp_space *space = model->space;
@@ -299,29 +316,18 @@ const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *r
             p.groups[block] = v + 1;
         nodes[v] = pose_node(&p, v);
     }
-    for (int l = 0; l < space->links.count && restriction->recompute; l++)
-        *SP_PUSH(p.arena, &p.edges) = pose_edge(&p, l);
+    sp_problem problem = {.edge_count = space->links.count, .edges = model->edges};
     if (restriction->recompute)
-        tie_loose_parts(&p);
-    sp_problem *problem = SP_NEW(p.arena, sp_problem, 1);
-    *problem =
-        (sp_problem){.node_count = space->variables.count,
-                     .nodes = nodes,
-                     .edge_count = restriction->recompute ? p.edges.count : space->links.count,
-                     .edges = restriction->recompute ? p.edges.items : model->edges,
-                     .usage_limit = restriction->memory_bytes};
-    if (restriction->memory_bytes == SP_NO_LIMIT)
-        return problem;
-    sp_problem_hold *holds = SP_NEW(p.arena, sp_problem_hold, model->holds.count);
-    problem->holds = holds;
-    for (int h = 0; h < model->holds.count; h++) {
-        const sp_hold *hold = &model->holds.items[h];
-        const int64_t *usage = usage_of(&p, hold);
-        if (usage)
-            holds[problem->hold_count++] =
-                (sp_problem_hold){hold->variable, hold->span.start, hold->span.end, usage};
+        problem = *edges_with_cases(&p);
+    problem.node_count = space->variables.count;
+    problem.nodes = nodes;
+    problem.usage_limit = restriction->memory_bytes;
+    if (restriction->memory_bytes != SP_NO_LIMIT) {
+        const sp_problem *held = posed_holds(&p);
+        problem.hold_count = held->hold_count;
+        problem.holds = held->holds;
     }
-    return problem;
+    return sp_copy(p.arena, &problem, 1, sizeof problem);
 }
 
 sp_decisions sp_read_choice(const sp_model *model, const int *choice)

@@ -10,6 +10,7 @@ typedef struct sp_model {
     sp_overlap overlap;
     sp_hold_list holds;
     double tick_seconds; /* the unit of the solver's costs */
+    int threads;
     sp_intern_table *arrays;
     const sp_problem_edge *edges; /* by link, when no block is recomputed */
 } sp_model;
@@ -31,7 +32,7 @@ const sp_model *sp_build_model(const sp_space *space);
 /* The same, but for what hides parameters' traffic. */
 const sp_model *sp_model_with_overlap(const sp_model *model, sp_overlap overlap);
 /* NULL if `stop` calls for giving up first. */
-const sp_model *sp_build_model_until(const sp_space *space, const sp_stop *stop);
+const sp_model *sp_build_model_until(const sp_space *space, int threads, const sp_stop *stop);
 
 /* Where blocks may be recomputed, their variables are a group of the solver's: they have each
  * option twice, kept and then recomputed. */

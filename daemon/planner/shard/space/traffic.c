@@ -96,6 +96,24 @@ sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
     return pricing;
 }
 
+void sp_reserve_link_prices(const sp_space *space, const sp_link_pricing *pricing,
+                            const sp_tensor_link *link)
+{
+    const bool is_parameter = pricing->is_parameter;
+    for (int i = 0; i < space->variables.items[link->from].options->count; i++)
+        if (pricing->kind == SP_LINK_ROUTE)
+            sp_reserve_prices(is_parameter ? pricing->sharded_forward : pricing->forward,
+                              link->offered[i].layout);
+    for (int j = 0; j < space->variables.items[link->to].options->count; j++) {
+        const sp_placed *gradient = link->wanted[j].gradient;
+        if (!gradient || pricing->kind == SP_LINK_SAME_PAIR)
+            continue;
+        sp_reserve_prices(is_parameter ? pricing->bucketed : pricing->backward, gradient);
+        if (is_parameter)
+            sp_reserve_prices(pricing->sharded_backward, gradient);
+    }
+}
+
 static bool pairs_can_meet(const sp_link_pricing *pricing, sp_layout_pair offered,
                            sp_layout_pair wanted, sp_copy_mode mode)
 {
@@ -125,8 +143,8 @@ static double gradient_seconds(const sp_link_pricing *pricing, bool is_used_as_s
     return sp_price(pricing->sharded_backward, from, to) / pricing->sharded_members;
 }
 
-sp_link_seconds sp_time_link(const sp_space *space, const sp_link_pricing *pricing,
-                             sp_layout_pair offered, sp_layout_pair wanted, sp_copy_mode mode)
+static sp_link_seconds time_pair(const sp_space *space, const sp_link_pricing *pricing,
+                                 sp_layout_pair offered, sp_layout_pair wanted, sp_copy_mode mode)
 {
     if (!pairs_can_meet(pricing, offered, wanted, mode))
         return (sp_link_seconds){INFINITY, INFINITY};
@@ -160,4 +178,12 @@ sp_link_seconds sp_time_link(const sp_space *space, const sp_link_pricing *prici
         microbatches * cast * (has_gradient + twice) +
             (reduces_once ? 1 : microbatches) *
                 exposed(cluster, backward + (twice ? forward : 0), pricing->backward_window)};
+}
+
+void sp_time_link(const sp_space *space, const sp_link_pricing *pricing,
+                  const sp_layout_pair *offered, int count, sp_layout_pair wanted,
+                  sp_copy_mode mode, sp_link_seconds *seconds)
+{
+    for (int i = 0; i < count; i++)
+        seconds[i] = time_pair(space, pricing, offered[i], wanted, mode);
 }

@@ -35,5 +35,10 @@ typedef struct sp_link_seconds {
     double forward, backward;
 } sp_link_seconds;
 
-sp_link_seconds sp_time_link(const sp_space *space, const sp_link_pricing *pricing,
-                             sp_layout_pair offered, sp_layout_pair wanted, sp_copy_mode mode);
+/* Must come before sp_time_link, which allocates nothing. */
+void sp_reserve_link_prices(const sp_space *space, const sp_link_pricing *pricing,
+                            const sp_tensor_link *link);
+/* From each of `count` offered pairs. */
+void sp_time_link(const sp_space *space, const sp_link_pricing *pricing,
+                  const sp_layout_pair *offered, int count, sp_layout_pair wanted,
+                  sp_copy_mode mode, sp_link_seconds *seconds);

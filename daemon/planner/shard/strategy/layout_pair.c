@@ -81,21 +81,14 @@ sp_route_prices *sp_prices_of(sp_pair_table *table, const sp_shape_layouts *layo
             table->arena,
             {table->network, layout_set->shape, element_bytes, layout_set->whole_dims},
             count,
-            SP_NEW(table->arena, double *, count)};
+            SP_NEW(table->arena, _Atomic double *, count)};
         *prices = sp_copy(table->arena, &fresh, 1, sizeof fresh);
     }
     return *prices;
 }
 
-double sp_price(sp_route_prices *prices, const sp_placed *from, const sp_placed *to)
+void sp_reserve_prices(sp_route_prices *prices, const sp_placed *from)
 {
-    if (from == to)
-        return 0;
-    double **row = &prices->rows[from->number];
-    if (!*row)
-        *row = SP_NEW(prices->arena, double, prices->count);
-    double *seconds = &(*row)[to->number];
-    if (*seconds == 0)
-        *seconds = sp_route_seconds_between(&prices->tensor, &from->end, &to->end);
-    return *seconds;
+    if (!prices->rows[from->number])
+        prices->rows[from->number] = SP_NEW(prices->arena, _Atomic double, prices->count);
 }

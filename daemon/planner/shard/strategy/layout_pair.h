@@ -6,6 +6,8 @@
 #include "daemon/planner/graph/size.h"
 #include "daemon/planner/layout/route.h"
 
+#include <stdatomic.h>
+
 typedef struct sp_shape_layouts sp_shape_layouts;
 
 /* A normalised layout of one shape. */
@@ -54,10 +56,25 @@ typedef struct sp_route_prices {
     sp_arena *arena;
     sp_routed_tensor tensor;
     int count;
-    double **rows;
+    _Atomic double **rows; /* 0: not yet known. Two threads may find the same. */
 } sp_route_prices;
 
 sp_route_prices *sp_prices_of(sp_pair_table *table, const sp_shape_layouts *layout_set,
                               int element_bytes);
-/* INFINITY where there is no route. */
-double sp_price(sp_route_prices *prices, const sp_placed *from, const sp_placed *to);
+/* Makes room for the prices of routes from this layout. */
+void sp_reserve_prices(sp_route_prices *prices, const sp_placed *from);
+
+/* INFINITY where there is no route. It allocates nothing, so `from` must be reserved. */
+static inline double sp_price(const sp_route_prices *prices, const sp_placed *from,
+                              const sp_placed *to)
+{
+    if (from == to)
+        return 0;
+    _Atomic double *known = &prices->rows[from->number][to->number];
+    double seconds = atomic_load_explicit(known, memory_order_relaxed);
+    if (seconds == 0) {
+        seconds = sp_route_seconds_between(&prices->tensor, &from->end, &to->end);
+        atomic_store_explicit(known, seconds, memory_order_relaxed);
+    }
+    return seconds;
+}

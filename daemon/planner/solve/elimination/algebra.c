@@ -1,11 +1,12 @@
 #include "daemon/planner/solve/elimination/algebra.h"
 
 #include "base/checked.h"
+#include "daemon/planner/solve/crew.h"
 
 #include <math.h>
 
 /* A shorter vector is searched faster than its result is looked up. */
-enum { FIRST_SLOTS = 1024, SHORTEST_REMEMBERED = 24 };
+enum { FIRST_SLOTS = 1024, SHORTEST_REMEMBERED = 24, TERMS_WORTH_A_THREAD = 1 << 22 };
 
 sp_algebra *sp_algebra_create(sp_arena *arena)
 {
@@ -221,30 +222,69 @@ static strip carve_strip(char **room, int width, size_t depth)
     return (strip){entries, terms};
 }
 
+/* The part of a product that one thread computes. */
+typedef struct product_share {
+    sp_min_plus_tile *kernel;
+    const strip *left;
+    strip right;
+    sp_table_view second;
+    int depth;
+    sp_cost_table *product;
+    atomic_int *next_column;
+    int64_t work;
+} product_share;
+
 /* One strip of the right side stays in the nearest cache while all of the left side passes by. */
+static bool multiply_strips(void *context, bool side_by_side, sp_error *error)
+{
+    (void)side_by_side, (void)error;
+    product_share *share = context;
+    const sp_cost_table *product = share->product;
+    strip right = share->right;
+    int64_t work = 0;
+    for (int j; (j = atomic_fetch_add(share->next_column, SP_FLOAT_LANES)) < product->stride;) {
+        pack(&right, SP_FLOAT_LANES, share->second, j, NULL, share->depth);
+        const strip *left = share->left;
+        for (int row = 0; row < product->rows; row += SP_ROWS_AT_ONCE, left++) {
+            const strip *sparser = left->count < right.count ? left : &right;
+            share->kernel(sp_table_row(product, row) + j, product->stride, left->entries,
+                          right.entries, sparser->terms, sparser->count);
+            work += (int64_t)sparser->count * SP_ROWS_AT_ONCE;
+        }
+    }
+    share->work = work;
+    return true;
+}
+
 static void multiply(sp_algebra *algebra, const sp_cost_vector *own, sp_table_view first,
                      sp_table_view second, sp_cost_table *product)
 {
     const size_t depth = (size_t)sp_ceil_div(own->count, 4) * 4;
     const size_t blocks = (size_t)sp_ceil_div(product->rows, SP_ROWS_AT_ONCE);
-    char *room = packing_room(
-        algebra, sizeof(float) * depth * (SP_FLOAT_LANES + 1 + blocks * (SP_ROWS_AT_ONCE + 1)) +
-                     sizeof(strip) * blocks);
-    strip right = carve_strip(&room, SP_FLOAT_LANES, depth), *left = (strip *)room;
+    const size_t lanes =
+        (size_t)SP_CREW_SIZE * (SP_FLOAT_LANES + 1) + blocks * (SP_ROWS_AT_ONCE + 1);
+    char *room = packing_room(algebra, sizeof(float) * depth * lanes + sizeof(strip) * blocks);
+    atomic_int next_column = 0;
+    product_share shares[SP_CREW_SIZE];
+    for (int i = 0; i < SP_CREW_SIZE; i++)
+        shares[i] = (product_share){.kernel = algebra->kernel,
+                                    .right = carve_strip(&room, SP_FLOAT_LANES, depth),
+                                    .second = second,
+                                    .depth = own->count,
+                                    .product = product,
+                                    .next_column = &next_column};
+    strip *left = (strip *)room;
     room += sizeof(strip) * blocks;
+    shares[0].left = shares[1].left = left;
+    int64_t terms = 0;
     for (size_t b = 0; b < blocks; b++) {
         left[b] = carve_strip(&room, SP_ROWS_AT_ONCE, depth);
         pack(&left[b], SP_ROWS_AT_ONCE, first, (int)b * SP_ROWS_AT_ONCE, own, own->count);
+        terms += (int64_t)left[b].count * SP_ROWS_AT_ONCE * product->stride;
     }
-    for (int j = 0; j < product->stride; j += SP_FLOAT_LANES) {
-        pack(&right, SP_FLOAT_LANES, second, j, NULL, own->count);
-        for (size_t b = 0; b < blocks; b++) {
-            const strip *sparser = left[b].count < right.count ? &left[b] : &right;
-            algebra->kernel(sp_table_row(product, (int)b * SP_ROWS_AT_ONCE) + j, product->stride,
-                            left[b].entries, right.entries, sparser->terms, sparser->count);
-            algebra->work += (int64_t)sparser->count * SP_ROWS_AT_ONCE;
-        }
-    }
+    sp_crew_run(multiply_strips, (void *const[]){&shares[0], &shares[1]},
+                terms < TERMS_WORTH_A_THREAD ? 1 : algebra->threads, NULL);
+    algebra->work += shares[0].work + shares[1].work;
     algebra->work += (int64_t)own->count * (product->rows + product->stride) * SP_ENTRY_STEPS;
 }
 

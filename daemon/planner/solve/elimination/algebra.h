@@ -62,6 +62,7 @@ typedef struct sp_algebra {
     sp_shelf shelves[2];      /* by whether they last */
     sp_intern_table contents; /* lasting arrays, by what they hold */
     sp_min_plus_tile *kernel;
+    int threads;   /* that may share a large product */
     void *packing; /* room for a product's operands */
     size_t packing_bytes;
     int64_t work; /* in steps of the kernel, each on SP_FLOAT_LANES entries */

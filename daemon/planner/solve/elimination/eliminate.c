@@ -33,7 +33,7 @@ typedef struct run {
     double total, bound;
 } run;
 
-sp_order *sp_begin_order(sp_arena *arena, const sp_problem *problem)
+static sp_order *find_order(sp_arena *arena, const sp_problem *problem)
 {
     sp_order *order = sp_order_create(arena, problem->node_count);
     for (int i = 0; i < problem->edge_count; i++) {
@@ -45,6 +45,24 @@ sp_order *sp_begin_order(sp_arena *arena, const sp_problem *problem)
     }
     sp_order_extend(order);
     return order->nodes_left * 2 > problem->node_count ? NULL : order;
+}
+
+sp_order *sp_begin_order(sp_arena *arena, const sp_problem *problem, sp_intern_table *known)
+{
+    if (!known)
+        return find_order(arena, problem);
+    int *shape = SP_NEW(arena, int, 2 * (int64_t)problem->edge_count + 1), *end = shape;
+    *end++ = problem->node_count;
+    for (int e = 0; e < problem->edge_count; e++) {
+        *end++ = problem->edges[e].from;
+        *end++ = problem->edges[e].to;
+    }
+    void **kept = sp_intern_value(known, shape, sizeof *shape * (size_t)(end - shape));
+    if (*kept)
+        return sp_order_copy(arena, *kept);
+    sp_order *order = find_order(arena, problem);
+    *kept = order ? sp_order_copy(known->arena, order) : NULL;
+    return order;
 }
 
 static sp_case_view view_from(const run *r, int node, int edge)

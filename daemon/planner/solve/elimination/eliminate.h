@@ -8,8 +8,9 @@
 #include "daemon/planner/solve/elimination/order.h"
 #include "daemon/planner/solve/elimination/tables.h"
 
-/* The order as far as it goes without cuts. NULL if the problem has a loop edge, or is wide. */
-sp_order *sp_begin_order(sp_arena *arena, const sp_problem *problem);
+/* The order as far as it goes without cuts. NULL if the problem has a loop edge, or is wide.
+ * `known` may be NULL, or keeps orders for later problems. */
+sp_order *sp_begin_order(sp_arena *arena, const sp_problem *problem, sp_intern_table *known);
 
 /* Completes the order without solving. Cuts are picked as if a second case cost what the first
  * does, so after a solve of the first cases alone this is mostly lookups. False as sp_eliminate is.

@@ -60,6 +60,45 @@ sp_order *sp_order_create(sp_arena *arena, int node_count)
     return sp_copy(arena, &order, 1, sizeof order);
 }
 
+static int **edge_between(sp_order *order, int low, int high)
+{
+    const int ends[] = {low, high};
+    return (int **)sp_intern_value(order->edge_between, ends, sizeof ends);
+}
+
+static void attach(sp_order *order, int edge, int **known)
+{
+    const int ends[] = {order->edges.items[edge].low, order->edges.items[edge].high};
+    *known = sp_copy(order->arena, &edge, 1, sizeof edge);
+    for (int i = 0; i < 2; i++) {
+        *SP_PUSH(order->arena, &order->nodes[ends[i]].edges) = edge;
+        order->nodes[ends[i]].degree++;
+    }
+}
+
+sp_order *sp_order_copy(sp_arena *arena, const sp_order *order)
+{
+    sp_order *copy = sp_order_create(arena, order->node_count);
+    copy->nodes_left = order->nodes_left;
+    /* With room for what the nodes that are left will add. */
+    copy->edges.capacity = order->edges.count + order->nodes_left;
+    copy->edges.items = SP_NEW(arena, sp_order_edge, copy->edges.capacity);
+    copy->steps.capacity = order->steps.count + 4 * order->nodes_left;
+    copy->steps.items = SP_NEW(arena, sp_elimination_step, copy->steps.capacity);
+    for (; copy->steps.count < order->steps.count; copy->steps.count++)
+        copy->steps.items[copy->steps.count] = order->steps.items[copy->steps.count];
+    for (int n = 0; n < order->node_count; n++)
+        copy->nodes[n] =
+            (sp_order_node){.weight = order->nodes[n].weight, .is_gone = order->nodes[n].is_gone};
+    for (int e = 0; e < order->edges.count; e++) {
+        copy->edges.items[copy->edges.count++] = order->edges.items[e];
+        if (!order->edges.items[e].is_gone)
+            attach(copy, e,
+                   edge_between(copy, order->edges.items[e].low, order->edges.items[e].high));
+    }
+    return copy;
+}
+
 static void add_step(sp_order *order, sp_elimination_step step)
 {
     *SP_PUSH(order->arena, &order->steps) = step;
@@ -67,20 +106,16 @@ static void add_step(sp_order *order, sp_elimination_step step)
 
 static void add_edge(sp_order *order, int low, int high, int weight)
 {
-    const int added = order->edges.count, ends[] = {low, high};
+    const int added = order->edges.count;
     *SP_PUSH(order->arena, &order->edges) = (sp_order_edge){low, high, weight};
-    int **known = (int **)sp_intern_value(order->edge_between, ends, sizeof ends);
+    int **known = edge_between(order, low, high);
     if (*known && !order->edges.items[**known].is_gone) {
         add_step(order, (sp_elimination_step){SP_MERGE_EDGES, -1, **known, added});
         order->edges.items[**known].weight += weight;
         order->edges.items[added].is_gone = true;
         return;
     }
-    *known = sp_copy(order->arena, &added, 1, sizeof added);
-    for (int i = 0; i < 2; i++) {
-        *SP_PUSH(order->arena, &order->nodes[ends[i]].edges) = added;
-        order->nodes[ends[i]].degree++;
-    }
+    attach(order, added, known);
 }
 
 void sp_order_add_edge(sp_order *order, int low, int high)

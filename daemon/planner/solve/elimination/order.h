@@ -40,6 +40,8 @@ typedef struct sp_order {
 } sp_order;
 
 sp_order *sp_order_create(sp_arena *arena, int node_count);
+/* Of one that is extended and has no cuts. */
+sp_order *sp_order_copy(sp_arena *arena, const sp_order *order);
 /* The problem's own edges come first, and are numbered as they come. */
 void sp_order_add_edge(sp_order *order, int low, int high);
 /* Adds steps until every node is gone or has three neighbours. */

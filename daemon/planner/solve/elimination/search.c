@@ -327,9 +327,11 @@ bool sp_solve_by_elimination(sp_arena *arena, const sp_problem *problem,
     sp_pricing *p = &s.pricing;
     p->work_left_in_time = p->work_left;
     s.gap = options->gap;
+    p->algebra->threads = options->threads;
     p->branchings.arena = scratch;
     if (suits(scratch, problem, &p->pool.time_count) &&
-        (p->order = sp_begin_order(scratch, problem)))
+        (p->order =
+             sp_begin_order(scratch, problem, options->memo ? &options->memo->orders : NULL)))
         run_search(&s);
     bool is_done = false;
     if (p->pool.best >= 0 && (!p->order->nodes_left || sp_stop_due(&options->stop))) {

@@ -5,9 +5,9 @@
 #include "daemon/planner/solve/general/search.h"
 
 #include "base/checked.h"
+#include "daemon/planner/solve/crew.h"
 #include "daemon/planner/solve/general/bound.h"
 #include "daemon/planner/solve/general/branch.h"
-#include "daemon/planner/solve/general/crew.h"
 #include "daemon/planner/solve/general/polish.h"
 #include "daemon/planner/solve/general/region.h"
 #include "daemon/planner/solve/general/rounding.h"

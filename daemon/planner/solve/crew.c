@@ -1,4 +1,4 @@
-#include "daemon/planner/solve/general/crew.h"
+#include "daemon/planner/solve/crew.h"
 
 #include <pthread.h>
 
