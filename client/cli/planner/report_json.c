@@ -138,6 +138,7 @@ void sp_json_plan_keys(sp_json *json, const sp_plan_response *response)
     sp_json_double(json, "planning_seconds", response->planning_seconds);
     sp_json_ints(json, "mesh", plan->mesh, plan->n_mesh);
     sp_json_double(json, "step_seconds", plan->step_seconds);
+    sp_json_double(json, "update_seconds", plan->update_seconds);
     sp_json_double(json, "lower_bound_seconds", plan->lower_bound_seconds);
     sp_json_double(json, "search_gap", sp_plan_gap(plan));
     sp_json_int(json, "peak_bytes", plan->peak_bytes);

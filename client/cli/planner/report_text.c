@@ -101,10 +101,14 @@ static void print_times(sp_cli *cli, const sp_plan_message *plan)
 {
     sp_arena *arena = sp_cli_arena(cli);
     sp_table *table = sp_table_create(cli, "plan|>step time|>peak memory|");
+    const char *host = plan->host_wait_seconds > 0.01 * plan->step_seconds
+                           ? sp_format(arena, ", waiting for the host %s",
+                                       sp_seconds_text(arena, plan->host_wait_seconds))
+                           : "";
     add_time_row(arena, table, "this one", plan->step_seconds, plan->peak_bytes,
-                 sp_format(arena, "compute %s, exposed traffic %s",
+                 sp_format(arena, "compute %s, exposed traffic %s%s",
                            sp_seconds_text(arena, plan->compute_seconds),
-                           sp_seconds_text(arena, plan->exposed_traffic_seconds)));
+                           sp_seconds_text(arena, plan->exposed_traffic_seconds), host));
     add_time_row(arena, table, "lower bound", plan->lower_bound_seconds, -1,
                  sp_format(arena, "search gap %.2f%%", 100 * sp_plan_gap(plan)));
     for (size_t b = 0; b < plan->n_baselines; b++) {
@@ -119,6 +123,9 @@ static void print_times(sp_cli *cli, const sp_plan_message *plan)
     const char *gain = sp_gain_text(arena, plan);
     if (*gain)
         sp_cli_print(cli, "  %s\n", gain);
+    if (plan->update_seconds > 0)
+        sp_cli_print(cli, "  The optimizer's update takes %s more.\n",
+                     sp_seconds_text(arena, plan->update_seconds));
 }
 
 static void print_opaque_parts(sp_cli *cli, const sp_plan_message *plan)

@@ -26,6 +26,7 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
         "planning_seconds": response.planning_seconds,
         "mesh": list(plan.mesh),
         "step_seconds": plan.step_seconds,
+        "update_seconds": plan.update_seconds,
         "lower_bound_seconds": plan.lower_bound_seconds,
         "search_gap": _search_gap(plan),
         "peak_bytes": plan.peak_bytes,

@@ -18,9 +18,11 @@ typedef struct sp_cluster {
     double memory_bytes_per_second;
     /* Dense matmul rates at the peak, and the share of them that kernels reach. */
     double float16_flops, float32_flops, float64_flops, flops_efficiency;
-    double
-        bandwidth_efficiency;  /* the share of the memory's and the links' peaks that is reached */
-    double launch_seconds;     /* of one kernel */
+    double attention_efficiency; /* fused attention's rate, as a share of a large matmul's */
+    double bandwidth_efficiency; /* the share of the memory's and links' peaks that is reached */
+    double launch_seconds;       /* of one kernel, on the device */
+    /* What the host takes to issue a pointwise op, and a collective. 0 where it computes itself. */
+    double host_op_seconds, host_collective_seconds;
     double collective_seconds; /* to start one collective */
     double overlap;            /* the share of overlapped traffic's time that is really hidden */
     sp_link within_host, between_hosts;
@@ -36,6 +38,22 @@ double sp_kernel_seconds(const sp_cluster *cluster, double flops, sp_dtype dtype
 /* The same for a kernel that only moves memory. */
 double sp_memory_seconds(const sp_cluster *cluster, double bytes);
 
+/* Matrices of rows x depth and depth x columns. `flops` are those of a whole batch of them. */
+typedef struct sp_product_shape {
+    double flops;
+    int64_t rows, columns, depth;
+} sp_product_shape;
+double sp_product_seconds(const sp_cluster *cluster, sp_product_shape shape, sp_dtype dtype,
+                          double bytes);
+
+/* `flops` are those of the scores that count, which are `share` of all. */
+typedef struct sp_attention_shape {
+    double flops, share;
+    int64_t keys, width;
+} sp_attention_shape;
+double sp_attention_seconds(const sp_cluster *cluster, sp_attention_shape shape, sp_dtype dtype,
+                            double bytes);
+
 /* A mesh laid over a cluster. */
 typedef struct sp_network {
     const sp_cluster *cluster;
@@ -46,7 +64,8 @@ typedef struct sp_network {
         double bytes_per_second; /* of a gather or a reduce-scatter */
         double all_to_all_bytes_per_second;
         double direct_bytes_per_second; /* when all may come over the slowest link */
-        double latency_seconds;         /* a collective's whole start-up time */
+        /* The whole start-up time of a gather or a reduce-scatter, and of a way along a tree. */
+        double latency_seconds, tree_latency_seconds;
     } group[1 << SP_MAX_AXES];
 } sp_network;
 

@@ -5,6 +5,9 @@
 
 #include <math.h>
 
+/* The share of a ring's rate that a tree reaches. */
+static const double TREE_EFFICIENCY = 0.5;
+
 /* How many members of a group are sure to share a host. */
 static int members_per_host(const sp_mesh *mesh, sp_axis_set axes, int devices_per_host)
 {
@@ -33,27 +36,46 @@ static int hops(int members)
     return depth;
 }
 
+/* NCCL passes shares round rings, as many as a host has members, each of which leaves the host by
+ * another member's port. The ranks move in step, at the pace of the slowest hop. With one member a
+ * host it uses trees. */
+static void use_rings(const sp_cluster *cluster, int per_host, double near, double far,
+                      struct sp_group *group)
+{
+    const bool leaves_host = per_host < group->size;
+    const sp_link *slowest = leaves_host ? &cluster->between_hosts : &cluster->within_host;
+    group->bytes_per_second = per_host == 1 ? far : leaves_host ? fmin(near, per_host * far) : near;
+    if (per_host > 1)
+        group->latency_seconds =
+            cluster->collective_seconds + (group->size - 1) * slowest->latency_seconds;
+}
+
 static struct sp_group group_of(const sp_cluster *cluster, int size, int per_host)
 {
     const double near = cluster->within_host.bytes_per_second * cluster->bandwidth_efficiency;
     const double far = cluster->between_hosts.bytes_per_second * cluster->bandwidth_efficiency;
     if (size == 1)
-        return (struct sp_group){1, near, near, near, 0};
+        return (struct sp_group){1, near, near, near};
     const int hosts = size / per_host;
     /* For each byte that a member contributes. In a gather it fetches one from each other host,
      * over its own link, and then the members of a host exchange what they fetched. */
     const double gather = (hosts - 1) / far + (size - hosts) / near;
     /* In an all-to-all every byte has one receiver, and both kinds of link work at once. */
     const double all_to_all = fmax((size - per_host) / far, (per_host - 1) / near);
-    return (struct sp_group){
+    const double tree_latency = cluster->collective_seconds +
+                                hops(per_host) * cluster->within_host.latency_seconds +
+                                hops(hosts) * cluster->between_hosts.latency_seconds;
+    struct sp_group group = {
         .size = size,
         .bytes_per_second = (size - 1) / gather,
         .all_to_all_bytes_per_second = (size - 1) / all_to_all,
         .direct_bytes_per_second = hosts > 1 ? far : near,
-        .latency_seconds = cluster->collective_seconds +
-                           hops(per_host) * cluster->within_host.latency_seconds +
-                           hops(hosts) * cluster->between_hosts.latency_seconds,
+        .latency_seconds = tree_latency,
+        .tree_latency_seconds = tree_latency,
     };
+    if (cluster->is_gpu)
+        use_rings(cluster, per_host, near, far, &group);
+    return group;
 }
 
 sp_network sp_network_make(const sp_cluster *cluster, const sp_mesh *mesh)
@@ -65,13 +87,14 @@ sp_network sp_network_make(const sp_cluster *cluster, const sp_mesh *mesh)
     return network;
 }
 
-/* A reduce-scatter and a gather, started once. */
+/* A reduce-scatter and a gather, started once; or up and down a tree, if that is faster. */
 double sp_all_reduce_seconds(const sp_network *network, sp_axis_set axes, double bytes)
 {
     const struct sp_group *group = &network->group[axes];
     if (group->size == 1)
         return 0;
-    const double received = bytes * (group->size - 1) / group->size;
-    return 2 * (group->latency_seconds + received / group->bytes_per_second) -
-           network->cluster->collective_seconds;
+    const double sending = bytes / group->bytes_per_second;
+    const double ring = group->latency_seconds + sending * (group->size - 1) / group->size;
+    const double tree = group->tree_latency_seconds + sending / TREE_EFFICIENCY;
+    return 2 * fmin(ring, tree) - network->cluster->collective_seconds;
 }

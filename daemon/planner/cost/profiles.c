@@ -7,43 +7,43 @@
 
 #define MIB (INT64_C(1) << 20)
 
-/* What no data sheet gives: estimates for PyTorch on NCCL. */
+/* What no data sheet gives, for PyTorch on NCCL. */
 #define GPU                                                                                        \
-    .is_gpu = true, .devices_per_host = 8, .flops_efficiency = 0.65, .bandwidth_efficiency = 0.8,  \
-    .launch_seconds = 4e-6, .collective_seconds = 15e-6, .overlap = 0.9
+    .is_gpu = true, .devices_per_host = 8, .bandwidth_efficiency = 0.8, .launch_seconds = 3e-6,    \
+    .host_op_seconds = 20e-6, .host_collective_seconds = 150e-6, .collective_seconds = 15e-6,      \
+    .overlap = 0.85
+#define LINKS(near, far) .within_host = {near, 2e-6}, .between_hosts = {far, 14e-6}
 #define HOPPER                                                                                     \
     .float16_flops = 989e12, .float32_flops = 67e12, .float64_flops = 67e12,                       \
-    .within_host = {450e9, 2e-6}, .between_hosts = {50e9, 8e-6}
+    .flops_efficiency = 0.68, .attention_efficiency = 0.5, LINKS(450e9, 50e9), GPU
 #define AMPERE                                                                                     \
     .float16_flops = 312e12, .float32_flops = 19.5e12, .float64_flops = 19.5e12,                   \
-    .within_host = {300e9, 2e-6}, .between_hosts = {25e9, 8e-6}
+    .flops_efficiency = 0.78, .attention_efficiency = 0.8, LINKS(300e9, 25e9), GPU
 
 static const sp_cluster BUILTIN[] = {
-    {.name = "h100", .memory_bytes = 81079 * MIB, .memory_bytes_per_second = 3350e9, HOPPER, GPU},
-    {.name = "h200", .memory_bytes = 143156 * MIB, .memory_bytes_per_second = 4800e9, HOPPER, GPU},
+    {.name = "h100", .memory_bytes = 81079 * MIB, .memory_bytes_per_second = 3350e9, HOPPER},
+    {.name = "h200", .memory_bytes = 143156 * MIB, .memory_bytes_per_second = 4800e9, HOPPER},
     {.name = "b200",
      .memory_bytes = 182632 * MIB,
      .memory_bytes_per_second = 7700e9,
      .float16_flops = 2250e12,
      .float32_flops = 75e12,
      .float64_flops = 37e12,
-     .within_host = {900e9, 2e-6},
-     .between_hosts = {50e9, 8e-6},
+     .flops_efficiency = 0.65,
+     .attention_efficiency = 0.5,
+     LINKS(900e9, 50e9),
      GPU},
-    {.name = "a100", .memory_bytes = 81050 * MIB, .memory_bytes_per_second = 2039e9, AMPERE, GPU},
-    {.name = "a100-40gb",
-     .memory_bytes = 40326 * MIB,
-     .memory_bytes_per_second = 1555e9,
-     AMPERE,
-     GPU},
+    {.name = "a100", .memory_bytes = 81050 * MIB, .memory_bytes_per_second = 2039e9, AMPERE},
+    {.name = "a100-40gb", .memory_bytes = 40326 * MIB, .memory_bytes_per_second = 1555e9, AMPERE},
     {.name = "l40s",
      .memory_bytes = 45373 * MIB,
      .memory_bytes_per_second = 864e9,
      .float16_flops = 362e12,
      .float32_flops = 91.6e12,
      .float64_flops = 1.43e12,
-     .within_host = {32e9, 2e-6},
-     .between_hosts = {12.5e9, 8e-6},
+     .flops_efficiency = 0.6,
+     .attention_efficiency = 0.8,
+     LINKS(32e9, 12.5e9),
      GPU},
     {.name = "mi300x",
      .memory_bytes = 196592 * MIB,
@@ -51,8 +51,9 @@ static const sp_cluster BUILTIN[] = {
      .float16_flops = 1307e12,
      .float32_flops = 163e12,
      .float64_flops = 163e12,
-     .within_host = {448e9, 2e-6},
-     .between_hosts = {50e9, 8e-6},
+     .flops_efficiency = 0.45,
+     .attention_efficiency = 0.5,
+     LINKS(448e9, 50e9),
      GPU},
     /* A device is an eighth of a 64-core server, and the collectives are gloo's. */
     {.name = "cpu",
@@ -63,6 +64,7 @@ static const sp_cluster BUILTIN[] = {
      .float32_flops = 627e9,
      .float64_flops = 313e9,
      .flops_efficiency = 0.65,
+     .attention_efficiency = 0.7,
      .bandwidth_efficiency = 0.8,
      .launch_seconds = 5e-6,
      .collective_seconds = 100e-6,

@@ -106,7 +106,8 @@ typedef struct sp_plan {
     int planner_version; /* whose figures it has; 0 if it came without a schedule */
 
     /* From the simulator. */
-    double step_seconds, compute_seconds;
+    double step_seconds, compute_seconds, update_seconds;
+    double host_wait_seconds;   /* the part of the step that the device waits for the host */
     double bucket_wait_seconds; /* the part of the step that compute stands still for parameters */
     /* Of one microbatch: all else, which parameters can travel beside. */
     double busy_forward_seconds, busy_backward_seconds;

@@ -4,6 +4,8 @@
 #include "daemon/planner/graph/symbols.h"
 #include "daemon/planner/program/expand.h"
 #include "daemon/planner/program/footprint.h"
+#include "daemon/planner/program/host.h"
+#include "daemon/planner/shard/strategy/flow.h"
 
 #include <math.h>
 
@@ -35,20 +37,24 @@ static sp_event *record(simulator *s, const sp_instruction *step, sp_track track
     return event;
 }
 
-/* Returns when the device can begin. A kernel's own time has its launch in it. */
-static double launch(simulator *s, const sp_instruction *step)
+static void keep_host_busy(simulator *s, const sp_instruction *step, double seconds)
 {
-    const double issued = s->host, seconds = s->plan->settings->cluster.launch_seconds;
-    record(s, step, SP_HOST, issued, seconds);
+    if (seconds > 0)
+        record(s, step, SP_HOST, s->host, seconds);
     s->host += seconds;
-    return fmax(issued, s->stream);
+}
+
+static void wait_for_host(simulator *s)
+{
+    s->plan->host_wait_seconds += s->repeats * fmax(0, s->host - s->stream);
+    s->stream = fmax(s->host, s->stream);
 }
 
 static void run_kernel(simulator *s, const sp_program *program, const sp_instruction *step)
 {
-    const double start = launch(s, step);
-    record(s, step, SP_COMPUTE, start, step->seconds);
-    s->stream = start + step->seconds;
+    wait_for_host(s);
+    record(s, step, SP_COMPUTE, s->stream, step->seconds);
+    s->stream += step->seconds;
     if (step->action.kind == SP_RUN_NODE || step->action.kind == SP_RUN_LOOP)
         s->plan->compute_seconds += s->repeats * step->seconds;
     /* The host needs a size that the data decides before it can go on. */
@@ -62,7 +68,9 @@ static void run_kernel(simulator *s, const sp_program *program, const sp_instruc
 static void start_collective(simulator *s, const sp_instruction *step)
 {
     const sp_collective *collective = step->starts;
-    double start = launch(s, step);
+    keep_host_busy(s, step, s->plan->settings->cluster.host_collective_seconds);
+    wait_for_host(s);
+    double start = s->stream;
     SP_EACH_AXIS (axis, collective->axes)
         start = fmax(start, s->links[axis]);
     SP_EACH_AXIS (axis, collective->axes)
@@ -91,6 +99,13 @@ static void await_collective(simulator *s, const sp_instruction *step)
         s->plan->bucket_wait_seconds += s->repeats * exposed;
 }
 
+static bool begins_action(const sp_program *program, const sp_instruction *step)
+{
+    return step == program->steps || step->pass != step[-1].pass ||
+           step->action.kind != step[-1].action.kind ||
+           step->action.subject != step[-1].action.subject;
+}
+
 static void replay(simulator *s, const sp_work_order *order, bool is_last)
 {
     sp_arena *scratch = sp_arena_child(s->arena);
@@ -104,6 +119,8 @@ static void replay(simulator *s, const sp_work_order *order, bool is_last)
         if (s->events && (!i || sp_memory_total(&memory[i]) != sp_memory_total(&memory[i - 1])))
             record(s, step, SP_MEMORY, s->stream, 0)->memory = memory[i];
         const double before = s->stream;
+        if (begins_action(program, step))
+            keep_host_busy(s, step, sp_action_host_seconds(s->plan, step));
         if (step->starts)
             start_collective(s, step);
         else if (step->awaits)
@@ -114,14 +131,43 @@ static void replay(simulator *s, const sp_work_order *order, bool is_last)
             *(step->pass == SP_FORWARD ? &s->plan->busy_forward_seconds
                                        : &s->plan->busy_backward_seconds) += s->stream - before;
     }
+    wait_for_host(s);
     s->plan->step_seconds += s->repeats * s->stream;
     sp_arena_destroy(scratch);
+}
+
+/* How often PyTorch's default optimizers read or write a tensor of the parameters' size, and in
+ * how many ops, by their number of states: SGD, SGD with momentum, AdamW. Each further state is one
+ * more running average. */
+static double update_seconds(const sp_work_order *order, const sp_plan_settings *settings)
+{
+    static const struct {
+        int passes, ops;
+    } UPDATES[] = {{3, 1}, {8, 3}, {20, 8}};
+    const int known = (int)sp_min(settings->optimizer_states, 2);
+    const int more = settings->optimizer_states - known;
+    double bytes = 0, tensors = 0;
+    for (int v = 0; v < order->plan->graph->value_count && !settings->inference; v++) {
+        const sp_value *value = &order->plan->graph->values[v];
+        if (value->kind != SP_VALUE_PARAMETER || !order->plan->flow->values[v].has_gradient)
+            continue;
+        bytes += (double)sp_local_elements(&order->local.tensors[v]) *
+                 sp_dtype_bytes(value->stored_dtype);
+        tensors++;
+    }
+    if (!tensors)
+        return 0;
+    return fmax(
+        sp_memory_seconds(&settings->cluster, (UPDATES[known].passes + 5 * more) * bytes),
+        sp_update_host_seconds(&settings->cluster, tensors * (UPDATES[known].ops + 2 * more)));
 }
 
 void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_event_list *events)
 {
     plan->step_seconds = plan->compute_seconds = plan->bucket_wait_seconds = 0;
     plan->busy_forward_seconds = plan->busy_backward_seconds = 0;
+    plan->host_wait_seconds = 0;
+    plan->update_seconds = update_seconds(order, plan->settings);
     plan->peak_bytes = -1;
     plan->traffic_bytes = 0;
     for (int axis = 0; axis < SP_MAX_AXES; axis++)

@@ -34,6 +34,9 @@ bool sp_cluster_decode(const Shardplan__V1__Cluster *message, sp_cluster *cluste
     replace_if_given(&cluster->float64_flops, message->float64_flops);
     replace_if_given(&cluster->flops_efficiency, message->flops_efficiency);
     replace_if_given(&cluster->bandwidth_efficiency, message->bandwidth_efficiency);
+    replace_if_given(&cluster->attention_efficiency, message->attention_efficiency);
+    replace_if_given(&cluster->host_op_seconds, message->host_op_seconds);
+    replace_if_given(&cluster->host_collective_seconds, message->host_collective_seconds);
     replace_if_given(&cluster->launch_seconds, message->launch_seconds);
     replace_if_given(&cluster->collective_seconds, message->collective_seconds);
     if (message->overlap_if_given_case == SHARDPLAN__V1__CLUSTER__OVERLAP_IF_GIVEN_OVERLAP)
@@ -63,6 +66,9 @@ Shardplan__V1__Cluster *sp_cluster_encode(sp_arena *arena, const sp_cluster *clu
     message->float64_flops = cluster->float64_flops;
     message->flops_efficiency = cluster->flops_efficiency;
     message->bandwidth_efficiency = cluster->bandwidth_efficiency;
+    message->attention_efficiency = cluster->attention_efficiency;
+    message->host_op_seconds = cluster->host_op_seconds;
+    message->host_collective_seconds = cluster->host_collective_seconds;
     message->launch_seconds = cluster->launch_seconds;
     message->collective_seconds = cluster->collective_seconds;
     message->overlap_if_given_case = SHARDPLAN__V1__CLUSTER__OVERLAP_IF_GIVEN_OVERLAP;

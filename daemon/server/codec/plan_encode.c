@@ -197,9 +197,11 @@ static void encode_figures(sp_arena *arena, const sp_plan *plan, Shardplan__V1__
     message->step_seconds = plan->step_seconds;
     message->lower_bound_seconds = plan->lower_bound_seconds;
     message->compute_seconds = plan->compute_seconds;
-    if (plan->step_seconds > plan->compute_seconds &&
-        plan->redistributions.count + plan->traffic_bytes)
-        message->exposed_traffic_seconds = plan->step_seconds - plan->compute_seconds;
+    message->host_wait_seconds = plan->host_wait_seconds;
+    message->update_seconds = plan->update_seconds;
+    const double rest = plan->step_seconds - plan->compute_seconds - plan->host_wait_seconds;
+    if (rest > 0 && plan->redistributions.count + plan->traffic_bytes)
+        message->exposed_traffic_seconds = rest;
     message->peak_bytes = plan->peak_bytes;
     message->memory_at_peak = encode_memory(arena, &plan->memory_at_peak);
     message->memory_timeline = SP_NEW(arena, Shardplan__V1__Memory *, plan->memory_timeline.count);

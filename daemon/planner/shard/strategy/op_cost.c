@@ -109,22 +109,65 @@ static memory_traffic count_bytes(const sp_op_site *site, const sp_strategy *str
     return moved;
 }
 
+static int64_t local_size(const sp_rule *rule, const sp_strategy *strategy, const sp_mesh *mesh,
+                          int operand, int dim)
+{
+    return sp_local_points(rule, strategy, mesh,
+                           sp_factors_of_dim(&rule->operands[operand].dim[dim]));
+}
+
+static sp_factor_set factors_of(const sp_rule_tensor *tensor)
+{
+    sp_factor_set factors = 0;
+    for (int d = 0; d < tensor->rank; d++)
+        factors |= sp_factors_of_dim(&tensor->dim[d]);
+    return factors;
+}
+
+/* One pass of the op, which does `times` the forward's flops. */
+static double pass_seconds(const sp_network *network, const sp_op_site *site,
+                           const sp_strategy *strategy, double times, double bytes)
+{
+    const sp_rule *rule = site->rule;
+    const sp_mesh *mesh = &network->mesh;
+    const sp_dtype dtype = rule->output_count ? site->outputs[0]->dtype : SP_FLOAT32;
+    const double flops = times * local_flops(rule, strategy, mesh);
+    if (rule->kernel == SP_KERNEL_FUSED_ATTENTION) {
+        const sp_attention_shape shape = {flops, rule->flop_share,
+                                          .keys = local_size(rule, strategy, mesh, 1, 2),
+                                          .width = local_size(rule, strategy, mesh, 0, 3)};
+        return sp_attention_seconds(network->cluster, shape, dtype, bytes);
+    }
+    if (rule->kernel != SP_KERNEL_PRODUCT)
+        return sp_kernel_seconds(network->cluster, flops, dtype, bytes);
+    const sp_product *product = &rule->product;
+    const sp_factor_set own = ~(product->batch | product->contracted);
+    const sp_product_shape shape = {
+        flops,
+        sp_local_points(rule, strategy, mesh, own & factors_of(&rule->operands[product->left])),
+        sp_local_points(rule, strategy, mesh, own & factors_of(&rule->operands[product->right])),
+        sp_local_points(rule, strategy, mesh, product->contracted)};
+    return sp_product_seconds(network->cluster, shape, dtype, bytes);
+}
+
+/* A product's gradient is one such product for each of its two sides. Attention has two products,
+ * and computes the first again. */
+static double backward_work(const sp_rule *rule, int gradient_count)
+{
+    return rule->kernel == SP_KERNEL_FUSED_ATTENTION ? 2.5 : (double)sp_min(gradient_count, 2);
+}
+
 void sp_cost_strategy(const sp_network *network, const sp_op_site *site, sp_strategy *strategy)
 {
     const sp_rule *rule = site->rule;
-    const sp_cluster *cluster = network->cluster;
     const bool has_backward = sp_site_has_backward(site);
-    const sp_dtype dtype = rule->output_count ? site->outputs[0]->dtype : SP_FLOAT32;
-    const double flops = local_flops(rule, strategy, &network->mesh);
     const memory_traffic moved = count_bytes(site, strategy, &network->mesh);
 
     if (!site->is_view)
-        strategy->forward_seconds = sp_kernel_seconds(cluster, flops, dtype, moved.forward);
-    /* A product's gradient is one such product for each of its two sides. */
-    const double backward_flops = flops * (double)sp_min(moved.gradient_count, 2);
+        strategy->forward_seconds = pass_seconds(network, site, strategy, 1, moved.forward);
     if (has_backward && !site->is_whole_view)
-        strategy->backward_seconds =
-            sp_kernel_seconds(cluster, backward_flops, dtype, moved.backward);
+        strategy->backward_seconds = pass_seconds(
+            network, site, strategy, backward_work(rule, moved.gradient_count), moved.backward);
 
     for (int i = 0; i < rule->exchange_count; i++) {
         const sp_exchange *exchange = &rule->exchanges[i];

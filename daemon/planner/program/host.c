@@ -1,0 +1,79 @@
+/* All work is counted in pointwise ops. docs/cost-model.md says how the weights were measured. */
+#include "daemon/planner/program/host.h"
+
+#include "base/checked.h"
+#include "daemon/planner/shard/strategy/flow.h"
+#include "daemon/planner/shard/strategy/op_cost.h"
+
+typedef struct op_weight {
+    double forward, backward;
+} op_weight;
+
+static const op_weight VIEW = {0.4, 0.4}, POINTWISE = {1, 1.5}, NORM = {2, 3}, PRODUCT = {2.5, 5},
+                       LIBRARY_CALL = {4, 8};
+/* For each member of a bucket. */
+static const double GATHER = 1, REDUCTION = 3;
+/* For each tensor in the list of a foreach op. */
+static const double LIST_MEMBER = 0.3;
+
+static op_weight weight_of(const sp_op_site *site)
+{
+    if (site->is_view)
+        return VIEW;
+    switch (site->rule->kernel) {
+    case SP_KERNEL_PRODUCT:
+        return PRODUCT;
+    case SP_KERNEL_CONVOLUTION:
+    case SP_KERNEL_FUSED_ATTENTION:
+        return LIBRARY_CALL;
+    case SP_KERNEL_ROWS:
+    case SP_KERNEL_DROPOUT:
+        return NORM;
+    default:
+        return POINTWISE;
+    }
+}
+
+double sp_op_host_seconds(const sp_cluster *cluster, const sp_op_site *site, bool is_backward)
+{
+    if (is_backward && !sp_site_has_backward(site))
+        return 0;
+    const op_weight weight = weight_of(site);
+    return cluster->host_op_seconds * (is_backward ? weight.backward : weight.forward);
+}
+
+/* Each chunk slices the operands, runs the body, and copies the results away. */
+static double loop_weight(const sp_plan *plan, const sp_instruction *step)
+{
+    const sp_program *body = &step->loop->body;
+    double weight = step->operand_count * VIEW.forward + step->output_count * POINTWISE.forward;
+    for (const sp_instruction *inner = body->steps; inner < body->steps + body->step_count; inner++)
+        weight += inner->loop ? loop_weight(plan, inner)
+                              : weight_of(&plan->flow->sites[inner->origin]).forward;
+    return weight * (double)sp_ceil_div(step->loop->extent, step->loop->chunk_size);
+}
+
+double sp_action_host_seconds(const sp_plan *plan, const sp_instruction *first)
+{
+    const sp_cluster *cluster = &plan->settings->cluster;
+    const int subject = first->action.subject;
+    switch (first->action.kind) {
+    case SP_RUN_NODE:
+        return sp_op_host_seconds(cluster, &plan->flow->sites[subject], first->pass == SP_BACKWARD);
+    case SP_RUN_LOOP:
+        return first->loop ? cluster->host_op_seconds * loop_weight(plan, first) : 0;
+    case SP_REDISTRIBUTE:
+        return cluster->host_op_seconds * POINTWISE.forward;
+    case SP_START_GATHER:
+        return cluster->host_op_seconds * GATHER * plan->schedule.buckets.items[subject].count;
+    case SP_START_REDUCTION:
+        return cluster->host_op_seconds * REDUCTION * plan->schedule.buckets.items[subject].count;
+    default:
+        return 0;
+    }
+}
+
+double sp_update_host_seconds(const sp_cluster *cluster, double members)
+{
+    return cluster->host_op_seconds * LIST_MEMBER * members;
+}
