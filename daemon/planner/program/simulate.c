@@ -90,6 +90,7 @@ static void start_collective(simulator *s, const sp_instruction *step)
 static void await_collective(simulator *s, const sp_instruction *step)
 {
     const sp_collective *collective = step->awaits;
+    wait_for_host(s);
     const double exposed = fmax(0, s->arrivals[collective->number] - s->stream);
     const double lost =
         exposed + (1 - s->plan->settings->cluster.overlap) * fmax(0, collective->seconds - exposed);
