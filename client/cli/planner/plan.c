@@ -44,6 +44,7 @@ static bool read_options(sp_cli *cli, Shardplan__V1__PlanOptions *options, sp_er
     if (sp_cli_has(cli, "memory") && !options->memory_bytes)
         return sp_fail(error, SP_INFEASIBLE,
                        "--memory: nothing fits 0 bytes; leave it out for the device's memory");
+    options->graph_version = SP_NEWEST_GRAPH_VERSION;
     options->microbatches = (uint32_t)microbatches;
     options->random_seed = (uint64_t)seed;
     options->inference = sp_cli_has(cli, "inference");
