@@ -11,14 +11,14 @@
 #define GPU                                                                                        \
     .is_gpu = true, .devices_per_host = 8, .bandwidth_efficiency = 0.8, .launch_seconds = 3e-6,    \
     .host_op_seconds = 20e-6, .host_collective_seconds = 150e-6, .collective_seconds = 15e-6,      \
-    .overlap = 0.85
+    .overlap = 0.8
 #define LINKS(near, far) .within_host = {near, 2e-6}, .between_hosts = {far, 14e-6}
 #define HOPPER                                                                                     \
     .float16_flops = 989e12, .float32_flops = 67e12, .float64_flops = 67e12,                       \
-    .flops_efficiency = 0.68, .attention_efficiency = 0.5, LINKS(450e9, 50e9), GPU
+    .flops_efficiency = 0.65, .attention_efficiency = 0.46, LINKS(450e9, 50e9), GPU
 #define AMPERE                                                                                     \
     .float16_flops = 312e12, .float32_flops = 19.5e12, .float64_flops = 19.5e12,                   \
-    .flops_efficiency = 0.78, .attention_efficiency = 0.8, LINKS(300e9, 25e9), GPU
+    .flops_efficiency = 0.76, .attention_efficiency = 0.8, LINKS(300e9, 25e9), GPU
 
 static const sp_cluster BUILTIN[] = {
     {.name = "h100", .memory_bytes = 81079 * MIB, .memory_bytes_per_second = 3350e9, HOPPER},

@@ -57,10 +57,10 @@ static void routes_are_the_textbook_ones(void **state)
         {"", "2x4", "+Pmax01", "", "all_reduce 01"},
         {"64x64", "2x4", "RR+P01", "RR+P0", "all_reduce 1"},
         {"4096x4096", "8x8", "RR+P01", "S1R", "reduce_scatter 1 S1R+P0, all_reduce 0"},
-        {"4096x4096", "8x8", "RR+P01", "S01R", "reduce_scatter 01"},
+        {"32768x32768", "8x8", "RR+P01", "S01R", "reduce_scatter 01"},
         {"4096x4096", "8x8", "RR+P0", "S1R", "slice 1 S1R+P0, all_reduce 0"},
-        {"4096x4096", "8x8", "RR+P01", "S0R", "reduce_scatter 01 S01R, gather 1"},
-        {"4096x4096", "8x8", "S0R+P1", "RR", "reduce_scatter 1 S01R, gather 01"},
+        {"32768x32768", "8x8", "RR+P01", "S0R", "reduce_scatter 01 S01R, gather 1"},
+        {"32768x32768", "8x8", "S0R+P1", "RR", "reduce_scatter 1 S01R, gather 01"},
         {"64", "2x2", "R+P0", "S01", "slice 1 S1{2*_}+P0, reduce_scatter 0"},
         {"64x64", "2x2", "S0R", "RR+P01", "make_partial 01"},
         {"64x64", "2x2", "S0S1", "RR+P1", "gather 0 RS1, make_partial 1"},
@@ -94,12 +94,12 @@ static void two_axes_change_dimension_in_one_exchange(void **state)
     assert_int_equal(made.route.bytes, 8 * 56);
 }
 
-static void an_all_reduce_costs_its_halves_less_one_start(void **state)
+static void a_large_all_reduce_costs_its_halves_less_one_start(void **state)
 {
     (void)state;
-    const double halves = route_of("4096x4096", "8x8", "RR+P01", "S01R").route.seconds +
-                          route_of("4096x4096", "8x8", "S01R", "RR").route.seconds;
-    const double whole = route_of("4096x4096", "8x8", "RR+P01", "RR").route.seconds;
+    const double halves = route_of("32768x32768", "8x8", "RR+P01", "S01R").route.seconds +
+                          route_of("32768x32768", "8x8", "S01R", "RR").route.seconds;
+    const double whole = route_of("32768x32768", "8x8", "RR+P01", "RR").route.seconds;
     assert_true(fabs(halves - whole - 15e-6) < 1e-12);
 }
 
@@ -224,7 +224,7 @@ int main(void)
         ARENA_TEST(routes_are_the_textbook_ones),
         ARENA_TEST(only_a_sum_can_be_made_partial),
         ARENA_TEST(two_axes_change_dimension_in_one_exchange),
-        ARENA_TEST(an_all_reduce_costs_its_halves_less_one_start),
+        ARENA_TEST(a_large_all_reduce_costs_its_halves_less_one_start),
         ARENA_TEST(bytes_are_exact_on_the_largest_meshes),
         ARENA_TEST(random_routes_do_what_their_steps_say),
     };

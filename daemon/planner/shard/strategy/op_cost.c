@@ -1,6 +1,7 @@
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include "base/checked.h"
+#include "daemon/planner/shard/strategy/op_traffic.h"
 
 #include <math.h>
 
@@ -73,42 +74,6 @@ static double local_flops(const sp_rule *rule, const sp_strategy *strategy, cons
     return flops;
 }
 
-/* Bytes that the kernels move through memory. */
-typedef struct memory_traffic {
-    double forward, backward;
-    double operand_gradients, output_gradients;
-    int gradient_count;
-} memory_traffic;
-
-static memory_traffic count_bytes(const sp_op_site *site, const sp_strategy *strategy,
-                                  const sp_mesh *mesh)
-{
-    const sp_rule *rule = site->rule;
-    memory_traffic moved = {0};
-    double written = 0;
-    for (int i = 0; i < rule->output_count; i++) {
-        const sp_layout_pair *pair = &strategy->outputs[i];
-        const double bytes = (double)sp_local_bytes(pair->layout, site->outputs[i]->dtype);
-        written += bytes;
-        moved.backward += rule->outputs[i].saved ? bytes : 0;
-        moved.output_gradients += pair->gradient ? bytes : 0;
-    }
-    for (int i = 0; i < rule->operand_count; i++) {
-        const sp_layout_pair *pair = &strategy->operands[i];
-        const double bytes = (double)sp_local_bytes(pair->layout, site->operands[i]->dtype);
-        moved.forward += rule->operands[i].sparse_read ? fmin(bytes, written) : bytes;
-        moved.backward += rule->operands[i].saved ? bytes : 0;
-        moved.operand_gradients += pair->gradient ? bytes : 0;
-        moved.gradient_count += pair->gradient != NULL;
-    }
-    const double saved = (double)sp_scratch_bytes(rule, strategy, mesh, SP_SCRATCH_SAVED);
-    moved.forward +=
-        written + saved + 2 * (double)sp_scratch_bytes(rule, strategy, mesh, SP_SCRATCH_FORWARD);
-    moved.backward += moved.operand_gradients + moved.output_gradients + saved +
-                      2 * (double)sp_scratch_bytes(rule, strategy, mesh, SP_SCRATCH_BACKWARD);
-    return moved;
-}
-
 static int64_t local_size(const sp_rule *rule, const sp_strategy *strategy, const sp_mesh *mesh,
                           int operand, int dim)
 {
@@ -161,7 +126,7 @@ void sp_cost_strategy(const sp_network *network, const sp_op_site *site, sp_stra
 {
     const sp_rule *rule = site->rule;
     const bool has_backward = sp_site_has_backward(site);
-    const memory_traffic moved = count_bytes(site, strategy, &network->mesh);
+    const sp_op_traffic moved = sp_count_traffic(network, site, strategy);
 
     if (!site->is_view)
         strategy->forward_seconds = pass_seconds(network, site, strategy, 1, moved.forward);
