@@ -37,17 +37,16 @@ static int hops(int members)
 }
 
 /* NCCL passes shares round rings, as many as a host has members, each of which leaves the host by
- * another member's port. The ranks move in step, at the pace of the slowest hop. With one member a
- * host it uses trees. */
+ * another member's port. The ranks move in step, at the pace of the slowest hop. */
 static void use_rings(const sp_cluster *cluster, int per_host, double near, double far,
                       struct sp_group *group)
 {
     const bool leaves_host = per_host < group->size;
     const sp_link *slowest = leaves_host ? &cluster->between_hosts : &cluster->within_host;
-    group->bytes_per_second = per_host == 1 ? far : leaves_host ? fmin(near, per_host * far) : near;
-    if (per_host > 1)
-        group->latency_seconds =
-            cluster->collective_seconds + (group->size - 1) * slowest->latency_seconds;
+    group->bytes_per_second =
+        leaves_host ? (per_host > 1 ? fmin(near, per_host * far) : far) : near;
+    group->latency_seconds =
+        cluster->collective_seconds + (group->size - 1) * slowest->latency_seconds;
 }
 
 static struct sp_group group_of(const sp_cluster *cluster, int size, int per_host)

@@ -10,7 +10,7 @@
 /* What no data sheet gives, for PyTorch on NCCL. */
 #define GPU                                                                                        \
     .is_gpu = true, .devices_per_host = 8, .bandwidth_efficiency = 0.8, .launch_seconds = 3e-6,    \
-    .host_op_seconds = 20e-6, .host_collective_seconds = 150e-6, .collective_seconds = 15e-6,      \
+    .host_op_seconds = 20e-6, .host_collective_seconds = 100e-6, .collective_seconds = 15e-6,      \
     .overlap = 0.8
 #define LINKS(near, far) .within_host = {near, 2e-6}, .between_hosts = {far, 14e-6}
 #define HOPPER                                                                                     \

@@ -9,8 +9,8 @@ typedef struct op_weight {
     double forward, backward;
 } op_weight;
 
-static const op_weight VIEW = {0.4, 0.4}, POINTWISE = {1, 1.5}, NORM = {2, 3}, PRODUCT = {2.5, 5},
-                       LIBRARY_CALL = {4, 8};
+static const op_weight VIEW = {0.3, 0.8}, POINTWISE = {1, 1.8}, NORM = {1.8, 3}, PRODUCT = {1.7, 5},
+                       LIBRARY_CALL = {2, 5};
 /* For each member of a bucket. */
 static const double GATHER = 1, REDUCTION = 3;
 /* For each tensor in the list of a foreach op. */
@@ -89,4 +89,10 @@ double sp_least_host_seconds(const sp_flow *flow, const sp_plan_settings *settin
         if (flow->graph->values[v].kind == SP_VALUE_PARAMETER && flow->values[v].has_gradient)
             seconds += cluster->host_op_seconds * REDUCTION;
     return seconds * settings->microbatches;
+}
+
+/* An all-reduce works in place. The others have a second buffer, which is packed or unpacked. */
+double sp_collective_host_seconds(const sp_cluster *cluster, sp_step_kind kind)
+{
+    return cluster->host_collective_seconds * (kind == SP_STEP_ALL_REDUCE ? 1 : 2);
 }

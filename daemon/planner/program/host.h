@@ -12,3 +12,4 @@ double sp_action_host_seconds(const sp_plan *plan, const sp_instruction *first);
 double sp_update_host_seconds(const sp_cluster *cluster, double members);
 /* No plan's step is shorter: the host issues each op in each microbatch, however it is split. */
 double sp_least_host_seconds(const struct sp_flow *flow, const sp_plan_settings *settings);
+double sp_collective_host_seconds(const sp_cluster *cluster, sp_step_kind kind);

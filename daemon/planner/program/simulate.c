@@ -68,7 +68,8 @@ static void run_kernel(simulator *s, const sp_program *program, const sp_instruc
 static void start_collective(simulator *s, const sp_instruction *step)
 {
     const sp_collective *collective = step->starts;
-    keep_host_busy(s, step, s->plan->settings->cluster.host_collective_seconds);
+    keep_host_busy(s, step,
+                   sp_collective_host_seconds(&s->plan->settings->cluster, collective->kind));
     wait_for_host(s);
     double start = s->stream;
     SP_EACH_AXIS (axis, collective->axes)
