@@ -91,7 +91,7 @@ def _set_option(request: planner_pb2.PlanRequest, name: str, value: object) -> N
 
 def _read_cluster(name: str) -> cluster_pb2.Cluster:
     """A profile file, or a built-in profile's name."""
-    if re.fullmatch(r"\s*\w+\s*", name) and not Path(name).is_file():
+    if re.fullmatch(r"\s*[\w-]+\s*", name) and not Path(name).is_file():
         return cluster_pb2.Cluster(profile=name.strip())
     cluster = cluster_pb2.Cluster()
     try:

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardplan.agreement import Board, together
 from shardplan.calls import Caller, LocalCaller
 from shardplan.capture.tracer import without_collections
+from shardplan.cards import describe_cards
 from shardplan.compiling import Compilation
 from shardplan.copying import HOOK_TABLES, copy_model
 from shardplan.errors import InputError
@@ -69,7 +70,7 @@ def parallelize(
             raise InputError(f"model must be an nn.Module, not {type(model).__name__}")
         if batch not in ("global", "local"):
             raise InputError(f'batch must be "global" or "local", not {batch!r}')
-        request = plan_request(mesh.shape, memory, pins, {"cluster": _cluster_of(mesh), **options})
+        request = plan_request(mesh.shape, memory, pins, options)
         signature, given = Signature(model, as_arguments(args), kwargs or {}), load_plan(plan)
         leaves, form = signature.flatten(as_arguments(args), kwargs or {}, strict=True)
         dynamic = declared_dimensions(signature, model, leaves, form, dynamic_shapes)
@@ -90,6 +91,8 @@ def parallelize(
         return caller, model_copy, given
 
     caller, model_copy, given = together(mesh, prepare)
+    if given is None:
+        describe_cards(caller.variants.planner.request, mesh)
     trains = not caller.variants.planner.request.options.inference
     with torch.inference_mode(False), torch.set_grad_enabled(trains):
         unset = _start(caller, model_copy, as_arguments(args), kwargs or {}, given)
@@ -112,13 +115,6 @@ def _start(
     if variant.capture.trace is not None:
         caller.whole_batches.unread = {p for p, t in enumerate(plan.message.inputs) if t < 0}
     return unset
-
-
-def _cluster_of(mesh: DeviceMesh) -> str:
-    if mesh.device_type != "cuda":
-        return "cpu" if mesh.device_type == "cpu" else "h100"
-    name = torch.cuda.get_device_name().lower()
-    return next((profile for profile in ("h200", "a100") if profile in name), "h100")
 
 
 class ParallelModule(ModelWrapper):

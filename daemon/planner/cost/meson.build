@@ -1,1 +1,1 @@
-cost_sources = files('cluster.c', 'kernels.c', 'profiles.c', 'network.c')
+cost_sources = files('cluster.c', 'kernels.c', 'profiles.c', 'network.c', 'usable_memory.c')

@@ -3,6 +3,8 @@
 #include "base/checked.h"
 #include "daemon/planner/program/emit.h"
 #include "daemon/planner/program/memory.h"
+#include "daemon/planner/program/temporaries.h"
+#include "daemon/planner/program/update_memory.h"
 #include "daemon/planner/shard/strategy/flow.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
@@ -83,6 +85,7 @@ static sp_instruction *run_on_slots(expander *x, const sp_instruction *template)
     step->rule = template->rule;
     step->factor_sizes = template->factor_sizes;
     step->shifted = template->shifted;
+    step->on_gpu = template->on_gpu;
     step->loop = template->loop;
     return step;
 }
@@ -339,16 +342,24 @@ static void run_actions(expander *x, const sp_action_list *actions)
     }
 }
 
-/* The caller keeps the results to the end of the step. What is written back is then let go. */
-static void hand_out_results(expander *x)
+/* Returns the caller's tensors. What is written back comes after those, and is let go. */
+static const int *hand_out_results(expander *x)
 {
-    const sp_work_order *order = x->order;
-    for (int i = 0; i < order->results.count; i++) {
-        const int tensor = x->current[order->results.items[i]];
-        x->e.tensors.items[tensor].result |= i < order->results.count - x->plan->graph->write_count;
-        will_read(x, tensor);
-    }
-    emit(x);
+    for (int i = 0; i < x->order->results.count; i++)
+        will_read(x, x->current[x->order->results.items[i]]);
+    return emit(x)->operands;
+}
+
+/* The caller keeps the results until backward has ended. */
+static void end_microbatch(expander *x, const int *results)
+{
+    const sp_graph *graph = x->plan->graph;
+    for (int v = 0; v < graph->value_count; v++)
+        if (graph->values[v].kind == SP_VALUE_INPUT && x->gradient[v] >= 0)
+            keep_gradient(x, x->gradient[v]);
+    sp_emit(&x->e, results, x->order->results.count - graph->write_count, NULL, 0);
+    if (x->is_last_microbatch)
+        emit(x)->temporary_bytes = sp_update_bytes(x->order);
 }
 
 static void receive_gradients(expander *x)
@@ -396,10 +407,9 @@ static sp_memory held_throughout(const expander *x)
         if (value->kind != SP_VALUE_PARAMETER || !x->plan->flow->values[slot].has_gradient)
             continue;
         hold(&held, SP_GRADIENTS, settings->microbatches > 1 ? elements : 0, sp_dtype_bytes(dtype));
-        hold(&held, SP_OPTIMIZER, elements,
-             settings->optimizer_states *
-                 sp_dtype_bytes(settings->optimizer_dtype ? settings->optimizer_dtype : dtype));
+        hold(&held, SP_OPTIMIZER, elements, sp_state_element_bytes(settings, dtype));
     }
+    hold(&held, SP_TEMPORARIES, sp_blas_workspace_bytes(x->plan), 1);
     return held;
 }
 
@@ -450,13 +460,11 @@ sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
                   .batches = SP_NEW(arena, sp_route_batch, schedule->buckets.count)};
     declare_slots(&x);
     run_actions(&x, &schedule->forward);
-    hand_out_results(&x);
+    const int *results = hand_out_results(&x);
     x.e.pass = SP_BACKWARD;
     receive_gradients(&x);
     run_actions(&x, &schedule->backward);
-    for (int v = 0; v < plan->graph->value_count; v++)
-        if (plan->graph->values[v].kind == SP_VALUE_INPUT && x.gradient[v] >= 0)
-            keep_gradient(&x, x.gradient[v]);
+    end_microbatch(&x, results);
     return (sp_expansion){{.tensor_count = x.e.tensors.count,
                            .step_count = x.e.steps.count,
                            .tensors = x.e.tensors.items,

@@ -93,6 +93,7 @@ static void add_node(localiser *l, sp_instruction step)
         operands[o] = provide(l, step.operands[o], planned->redistributions[o]);
     step.operands = operands;
     step.signature = planned->strategy;
+    step.on_gpu = l->plan->settings->cluster.is_gpu;
     step.factor_sizes =
         sp_copy(l->arena, step.factor_sizes, (size_t)step.rule->factor_count, sizeof(int64_t));
     split_factors(l->plan, strategy, &step);

@@ -85,6 +85,7 @@ typedef struct sp_instruction {
     int64_t *factor_sizes;
     sp_factor_set shifted;  /* factors of which the step already holds only a part */
     double startup_seconds; /* of each call, besides its launch */
+    bool on_gpu;            /* it runs CUDA's kernel; in a graph without a plan, the CPU's counts */
     bool barrier;           /* never runs in a loop */
     bool ordered;           /* a barrier that keeps its order among others so marked */
     sp_loop *loop;

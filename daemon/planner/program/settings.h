@@ -1,7 +1,7 @@
 /* What a plan is made for, besides its graph and mesh. */
 #pragma once
 
-#include "daemon/planner/cost/cluster.h"
+#include "daemon/planner/cost/usable_memory.h"
 
 /* Part of every plan's key. Raise it when the search space, cost model or search changes. */
 enum { SP_PLANNER_VERSION = 3 };
@@ -23,6 +23,7 @@ typedef struct sp_plan_settings {
     int microbatches;
     sp_dtype reduce_dtype;    /* SP_NO_DTYPE: the one that a parameter is used in */
     int optimizer_states;     /* tensors a parameter */
+    int update_temporaries;   /* tensors that one parameter's update makes for its denominator */
     sp_dtype optimizer_dtype; /* SP_NO_DTYPE: the parameter's */
     sp_family family;
     uint64_t random_seed;
@@ -31,9 +32,9 @@ typedef struct sp_plan_settings {
     bool is_rough; /* set by the search, for a quick answer: every axis follows the one before it */
 } sp_plan_settings;
 
-/* Training with AdamW, within the cluster's memory. */
+/* Training with AdamW, within what a job can use of the cluster's memory. */
 static inline sp_plan_settings sp_default_settings(const sp_cluster *cluster)
 {
-    return (sp_plan_settings){*cluster, cluster->memory_bytes, .microbatches = 1,
-                              .optimizer_states = 2};
+    return (sp_plan_settings){*cluster, sp_usable_memory(cluster, 0), .microbatches = 1,
+                              .optimizer_states = 2, .update_temporaries = 2};
 }

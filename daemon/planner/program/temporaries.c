@@ -143,10 +143,44 @@ static int64_t convolution_bytes(const sp_program *program, const sp_instruction
     return sp_max(blocked_bytes(&c), c.image->dtype == SP_FLOAT32 ? 0 : unfolded_bytes(&c));
 }
 
+/* cuDNN's fast kernels have the channels innermost, and it reorders all that does not. PyTorch has
+ * its own kernel for a window to each channel. */
+static int64_t cudnn_bytes(const sp_program *program, const sp_instruction *step)
+{
+    const convolution c = convolution_of(program, step);
+    if (c.groups > 1 && c.groups == c.image->size[c.channel])
+        return 0;
+    const int64_t parts[] = {sp_tensor_bytes(c.image), sp_tensor_bytes(c.weight),
+                             sp_tensor_bytes(c.result)};
+    return sum_of(parts, SP_COUNT_OF(parts));
+}
+
+/* CUDA's kernels convert elements as they read them, but for a reduction only to float32. */
+static int64_t gpu_workspace_bytes(const sp_program *program, const sp_instruction *step)
+{
+    const sp_local_tensor *operand = &program->tensors[step->operands[0]];
+    switch (step->rule->kernel) {
+    case SP_KERNEL_SUM:
+    case SP_KERNEL_MEAN: {
+        const sp_dtype dtype = program->tensors[step->outputs[0]].dtype;
+        const bool widens = dtype == SP_FLOAT32 &&
+                            sp_dtype_class_of(operand->dtype) == SP_FLOATING &&
+                            sp_dtype_bytes(operand->dtype) == 2;
+        return widens || dtype == operand->dtype || dtype == SP_BOOL ? 0 : bytes_as(operand, dtype);
+    }
+    case SP_KERNEL_CONVOLUTION:
+        return cudnn_bytes(program, step);
+    default:
+        return 0;
+    }
+}
+
 static int64_t workspace_bytes(const sp_program *program, const sp_instruction *step)
 {
     if (step->rule->alias != SP_ALIAS_NONE || step->operand_count == 0)
         return 0;
+    if (step->on_gpu)
+        return gpu_workspace_bytes(program, step);
     switch (step->rule->kernel) {
     case SP_KERNEL_POINTWISE:
         return pointwise_bytes(program, step);
@@ -173,4 +207,22 @@ int64_t sp_temporary_bytes(const sp_program *program, const sp_instruction *step
                              sp_operand_copy_bytes(program, step), workspace_bytes(program, step),
                              sp_attention_workspace_bytes(program, step)};
     return sum_of(parts, SP_COUNT_OF(parts));
+}
+
+/* A workspace for the caller's thread, and one for autograd's. They are left out for a model that
+ * is smaller than they are, whose limit may be too. */
+int64_t sp_blas_workspace_bytes(const sp_plan *plan)
+{
+    const int64_t workspace = 32 << 20, both = 2 * workspace;
+    int64_t weights = 0;
+    for (int v = 0; v < plan->graph->value_count && weights <= both; v++) {
+        const sp_value *value = &plan->graph->values[v];
+        int64_t bytes = value->kind == SP_VALUE_PARAMETER ? sp_dtype_bytes(value->stored_dtype) : 0;
+        for (int d = 0; d < value->meta->shape.rank; d++)
+            bytes = sp_saturating_mul(bytes, value->meta->shape.dim[d].value);
+        weights = sp_saturating_add(weights, bytes);
+    }
+    if (!plan->settings->cluster.is_gpu || weights <= both)
+        return 0;
+    return plan->settings->inference ? workspace : both;
 }

@@ -1,8 +1,9 @@
-/* What a kernel holds while it runs, besides its operands and results. Where PyTorch's kernels for
- * the CPU and for CUDA differ, the larger counts. */
+/* What a kernel holds while it runs, besides its operands and results. */
 #pragma once
 
-#include "daemon/planner/program/program.h"
+#include "daemon/planner/program/plan.h"
 
 /* Of a step that has a rule. The strides of its operands must be set. */
 int64_t sp_temporary_bytes(const sp_program *program, const sp_instruction *step);
+/* What PyTorch sets aside for cuBLAS, for good. */
+int64_t sp_blas_workspace_bytes(const sp_plan *plan);

@@ -14,6 +14,7 @@ enum { MOST_MICROBATCHES = 1 << 16, MOST_PINS = 100000 };
 static const char *const POLICIES[] = {[SP_AUTO] = "auto", "never", "always"};
 static const char *const OPTIMIZERS[] = {"adamw", "adam", "momentum", "rmsprop", "sgd"};
 static const int OPTIMIZER_STATES[] = {2, 2, 1, 1, 0};
+static const int UPDATE_TEMPORARIES[] = {2, 2, 0, 1, 0};
 
 /* Respells `*text` as the name that it means; empty text means the first. -1 if it means none. */
 static int choose(sp_arena *arena, const char *field, char **text, const char *const *names,
@@ -65,6 +66,7 @@ static bool decode_choices(sp_arena *arena, Shardplan__V1__PlanOptions *options,
     settings->recompute = (sp_policy)recompute;
     settings->gather_again = (sp_policy)gather_again;
     settings->optimizer_states = OPTIMIZER_STATES[optimizer];
+    settings->update_temporaries = UPDATE_TEMPORARIES[optimizer];
     settings->family = (sp_family)family;
     return true;
 }
@@ -74,12 +76,16 @@ static bool decode_numbers(Shardplan__V1__PlanOptions *options, sp_plan_settings
 {
     if (options->memory_bytes < 0)
         return sp_fail(error, SP_INVALID, "memory_bytes is negative; 0 means the device's memory");
+    if (options->free_bytes < 0)
+        return sp_fail(error, SP_INVALID, "free_bytes is negative; 0 means that it is not known");
     if (options->microbatches > MOST_MICROBATCHES)
         return sp_fail(error, SP_INVALID, "microbatches: at most %d", MOST_MICROBATCHES);
     if (options->n_pins > MOST_PINS)
         return sp_fail(error, SP_TOO_LARGE, "pins: at most %d; use globs", MOST_PINS);
-    if (options->memory_bytes)
-        settings->memory_bytes = options->memory_bytes;
+    settings->memory_bytes = options->memory_bytes
+                                 ? options->memory_bytes
+                                 : sp_usable_memory(&settings->cluster, options->free_bytes);
+    options->free_bytes = 0; /* it has become the limit */
     if (options->microbatches)
         settings->microbatches = (int)options->microbatches;
     options->memory_bytes = settings->memory_bytes;

@@ -33,8 +33,8 @@ def test_whatever_changes_the_plan_changes_the_key(cli, models):
     ]
     keys = [cli.json("plan", models / "mlp.pt2", *options)["key"] for options in variants]
     assert len(set(keys)) == len(variants)
-    respelt = ["--mesh", " 2 ", "--memory", "80GiB", "--optimizer", "AdamW", "--cluster", "H100"]
-    assert cli.json("plan", models / "mlp.pt2", *respelt)["key"] == keys[0]
+    respelt = ["--mesh", " 2 ", "--memory", "1024M", "--optimizer", "AdamW", "--cluster", "H100"]
+    assert cli.json("plan", models / "mlp.pt2", *respelt)["key"] == keys[5]
 
 
 def test_a_hit_answers_in_the_callers_names(cli, models, tmp_path):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 GIB = 1 << 30
+USABLE = 64 * GIB + GIB // 2  # of an H100
 SMALL_MODELS = [
     "attention-eager",
     "batchnorm",
@@ -32,7 +33,7 @@ def plan(cli, models):
     return make
 
 
-def assert_good(made, memory=80 * GIB):
+def assert_good(made, memory=USABLE):
     assert made["fallbacks"] == []
     assert made["peak_bytes"] <= memory
     assert 0.7 * made["step_seconds"] < made["lower_bound_seconds"] <= made["step_seconds"]
@@ -168,7 +169,8 @@ ACTIVATIONS_BY_BATCH = ["linear*=S01RR", "silu*=S01RR"]
 
 
 def test_pins_reach_ddp_zero_and_fsdp(plan):
-    ddp = plan("llama3-8b", "8x8", pins=["*.weight=RR", "*.weight=R", *ACTIVATIONS_BY_BATCH])
+    whole = ["*.weight=RR", "*.weight=R", *ACTIVATIONS_BY_BATCH]
+    ddp = plan("llama3-8b", "8x8", "--memory", "80GiB", pins=whole)
     assert steps(ddp, UP) == []
     assert "reduce" in steps(ddp, UP, "backward_steps")[0][0]
     assert ddp["step_seconds"] <= ddp["baselines"]["ddp"]["step_seconds"]

@@ -116,7 +116,9 @@ def main() -> None:
         lambda: _passes_on_ranks(_time_steps, gpus),
     )
     failed = [
-        part for part, passes in zip(parts, checks, strict=True) if only in (None, part) and not passes()
+        part
+        for part, passes in zip(parts, checks, strict=True)
+        if only in (None, part) and not passes()
     ]
     if failed:
         sys.exit(f"shardplan: failed: {', '.join(failed)}")
