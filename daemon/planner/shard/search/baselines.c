@@ -4,6 +4,8 @@
 
 /* What a user can switch on for the whole model. */
 enum { GATHERS_AGAIN = 1, RECOMPUTES = 2, BOTH = GATHERS_AGAIN | RECOMPUTES };
+/* For fitting a baseline into the limit, and for each of its variables. */
+enum { FITTING_WORK = 10000000, FITTING_WORK_EACH = 5000 };
 
 /* The same layouts, freed after forward; or the option that it has, if that cannot be. */
 static int gathered_again(const sp_space *space, const int *choice, int v)
@@ -71,6 +73,7 @@ static bool fit_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline
     sp_plan_search side = *s;
     side.request = &quiet;
     side.is_side_search = true;
+    side.most_work = FITTING_WORK + (int64_t)FITTING_WORK_EACH * s->model->space->variables.count;
     side.starts = (sp_decisions_list){0};
     *SP_PUSH(s->arena, &side.starts) = fastest.decisions;
     sp_outcome settings[BOTH];
@@ -93,11 +96,15 @@ static bool fit_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline
                          error))
         return false;
     s->cut_short = side.cut_short;
-    for (int i = 0; i < count; i++)
-        if (may_be_faster(s, settings[i], best)) {
-            settings[i].bound = settings[i].ticks;
-            sp_prefer(&best, sp_simulate_if_near(s, settings[i]), 0);
-        }
+    /* The last is the leanest, which is shown if nothing fits. */
+    for (int i = 0; i < count; i++) {
+        if (!may_be_faster(s, settings[i], best))
+            continue;
+        settings[i].bound = settings[i].ticks;
+        const sp_candidate_plan other = sp_simulate_if_near(s, settings[i]);
+        if (!sp_prefer(&best, other, 0) && !sp_plan_fits(best) && i == count - 1)
+            best = other;
+    }
     baseline->within_limit = best;
     return true;
 }
@@ -114,14 +121,16 @@ bool sp_price_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline *
         return false;
     if (!fastest.fits)
         return true;
-    baseline->within_limit = baseline->fastest = sp_simulate_if_near(s, fastest);
+    baseline->fastest = sp_simulate_if_near(s, fastest);
     baseline->leanest = fastest;
     const bool can_shrink = switch_on(s, BOTH, &baseline->leanest.decisions);
-    if (!sp_is_cramped(s, baseline->fastest))
+    if (!sp_is_cramped(s, baseline->fastest)) {
+        baseline->within_limit = baseline->fastest;
         return true;
+    }
     if (!state_exceeds_limit(s, fastest.decisions) && !fit_baseline(s, family, baseline, error))
         return false;
-    if (sp_plan_fits(baseline->within_limit))
+    if (baseline->within_limit.plan)
         return true;
     sp_outcome leanest = baseline->leanest;
     leanest.bound = leanest.ticks = sp_decisions_ticks(s->model, leanest.decisions);

@@ -7,6 +7,7 @@
 #include "daemon/planner/shard/search/baselines.h"
 #include "daemon/planner/shard/search/chunks.h"
 #include "daemon/planner/shard/search/extract.h"
+#include "daemon/planner/shard/search/smallest.h"
 #include "daemon/planner/shard/space/restrict.h"
 
 #include <math.h>
@@ -140,44 +141,15 @@ static bool try_chunks(chooser *c, sp_candidate_plan *best, sp_error *error)
     return sp_try_chunks(&c->search, c->allowed, best, error);
 }
 
-/* The fastest that fits, or else the smallest. */
-static void keep_nearest(sp_plan_search *s, sp_candidate_plan *best, sp_outcome outcome)
-{
-    const sp_candidate_plan other = sp_simulate_outcome(s, outcome, true);
-    if (!sp_prefer(best, other, 0) && !sp_plan_fits(*best) && other.plan &&
-        (!best->plan || other.plan->peak_bytes < best->plan->peak_bytes))
-        *best = other;
-}
-
-/* Its candidates do not depend on the limit, so the peak that it finds is a limit that can be met.
- * The solver's count of memory can be above or below the simulator's for each of them. */
 static bool find_smallest(chooser *c, sp_candidate_plan *best, sp_error *error)
 {
     sp_plan_search *s = &c->search;
-    int64_t bound = best->outcome.bound;
-    sp_outcome leanest = {0}, fastest = {0};
-    *best = (sp_candidate_plan){0};
-    if (!s->cut_short) {
-        s->starts.count = s->starts_without_limit;
-        if (!sp_solve_leanest(s, s->model, c->allowed, &leanest, error))
-            return false;
-    }
-    keep_nearest(s, best, leanest);
-    if (leanest.exists) {
-        sp_plan_search side = *s;
-        side.is_side_search = true;
-        *SP_PUSH(s->arena, &side.starts) = leanest.decisions;
-        if (!sp_solve_within(&side, c->allowed, sp_counted_peak(s->model, leanest.decisions), bound,
-                             &fastest, error))
-            return false;
-        s->cut_short = side.cut_short;
-        bound = fastest.fits ? fastest.bound : bound;
-        keep_nearest(s, best, fastest);
-    }
-    for (int i = 0; i < s->starts.count && (s->cut_short || !leanest.exists); i++)
-        keep_nearest(s, best,
-                     (sp_outcome){.exists = sp_is_allowed(s, c->allowed, s->starts.items[i]),
-                                  .decisions = s->starts.items[i]});
+    const int64_t unlimited = best->outcome.bound;
+    *best = best_baseline(c);
+    best->outcome.bound = unlimited;
+    if (!sp_search_smallest(s, c->allowed, best, error))
+        return false;
+    const int64_t bound = best->outcome.bound;
     if (best->plan && may_chunk(c) && !sp_plan_fits(*best) && !s->cut_short &&
         !sp_try_smallest_chunks(s, c->allowed, best, error))
         return false;

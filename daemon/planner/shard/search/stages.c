@@ -38,11 +38,16 @@ bool sp_is_exact(const sp_plan_search *s)
     return s->model->space->variables.count <= EXACT_VARIABLES;
 }
 
+bool sp_is_close(sp_outcome outcome)
+{
+    return (double)outcome.bound >= (double)outcome.ticks * (1 - THOROUGH.gap);
+}
+
 static bool solve(sp_plan_search *s, const sp_problem *problem, effort how, sp_outcome *found,
                   sp_error *error)
 {
     sp_solve_options options = {sp_is_exact(s) ? 0 : how.gap,
-                                how.work_budget,
+                                s->most_work ? s->most_work : how.work_budget,
                                 s->request->stop,
                                 s->request->threads,
                                 .progress = how.progress,

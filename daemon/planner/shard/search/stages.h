@@ -18,6 +18,7 @@ typedef struct sp_plan_search {
     sp_decisions_list starts;
     int starts_without_limit; /* the first so many do not depend on the memory limit */
     bool is_side_search;      /* a plan is at hand, so it is not worth the general solver */
+    int64_t most_work;        /* for one solve; 0: what its purpose deserves */
     int64_t reported_bound;
     bool cut_short;
 } sp_plan_search;
@@ -32,6 +33,8 @@ typedef struct sp_outcome {
 sp_plan_search sp_search_begin(const sp_model *model, const sp_shard_request *request);
 /* Whether the graph is so small that no gap is left. */
 bool sp_is_exact(const sp_plan_search *s);
+/* Whether its gap is within what a search aims for. */
+bool sp_is_close(sp_outcome outcome);
 bool sp_is_allowed(const sp_plan_search *s, const bool *const *allowed, sp_decisions decisions);
 int64_t sp_counted_peak(const sp_model *model, sp_decisions decisions);
 

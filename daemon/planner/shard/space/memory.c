@@ -361,11 +361,10 @@ int64_t sp_bytes_always_held(const sp_space *space, const sp_hold_list *holds, c
     return bytes;
 }
 
-int64_t sp_peak_of_holds(const sp_space *space, const sp_hold_list *holds, const int *choice,
-                         const bool *recomputed)
+int64_t *sp_loads_of_holds(sp_arena *arena, const sp_space *space, const sp_hold_list *holds,
+                           const int *choice, const bool *recomputed)
 {
-    sp_arena *scratch = sp_arena_child(space->arena);
-    int64_t *change = SP_NEW(scratch, int64_t, space->flow->end_of_step + 1);
+    int64_t *change = SP_NEW(arena, int64_t, space->flow->end_of_step + 1);
     for (int h = 0; h < holds->count; h++) {
         const sp_hold *held = &holds->items[h];
         const int block = space->variables.items[held->variable].block;
@@ -374,11 +373,19 @@ int64_t sp_peak_of_holds(const sp_space *space, const sp_hold_list *holds, const
         change[held->span.start] += held->bytes[choice[held->variable]];
         change[held->span.end] -= held->bytes[choice[held->variable]];
     }
+    for (int time = 1; time < space->flow->end_of_step; time++)
+        change[time] += change[time - 1];
+    return change;
+}
+
+int64_t sp_peak_of_holds(const sp_space *space, const sp_hold_list *holds, const int *choice,
+                         const bool *recomputed)
+{
+    sp_arena *scratch = sp_arena_child(space->arena);
+    const int64_t *loads = sp_loads_of_holds(scratch, space, holds, choice, recomputed);
     int64_t peak = 0;
-    for (int64_t time = 0, now = 0; time < space->flow->end_of_step; time++) {
-        now += change[time];
-        peak = sp_max(peak, now);
-    }
+    for (int time = 0; time < space->flow->end_of_step; time++)
+        peak = sp_max(peak, loads[time]);
     sp_arena_destroy(scratch);
     return peak;
 }

@@ -1,0 +1,210 @@
+/* The leanest plan ignores time, and can be twice as slow as one that is only a little larger. But
+ * the solver's count of memory misses some bytes, such as the buffers of a redistribution. So the
+ * simulator tells it where: each moment at which a proposal is over the limit gets a reserve, of
+ * at most what the plan that is known to fit leaves free there. If that is not enough, the op at
+ * that moment and its neighbours pay the rest unless they do as they do in that plan. */
+#include "daemon/planner/shard/search/smallest.h"
+
+#include "base/checked.h"
+#include "daemon/planner/program/simulate.h"
+
+enum { RESERVE_ROUNDS = 8 };
+/* A plan that the solver counts as this many times the leanest may still be the smaller one. */
+static const double NEARLY_AS_LEAN = 1.15;
+
+typedef struct reserver {
+    sp_plan_search *search;
+    const sp_model *model; /* with the reserves so far */
+    sp_decisions known;    /* to fit */
+    int64_t limit;         /* on the solver's count */
+    int64_t *spare;        /* by time: what `known` still leaves free */
+} reserver;
+
+typedef struct overflow {
+    int64_t bytes;
+    int node; /* that ran then, or was about to */
+} overflow;
+
+static int time_of(const sp_space *space, int node, sp_pass pass)
+{
+    const int block = node < space->graph->node_count ? space->graph->nodes[node].block : -1;
+    if (pass == SP_FORWARD_AGAIN && block >= 0)
+        return sp_backward_time(space->graph, space->flow->block_last[block]);
+    return pass == SP_FORWARD ? node : sp_backward_time(space->graph, node);
+}
+
+/* By the solver's times. */
+static const overflow *find_overflows(sp_arena *arena, const sp_space *space, sp_plan plan)
+{
+    sp_event_list events = {0};
+    sp_simulate(arena, sp_find_order(arena, &plan), &plan, &events);
+    overflow *found = SP_NEW(arena, overflow, space->flow->end_of_step);
+    int node = 0, time = 0;
+    for (const sp_event *event = events.items; event < events.items + events.count; event++) {
+        const sp_action action = event->action;
+        if (action.kind == SP_RUN_NODE || action.kind == SP_REDISTRIBUTE) {
+            node = action.kind == SP_RUN_NODE ? action.subject
+                                              : plan.redistributions.items[action.subject].consumer;
+            node = node < 0 ? space->graph->node_count : node;
+            time = time_of(space, node, event->pass);
+        }
+        const int64_t excess = sp_memory_total(&event->memory) - plan.memory_bytes;
+        if (event->track == SP_MEMORY && excess > found[time].bytes)
+            found[time] = (overflow){excess, node};
+    }
+    return found;
+}
+
+/* For every option but `free_option`. */
+static void reserve(const reserver *r, sp_hold_list *holds, int variable, int time, int64_t bytes,
+                    int free_option)
+{
+    const int count = r->model->space->variables.items[variable].options->count;
+    int64_t *by_option = SP_NEW(r->search->arena, int64_t, count);
+    for (int o = 0; o < count; o++)
+        by_option[o] = o == free_option ? 0 : bytes;
+    *SP_PUSH(r->search->arena, holds) =
+        (sp_hold){variable, {time, time + 1}, SP_EITHER_WAY, by_option};
+}
+
+static void charge_neighbours(const reserver *r, sp_hold_list *holds, int node, int time,
+                              int64_t bytes)
+{
+    const sp_space *space = r->model->space;
+    const int op = space->op_variables[sp_min(node, space->graph->node_count - 1)];
+    reserve(r, holds, op, time, bytes, r->known.choice[op]);
+    for (int l = 0; l < space->links.count; l++) {
+        const sp_tensor_link *link = &space->links.items[l];
+        if (link->from != op && link->to != op)
+            continue;
+        const int other = link->from + link->to - op;
+        reserve(r, holds, other, time, bytes, r->known.choice[other]);
+        const int feeding = space->variables.items[other].feeding_link;
+        const int source = feeding < 0 || other > op ? -1 : space->links.items[feeding].from;
+        if (source >= 0)
+            reserve(r, holds, source, time, bytes, r->known.choice[source]);
+    }
+}
+
+/* So that the solver counts `over` as over its limit wherever the simulator does. */
+static void add_reserves(reserver *r, sp_candidate_plan over, int round)
+{
+    sp_arena *arena = r->search->arena, *scratch = sp_arena_child(arena);
+    const sp_space *space = r->model->space;
+    const sp_decisions decisions = over.outcome.decisions;
+    const overflow *overflows = find_overflows(scratch, space, *over.plan);
+    const int64_t *counted =
+        sp_loads_of_holds(scratch, space, &r->model->holds, decisions.choice, decisions.recomputed);
+    sp_model *model = sp_copy(arena, r->model, 1, sizeof *model);
+    sp_hold_list *holds = &model->holds;
+    holds->items = sp_copy(arena, holds->items, (size_t)holds->count, sizeof *holds->items);
+    holds->capacity = holds->count;
+    for (int time = 0; time < space->flow->end_of_step; time++) {
+        if (!overflows[time].bytes)
+            continue;
+        const int64_t wanted = r->limit - counted[time] + (overflows[time].bytes << round / 2);
+        const int64_t reserved = sp_min(wanted, r->spare[time]);
+        r->spare[time] -= reserved;
+        if (reserved)
+            reserve(r, holds, 0, time, reserved, -1);
+        if (reserved < wanted)
+            charge_neighbours(r, holds, overflows[time].node, time, wanted - reserved);
+    }
+    r->model = model;
+    sp_arena_destroy(scratch);
+}
+
+static bool speed_up(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan known,
+                     sp_candidate_plan *best, int64_t *bound, sp_error *error)
+{
+    const sp_model *model = s->model;
+    const sp_decisions decisions = known.outcome.decisions;
+    reserver r = {s, model, decisions,
+                  sp_counted_peak(model, decisions) + s->settings->memory_bytes -
+                      known.plan->peak_bytes,
+                  sp_loads_of_holds(s->arena, model->space, &model->holds, decisions.choice,
+                                    decisions.recomputed)};
+    for (int time = 0; time < model->space->flow->end_of_step; time++)
+        r.spare[time] = r.limit - r.spare[time];
+    sp_plan_search side = *s;
+    side.is_side_search = true;
+    *SP_PUSH(s->arena, &side.starts) = decisions;
+    for (int round = 0; round < RESERVE_ROUNDS && !side.cut_short; round++) {
+        side.model = r.model;
+        sp_outcome found;
+        if (!sp_solve_within(&side, allowed, r.limit, *bound, &found, error))
+            return false;
+        if (!found.fits)
+            break;
+        *bound = found.bound;
+        *SP_PUSH(s->arena, &side.starts) = found.decisions;
+        const sp_candidate_plan proposed = sp_simulate_outcome(s, found, true);
+        sp_prefer(best, proposed, 0);
+        if (!sp_plan_fits(proposed))
+            add_reserves(&r, proposed, round);
+        else if (side.is_side_search && !sp_is_close(found))
+            side.is_side_search = false;
+        else
+            break;
+    }
+    s->cut_short = side.cut_short;
+    return true;
+}
+
+/* The fastest that fits, or else the smallest. */
+static sp_candidate_plan keep_nearest(sp_plan_search *s, sp_candidate_plan *best,
+                                      sp_outcome outcome)
+{
+    const sp_candidate_plan other = sp_simulate_outcome(s, outcome, true);
+    if (!sp_prefer(best, other, 0) && !sp_plan_fits(*best) && other.plan &&
+        (!best->plan || other.plan->peak_bytes < best->plan->peak_bytes))
+        *best = other;
+    return other;
+}
+
+/* Of those that the solver counts as under `most`. */
+static sp_outcome leanest_start(const sp_plan_search *s, const bool *const *allowed, double most)
+{
+    sp_outcome leanest = {0};
+    for (const sp_decisions *start = s->starts.items; start < s->starts.items + s->starts.count;
+         start++) {
+        const double peak = (double)sp_counted_peak(s->model, *start);
+        if (peak < most && sp_is_allowed(s, allowed, *start)) {
+            most = peak;
+            leanest = (sp_outcome){.exists = true, .decisions = *start};
+        }
+    }
+    return leanest;
+}
+
+bool sp_search_smallest(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan *best,
+                        sp_error *error)
+{
+    int64_t bound = best->outcome.bound;
+    sp_outcome leanest = {0}, fastest = {0};
+    if (!s->cut_short) {
+        s->starts.count = s->starts_without_limit;
+        if (!sp_solve_leanest(s, s->model, allowed, &leanest, error))
+            return false;
+    }
+    sp_candidate_plan known = keep_nearest(s, best, leanest);
+    const int64_t least = leanest.exists ? sp_counted_peak(s->model, leanest.decisions) : INT64_MAX;
+    /* The solver's count can be above or below the simulator's, so others may be smaller. */
+    if (!sp_plan_fits(known) && leanest.exists && !s->cut_short) {
+        sp_plan_search side = *s;
+        side.is_side_search = true;
+        *SP_PUSH(s->arena, &side.starts) = leanest.decisions;
+        if (!sp_solve_within(&side, allowed, least, bound, &fastest, error))
+            return false;
+        s->cut_short = side.cut_short;
+        keep_nearest(s, best, fastest);
+    }
+    if (!sp_plan_fits(known)) {
+        keep_nearest(s, best, leanest_start(s, allowed, NEARLY_AS_LEAN * (double)least));
+        known = *best;
+    }
+    if (sp_plan_fits(known) && !speed_up(s, allowed, known, best, &bound, error))
+        return false;
+    best->outcome.bound = bound;
+    return true;
+}
