@@ -150,6 +150,15 @@ def test_the_smallest_peak_found_works_as_a_limit(plan, cli, models, model):
     assert 0.8 < peak / (float(amount) * {"MiB": 1 << 20, "GiB": GIB}[unit]) <= 1
 
 
+@pytest.mark.parametrize(("model", "mesh"), [("whisper", "6"), ("deepseek-v3", "6")])
+def test_the_search_closes_its_gap_at_the_smallest_peak(cli, models, model, mesh):
+    asked = ("plan", models.parent / "families" / f"{model}.pt2", "--mesh", mesh, "--memory")
+    smallest = re.search(r"smallest peak found is (\S+ \w+)", cli.error(*asked, "1KiB"))[1]
+    made = cli.json(*asked, smallest.replace(" ", ""))
+    assert made["search_gap"] <= 0.03
+    assert made["step_seconds"] < 2 * cli.json(*asked, "1TiB")["step_seconds"]
+
+
 def test_a_search_over_meshes_gives_the_smallest_peak_of_all(cli, models):
     def smallest(*where):
         refusal = cli.error("plan", models / "vit-base.pt2", *where, "--memory", "1MiB")

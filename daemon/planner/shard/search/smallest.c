@@ -8,7 +8,7 @@
 #include "base/checked.h"
 #include "daemon/planner/program/simulate.h"
 
-enum { RESERVE_ROUNDS = 8 };
+enum { RESERVE_ROUNDS = 8, FIRST_REACH = 4 };
 /* A plan that the solver counts as this many times the leanest may still be the smaller one. */
 static const double NEARLY_AS_LEAN = 1.15;
 
@@ -18,6 +18,7 @@ typedef struct reserver {
     sp_decisions known;    /* to fit */
     int64_t limit;         /* on the solver's count */
     int64_t *spare;        /* by time: what `known` still leaves free */
+    int *charges;          /* by time: how often its neighbours had to pay */
 } reserver;
 
 typedef struct overflow {
@@ -67,23 +68,16 @@ static void reserve(const reserver *r, sp_hold_list *holds, int variable, int ti
         (sp_hold){variable, {time, time + 1}, SP_EITHER_WAY, by_option};
 }
 
-static void charge_neighbours(const reserver *r, sp_hold_list *holds, int node, int time,
-                              int64_t bytes)
+/* Each time that this does not help, it reaches further. */
+static void charge_neighbours(reserver *r, sp_hold_list *holds, sp_decisions over, int node,
+                              int time, int64_t bytes)
 {
     const sp_space *space = r->model->space;
     const int op = space->op_variables[sp_min(node, space->graph->node_count - 1)];
-    reserve(r, holds, op, time, bytes, r->known.choice[op]);
-    for (int l = 0; l < space->links.count; l++) {
-        const sp_tensor_link *link = &space->links.items[l];
-        if (link->from != op && link->to != op)
-            continue;
-        const int other = link->from + link->to - op;
-        reserve(r, holds, other, time, bytes, r->known.choice[other]);
-        const int feeding = space->variables.items[other].feeding_link;
-        const int source = feeding < 0 || other > op ? -1 : space->links.items[feeding].from;
-        if (source >= 0)
-            reserve(r, holds, source, time, bytes, r->known.choice[source]);
-    }
+    const int reach = FIRST_REACH << 2 * r->charges[time]++;
+    for (int v = (int)sp_max(op - reach, 0); v <= op + reach && v < space->variables.count; v++)
+        if (over.choice[v] != r->known.choice[v])
+            reserve(r, holds, v, time, bytes, r->known.choice[v]);
 }
 
 /* So that the solver counts `over` as over its limit wherever the simulator does. */
@@ -108,7 +102,7 @@ static void add_reserves(reserver *r, sp_candidate_plan over, int round)
         if (reserved)
             reserve(r, holds, 0, time, reserved, -1);
         if (reserved < wanted)
-            charge_neighbours(r, holds, overflows[time].node, time, wanted - reserved);
+            charge_neighbours(r, holds, decisions, overflows[time].node, time, wanted - reserved);
     }
     r->model = model;
     sp_arena_destroy(scratch);
@@ -119,11 +113,14 @@ static bool speed_up(sp_plan_search *s, const bool *const *allowed, sp_candidate
 {
     const sp_model *model = s->model;
     const sp_decisions decisions = known.outcome.decisions;
-    reserver r = {s, model, decisions,
+    reserver r = {s,
+                  model,
+                  decisions,
                   sp_counted_peak(model, decisions) + s->settings->memory_bytes -
                       known.plan->peak_bytes,
                   sp_loads_of_holds(s->arena, model->space, &model->holds, decisions.choice,
-                                    decisions.recomputed)};
+                                    decisions.recomputed),
+                  SP_NEW(s->arena, int, model->space->flow->end_of_step)};
     for (int time = 0; time < model->space->flow->end_of_step; time++)
         r.spare[time] = r.limit - r.spare[time];
     sp_plan_search side = *s;

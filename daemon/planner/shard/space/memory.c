@@ -246,9 +246,31 @@ static void hold_buffers_of_partial(accountant *a, int v, holder producer)
         ((int64_t *)*bytes)[o] = 2 * (whole - whole / a->space->network.group[axes].size);
     }
     const int time = a->space->flow->values[v].readers.items[0].time;
-    if (a->arrays.keys.items[number].value)
-        hold(a, producer.variable, (sp_interval){time, time + 1}, SP_EITHER_WAY,
-             a->arrays.keys.items[number].value);
+    const int64_t *buffers = a->arrays.keys.items[number].value;
+    if (!buffers)
+        return;
+    hold(a, producer.variable, (sp_interval){time, time + 1}, SP_EITHER_WAY, buffers);
+    /* When a block has run again up to there, it holds about what it does in backward there. */
+    const int again = backward_time(a, time);
+    if (variable_of(a, producer.variable)->block >= 0)
+        hold(a, producer.variable, (sp_interval){again, again + 1}, SP_IF_RECOMPUTED, buffers);
+}
+
+/* Readers of a shared copy sum their gradients in its layout, until the first of them is done. */
+static void hold_gradient(accountant *a, int v, holder producer)
+{
+    const sp_value *value = &a->graph->values[v];
+    const int bytes = sp_dtype_bytes(value->meta->dtype), shared = a->space->paths[v].shared;
+    sp_interval span = {first_gradient_time(a, v) + 1, backward_time(a, value->producer) + 1};
+    if (shared >= 0) {
+        const holder copy = {shared, variable_of(a, shared)->options->outputs[0]};
+        const int summed = backward_time(a, a->space->flow->values[v].readers.items[0].time) + 1;
+        hold(a, shared, (sp_interval){span.start, summed}, SP_EITHER_WAY,
+             bytes_by_option(a, copy, bytes, true, ANY_MODE));
+        span.start = (int)sp_max(span.start, summed);
+    }
+    hold(a, producer.variable, span, SP_EITHER_WAY,
+         bytes_by_option(a, producer, bytes, true, ANY_MODE));
 }
 
 static void hold_value(accountant *a, int v)
@@ -262,10 +284,7 @@ static void hold_value(accountant *a, int v)
     else
         hold_activation(a, v, producer, owners->producer, owners->born, ANY_MODE);
     if (value->producer >= 0 && a->space->flow->values[v].has_gradient)
-        hold(a, producer.variable,
-             (sp_interval){first_gradient_time(a, v) + 1, backward_time(a, value->producer) + 1},
-             SP_EITHER_WAY,
-             bytes_by_option(a, producer, sp_dtype_bytes(value->meta->dtype), true, ANY_MODE));
+        hold_gradient(a, v, producer);
     if (value->producer >= 0 && a->space->flow->values[v].readers.count)
         hold_buffers_of_partial(a, v, producer);
     if (path->shared >= 0) {

@@ -13,6 +13,8 @@ enum { MOST_ROOT_PROOFS = 16, BLEND_PARTNERS = 4, MOST_UNSHARED_ENTRIES = 4 << 2
 enum { BUDGETS = 8 };
 /* Branchings in the search for a better choice: with the gap closed, and with it open. */
 enum { FEW_BRANCHINGS = 8, MANY_BRANCHINGS = 64, MOST_LEAVES = 1024 };
+/* While no choice fits, there is no cost to end a branch at. */
+enum { MOST_LEAVES_IN_VAIN = 96 };
 /* Shares of the gap that was asked for. Runs on the core are cheap, so they go well past it. */
 static const double PRECISION = 0.04, CLOSE = 0.2, NEAR = 0.4, LEAST_GAP = 1e-4;
 static const double GAP_BEFORE_EXACT = 0.02;
@@ -223,7 +225,7 @@ static void close_gap(search *s)
             break;
         const int64_t left = sp_pricing_work_left(p);
         const bool may_branch =
-            leaves.count < MOST_LEAVES &&
+            leaves.count < (has_fit(s) ? MOST_LEAVES : MOST_LEAVES_IN_VAIN) &&
             (int64_t)(found.unproven_count + 2) * 2 < left / sp_max(p->proof_work, 1);
         const int at = most_promising(s, &leaves, 1 - CLOSE);
         leaf *promising = may_branch && at >= 0 && leaves.items[at].part.bound < aim(s, 1)
