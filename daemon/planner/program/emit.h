@@ -1,4 +1,4 @@
-/* Appends instructions to a program, and among them those of transfers. */
+/* Appends instructions to a program. */
 #pragma once
 
 #include "daemon/planner/program/order.h"
@@ -16,34 +16,18 @@ typedef struct sp_emitter {
 } sp_emitter;
 
 /* These return a new tensor. */
+int sp_emit_tensor(sp_emitter *e, sp_local_tensor tensor);
 int sp_emit_like(sp_emitter *e, int tensor, sp_memory_kind kind);
 int sp_emit_buffer(sp_emitter *e, int64_t bytes, sp_memory_kind kind);
 /* The tensor itself if it has the dtype already. */
 int sp_emit_cast(sp_emitter *e, int tensor, sp_dtype dtype);
+double sp_cast_seconds(const sp_emitter *e, int tensor, sp_dtype dtype);
 
 /* It reads the operands, which keeps them until now, and allocates the outputs. Both lists are
  * copied. The pointer holds until the next instruction. */
 sp_instruction *sp_emit(sp_emitter *e, const int *operands, int operand_count, const int *outputs,
                         int output_count);
+/* For instructions to start and to await. */
+sp_collective *sp_emit_collective(sp_emitter *e, const sp_step *step);
 /* An all-reduce inside an op, which waits for it. */
 void sp_emit_exchange(sp_emitter *e, const sp_step *exchange);
-
-/* A tensor on its route. */
-typedef struct sp_traveller {
-    int tensor;
-    const sp_route *route;
-    int next_step;
-} sp_traveller;
-
-/* Tensors that travel together, a collective at a time. */
-typedef struct sp_route_batch {
-    SP_LIST(sp_traveller) travellers;
-    SP_LIST(struct sp_in_flight) in_flight;
-    sp_memory_kind kind; /* of what arrives */
-} sp_route_batch;
-
-/* Waits for the collectives in flight, and starts each route's next. */
-void sp_emit_advance(sp_emitter *e, sp_route_batch *batch);
-void sp_emit_finish(sp_emitter *e, sp_route_batch *batch);
-/* One whole route, which compute waits for. Returns the tensor at its end. */
-int sp_emit_route(sp_emitter *e, int tensor, const sp_route *route, sp_memory_kind kind);

@@ -1,9 +1,9 @@
 #include "daemon/planner/program/expand.h"
 
 #include "base/checked.h"
-#include "daemon/planner/program/emit.h"
 #include "daemon/planner/program/memory.h"
 #include "daemon/planner/program/temporaries.h"
+#include "daemon/planner/program/transfers.h"
 #include "daemon/planner/program/update_memory.h"
 #include "daemon/planner/shard/strategy/flow.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
@@ -242,10 +242,9 @@ static void start_gather(expander *x, int bucket)
     batch->kind = SP_TEMPORARIES;
     for (int i = 0; i < slots->count; i++) {
         const int slot = slots->items[i];
-        const int shard = sp_emit_cast(&x->e, x->current[sp_slot_value(x->plan, slot)],
-                                       value_of(x, slot)->meta->dtype);
-        *SP_PUSH(x->e.arena, &batch->travellers) =
-            (sp_traveller){shard, &x->order->slots[slot].conversion->forward};
+        sp_emit_traveller(&x->e, batch, x->current[sp_slot_value(x->plan, slot)],
+                          &x->order->slots[slot].conversion->forward,
+                          value_of(x, slot)->meta->dtype);
     }
     sp_emit_advance(&x->e, batch);
 }
@@ -280,11 +279,14 @@ static void start_reduction(expander *x, int bucket)
         const sp_slot *slot = &x->order->slots[number];
         if (x->gradient[number] < 0)
             continue;
-        const int gradient = sp_emit_cast(&x->e, x->gradient[number], reduced_as(x, number));
+        int gradient = x->gradient[number];
+        if (slot->is_held && x->plan->settings->microbatches > 1)
+            gradient = sp_emit_cast(&x->e, gradient, reduced_as(x, number));
         will_read(x, gradient);
         if (x->is_last_microbatch || !slot->is_held)
-            *SP_PUSH(x->e.arena, &batch->travellers) = (sp_traveller){
-                gradient, slot->conversion ? &slot->conversion->backward : &NO_ROUTE};
+            sp_emit_traveller(&x->e, batch, gradient,
+                              slot->conversion ? &slot->conversion->backward : &NO_ROUTE,
+                              reduced_as(x, number));
         x->gradient[number] = -1;
     }
     emit(x);

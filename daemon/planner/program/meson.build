@@ -16,6 +16,7 @@ program_sources = files(
   'simulate.c',
   'strides.c',
   'temporaries.c',
+  'transfers.c',
   'update_memory.c',
   'verify.c',
   'verify_axis.c',
