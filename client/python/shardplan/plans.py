@@ -16,6 +16,7 @@ from shardplan.summary import summarize
 from shardplan.v1 import graph_pb2, plan_pb2, planner_pb2
 
 _FORMAT_VERSION = 2
+_GRAPH_VERSION = 1
 
 
 class Plan:
@@ -94,6 +95,7 @@ def request_plan(
     """`digest` says what the graph was made from: `export_digest`, or a capture's two digests with
     a slash between them."""
     request.max_format_version, request.trace = _FORMAT_VERSION, trace is not None
+    request.options.graph_version = _GRAPH_VERSION
     response = daemon.call("Planner/MakePlan", request, planner_pb2.PlanResponse, server)
     if trace is not None:
         if not response.trace:

@@ -2,6 +2,7 @@
 #include "daemon/planner/graph/build.h"
 
 #include "daemon/planner/graph/build_arguments.h"
+#include "daemon/planner/graph/build_attention.h"
 #include "daemon/planner/graph/build_finish.h"
 #include "daemon/planner/graph/build_in_place.h"
 #include "daemon/planner/graph/build_inputs.h"
@@ -61,7 +62,8 @@ static bool build_call(sp_graph_builder *builder, sp_scope *scope, const sp_sour
                        const sp_op_entry *op)
 {
     sp_draft_call call = {op};
-    if (!sp_build_read_call(builder, scope, source, &call) || !sp_build_autocast(builder, &call))
+    if (!sp_build_read_call(builder, scope, source, &call) ||
+        !sp_build_simplify_attention(builder, &call) || !sp_build_autocast(builder, &call))
         return false;
     const sp_argument *number = NULL;
     const sp_node *node = sp_build_emit(builder, &call, &number);
@@ -301,7 +303,7 @@ bool sp_graph_build(sp_arena *arena, const sp_source *source, const sp_graph_opt
     builder.symbols = sp_symbols_create(arena);
     builder.mode = (sp_mode){!builder.options.inference, builder.options.compute_dtype, 0, ""};
     builder.main_scope = builder.ops = builder.metas = builder.calls = builder.signatures =
-        builder.casts = (sp_intern_table){arena};
+        builder.casts = builder.mask_forms = (sp_intern_table){arena};
     reserve(&builder);
 
     const bool built = add_user_rules(&builder) && sp_build_declare_inputs(&builder) &&

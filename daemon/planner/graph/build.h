@@ -34,6 +34,9 @@ typedef struct sp_graph_options {
     bool inference;           /* nothing requires grad */
     sp_dtype parameter_dtype; /* the stored_dtype of floating parameters */
     sp_dtype compute_dtype;   /* the whole graph runs under autocast to it */
+    /* Masks are recognised and keys are not repeated. Not every runtime can run the result. */
+    bool simplifies_attention;
+    sp_device_kind device;
     /* The graph is for its metas and will not run. Bound symbols become constants, and control
      * flow is a fallback instead of an error. */
     bool meta_only;

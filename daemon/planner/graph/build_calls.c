@@ -37,7 +37,9 @@ const sp_op_entry *sp_build_op(sp_graph_builder *builder, const char *name)
     const int number = sp_intern(&builder->ops, name, strlen(name), NULL);
     sp_interned *interned = &builder->ops.keys.items[number];
     if (!interned->value) {
-        const sp_op *op = strcmp(name, SP_OPAQUE_OP) == 0 ? sp_op_opaque() : sp_op_find(name);
+        const sp_op *op = strcmp(name, SP_OPAQUE_OP) == 0      ? sp_op_opaque()
+                          : strcmp(name, SP_ATTENTION_OP) == 0 ? sp_op_attention()
+                                                               : sp_op_find(name);
         const sp_op_entry entry = {interned->bytes, NULL, op, role_of(name, op)};
         interned->value = sp_copy(builder->arena, &entry, 1, sizeof entry);
     }
@@ -94,6 +96,7 @@ static bool bind(sp_graph_builder *builder, const sp_draft_call *draft, const sp
         metas[i] = sp_build_meta_of(builder, draft->operands[i]);
     *call = (sp_call){op, draft->argument_count, draft->operand_count, draft->arguments, metas};
     call->grad_enabled = builder->mode.grad_enabled;
+    call->device = builder->options.device;
     if (!sp_call_bind(builder->arena, call, &made->given, builder->error))
         return false;
     made->operands = call->operands;

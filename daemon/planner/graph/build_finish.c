@@ -17,7 +17,23 @@ typedef struct finisher {
     bool *dropped;
 } finisher;
 
-/* Also drops the nodes that we added in vain. */
+/* Whether it served only what was bypassed, and leaving it out changes nothing else. */
+static bool is_left_over(const sp_graph_builder *builder, const sp_node *node)
+{
+    if (node->output_count != 1 || !builder->values.items[node->outputs[0]].bypassed || !node->op ||
+        node->user_rule || node->op == sp_op_opaque() ||
+        sp_dims_from_data(builder->symbols, &sp_build_meta_of(builder, node->outputs[0])->shape))
+        return false;
+    for (int r = 0; r < node->rule->rewrite_count; r++)
+        if (node->rule->rewrites[r].kind == SP_REWRITE_RANDOM)
+            return false;
+    for (int i = 0; i < node->operand_count; i++)
+        if (node->rule->operands[i].updated)
+            return false;
+    return true;
+}
+
+/* Also drops the nodes that we added in vain, and those that are left over. */
 static void count_reads(finisher *end)
 {
     const sp_graph_builder *builder = end->builder;
@@ -30,12 +46,15 @@ static void count_reads(finisher *end)
     }
     for (int n = builder->nodes.count - 1; n >= 0; n--) {
         const sp_node *node = &builder->nodes.items[n];
-        bool needed = !builder->origins.items[n].added;
+        const bool left_over = is_left_over(builder, node);
+        bool needed = !builder->origins.items[n].added && !left_over;
         for (int i = 0; !needed && i < node->output_count; i++)
             needed = end->reads[node->outputs[i]];
         end->dropped[n] = !needed;
-        for (int i = 0; needed && i < node->operand_count; i++)
-            end->reads[node->operands[i]]++;
+        for (int i = 0; i < node->operand_count; i++) {
+            end->reads[node->operands[i]] += needed;
+            builder->values.items[node->operands[i]].bypassed |= left_over && !needed;
+        }
     }
 }
 
@@ -233,7 +252,7 @@ static void list_other_names(finisher *end, const sp_meta **drafted)
         if (is_free && number >= 0)
             *SP_PUSH(end->arena, &others) =
                 (sp_other_name){other->name.name, other->name.target, number};
-        else if (!other->loose)
+        else if (!other->loose && value->kind != SP_VALUE_COMPUTED)
             *SP_PUSH(end->arena, &unused) =
                 (sp_unused){other->name.name, other->name.target, value->kind, value->meta};
     }

@@ -1,7 +1,7 @@
 /* The draft that the build_*.c files work on while they turn a source into a graph. Each of them
  * calls only those before it:
  *
- *     names, metas, numbers, calls, writes, arguments, in_place, inputs, finish */
+ *     names, metas, numbers, calls, writes, arguments, in_place, attention, inputs, finish */
 #pragma once
 
 #include "base/intern.h"
@@ -23,6 +23,7 @@ typedef struct sp_mode {
 typedef struct sp_draft_value {
     sp_value value;
     bool loose;
+    bool bypassed; /* a reader does without it: if no other needs it, it is not computed */
 } sp_draft_value;
 
 typedef struct sp_draft_name {
@@ -47,7 +48,7 @@ typedef struct sp_graph_builder {
     sp_mode mode;
     int visited;
     sp_scope main_scope;
-    sp_intern_table ops, metas, calls, signatures, casts;
+    sp_intern_table ops, metas, calls, signatures, casts, mask_forms;
     sp_text key;
 
     SP_LIST(sp_draft_value) values; /* the placeholders come first */

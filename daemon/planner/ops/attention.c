@@ -1,13 +1,11 @@
 /* Scaled dot-product attention: q[..., l, e], k[..., s, e] and v[..., s, w] give y[..., l, w]. */
-#include "daemon/planner/ops/builder.h"
+#include "daemon/planner/ops/attention_memory.h"
 
-typedef struct attention {
-    sp_tensor *q, *k, *v, *mask, *y;
-    sp_tensor scores; /* [..., l, s]; never an output */
-} attention;
+#include <math.h>
+#include <pthread.h>
 
 /* Query heads are [key heads, group]. */
-static void bind_grouped_heads(sp_builder *b, attention *a)
+static void bind_grouped_heads(sp_builder *b, sp_attention *a)
 {
     const int q_dim = a->q->rank - 3, k_dim = a->k->rank - 3, v_dim = a->v->rank - 3;
     const sp_size heads = a->q->size[q_dim], shared = a->k->size[k_dim];
@@ -27,7 +25,7 @@ static void bind_grouped_heads(sp_builder *b, attention *a)
     sp_rule_align(b, a->q, q_dim, a->y, a->y->rank - 1);
 }
 
-static void bind_batch(sp_builder *b, attention *a, bool may_group)
+static void bind_batch(sp_builder *b, sp_attention *a, bool may_group)
 {
     sp_tensor *all[] = {a->q, a->k, a->v};
     for (int i = 0; i < 3; i++) {
@@ -43,43 +41,8 @@ static void bind_batch(sp_builder *b, attention *a, bool may_group)
         bind_grouped_heads(b, a);
 }
 
-/* Whether PyTorch has a kernel that never holds the scores. */
-static bool is_fused(const attention *a)
-{
-    return a->q->rank == 4 && a->k->rank == 4 && a->v->rank == 4 &&
-           sp_size_same(a->q->size[0], a->k->size[0]) &&
-           sp_size_same(a->q->size[3], a->v->size[3]) && !(a->mask && a->mask->requires_grad);
-}
-
-static void account_memory(sp_builder *b, attention *a, sp_factor_set rows)
-{
-    const sp_dtype accumulator = sp_accumulator_dtype(a->q->dtype);
-    const bool converts_mask = a->mask && a->mask->dtype == SP_BOOL;
-    if (!is_fused(a)) {
-        /* The probabilities, and scaled copies of query and key. */
-        const sp_factor_set scores = sp_rule_factors_of(&a->scores);
-        const int bytes = sp_dtype_bytes(accumulator);
-        sp_rule_save_like(b, &a->scores, accumulator);
-        sp_rule_intermediate(b, sp_rule_factors_of(a->q), bytes);
-        sp_rule_intermediate(b, sp_rule_factors_of(a->k), bytes);
-        sp_rule_save(a->v);
-        sp_rule_scratch(b, scores, sp_rule_has_backward(b) ? bytes : 2 * bytes, SP_SCRATCH_FORWARD);
-        sp_rule_scratch(b, scores, 2 * bytes, SP_SCRATCH_BACKWARD);
-        return;
-    }
-    b->rule->kernel = SP_KERNEL_FUSED_ATTENTION;
-    b->rule->result_order = SP_ORDER_HEADS_INSIDE;
-    a->q->rule.saved = a->k->rule.saved = a->v->rule.saved = a->y->rule.saved = true;
-    if (b->outputs.count == 1)
-        sp_rule_scratch(b, rows, sp_dtype_bytes(accumulator), SP_SCRATCH_SAVED);
-    if (converts_mask)
-        sp_rule_intermediate(b, sp_rule_factors_of(a->mask), sp_dtype_bytes(a->q->dtype));
-    else
-        sp_rule_save(a->mask);
-}
-
 /* With an empty operand, PyTorch checks no sizes and returns zeros. */
-static bool is_degenerate(const attention *a)
+static bool is_degenerate(const sp_attention *a)
 {
     const bool empty =
         sp_tensor_is_empty(a->q) || sp_tensor_is_empty(a->k) || sp_tensor_is_empty(a->v);
@@ -87,58 +50,171 @@ static bool is_degenerate(const attention *a)
            a->k->dtype == a->q->dtype && a->v->dtype == a->q->dtype;
 }
 
-enum { RETURNS_STATISTICS = 1 };
-
-static void attention_rule(sp_builder *b)
+/* The integral of min(max(t, 0), keys) up to `end`. */
+static double keys_up_to(double end, double keys)
 {
-    attention a = {sp_arg_at(b, 0), sp_arg_at(b, 1), sp_arg_at(b, 2),
-                   sp_arg_tensor(b, "attn_mask")};
-    const bool causal = sp_arg_flag(b, "is_causal"), is_kernel = b->variant & RETURNS_STATISTICS;
+    const double rising = fmin(fmax(end, 0), keys);
+    return rising * rising / 2 + keys * fmax(end - keys, 0);
+}
+
+/* A band is widest for the first queries, the middle ones or the last. */
+static double busiest_share(const sp_band *band, double length, double queries)
+{
+    double most = 0;
+    for (int place = 0; place <= 2; place++) {
+        const double first = (length - queries) * place / 2, end = first + queries;
+        most = fmax(most, keys_up_to(end + band->highest, band->keys) -
+                              keys_up_to(first + band->highest, band->keys) -
+                              keys_up_to(end + band->lowest - 1, band->keys) +
+                              keys_up_to(first + band->lowest - 1, band->keys));
+    }
+    return most > 0 ? fmin(1, most / (queries * band->keys)) : 1;
+}
+
+double sp_band_share(const sp_rule *rule, int64_t queries)
+{
+    return busiest_share(rule->band, (double)rule->factors[rule->band->queries].size.value,
+                         (double)queries);
+}
+
+/* Kernels skip the keys outside a band, except the one that holds all scores. */
+static void describe_band(sp_builder *b, const sp_attention *a, sp_attention_kernel kernel)
+{
+    const double length = (double)b->factors[a->length].size.value;
+    const double keys = (double)b->factors[a->keys].size.value;
+    const bool skips = kernel != SP_ATTENTION_MATH;
+    const double overhang = sp_attention_runs_in_tiles(a, kernel) ? SP_QUERY_TILE / 2.0 : 0;
+    const double lowest = a->has_lowest && skips ? (double)a->lowest.value : -length;
+    const double highest = a->has_highest && skips ? (double)a->highest.value : keys;
+    const sp_band band = {.queries = a->length,
+                          .keys = keys,
+                          .lowest = fmin(fmax(lowest - overhang, -length), keys),
+                          .highest = fmin(fmax(highest + overhang, -length), keys),
+                          .slices_need_mask = !skips || b->call->device == SP_ANY_DEVICE,
+                          .slices_are_merged = skips && b->call->device != SP_GPU};
+    b->rule->band = sp_copy(b->arena, &band, 1, sizeof band);
+    b->rule->flop_share = busiest_share(&band, length, length);
+}
+
+/* Batch x keys, where the batch may be 1. */
+static void bind_vector(sp_builder *b, const sp_attention *a, sp_tensor *vector)
+{
+    if (!vector)
+        return;
+    sp_require_rank(b, vector, 2, 2);
+    sp_require(b, sp_dtype_class_of(vector->dtype) < SP_FLOATING, "%s must not be floating",
+               vector->name);
+    if (!sp_always(vector->size[0], 1))
+        sp_rule_align(b, vector, 0, a->y, 0);
+    sp_rule_match(b, vector, 1, a->keys);
+    sp_rule_save(vector);
+}
+
+static void bind_scores(sp_builder *b, sp_attention *a)
+{
+    a->scores = *a->y;
+    a->keys = sp_rule_carry(b, a->k, a->k->rank - 2, &a->scores, SP_FACTOR_WHOLE);
+    const int features = sp_rule_dim(b, a->q, a->q->rank - 1, SP_FACTOR_WHOLE);
+    const int width = sp_rule_carry(b, a->v, a->v->rank - 1, a->y, SP_FACTOR_WHOLE);
+    sp_rule_align(b, a->k, a->k->rank - 1, a->q, a->q->rank - 1);
+    sp_rule_align(b, a->v, a->v->rank - 2, a->k, a->k->rank - 2);
+    sp_rule_align_broadcast(b, a->mask, &a->scores);
+    bind_vector(b, a, a->key_mask);
+    bind_vector(b, a, a->segments);
+    sp_rule_no_empty_shard(b, a->rows);
+    sp_rule_count_flops(b, a->rows | sp_only(a->keys) | sp_only(features));
+    sp_rule_count_flops(b, a->rows | sp_only(a->keys) | sp_only(width));
+}
+
+static sp_attention read_attention(sp_builder *b)
+{
+    sp_attention a = {.q = sp_arg_at(b, 0),
+                      .k = sp_arg_at(b, 1),
+                      .v = sp_arg_at(b, 2),
+                      .mask = sp_arg_tensor(b, "attn_mask"),
+                      .key_mask = sp_arg_tensor(b, "key_mask"),
+                      .segments = sp_arg_tensor(b, "segments"),
+                      .has_lowest = sp_arg_given(b, "lowest"),
+                      .has_highest = sp_arg_given(b, "highest") || sp_arg_flag(b, "is_causal"),
+                      .lowest = sp_arg_size(b, "lowest"),
+                      .highest = sp_arg_size(b, "highest"),
+                      .caller = (sp_attention_caller)b->variant,
+                      .drops = sp_arg_real(b, "dropout_p") > 0};
     sp_require_floating(b, a.q);
     sp_require(b,
                !a.mask || a.mask->dtype == SP_BOOL || a.mask->dtype == SP_FLOAT32 ||
                    a.mask->dtype == a.q->dtype,
                "attn_mask must be bool, float32 or of query's dtype");
+    if (a.caller == SP_CALLS_OUR_OP) {
+        for (int i = 0; i < 3; i++)
+            sp_require_rank(b, sp_arg_at(b, i), 4, 4);
+        sp_require(b, !a.mask || !(a.key_mask || a.segments || a.has_lowest || a.has_highest),
+                   "attn_mask cannot go with another kind of mask");
+        sp_require(b, !a.key_mask || a.key_mask->dtype == SP_BOOL, "key_mask must be bool");
+        if (a.segments)
+            sp_require_size(b, a.q, 2, a.k->size[2]);
+    }
+    return a;
+}
+
+static void attention_rule(sp_builder *b)
+{
+    sp_attention a = read_attention(b);
+    const bool is_kernel = a.caller == SP_CALLS_CPU_KERNEL;
     a.y = sp_rule_output(b, a.q->dtype);
     if (!is_kernel && is_degenerate(&a)) {
         for (int d = 0; d < a.q->rank; d++)
             sp_rule_extend(b, a.y, d < a.q->rank - 1 ? a.q->size[d] : a.v->size[a.v->rank - 1]);
         return;
     }
-    bind_batch(b, &a, is_kernel || sp_arg_flag(b, "enable_gqa"));
-    const int length = sp_rule_carry(b, a.q, a.q->rank - 2, a.y,
-                                     causal && is_kernel ? SP_FACTOR_WHOLE : SP_FACTOR_PASS);
-    const sp_factor_set rows = sp_rule_factors_of(a.y);
+    const bool is_placed = a.has_lowest || a.has_highest || a.segments;
+    bind_batch(b, &a, a.caller != SP_CALLS_PYTORCHS_OP || sp_arg_flag(b, "enable_gqa"));
+    a.length = sp_rule_carry(b, a.q, a.q->rank - 2, a.y,
+                             is_placed && (is_kernel || a.mask) ? SP_FACTOR_WHOLE : SP_FACTOR_PASS);
+    a.rows = sp_rule_factors_of(a.y);
     if (is_kernel) {
         sp_tensor *statistics = sp_rule_output_like(b, a.y, sp_accumulator_dtype(a.q->dtype));
         statistics->detached = statistics->rule.saved = true;
     }
-    a.scores = *a.y;
-    const int keys = sp_rule_carry(b, a.k, a.k->rank - 2, &a.scores, SP_FACTOR_WHOLE);
-    const int features = sp_rule_dim(b, a.q, a.q->rank - 1, SP_FACTOR_WHOLE);
-    const int width = sp_rule_carry(b, a.v, a.v->rank - 1, a.y, SP_FACTOR_WHOLE);
-    sp_rule_align(b, a.k, a.k->rank - 1, a.q, a.q->rank - 1);
-    sp_rule_align(b, a.v, a.v->rank - 2, a.k, a.k->rank - 2);
-    sp_rule_align_broadcast(b, a.mask, &a.scores);
-    sp_rule_no_empty_shard(b, rows);
+    bind_scores(b, &a);
 
-    sp_rule_count_flops(b, rows | sp_only(keys) | sp_only(features));
-    sp_rule_count_flops(b, rows | sp_only(keys) | sp_only(width));
-    if (causal) {
-        b->rule->flop_share = 0.5;
-        sp_rule_rewrite(b, SP_REWRITE_CAUSAL_OFFSET, sp_only(length));
+    const sp_attention_kernel kernel = sp_attention_kernel_of(b, &a);
+    if (is_placed) {
+        describe_band(b, &a, kernel);
+        sp_rule_rewrite(b, SP_REWRITE_CAUSAL_OFFSET, sp_only(a.length));
     }
-    if (sp_arg_real(b, "dropout_p") > 0)
-        sp_rule_rewrite(b, SP_REWRITE_RANDOM, rows);
-    account_memory(b, &a, rows);
+    if (a.drops)
+        sp_rule_rewrite(b, SP_REWRITE_RANDOM, a.rows);
+    sp_attention_account_memory(b, &a, kernel);
 }
 
 static const sp_op_row rows[] = {
     {"scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, "
      "float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False)",
-     attention_rule, .autocast = SP_AUTOCAST_LOWER},
+     attention_rule, SP_CALLS_PYTORCHS_OP, .autocast = SP_AUTOCAST_LOWER},
     {"_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, float "
      "dropout_p=0.0, bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None)",
-     attention_rule, RETURNS_STATISTICS},
+     attention_rule, SP_CALLS_CPU_KERNEL},
 };
 SP_FAMILY(attention, "Attention", rows);
+
+static const sp_op_row our_row = {
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float "
+    "dropout_p=0.0, float? scale=None, Tensor? key_mask=None, Tensor? segments=None, SymInt? "
+    "lowest=None, SymInt? highest=None)",
+    attention_rule, SP_CALLS_OUR_OP, .autocast = SP_AUTOCAST_LOWER};
+static sp_parameter our_parameters[SP_MAX_PARAMETERS];
+static sp_op our_op = {SP_ATTENTION_OP, &our_row};
+
+static void read_our_schema(void)
+{
+    our_op.schema =
+        (sp_schema){sp_schema_parse(sp_op_schema(&our_op), our_parameters), our_parameters};
+}
+
+const sp_op *sp_op_attention(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_our_schema);
+    return &our_op;
+}

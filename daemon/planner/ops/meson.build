@@ -1,6 +1,7 @@
 ops_sources = files(
   # The machinery.
-  'arguments.c', 'builder.c', 'equation.c', 'infer.c', 'opaque.c', 'promotion.c', 'schema.c',
+  'arguments.c', 'builder.c', 'equation.c', 'infer.c', 'opaque.c',
+  'attention_memory.c', 'promotion.c', 'schema.c',
   'table.c', 'user.c',
   # The families of ops.
   'activations.c', 'attention.c', 'casts.c', 'comparisons.c', 'convolutions.c', 'distances.c',

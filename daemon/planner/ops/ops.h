@@ -16,6 +16,9 @@ typedef enum sp_autocast {
     SP_AUTOCAST_WIDEST,  /* runs in its operands' widest dtype */
 } sp_autocast;
 
+/* Whose kernels a rule describes, where they differ. */
+typedef enum sp_device_kind { SP_ANY_DEVICE, SP_CPU, SP_GPU } sp_device_kind;
+
 typedef struct sp_call {
     const sp_op *op;
     int argument_count, operand_count;
@@ -25,6 +28,7 @@ typedef struct sp_call {
     /* The results' metas as an export recorded them, if it did. ATen's rules ignore them. */
     int recorded_count;
     const sp_meta *recorded;
+    sp_device_kind device;
 } sp_call;
 
 typedef struct sp_inferred {
@@ -55,6 +59,9 @@ const sp_op *sp_op_from_text(sp_arena *arena, const char *name, const char *rule
  */
 #define SP_OPAQUE_OP "shardplan.opaque.default"
 const sp_op *sp_op_opaque(void);
+/* Attention under a mask that is described and not built. The runtime defines it. */
+#define SP_ATTENTION_OP "shardplan.attention.default"
+const sp_op *sp_op_attention(void);
 
 /* Puts a call's arguments in schema order, named, with defaults filled in and types checked. */
 bool sp_op_bind(sp_arena *arena, sp_call *call, sp_error *error);

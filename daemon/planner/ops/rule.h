@@ -106,6 +106,14 @@ typedef struct sp_convolution {
     bool transposed, strided;
 } sp_convolution;
 
+/* Query i sees the keys from i + lowest to i + highest. */
+typedef struct sp_band {
+    int queries; /* the factor */
+    double keys, lowest, highest;
+    /* What a slice of the queries costs: a mask of queries by keys, a second result. */
+    bool slices_need_mask, slices_are_merged;
+} sp_band;
+
 /* An all-reduce inside the op, over the mesh axes that split any of `when_split`. */
 typedef struct sp_exchange {
     sp_factor_set when_split;
@@ -169,7 +177,8 @@ typedef struct sp_rule {
     /* Matmul, convolution and attention flops of the whole forward call, 2 per multiply-add.
      * A shard does its share of each factor that is split. */
     double flops;
-    double flop_share; /* the part of them that kernels really do: 0.5 under a causal mask */
+    double flop_share;   /* the part of them that kernels really do: 0.5 under a causal mask */
+    const sp_band *band; /* of attention that skips keys by their place; else NULL */
 
     /* Its backward is the user's code, which may clip, so it needs the whole gradient. */
     bool backward_may_be_nonlinear;
@@ -193,6 +202,9 @@ typedef struct sp_rule {
     int named_dims, named_weight;
     const char *sync_name; /* "SYNC_BN"; set when there is an SP_FACTOR_SYNC */
 } sp_rule;
+
+/* The flop_share of the busiest slice of `queries` queries, for a rule with a band. */
+double sp_band_share(const sp_rule *rule, int64_t queries);
 
 /* Whether partial sums of these operands may pass, by the rule's linear set number `index`. */
 static inline bool sp_rule_passes_partials(const sp_rule *rule, int index, uint64_t partial)

@@ -2,13 +2,16 @@
 
 #include "base/checked.h"
 
+static const sp_band *band_of_slice(const sp_instruction *step)
+{
+    const sp_band *band = step->rule->band;
+    return band && step->shifted >> band->queries & 1 ? band : NULL;
+}
+
 bool sp_needs_explicit_mask(const sp_instruction *step)
 {
-    const sp_rewrite *rewrites = step->rule->rewrites;
-    for (int r = 0; r < step->rule->rewrite_count; r++)
-        if (rewrites[r].kind == SP_REWRITE_CAUSAL_OFFSET && rewrites[r].factors & step->shifted)
-            return true;
-    return false;
+    const sp_band *band = band_of_slice(step);
+    return band && band->slices_need_mask;
 }
 
 /* Queries by keys, as booleans and again in the queries' dtype. */
@@ -36,9 +39,24 @@ static int64_t fused_attention_bytes(const sp_program *program, const sp_instruc
     return sp_saturating_add(tile, copied ? sp_tensor_bytes(mask) : 0);
 }
 
+static int64_t slice_bytes(const sp_program *program, const sp_instruction *step)
+{
+    const sp_band *band = band_of_slice(step);
+    if (!band)
+        return 0;
+    /* The second result, and three numbers for each of its rows. */
+    const sp_local_tensor *result = &program->tensors[step->outputs[0]];
+    const int64_t rows = sp_local_elements(result) / sp_max(1, result->size[result->rank - 1]);
+    const int64_t merged =
+        sp_saturating_add(sp_tensor_bytes(result),
+                          sp_saturating_mul(rows, 3 * sp_max(4, sp_dtype_bytes(result->dtype))));
+    return sp_max(band->slices_need_mask ? explicit_mask_bytes(program, step) : 0,
+                  band->slices_are_merged ? merged : 0);
+}
+
 int64_t sp_attention_workspace_bytes(const sp_program *program, const sp_instruction *step)
 {
     const bool is_fused = step->rule->kernel == SP_KERNEL_FUSED_ATTENTION;
     return sp_saturating_add(is_fused ? fused_attention_bytes(program, step) : 0,
-                             sp_needs_explicit_mask(step) ? explicit_mask_bytes(program, step) : 0);
+                             slice_bytes(program, step));
 }

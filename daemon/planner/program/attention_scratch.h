@@ -5,5 +5,5 @@
 
 /* While forward runs. 0 for a step that is no attention. */
 int64_t sp_attention_workspace_bytes(const sp_program *program, const sp_instruction *step);
-/* A slice of a causal attention's queries needs the mask that the whole call left implicit. */
+/* Whether it is a slice of attention's queries, and builds a mask that the whole call would not. */
 bool sp_needs_explicit_mask(const sp_instruction *step);

@@ -8,6 +8,7 @@
 #include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/codec/graph_decode.h"
 #include "proto/message.h"
+#include "proto/plan_check.h"
 
 enum { MOST_MICROBATCHES = 1 << 16, MOST_PINS = 100000 };
 
@@ -135,6 +136,11 @@ bool sp_options_decode(sp_arena *arena, const Shardplan__V1__PlanOptions *option
         return false;
     move_pins(arena, normal, &settings);
     graph.inference = settings.inference;
+    normal->graph_version = (uint32_t)sp_min(normal->graph_version, SP_NEWEST_GRAPH_VERSION);
+    /* Earlier runtimes call attention in other ways, which the rules for any device describe. */
+    graph.simplifies_attention = normal->graph_version > 0;
+    if (graph.simplifies_attention)
+        graph.device = hardware.is_gpu ? SP_GPU : SP_CPU;
     *decoded = (sp_decoded_options){settings, graph, normal};
     return true;
 }

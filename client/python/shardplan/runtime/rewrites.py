@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from shardplan.errors import ShardplanError
 from shardplan.randomness import derive_seed, seeded, torch_generators
+from shardplan.runtime import attention
 from shardplan.runtime.call import Arguments, Call, find_op
 from shardplan.runtime.splits import Rewrite
 from shardplan.v1 import plan_pb2
@@ -106,23 +108,19 @@ def group_ends(call: Call, rewrite: Rewrite) -> None:
 
 
 def causal_offset(call: Call, rewrite: Rewrite) -> None:
-    if not call.arguments.get("is_causal"):
-        return
-    offset, in_loop = rewrite.offset, bool(rewrite.chunks)
-    call.arguments["is_causal"] = False
-
-    def add_mask(arguments: Arguments) -> None:
-        query, seen = arguments["query"], arguments["key"].shape[-2]
-        # Keys after the last query are hidden from all. Leaving them out would cost backward a
-        # copy, and a loop has no backward.
-        if in_loop:
-            seen = min(offset + query.shape[-2], seen)
-            for name in ("key", "value"):
-                arguments[name] = arguments[name].narrow(-2, 0, seen)
-        visible = query.new_ones((query.shape[-2], seen), dtype=torch.bool)
-        arguments["attn_mask"] = visible.tril_(offset)
-
-    _before(call, add_mask)
+    arguments = call.arguments
+    if call.strategy.op != attention.OP:
+        if not arguments.get("is_causal"):
+            return
+        if arguments["attn_mask"] is not None:
+            raise ShardplanError(
+                "the plan splits the queries of attention that has both is_causal and a mask; "
+                "make the plan again"
+            )
+        del arguments["is_causal"], arguments["enable_gqa"]
+        arguments["highest"] = 0
+    arguments["offset"] = rewrite.offset
+    call.kernel = lambda given: attention.attention(**given)
 
 
 def random(call: Call, rewrite: Rewrite) -> None:
@@ -130,11 +128,11 @@ def random(call: Call, rewrite: Rewrite) -> None:
 
 
 def may_draw_unannounced(strategy: plan_pb2.Strategy) -> bool:
-    """Whether it may draw random numbers though its plan does not say so. Only PyTorch's own ops
-    are known not to."""
+    """Whether it may draw random numbers though its plan does not say so. Only PyTorch's ops and
+    ours are known not to."""
     if any(rewrite.kind == rewrite.RANDOM for rewrite in strategy.rewrites):
         return False
-    if not strategy.op.startswith("aten."):
+    if not strategy.op.startswith("aten.") and strategy.op != attention.OP:
         return True
     return strategy.fallback and torch.Tag.nondeterministic_seeded in find_op(strategy.op).tags
 

@@ -66,6 +66,10 @@ bool sp_exchange_step(const sp_network *network, const sp_rule *rule, const sp_s
 static double local_flops(const sp_rule *rule, const sp_strategy *strategy, const sp_mesh *mesh)
 {
     double flops = rule->flops * (rule->flop_share > 0 ? rule->flop_share : 1);
+    if (rule->band) {
+        const sp_factor_set queries = (sp_factor_set)1 << rule->band->queries;
+        flops = rule->flops * sp_band_share(rule, sp_local_points(rule, strategy, mesh, queries));
+    }
     const sp_factor_set split = sp_split_factors(strategy);
     for (int f = 0; f < rule->factor_count && flops > 0; f++)
         if (split >> f & 1)

@@ -1,0 +1,140 @@
+#include "daemon/planner/ops/attention_memory.h"
+
+enum { LENGTH = 2, WIDTH = 3 };
+enum { WIDEST_FLASH_HEAD = 256, EFFICIENT_ALIGNMENT_BYTES = 16 };
+
+static bool is_grouped(const sp_attention *a)
+{
+    return a->q->rank > 2 && a->k->rank > 2 &&
+           a->q->size[a->q->rank - 3].value != a->k->size[a->k->rank - 3].value;
+}
+
+static bool suits_flash(const sp_attention *a)
+{
+    const int64_t width = a->q->size[WIDTH].value;
+    /* PyTorch's op aligns a causal mask at the top left, and flash at the bottom right. */
+    const bool is_misaligned = a->caller == SP_CALLS_PYTORCHS_OP && a->has_highest &&
+                               a->q->size[LENGTH].value != a->k->size[LENGTH].value;
+    return sp_dtype_bytes(a->q->dtype) == 2 && !a->mask && !a->key_mask && !is_misaligned &&
+           width == a->v->size[WIDTH].value && width <= WIDEST_FLASH_HEAD;
+}
+
+static bool suits_efficient(const sp_attention *a)
+{
+    const int multiple = (int)sp_max(1, EFFICIENT_ALIGNMENT_BYTES / sp_dtype_bytes(a->q->dtype));
+    return sp_dtype_bytes(a->q->dtype) <= 4 && a->q->size[WIDTH].value % multiple == 0 &&
+           a->v->size[WIDTH].value % multiple == 0 &&
+           (a->caller == SP_CALLS_OUR_OP || !is_grouped(a));
+}
+
+sp_attention_kernel sp_attention_kernel_of(const sp_builder *b, const sp_attention *a)
+{
+    if (a->q->rank != 4 || a->k->rank != 4 || a->v->rank != 4 ||
+        !sp_size_same(a->q->size[0], a->k->size[0]))
+        return SP_ATTENTION_MATH;
+    if (b->call->device == SP_GPU && a->caller != SP_CALLS_CPU_KERNEL)
+        return suits_flash(a)       ? SP_ATTENTION_FLASH
+               : suits_efficient(a) ? SP_ATTENTION_EFFICIENT
+                                    : SP_ATTENTION_MATH;
+    const bool is_fused = sp_size_same(a->q->size[WIDTH], a->v->size[WIDTH]) &&
+                          !(a->mask && a->mask->requires_grad) &&
+                          !(a->drops && b->call->device == SP_CPU);
+    return is_fused ? SP_ATTENTION_CPU_FLASH : SP_ATTENTION_MATH;
+}
+
+bool sp_attention_runs_in_tiles(const sp_attention *a, sp_attention_kernel kernel)
+{
+    return kernel != SP_ATTENTION_FLASH && (a->has_lowest || a->segments);
+}
+
+/* Of key or value, with each head as often as the query has it. */
+static sp_factor_set repeated(const sp_attention *a, const sp_tensor *t)
+{
+    return sp_rule_factors_of(t) | (a->rows & ~sp_only(a->length));
+}
+
+static void add_repeats(sp_builder *b, const sp_attention *a, int copies, int life)
+{
+    if (!is_grouped(a))
+        return;
+    const int bytes = copies * sp_dtype_bytes(a->q->dtype);
+    sp_rule_scratch(b, repeated(a, a->k), bytes, life);
+    sp_rule_scratch(b, repeated(a, a->v), bytes, life);
+}
+
+/* The probabilities, and scaled copies of query and key. */
+static void account_math(sp_builder *b, sp_attention *a)
+{
+    const sp_dtype accumulator = sp_accumulator_dtype(a->q->dtype);
+    const sp_factor_set scores = sp_rule_factors_of(&a->scores);
+    const int bytes = sp_dtype_bytes(accumulator);
+    sp_rule_save_like(b, &a->scores, accumulator);
+    sp_rule_intermediate(b, sp_rule_factors_of(a->q), bytes);
+    sp_rule_intermediate(b, is_grouped(a) ? repeated(a, a->k) : sp_rule_factors_of(a->k), bytes);
+    if (is_grouped(a))
+        sp_rule_intermediate(b, repeated(a, a->v), bytes);
+    else
+        sp_rule_save(a->v);
+    /* Dropout's mask and its result. The CPU's mask is as wide as the scores. */
+    if (a->drops && b->call->device != SP_ANY_DEVICE)
+        sp_rule_intermediate(b, scores, bytes + (b->call->device == SP_GPU ? 1 : bytes));
+    sp_rule_scratch(b, scores, sp_rule_has_backward(b) ? bytes : 2 * bytes, SP_SCRATCH_FORWARD);
+    sp_rule_scratch(b, scores, 2 * bytes, SP_SCRATCH_BACKWARD);
+}
+
+/* A tile's mask, as booleans and as numbers. Forward joins the tiles' results, and backward pads
+ * each tile's gradients to the whole. */
+static void account_tiles(sp_builder *b, const sp_attention *a)
+{
+    const int bytes = sp_dtype_bytes(a->q->dtype);
+    const int64_t length = a->q->size[LENGTH].value;
+    const int tile = sp_rule_factor(b, sp_constant(sp_min(length, SP_QUERY_TILE)), SP_FACTOR_WHOLE);
+    const sp_factor_set batch = a->key_mask || a->segments ? sp_rule_factors_of_dim(a->y, 0) : 0;
+    const sp_factor_set mask = batch | sp_only(tile) | sp_only(a->keys);
+    sp_rule_scratch(b, mask, 2 + bytes, SP_SCRATCH_FORWARD);
+    sp_rule_scratch(b, mask, 2 + bytes, SP_SCRATCH_BACKWARD);
+    if (length <= SP_QUERY_TILE)
+        return;
+    sp_rule_temporary_like(b, a->y, a->y->dtype);
+    sp_rule_scratch(b, sp_rule_factors_of(a->k), bytes, SP_SCRATCH_BACKWARD);
+    sp_rule_scratch(b, sp_rule_factors_of(a->v), bytes, SP_SCRATCH_BACKWARD);
+}
+
+/* Both of CUDA's kernels sum the query's gradient in float32, and give each of the query's heads
+ * its own gradients of key and value. The efficient one needs its own key and value too. */
+static void account_cuda(sp_builder *b, const sp_attention *a, sp_attention_kernel kernel)
+{
+    const bool repeats = kernel == SP_ATTENTION_EFFICIENT;
+    sp_rule_scratch(b, sp_rule_factors_of(a->q), 4, SP_SCRATCH_BACKWARD);
+    sp_rule_scratch(b, a->rows, 4, SP_SCRATCH_BACKWARD);
+    add_repeats(b, a, 1 + repeats, SP_SCRATCH_BACKWARD);
+    if (repeats)
+        add_repeats(b, a, 1, SP_SCRATCH_FORWARD);
+    if (a->mask && a->mask->requires_grad)
+        sp_rule_scratch(b, sp_rule_factors_of(&a->scores), sp_dtype_bytes(a->q->dtype),
+                        SP_SCRATCH_BACKWARD);
+}
+
+void sp_attention_account_memory(sp_builder *b, sp_attention *a, sp_attention_kernel kernel)
+{
+    if (kernel == SP_ATTENTION_MATH) {
+        account_math(b, a);
+        return;
+    }
+    b->rule->kernel = SP_KERNEL_FUSED_ATTENTION;
+    b->rule->result_order = SP_ORDER_HEADS_INSIDE;
+    a->q->rule.saved = a->k->rule.saved = a->v->rule.saved = a->y->rule.saved = true;
+    if (b->outputs.count == 1)
+        sp_rule_scratch(b, a->rows, sp_dtype_bytes(sp_accumulator_dtype(a->q->dtype)),
+                        SP_SCRATCH_SAVED);
+    if (a->mask && a->mask->dtype == SP_BOOL)
+        sp_rule_intermediate(b, sp_rule_factors_of(a->mask), sp_dtype_bytes(a->q->dtype));
+    else
+        sp_rule_save(a->mask);
+    if (kernel != SP_ATTENTION_CPU_FLASH)
+        account_cuda(b, a, kernel);
+    /* Flash needs tiles only for segments that are out of order, or for a slice of the queries. */
+    if (sp_attention_runs_in_tiles(a, kernel) || a->segments ||
+        (a->key_mask && a->has_highest && kernel == SP_ATTENTION_CPU_FLASH))
+        account_tiles(b, a);
+}

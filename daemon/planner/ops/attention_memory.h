@@ -1,0 +1,37 @@
+/* Which kernel runs a call of attention, and what that kernel saves and allocates. */
+#pragma once
+
+#include "daemon/planner/ops/builder.h"
+
+/* The queries that a mask is built for at a time. The runtime's attention.py has the same. */
+enum { SP_QUERY_TILE = 512 };
+
+typedef enum sp_attention_caller {
+    SP_CALLS_PYTORCHS_OP,
+    SP_CALLS_OUR_OP,
+    SP_CALLS_CPU_KERNEL,
+} sp_attention_caller;
+
+typedef enum sp_attention_kernel {
+    SP_ATTENTION_MATH, /* holds all the scores */
+    SP_ATTENTION_CPU_FLASH,
+    SP_ATTENTION_FLASH, /* or cuDNN's, which needs about as much */
+    SP_ATTENTION_EFFICIENT,
+} sp_attention_kernel;
+
+typedef struct sp_attention {
+    sp_tensor *q, *k, *v, *y;
+    sp_tensor *mask, *key_mask, *segments; /* each may be NULL */
+    bool has_lowest, has_highest, drops;
+    sp_size lowest, highest;
+    sp_attention_caller caller;
+    sp_tensor scores;   /* [..., l, s]; never an output */
+    sp_factor_set rows; /* all of the scores' factors but the keys */
+    int length, keys;   /* factors */
+} sp_attention;
+
+/* Where the data decides, the one that needs most. */
+sp_attention_kernel sp_attention_kernel_of(const sp_builder *b, const sp_attention *a);
+/* Whether the kernel cannot apply the mask itself, so that tiles of it are built. */
+bool sp_attention_runs_in_tiles(const sp_attention *a, sp_attention_kernel kernel);
+void sp_attention_account_memory(sp_builder *b, sp_attention *a, sp_attention_kernel kernel);
