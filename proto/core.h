@@ -34,6 +34,7 @@ static inline void *sp_completion_tag(sp_completion *completion)
 }
 
 grpc_completion_queue *sp_pump_queue(const sp_pump *pump);
+uv_loop_t *sp_pump_loop(const sp_pump *pump);
 /* A pump does not close while it is held. */
 void sp_pump_hold(sp_pump *pump);
 void sp_pump_release(sp_pump *pump);

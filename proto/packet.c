@@ -9,6 +9,7 @@ sp_packet *sp_packet_create(size_t length)
     sp_packet *packet = malloc(sizeof *packet + length);
     if (packet) {
         atomic_init(&packet->references, 1);
+        atomic_init(&packet->tally, NULL);
         packet->length = length;
     }
     return packet;
@@ -43,6 +44,21 @@ sp_packet *sp_packet_retain(sp_packet *packet)
 
 void sp_packet_release(sp_packet *packet)
 {
-    if (packet && atomic_fetch_sub(&packet->references, 1) == 1)
-        free(packet);
+    if (!packet || atomic_fetch_sub(&packet->references, 1) != 1)
+        return;
+    sp_packet_uncount(packet);
+    free(packet);
+}
+
+void sp_packet_count(sp_packet *packet, atomic_int_fast64_t *tally)
+{
+    if (!atomic_exchange(&packet->tally, tally))
+        atomic_fetch_add(tally, (int64_t)packet->length);
+}
+
+void sp_packet_uncount(sp_packet *packet)
+{
+    atomic_int_fast64_t *tally = atomic_exchange(&packet->tally, NULL);
+    if (tally)
+        atomic_fetch_sub(tally, (int64_t)packet->length);
 }

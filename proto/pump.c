@@ -98,6 +98,11 @@ grpc_completion_queue *sp_pump_queue(const sp_pump *pump)
     return pump->queue;
 }
 
+uv_loop_t *sp_pump_loop(const sp_pump *pump)
+{
+    return pump->wake.loop;
+}
+
 void sp_pump_hold(sp_pump *pump)
 {
     pump->holds++;

@@ -1,10 +1,14 @@
 /* A call has at most one receive and one send in flight, and one batch that waits for its end. */
+#include "base/stop.h"
 #include "base/utf8.h"
 #include "proto/core.h"
 #include "proto/server.h"
 
 #include <stdlib.h>
 #include <string.h>
+
+/* Copying a longer message out of gRPC's buffers would hold up a server's loop. */
+enum { LONG_MESSAGE_BYTES = 4 << 20 };
 
 typedef struct outgoing {
     struct outgoing *next;
@@ -22,9 +26,13 @@ struct sp_rpc {
     sp_completion received;
     grpc_byte_buffer *incoming;
     sp_packet *message;
+    uv_work_t copying;
+    bool receives_once_sent;
 
     sp_completion sent;
     grpc_byte_buffer *leaving;
+    sp_packet *unread; /* what `leaving` holds */
+    double unread_since;
     outgoing *first, **last;
     int backlog;
     bool sending, headers_sent, finishing, finished;
@@ -58,6 +66,12 @@ static sp_packet *dequeue(sp_rpc *rpc)
     return packet;
 }
 
+static void forget_backlog(sp_rpc *rpc)
+{
+    while (rpc->first)
+        sp_packet_release(dequeue(rpc));
+}
+
 static void end_batch(sp_rpc *rpc)
 {
     if (--rpc->batches)
@@ -70,8 +84,7 @@ static void end_batch(sp_rpc *rpc)
     if (rpc->events.closed)
         rpc->events.closed(rpc->context, &status);
 
-    while (rpc->first)
-        sp_packet_release(dequeue(rpc));
+    forget_backlog(rpc);
     grpc_slice_unref(rpc->details);
     grpc_metadata_array_destroy(&rpc->headers);
     grpc_metadata_array_destroy(&rpc->trailers);
@@ -86,10 +99,15 @@ static void receive(sp_rpc *rpc)
     start_batch(rpc, &op, 1, &rpc->received);
 }
 
-static void deliver(sp_rpc *rpc)
+static void copy_incoming(uv_work_t *copying)
 {
+    sp_rpc *rpc = SP_CONTAINER_OF(copying, sp_rpc, copying);
     rpc->message = sp_packet_of_buffer(rpc->incoming);
     rpc->incoming = NULL;
+}
+
+static void deliver(sp_rpc *rpc)
+{
     if (!rpc->message) {
         sp_rpc_cancel(rpc);
         return;
@@ -99,18 +117,34 @@ static void deliver(sp_rpc *rpc)
         rpc->events.received(rpc->context, sp_packet_bytes(rpc->message));
     sp_packet_release(rpc->message);
     rpc->message = NULL;
-    if (wanted && rpc->receives_many)
+    /* A peer that does not read could otherwise pile up answers without end. */
+    rpc->receives_once_sent =
+        wanted && rpc->receives_many && rpc->is_server && rpc->first && rpc->sending;
+    if (wanted && rpc->receives_many && !rpc->receives_once_sent)
         receive(rpc);
+}
+
+static void on_copied(uv_work_t *copying, int status)
+{
+    (void)status;
+    sp_rpc *rpc = SP_CONTAINER_OF(copying, sp_rpc, copying);
+    deliver(rpc);
+    end_batch(rpc);
 }
 
 static void on_received(sp_completion *completion)
 {
     sp_rpc *rpc = SP_CONTAINER_OF(completion, sp_rpc, received);
-    if (rpc->incoming)
-        deliver(rpc);
-    else if (rpc->events.half_closed && !(rpc->is_server && rpc->has_ended))
-        rpc->events.half_closed(rpc->context);
-    end_batch(rpc);
+    if (!rpc->incoming) {
+        if (rpc->events.half_closed && !(rpc->is_server && rpc->has_ended))
+            rpc->events.half_closed(rpc->context);
+        end_batch(rpc);
+    } else if (rpc->is_server && grpc_byte_buffer_length(rpc->incoming) > LONG_MESSAGE_BYTES) {
+        uv_queue_work(sp_pump_loop(rpc->pump), &rpc->copying, copy_incoming, on_copied);
+    } else {
+        copy_incoming(&rpc->copying);
+        on_copied(&rpc->copying, 0);
+    }
 }
 
 static grpc_op final_op(sp_rpc *rpc)
@@ -132,9 +166,9 @@ static void flush(sp_rpc *rpc)
     if (!rpc->headers_sent)
         ops[count++] = (grpc_op){GRPC_OP_SEND_INITIAL_METADATA};
     if (rpc->first) {
-        sp_packet *packet = dequeue(rpc);
-        rpc->leaving = sp_buffer_of_packet(packet);
-        sp_packet_release(packet);
+        rpc->unread = dequeue(rpc);
+        rpc->unread_since = sp_now();
+        rpc->leaving = sp_buffer_of_packet(rpc->unread);
         ops[count++] =
             (grpc_op){GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = rpc->leaving};
     }
@@ -149,12 +183,18 @@ static void on_sent(sp_completion *completion)
 {
     sp_rpc *rpc = SP_CONTAINER_OF(completion, sp_rpc, sent);
     grpc_byte_buffer_destroy(rpc->leaving);
+    sp_packet_release(rpc->unread);
     rpc->leaving = NULL;
+    rpc->unread = NULL;
     rpc->sending = false;
     if (completion->succeeded)
         flush(rpc);
     else
         rpc->finished = true;
+    if (rpc->receives_once_sent && !rpc->first && !rpc->finished) {
+        rpc->receives_once_sent = false;
+        receive(rpc);
+    }
     end_batch(rpc);
 }
 
@@ -233,6 +273,24 @@ sp_packet *sp_rpc_message(const sp_rpc *rpc)
 int sp_rpc_backlog(const sp_rpc *rpc)
 {
     return rpc->backlog;
+}
+
+const sp_packet *sp_rpc_unread(const sp_rpc *rpc, double *since)
+{
+    *since = rpc->unread_since;
+    return rpc->unread;
+}
+
+/* gRPC keeps a packet that it has begun to write for as long as the connection lasts. */
+void sp_rpc_drop(sp_rpc *rpc, const sp_error *status)
+{
+    forget_backlog(rpc);
+    if (rpc->unread)
+        sp_packet_uncount(rpc->unread);
+    sp_packet_release(rpc->unread);
+    rpc->unread = NULL;
+    rpc->finished = true;
+    grpc_call_cancel_with_status(rpc->call, (grpc_status_code)status->code, status->message, NULL);
 }
 
 static void enqueue(sp_rpc *rpc, sp_packet *packet)

@@ -6,6 +6,7 @@
 #include "proto/core.h"
 
 #include <grpc/grpc_posix.h>
+#include <grpc/support/alloc.h>
 #include <grpc/support/log.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,6 +15,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 enum { WAITING_SLOTS = 32, KEEPALIVE_MS = 60000, SHORTEST_PING_INTERVAL_MS = 500 };
 
@@ -123,6 +125,9 @@ static void accept_call(sp_rpc_server *server, const slot *filled)
     sp_slice_into(caller.method, sizeof caller.method, filled->details.method);
     if (way_in->has_tls && server->options.client_roots)
         find_certificate(filled->call, &caller);
+    char *peer = grpc_call_get_peer(filled->call);
+    caller.connection = (uint32_t)XXH3_64bits_withSeed(peer, strlen(peer), way_in->origin.uid);
+    gpr_free(peer);
     find_token(&filled->headers, &caller);
 
     sp_rpc *rpc = sp_rpc_accept(server->pump, filled->call);

@@ -21,7 +21,10 @@ typedef struct sp_rpc_origin {
 typedef struct sp_rpc_caller {
     char method[200];
     const sp_rpc_origin *origin; /* NULL on the TLS port */
-    char token[512];             /* from "authorization: Bearer ..."; may be empty */
+    /* Equal for the calls of one connection, and perhaps for others: a hash of gRPC's name for it.
+     */
+    uint32_t connection;
+    char token[512];       /* from "authorization: Bearer ..."; may be empty */
     char certificate[256]; /* the common name of a verified client certificate; may be empty */
 } sp_rpc_caller;
 
@@ -57,6 +60,10 @@ void sp_rpc_attach(sp_rpc *rpc, const sp_rpc_events *events, void *context, bool
 sp_packet *sp_rpc_message(const sp_rpc *rpc);
 /* Messages that wait for the peer to read. */
 int sp_rpc_backlog(const sp_rpc *rpc);
+/* The message that is on its way out, or NULL, and since when on sp_now's clock. */
+const sp_packet *sp_rpc_unread(const sp_rpc *rpc, double *since);
+/* Ends the call without waiting for the peer to read, and uncounts its packets. */
+void sp_rpc_drop(sp_rpc *rpc, const sp_error *status);
 void sp_rpc_send_packet(sp_rpc *rpc, sp_packet *packet);
 /* Sends a last message together with the status OK. */
 void sp_rpc_answer(sp_rpc *rpc, sp_packet *packet);

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { DEFAULT_LISTED = 100000, PAGE_BYTES = 16 << 20, ENTRY_BYTES = 256 };
+enum { DEFAULT_LISTED = 100000, PAGE_BYTES = 16 << 20, ENTRY_BYTES = 256, SHOWN_CALLS = 32 };
 
 typedef Shardplan__V1__CacheEntry entry_message;
 
@@ -54,6 +54,39 @@ static Shardplan__V1__StoreStatus *status_of_store(sp_arena *arena, const char *
     return store;
 }
 
+static const char *state_of(const sp_server_call *call)
+{
+    const sp_request *request = call->request;
+    if (call->finished)
+        return "sending";
+    if (!request)
+        return "receiving";
+    if (request->leader)
+        return "sharing";
+    return request->pool && sp_pool_is_queued(request->pool, &request->task) ? "queued" : "running";
+}
+
+static void list_calls(sp_arena *arena, const sp_frame *frame, Shardplan__V1__LoadStatus *load)
+{
+    load->calls = SP_NEW(arena, Shardplan__V1__CallStatus *, SHOWN_CALLS);
+    SP_FOR_EACH (link, &frame->open) {
+        const sp_server_call *call = SP_MEMBER(link, sp_server_call, open);
+        const sp_method *method = call->endpoint->method;
+        if (load->n_calls == SHOWN_CALLS)
+            break;
+        if (sp_method_is_standing(method) ||
+            method->request_type == &shardplan__v1__status_request__descriptor)
+            continue;
+        Shardplan__V1__CallStatus *listed = load->calls[load->n_calls++] =
+            sp_message_new(arena, &shardplan__v1__call_status__descriptor);
+        listed->id = call->id;
+        listed->method = strrchr(method->name, '.') + 1;
+        listed->peer = shown(arena, call->peer.name);
+        listed->state = (char *)state_of(call);
+        listed->seconds = sp_now() - call->arrived;
+    }
+}
+
 static Shardplan__V1__LoadStatus *status_of_load(sp_arena *arena, const sp_frame *frame)
 {
     Shardplan__V1__LoadStatus *load =
@@ -68,6 +101,14 @@ static Shardplan__V1__LoadStatus *status_of_load(sp_arena *arena, const sp_frame
     load->open_calls = (uint32_t)frame->open_calls;
     load->refused_calls = frame->refused_calls;
     load->resident_bytes = resident;
+    const sp_pool_load bulk = sp_pool_load_of(frame->bulk);
+    load->bulk_running = (uint32_t)bulk.running;
+    load->bulk_queued = (uint32_t)bulk.queued;
+    load->waiting_bytes = (uint64_t)frame->waiting_bytes;
+    load->unread_bytes = (uint64_t)frame->outbox.bytes;
+    load->queue_memory_bytes = (uint64_t)frame->config->queue_memory;
+    load->dropped_calls = frame->outbox.dropped_calls;
+    list_calls(arena, frame, load);
     return load;
 }
 
@@ -102,6 +143,7 @@ static bool get_status(sp_request *request, const void *message, sp_error *error
 typedef struct visit {
     sp_request *request;
     const void *message;
+    bool (*body)(sp_store *store, void *context, sp_error *error);
     SP_LIST(entry_message *) entries;
     size_t room; /* entries of a listing, or bytes of a page */
     int64_t last_row;
@@ -283,11 +325,24 @@ static bool import_entries(sp_store *store, void *context, sp_error *error)
            send_change(job, added);
 }
 
+static bool visit_store(sp_request *request, const void *context, sp_error *error)
+{
+    visit job = *(const visit *)context;
+    return sp_cache_with_store(request->frame->cache, job.body, &job, error);
+}
+
+/* Any of them may wait long for another, so none has a guess at its length. */
+static bool queue_visit(const visit *job, sp_error *error)
+{
+    const visit *kept = sp_copy(job->request->arena, job, 1, sizeof *job);
+    return sp_request_continue(job->request, &(sp_continuation){SP_LANE_BULK, visit_store, kept},
+                               error);
+}
+
 #define STORE_HANDLER(body)                                                                        \
     static bool handle_##body(sp_request *request, const void *message, sp_error *error)           \
     {                                                                                              \
-        return sp_cache_with_store(request->frame->cache, body, &(visit){request, message},        \
-                                   error);                                                         \
+        return queue_visit(&(visit){request, message, body}, error);                               \
     }
 
 STORE_HANDLER(list_entries)

@@ -49,6 +49,7 @@ struct sp_cache {
     uint8_t stored_meta[FILTER_BITS / 8];
     bool filter_is_filled;
     bool closing, must_recover;
+    atomic_int store_jobs; /* that have or await `disk` */
     pthread_t writer;
 };
 
@@ -418,6 +419,23 @@ typedef struct search {
     double seconds;
 } search;
 
+static bool may_be_stored(const sp_cache *cache, sp_blob_kind kind, const sp_digest *key)
+{
+    const uint32_t bit = filter_bit(key);
+    return kind != SP_BLOB_META || !cache->filter_is_filled ||
+           cache->stored_meta[bit / 8] >> bit % 8 & 1;
+}
+
+bool sp_cache_would_wait(sp_cache *cache, sp_blob_kind kind, const sp_digest *key)
+{
+    if (!cache->store_jobs)
+        return false;
+    pthread_mutex_lock(&cache->lock);
+    const bool needs_disk = !find_resident(cache, key) && may_be_stored(cache, kind, key);
+    pthread_mutex_unlock(&cache->lock);
+    return needs_disk;
+}
+
 /* Returns whether the store should be asked. */
 static bool search_memory(search *job, const sp_digest *key)
 {
@@ -432,11 +450,9 @@ static bool search_memory(search *job, const sp_digest *key)
         job->contents = sp_packet_retain(entry->contents);
         job->seconds = entry->blob.seconds;
     }
-    const uint32_t bit = filter_bit(key);
-    const bool may_be_stored = job->kind != SP_BLOB_META || !cache->filter_is_filled ||
-                               cache->stored_meta[bit / 8] >> bit % 8 & 1;
+    const bool asks_store = !job->contents && may_be_stored(cache, job->kind, key);
     pthread_mutex_unlock(&cache->lock);
-    return !job->contents && may_be_stored;
+    return asks_store;
 }
 
 static bool load_entry(void *context, const sp_entry *entry, sp_error *error)
@@ -527,10 +543,12 @@ bool sp_cache_with_store(sp_cache *cache,
                          bool (*body)(sp_store *store, void *context, sp_error *error),
                          void *context, sp_error *error)
 {
+    cache->store_jobs++;
     pthread_mutex_lock(&cache->disk);
     write_pending(cache);
     const bool done = sp_guard(run_store_job, &(store_job){cache->store, body, context}, error);
     unlock_disk(cache);
+    cache->store_jobs--;
     return done;
 }
 

@@ -13,8 +13,7 @@ static const sp_endpoint *find_endpoint(const sp_frame *frame, const char *name)
     return NULL;
 }
 
-/* Workers' streams and health watches never end by themselves, so a drain cannot wait for them. */
-static bool is_standing(const sp_method *method)
+bool sp_method_is_standing(const sp_method *method)
 {
     return method->streaming == SP_BIDI_STREAM ||
            (method->streaming == SP_SERVER_STREAM && method->right == SP_RIGHT_NONE);
@@ -81,11 +80,14 @@ static void on_closed(void *context, const sp_error *status)
     if (!call->finished)
         record(call, status);
     frame->open_calls--;
-    frame->working_calls -= !is_standing(call->endpoint->method);
+    --*call->calls_of_connection;
+    frame->working_calls -= !sp_method_is_standing(call->endpoint->method);
     frame->last_active = sp_now();
     if (call->request)
         sp_schedule_departure(call);
+    sp_chain_remove(&call->open);
     free(call);
+    sp_outbox_check(frame);
     frame->quieter(frame);
 }
 
@@ -124,7 +126,11 @@ void sp_server_call_accept(void *context, sp_rpc *rpc, const sp_rpc_caller *call
         return;
     }
     *call = arrival;
+    sp_chain_append(&frame->open, &call->open);
+    call->calls_of_connection =
+        &frame->calls_by_connection[caller->connection % SP_CONNECTION_BUCKETS];
+    ++*call->calls_of_connection;
     frame->open_calls++;
-    frame->working_calls += !is_standing(call->endpoint->method);
+    frame->working_calls += !sp_method_is_standing(call->endpoint->method);
     sp_rpc_attach(rpc, &events, call, call->endpoint->method->streaming == SP_BIDI_STREAM);
 }

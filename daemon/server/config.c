@@ -134,7 +134,7 @@ static const setting settings[] = {
     {"request-memory", "BYTES", read_size, AT(request_memory),
      "memory for one request (default: 4GiB)", 64 << 10},
     {"queue-memory", "BYTES", read_size, AT(queue_memory),
-     "memory for all waiting requests (default: 2GiB)", 64 << 10},
+     "memory for waiting requests, and for unread answers (default: 2GiB)", 64 << 10},
     {"tls-cert", "FILE", read_path, AT(tls_cert), "serve TCP with TLS: the certificate chain"},
     {"tls-key", "FILE", read_path, AT(tls_key), "its private key"},
     {"tls-client-ca", "FILE", read_path, AT(tls_client_ca),

@@ -44,6 +44,7 @@ static void end(daemon_state *daemon)
     sp_frame *frame = &daemon->frame;
     daemon->ended = true;
     sp_pool_destroy(frame->front);
+    sp_pool_destroy(frame->bulk);
     sp_pool_destroy(frame->solve);
     sp_pool_destroy(frame->overdue);
     for (int i = 0; i < frame->service_count; i++)
@@ -57,6 +58,7 @@ static void end(daemon_state *daemon)
     close_handle(&daemon->trim);
     close_handle(&daemon->drain);
     close_handle(&frame->next_deadline);
+    close_handle(&frame->outbox.timer);
 }
 
 static void disconnect(uv_timer_t *timer)
@@ -174,6 +176,8 @@ static void reload(daemon_state *daemon)
     daemon->frame.config = daemon->reloaded_config = config;
     sp_log_set_level(config->log_level);
     sp_cache_set_limit(daemon->frame.cache, config->cache_size);
+    daemon->frame.outbox.limit_bytes = config->queue_memory;
+    sp_outbox_check(&daemon->frame);
     sp_log(SP_LOG_INFO, "settings reloaded");
     check_idle(&daemon->idle);
 }
@@ -210,6 +214,7 @@ static void open_handles(daemon_state *daemon)
         uv_signal_start(&daemon->signals[i], on_signal, signals[i]);
     }
     uv_timer_init(&daemon->loop, &daemon->frame.next_deadline);
+    sp_outbox_open(&daemon->frame, &daemon->loop);
     sp_mailbox_open(&daemon->frame.mailbox, &daemon->loop);
 }
 
@@ -229,6 +234,30 @@ static bool add_service(daemon_state *daemon, const sp_service *service, sp_erro
     return true;
 }
 
+static bool start_pools(sp_frame *frame, sp_error *error)
+{
+    const int threads = (int)frame->config->solve_threads;
+    const sp_pool_options front = {.name = "front",
+                                   .threads = (int)sp_max(4, sp_min(frame->cores, 16)),
+                                   .express_seconds = {0.001},
+                                   .must_wait = sp_outbox_holds_back,
+                                   .context = &frame->outbox};
+    const sp_pool_options bulk = {.name = "bulk",
+                                  .threads = threads,
+                                  .express_seconds = {SP_BULK_EXPRESS_SECONDS},
+                                  .must_wait = sp_outbox_holds_back,
+                                  .context = &frame->outbox};
+    /* Several sizes, since a guess can be far too low: one such search blocks only its own size. */
+    const sp_pool_options solve = {
+        .name = "solve", .threads = threads, .express_seconds = {0.3, 0.03, 0.003}};
+    const sp_pool_options overdue = {
+        .name = "overdue", .threads = threads, .express_seconds = {0.03}};
+    return (frame->front = sp_pool_create(&frame->mailbox, &front, error)) &&
+           (frame->bulk = sp_pool_create(&frame->mailbox, &bulk, error)) &&
+           (frame->solve = sp_pool_create(&frame->mailbox, &solve, error)) &&
+           (frame->overdue = sp_pool_create(&frame->mailbox, &overdue, error));
+}
+
 static bool start(daemon_state *daemon, const sp_service *extra, sp_error *error)
 {
     sp_frame *frame = &daemon->frame;
@@ -237,16 +266,11 @@ static bool start(daemon_state *daemon, const sp_service *extra, sp_error *error
     frame->cores = (int)uv_available_parallelism();
     frame->quieter = on_quieter;
     frame->started = frame->last_active = sp_now();
-    const int front_threads = (int)sp_max(4, sp_min(frame->cores, 16));
     if (!(frame->metrics = sp_metrics_create()))
         return sp_fail_no_memory(error);
     if (!sp_listeners_bind(&daemon->listeners, &daemon->loop, frame, error) ||
         !(frame->cache = sp_cache_open(config->db, config->cache_size, error)) ||
-        !(frame->front = sp_pool_create(&frame->mailbox, front_threads, "front", error)) ||
-        !(frame->solve =
-              sp_pool_create(&frame->mailbox, (int)config->solve_threads, "solve", error)) ||
-        !(frame->overdue =
-              sp_pool_create(&frame->mailbox, (int)config->solve_threads, "overdue", error)))
+        !start_pools(frame, error))
         return false;
     for (int i = 0; sp_services[i]; i++)
         if (!add_service(daemon, sp_services[i], error))

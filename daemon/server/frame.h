@@ -9,7 +9,12 @@
 #include "daemon/server/metrics.h"
 #include "daemon/server/pool.h"
 
-enum { SP_MAX_METHODS = 64, SP_MAX_SERVICES = 16, SP_REQUEST_BUCKETS = 1024 };
+enum {
+    SP_MAX_METHODS = 64,
+    SP_MAX_SERVICES = 16,
+    SP_REQUEST_BUCKETS = 1024,
+    SP_CONNECTION_BUCKETS = 1 << 14
+};
 
 /* A method as it is served. */
 typedef struct sp_endpoint {
@@ -17,13 +22,23 @@ typedef struct sp_endpoint {
     void *state;
 } sp_endpoint;
 
+/* Answers that are made and not yet read. While they fill their room, no more are made. */
+typedef struct sp_outbox {
+    atomic_int_fast64_t bytes, limit_bytes;
+    uv_timer_t timer;
+    int64_t bytes_before;
+    double stuck_since; /* since when it is full and nobody reads; 0 if it is not full */
+    double last_drop;
+    uint64_t dropped_calls;
+} sp_outbox;
+
 typedef struct sp_frame {
     const sp_config *config; /* for the loop alone, since a reload replaces it */
     const char *database;    /* its path */
     sp_cache *cache;
     sp_metrics *metrics;
     sp_mailbox mailbox;
-    sp_pool *front, *solve;
+    sp_pool *front, *bulk, *solve;
     sp_pool *overdue; /* for searches that could wait in the queue no longer */
     uv_timer_t next_deadline;
     int cores;
@@ -37,6 +52,9 @@ typedef struct sp_frame {
     sp_chain computing;                    /* requests whose computation others may wait for */
     sp_chain timed;                        /* searches that must start by some time */
     sp_chain health_watches;
+    sp_chain open; /* the calls, oldest first */
+    int calls_by_connection[SP_CONNECTION_BUCKETS];
+    sp_outbox outbox;
     int searches;                  /* on the solve lane, running or queued */
     int open_calls, working_calls; /* the latter leaves out standing streams */
     int live_requests;
@@ -55,8 +73,10 @@ typedef struct sp_server_call {
     const sp_endpoint *endpoint;
     sp_request *request; /* NULL before the first message, and after the answer */
     sp_chain link;       /* among the request's calls */
+    sp_chain open;       /* among the frame's */
     uint64_t id;
     double arrived;
+    int *calls_of_connection;
     bool finished;
     sp_peer peer;
 } sp_server_call;
@@ -66,6 +86,9 @@ typedef enum sp_stage {
     SP_STAGE_HANDLE,
     SP_STAGE_COMPUTE,
     SP_STAGE_ANSWER,
+    SP_STAGE_CONTINUE,
+    SP_STAGE_UNPACK, /* a long message for the loop */
+    SP_STAGE_ERRAND,
     SP_STAGE_DONE,
 } sp_stage;
 
@@ -88,10 +111,17 @@ struct sp_request {
     double shared_variant, start_by;
     sp_pool *pool; /* that has its task */
     int64_t counted_bytes;
+    uv_work_t disposal;
+    bool is_handling, errand_is_due; /* an errand waits for the handler to return */
 
     /* The task's while a pool has it. */
     sp_task task;
     sp_stage stage;
+    sp_lane lane;
+    int64_t memory_limit;
+    const void *unpacked;
+    sp_continuation continuation;
+    sp_errand errand;
     sp_error status;
     sp_packet *answer; /* of a unary call */
     sp_computation computation;
@@ -101,7 +131,8 @@ struct sp_request {
         bool is_own, provisional;
     } result;
     SP_LIST(sp_packet *) held; /* earlier results, which answers may still point into */
-    bool has_result, has_handled, met_damage, lost_message;
+    bool has_result, has_handled, met_damage;
+    sp_code lost_message; /* why one could not be sent */
 };
 
 /* call.c */
@@ -109,7 +140,19 @@ void sp_server_call_accept(void *context, sp_rpc *rpc, const sp_rpc_caller *call
 /* Sends `answer`, if there is one, and the status. */
 void sp_server_call_finish(sp_server_call *call, sp_packet *answer, const sp_error *status);
 
+/* Workers' streams and health watches never end by themselves. */
+bool sp_method_is_standing(const sp_method *method);
+
+/* outbox.c */
+void sp_outbox_open(sp_frame *frame, uv_loop_t *loop);
+/* From any thread. */
+bool sp_outbox_holds_back(const void *outbox, const sp_task *task);
+/* On the loop, after answers were made or read: resumes the pools, or drops stalled calls. */
+void sp_outbox_check(sp_frame *frame);
+
 /* schedule.c: on the loop */
+/* Tasks of at most this length have a thread of the bulk lane to themselves. */
+#define SP_BULK_EXPRESS_SECONDS 0.02
 void sp_schedule_message(sp_server_call *call, sp_packet *message);
 /* The call has closed. */
 void sp_schedule_departure(sp_server_call *call);

@@ -10,6 +10,9 @@
 typedef struct sp_task {
     void (*run)(struct sp_task *task);  /* on a pool's thread */
     void (*done)(struct sp_task *task); /* then on the loop */
+    double arrived;                     /* on sp_now's clock */
+    double seconds;                     /* a guess at its length; 0 if there is none */
+    bool is_modest;                     /* for `must_wait`: its caller asks for little else */
     sp_chain link;
     bool queued; /* guarded by the pool's lock */
 } sp_task;
@@ -27,15 +30,33 @@ void sp_mailbox_close(sp_mailbox *mailbox);
 
 typedef struct sp_pool sp_pool;
 
-sp_pool *sp_pool_create(sp_mailbox *mailbox, int threads, const char *name, sp_error *error);
+enum { SP_MAX_EXPRESS_THREADS = 3 };
+
+/* Tasks start in the order of their arrival, but a long one lets short ones go first for a while.
+ */
+typedef struct sp_pool_options {
+    const char *name;
+    int threads;
+    /* For each that is not 0, one more thread. While the others are busy, it runs tasks of at most
+     * so many seconds. */
+    double express_seconds[SP_MAX_EXPRESS_THREADS];
+    /* A task waits while this returns true for it. Call sp_pool_resume after that. May be NULL. */
+    bool (*must_wait)(const void *context, const sp_task *task);
+    const void *context;
+} sp_pool_options;
+
+sp_pool *sp_pool_create(sp_mailbox *mailbox, const sp_pool_options *options, sp_error *error);
 /* Waits for the tasks that run. None may be queued. */
 void sp_pool_destroy(sp_pool *pool);
 void sp_pool_submit(sp_pool *pool, sp_task *task);
 /* True if the task had not started, and now never will. */
 bool sp_pool_withdraw(sp_pool *pool, sp_task *task);
+bool sp_pool_is_queued(sp_pool *pool, const sp_task *task);
+void sp_pool_resume(sp_pool *pool);
 
 typedef struct sp_pool_load {
-    int threads, running, queued;
+    int threads; /* without the express ones */
+    int running, queued;
 } sp_pool_load;
 
 sp_pool_load sp_pool_load_of(sp_pool *pool);

@@ -3,6 +3,7 @@
 
 #include "base/checked.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 sp_arena *sp_request_arena(sp_request *request)
@@ -79,6 +80,8 @@ static void send_packet(sp_request *request, sp_packet *packet, bool is_progress
 {
     const sp_method *method = request->endpoint->method;
     parcel *leaving = NULL;
+    if (packet)
+        sp_packet_count(packet, &request->frame->outbox.bytes);
     if (packet && method->streaming == SP_UNARY && !method->closed && !is_progress) {
         sp_packet_release(request->answer);
         request->answer = packet;
@@ -91,7 +94,7 @@ static void send_packet(sp_request *request, sp_packet *packet, bool is_progress
     } else {
         sp_packet_release(packet);
         if (!is_progress)
-            request->lost_message = true;
+            request->lost_message = SP_EXHAUSTED;
     }
 }
 
@@ -102,7 +105,19 @@ void sp_request_send(sp_request *request, const void *message)
 
 void sp_request_send_packed(sp_request *request, const sp_bytes *parts, int count)
 {
-    send_packet(request, sp_packet_of_parts(parts, count), false);
+    /* Parts may repeat, so the arena's cap does not bound their sum. */
+    int64_t length = 0;
+    for (int i = 0; i < count; i++)
+        length = sp_saturating_add(length, (int64_t)parts[i].length);
+    if (length > request->memory_limit && request->lane != SP_LANE_LOOP)
+        request->lost_message = SP_TOO_LARGE;
+    else
+        send_packet(request, sp_packet_of_parts(parts, count), false);
+}
+
+void sp_request_send_packet(sp_request *request, sp_packet *packet)
+{
+    send_packet(request, packet ? sp_packet_retain(packet) : NULL, false);
 }
 
 void sp_request_progress(sp_request *request, const void *message)
@@ -130,20 +145,64 @@ bool sp_request_cached(sp_request *request, const sp_computation *computation)
     return true;
 }
 
-static bool handle(void *context, sp_error *error)
+bool sp_request_continue(sp_request *request, const sp_continuation *rest, sp_error *error)
+{
+    if (rest->lane == SP_LANE_BULK && request->lane == SP_LANE_BULK && rest->seconds > 0 &&
+        rest->seconds <= fmax(request->task.seconds, SP_BULK_EXPRESS_SECONDS))
+        return rest->run(request, rest->context, error);
+    request->continuation = *rest;
+    request->lane = rest->lane;
+    request->stage = SP_STAGE_CONTINUE;
+    return true;
+}
+
+static bool go_on(void *context, sp_error *error)
+{
+    sp_request *request = context;
+    request->stage = SP_STAGE_DONE;
+    return request->continuation.run(request, request->continuation.context, error);
+}
+
+static bool run_errand(void *context, sp_error *error)
+{
+    const sp_request *request = context;
+    return request->errand.run(request->errand.context, error);
+}
+
+bool sp_request_would_wait(sp_request *request, sp_blob_kind kind, const sp_digest *key)
+{
+    return request->lane == SP_LANE_FRONT && sp_cache_would_wait(request->frame->cache, kind, key);
+}
+
+static bool unpack(void *context, sp_error *error)
 {
     sp_request *request = context;
     const sp_method *method = request->endpoint->method;
     const sp_bytes bytes = sp_packet_bytes(request->message);
-    const void *message =
-        method->packed ? sp_copy(request->arena, &bytes, 1, sizeof bytes)
-                       : sp_message_unpack(request->arena, method->request_type, bytes, error);
-    if (!message)
-        return false;
+    request->unpacked = method->packed
+                            ? sp_copy(request->arena, &bytes, 1, sizeof bytes)
+                            : sp_message_unpack(request->arena, method->request_type, bytes, error);
     sp_request_mark(request, "decode");
+    return request->unpacked != NULL;
+}
+
+static bool handle(void *context, sp_error *error)
+{
+    sp_request *request = context;
+    if (!request->unpacked && !unpack(request, error))
+        return false;
+    const void *message = request->unpacked;
+    request->unpacked = NULL;
     request->stage = SP_STAGE_DONE;
     request->has_handled = true;
-    return method->handle(request, message, error);
+    return request->endpoint->method->handle(request, message, error);
+}
+
+static bool look_up_again(sp_request *request, const void *context, sp_error *error)
+{
+    (void)context, (void)error;
+    request->stage = SP_STAGE_COMPUTE;
+    return true;
 }
 
 /* Moves on to the answer if the cache has the result. */
@@ -222,16 +281,29 @@ static bool answer(void *context, sp_error *error)
 void sp_request_run(sp_request *request)
 {
     static bool (*const stages[])(void *, sp_error *) = {
-        [SP_STAGE_HANDLE] = handle, [SP_STAGE_COMPUTE] = compute, [SP_STAGE_ANSWER] = answer};
+        [SP_STAGE_HANDLE] = handle,  [SP_STAGE_COMPUTE] = compute, [SP_STAGE_ANSWER] = answer,
+        [SP_STAGE_CONTINUE] = go_on, [SP_STAGE_UNPACK] = unpack,   [SP_STAGE_ERRAND] = run_errand};
     sp_error *status = &request->status;
     const bool is_search = request->stage == SP_STAGE_COMPUTE;
     if (request->endpoint->method->lane != SP_LANE_LOOP)
         sp_request_mark(request, "queue");
     bool fine = sp_guard(stages[request->stage], request, status);
     /* A search goes back to the loop first, where others wait for its result. */
-    while (fine && !is_search && request->stage == SP_STAGE_COMPUTE && look_up(request))
-        fine = sp_guard(answer, request, status);
-    if (fine && request->lost_message)
+    while (fine && !is_search && request->stage == SP_STAGE_COMPUTE) {
+        const sp_computation *wanted = &request->computation;
+        if (!wanted->no_cache && sp_request_would_wait(request, wanted->kind, &wanted->key))
+            fine = sp_request_continue(request, &(sp_continuation){SP_LANE_BULK, look_up_again},
+                                       status);
+        else if (look_up(request))
+            fine = sp_guard(answer, request, status);
+        else
+            break;
+    }
+    if (fine && request->lost_message == SP_TOO_LARGE)
+        fine = sp_fail(status, SP_TOO_LARGE,
+                       "the answer is past the limit of %d MiB (request-memory); ask for less",
+                       (int)(request->memory_limit >> 20));
+    else if (fine && request->lost_message)
         fine = sp_fail_no_memory(status);
     if (fine) {
         status->code = SP_OK;

@@ -8,9 +8,22 @@
 
 /* A stream's reader that is this far behind gets no progress. */
 enum { SLOW_READER_BACKLOG = 4 };
+/* A connection with no more calls open than this may use the room that is kept from floods. */
+enum { MODEST_CALLS = 4 };
 static const double LONGEST_WAIT_SECONDS = 3600;
 
+/* Until a handler knows better, a request's length is guessed from that of its message. */
+static const double MESSAGE_BYTES_PER_SECOND = 100e6, SHORTEST_SECONDS = 1e-5;
+enum {
+    LONGEST_FRONT_MESSAGE = 2 << 20,
+    LONGEST_LOOP_MESSAGE = 256 << 10,
+    /* Comparing longer messages, or freeing more memory, would hold up the loop. */
+    LONGEST_JOINED_MESSAGE = 32 << 20,
+    MOST_FREED_ON_LOOP = 32 << 20,
+};
+
 static void advance(sp_request *request);
+static void return_to_loop(sp_request *request);
 
 static void count_memory(sp_request *request, int64_t bytes)
 {
@@ -18,15 +31,40 @@ static void count_memory(sp_request *request, int64_t bytes)
     request->counted_bytes = bytes;
 }
 
-static void destroy(sp_request *request)
+static int64_t memory_of(const sp_request *request)
 {
-    sp_frame *frame = request->frame;
-    count_memory(request, 0);
+    return (int64_t)((request->message ? request->message->length : 0) +
+                     sp_arena_peak(request->arena));
+}
+
+static void free_memory(uv_work_t *disposal)
+{
+    sp_request *request = SP_MEMBER(disposal, sp_request, disposal);
     sp_request_release_packets(request);
     sp_arena_destroy(request->arena);
+}
+
+static void on_freed(uv_work_t *disposal, int status)
+{
+    (void)status;
+    sp_request *request = SP_MEMBER(disposal, sp_request, disposal);
+    sp_frame *frame = request->frame;
+    count_memory(request, 0);
     free(request);
     frame->live_requests--;
     frame->quieter(frame);
+}
+
+static void destroy(sp_request *request)
+{
+    sp_packet_release(request->answer);
+    request->answer = NULL;
+    if (memory_of(request) > MOST_FREED_ON_LOOP) {
+        uv_queue_work(request->frame->mailbox.wake.loop, &request->disposal, free_memory, on_freed);
+    } else {
+        free_memory(&request->disposal);
+        on_freed(&request->disposal, 0);
+    }
 }
 
 static void conclude(sp_request *request)
@@ -52,8 +90,25 @@ static bool is_searching(const sp_request *request)
     return request->pool == request->frame->solve || request->pool == request->frame->overdue;
 }
 
+static double guess_seconds(const sp_request *request)
+{
+    switch (request->stage) {
+    case SP_STAGE_COMPUTE:
+        return request->computation.seconds;
+    case SP_STAGE_CONTINUE:
+        return request->continuation.seconds;
+    case SP_STAGE_ERRAND:
+        return request->errand.seconds;
+    default:
+        return request->lane == SP_LANE_SOLVE
+                   ? 0
+                   : SHORTEST_SECONDS + (double)request->message->length / MESSAGE_BYTES_PER_SECOND;
+    }
+}
+
 static void submit(sp_request *request, sp_pool *pool)
 {
+    request->task.seconds = guess_seconds(request);
     request->pool = pool;
     request->frame->searches += is_searching(request);
     request->marked = sp_now();
@@ -87,7 +142,8 @@ static bool submit_search(sp_request *request)
     sp_frame *frame = request->frame;
     const int queued = frame->searches - sp_pool_load_of(frame->solve).threads;
     if (queued < frame->config->max_queue) {
-        request->start_by = request->stage == SP_STAGE_COMPUTE ? request->computation.start_by : 0;
+        request->start_by = request->stage == SP_STAGE_COMPUTE ? request->computation.start_by
+                                                               : request->continuation.start_by;
         submit(request, frame->solve);
         if (request->start_by > 0) {
             sp_chain_append(&frame->timed, &request->timed);
@@ -118,7 +174,6 @@ static void compute_or_wait(sp_request *request)
 {
     sp_frame *frame = request->frame;
     const sp_computation *computation = &request->computation;
-    count_memory(request, (int64_t)(request->message->length + sp_arena_peak(request->arena)));
     if (computation->no_cache) {
         submit_search(request);
     } else if ((request->leader = find_leader(frame, computation))) {
@@ -148,16 +203,35 @@ static void release_waiters(sp_request *leader)
     }
 }
 
+static const sp_error queue_is_full = {
+    SP_EXHAUSTED, "the daemon is busy: waiting requests fill its queue-memory; try again later"};
+
+/* Unpacked, a request can be many times the size that it was admitted with. */
+static bool find_room_to_wait(sp_request *request)
+{
+    const sp_frame *frame = request->frame;
+    if (frame->waiting_bytes - request->counted_bytes > frame->config->queue_memory) {
+        request->status = queue_is_full;
+        return false;
+    }
+    count_memory(request, memory_of(request));
+    return true;
+}
+
 static void advance(sp_request *request)
 {
-    if (request->stage == SP_STAGE_DONE || sp_chain_is_empty(&request->calls))
+    const bool has_grown =
+        request->stage == SP_STAGE_COMPUTE || request->stage == SP_STAGE_CONTINUE;
+    if (request->stage == SP_STAGE_DONE || sp_chain_is_empty(&request->calls) ||
+        (has_grown && !find_room_to_wait(request)))
         conclude(request);
     else if (request->stage == SP_STAGE_COMPUTE)
         compute_or_wait(request);
-    else if (request->stage == SP_STAGE_HANDLE && request->endpoint->method->lane == SP_LANE_SOLVE)
+    else if (request->lane == SP_LANE_SOLVE)
         submit_search(request);
     else
-        submit(request, request->frame->front);
+        submit(request,
+               request->lane == SP_LANE_BULK ? request->frame->bulk : request->frame->front);
 }
 
 static void run_task(sp_task *task)
@@ -168,11 +242,17 @@ static void run_task(sp_task *task)
 static void on_task_done(sp_task *task)
 {
     sp_request *request = SP_MEMBER(task, sp_request, task);
-    request->frame->searches -= is_searching(request);
+    sp_frame *frame = request->frame;
+    frame->searches -= is_searching(request);
     sp_chain_remove(&request->timed);
     request->pool = NULL;
-    release_waiters(request);
-    advance(request);
+    if (request->endpoint->method->lane == SP_LANE_LOOP) {
+        return_to_loop(request);
+    } else {
+        release_waiters(request);
+        advance(request);
+    }
+    sp_outbox_check(frame);
 }
 
 static bool join_equal(sp_server_call *call, const sp_packet *message, uint64_t hash)
@@ -205,58 +285,98 @@ static sp_request *create(sp_server_call *call)
     request->endpoint = call->endpoint;
     request->arena = arena;
     request->arrived = call->arrived;
-    request->task = (sp_task){run_task, on_task_done};
+    request->task = (sp_task){run_task, on_task_done, call->arrived};
+    request->lane = call->endpoint->method->lane;
+    request->task.is_modest = *call->calls_of_connection <= MODEST_CALLS;
+    request->memory_limit = frame->config->request_memory;
     request->peer = call->peer;
     sp_chain_append(&request->calls, &call->link);
     frame->live_requests++;
     return call->request = request;
 }
 
-static void handle_on_loop(sp_server_call *call, sp_packet *message)
+static void handle_on_loop(sp_request *request)
 {
-    const sp_method *method = call->endpoint->method;
-    sp_request *request = call->request ? call->request : create(call);
-    if (!request)
-        return;
-    request->message = message;
+    const sp_method *method = request->endpoint->method;
     request->stage = SP_STAGE_HANDLE;
     request->marked = sp_now();
+    request->is_handling = true;
     sp_request_run(request);
-    request->message = NULL;
-    if (method->streaming == SP_BIDI_STREAM)
+    request->is_handling = false;
+    if (method->streaming == SP_BIDI_STREAM) {
+        sp_packet_release(request->message);
+        request->message = NULL;
         sp_arena_reset(request->arena);
+    } else if (method->closed) {
+        count_memory(request, memory_of(request));
+    }
     if (!method->closed)
         conclude(request);
     else if (request->status.code != SP_OK)
-        sp_server_call_finish(call, NULL, &request->status);
+        sp_request_finish(request, &request->status);
+    else if (request->errand_is_due)
+        sp_request_send_on_errand(request, &request->errand);
+}
+
+/* Hits have some room of their own, since they give it back at once. */
+static bool has_room_for(const sp_frame *frame, sp_lane lane)
+{
+    const int64_t limit = frame->config->queue_memory;
+    return lane == SP_LANE_LOOP ||
+           frame->waiting_bytes - (lane == SP_LANE_FRONT ? limit / 4 : 0) <= limit;
+}
+
+static sp_lane first_lane(const sp_method *method, const sp_packet *message)
+{
+    if (method->lane == SP_LANE_LOOP && method->streaming != SP_BIDI_STREAM)
+        return message->length > LONGEST_LOOP_MESSAGE ? SP_LANE_BULK : SP_LANE_LOOP;
+    return method->lane == SP_LANE_FRONT && message->length > LONGEST_FRONT_MESSAGE ? SP_LANE_BULK
+                                                                                    : method->lane;
 }
 
 void sp_schedule_message(sp_server_call *call, sp_packet *message)
 {
     sp_frame *frame = call->frame;
     const sp_method *method = call->endpoint->method;
-    if (method->lane == SP_LANE_LOOP) {
-        handle_on_loop(call, message);
+    const bool may_join = method->pure && message->length <= LONGEST_JOINED_MESSAGE;
+    const uint64_t hash = may_join ? XXH3_64bits(message->bytes, message->length) : 0;
+    if (may_join && join_equal(call, message, hash))
+        return;
+    const sp_lane lane = first_lane(method, message);
+    if (!has_room_for(frame, lane)) {
+        sp_server_call_finish(call, NULL, &queue_is_full);
         return;
     }
-    const uint64_t hash = method->pure ? XXH3_64bits(message->bytes, message->length) : 0;
-    if (method->pure && join_equal(call, message, hash))
-        return;
-    if (frame->waiting_bytes > frame->config->queue_memory) {
-        static const sp_error full = {SP_EXHAUSTED, "the daemon is busy: waiting requests fill its "
-                                                    "queue-memory; try again later"};
-        sp_server_call_finish(call, NULL, &full);
-        return;
-    }
-    sp_request *request = create(call);
+    sp_request *request = call->request ? call->request : create(call);
     if (!request)
         return;
     request->message = sp_packet_retain(message);
+    if (lane == SP_LANE_LOOP) {
+        handle_on_loop(request);
+        sp_outbox_check(frame);
+        return;
+    }
     request->hash = hash;
     count_memory(request, (int64_t)message->length);
-    if (method->pure)
+    if (may_join)
         sp_chain_append(&frame->joinable[hash % SP_REQUEST_BUCKETS], &request->joinable);
-    advance(request);
+    if (method->lane == SP_LANE_LOOP) {
+        request->stage = SP_STAGE_UNPACK;
+        submit(request, frame->bulk);
+    } else {
+        request->lane = lane;
+        advance(request);
+    }
+}
+
+void sp_request_send_on_errand(sp_request *request, const sp_errand *errand)
+{
+    request->errand = *errand;
+    request->errand_is_due = request->is_handling;
+    if (request->is_handling)
+        return;
+    request->stage = SP_STAGE_ERRAND;
+    submit(request, request->frame->bulk);
 }
 
 static void cancel_if_unwanted(sp_request *request)
@@ -286,19 +406,37 @@ static bool run_closed_hook(void *context, sp_error *error)
     return true;
 }
 
+static void close_on_loop(sp_request *request)
+{
+    sp_error error;
+    if (request->has_handled && !sp_guard(run_closed_hook, request, &error))
+        sp_log(SP_LOG_ERROR, "closing %s: %s", request->endpoint->method->name, error.message);
+    destroy(request);
+}
+
+/* After its message was unpacked on the bulk lane, or after an errand. */
+static void return_to_loop(sp_request *request)
+{
+    if (sp_chain_is_empty(&request->calls))
+        close_on_loop(request);
+    else if (request->has_handled)
+        request->errand.done(request->errand.context, &request->status);
+    else if (request->status.code == SP_OK)
+        handle_on_loop(request);
+    else
+        conclude(request);
+}
+
 void sp_schedule_departure(sp_server_call *call)
 {
     sp_request *request = call->request;
     sp_chain_remove(&call->link);
-    if (call->endpoint->method->lane != SP_LANE_LOOP) {
+    if (call->endpoint->method->lane != SP_LANE_LOOP || request->pool) {
         cancel_if_unwanted(request);
-        return;
+    } else {
+        request->cancelled = true;
+        close_on_loop(request);
     }
-    sp_error error;
-    request->cancelled = true;
-    if (request->has_handled && !sp_guard(run_closed_hook, request, &error))
-        sp_log(SP_LOG_ERROR, "closing %s: %s", call->endpoint->method->name, error.message);
-    destroy(request);
 }
 
 void sp_schedule_deliver(sp_request *request, sp_packet *packet, bool is_progress)
@@ -315,4 +453,6 @@ void sp_schedule_deliver(sp_request *request, sp_packet *packet, bool is_progres
     if (is_progress)
         SP_FOR_EACH (link, &request->waiters)
             sp_schedule_deliver(SP_MEMBER(link, sp_request, waiting), packet, true);
+    if (!sp_chain_is_empty(&request->calls))
+        sp_outbox_check(request->frame);
 }

@@ -7,6 +7,7 @@
 
 #include "base/stop.h"
 #include "proto/message.h"
+#include "proto/packet.h"
 #include "store/blob.h"
 
 #include <uv.h>
@@ -28,6 +29,7 @@ typedef enum sp_lane {
     SP_LANE_FRONT, /* a pool for milliseconds of work: checks, keys, cache hits */
     SP_LANE_SOLVE, /* a pool for searches */
     SP_LANE_LOOP,  /* the loop's own thread, which owns the area's state: never block */
+    SP_LANE_BULK,  /* a pool for other long work, and for the front lane's long messages */
 } sp_lane;
 
 typedef enum sp_streaming { SP_UNARY, SP_SERVER_STREAM, SP_BIDI_STREAM } sp_streaming;
@@ -88,11 +90,39 @@ void sp_request_mark(sp_request *request, const char *phase);
 void sp_request_send(sp_request *request, const void *message);
 /* The same for one message given as packed parts, to be concatenated. */
 void sp_request_send_packed(sp_request *request, const sp_bytes *parts, int count);
+/* The same without a copy, for a message that several calls get. NULL counts as no memory. */
+void sp_request_send_packet(sp_request *request, sp_packet *packet);
 /* Safe from any thread of a search. Goes to every streaming call that waits for this result, and
  * is dropped for unary calls and for peers that read slowly. */
 void sp_request_progress(sp_request *request, const void *message);
 /* Ends a call whose method has `closed`. NULL for OK. */
 void sp_request_finish(sp_request *request, const sp_error *status);
+
+/* The rest of a handler, for when it knows how long that will take. */
+typedef struct sp_continuation {
+    sp_lane lane; /* not the loop */
+    bool (*run)(sp_request *request, const void *context, sp_error *error);
+    const void *context; /* in the request's arena */
+    double seconds;      /* a guess, by which short work passes long work; 0 if there is none */
+    double start_by;     /* as in sp_computation */
+} sp_continuation;
+
+/* Ends a handler that is not on the loop: `return sp_request_continue(request, &rest, error);`. */
+bool sp_request_continue(sp_request *request, const sp_continuation *rest, sp_error *error);
+/* Whether the handler is on the front lane, and looking this entry up would wait for a long job on
+ * the store. It should then continue on the bulk lane. */
+bool sp_request_would_wait(sp_request *request, sp_blob_kind kind, const sp_digest *key);
+
+/* Long work for a method that has `closed`, one piece at a time. `run` has the request's arena to
+ * itself on the bulk lane. Then `done` runs on the loop, unless the call has closed meanwhile. */
+typedef struct sp_errand {
+    bool (*run)(void *context, sp_error *error);
+    void (*done)(void *context, const sp_error *status);
+    void *context;
+    double seconds; /* as in sp_continuation */
+} sp_errand;
+
+void sp_request_send_on_errand(sp_request *request, const sp_errand *errand);
 
 /* What `compute` makes, in the request's arena. */
 typedef struct sp_result {
@@ -120,6 +150,7 @@ typedef struct sp_computation {
     /* On sp_now's clock, or 0. From then on it does not wait for the searches ahead of it, so
      * `compute` must end soon after. */
     double start_by;
+    double seconds; /* as in sp_continuation */
 } sp_computation;
 
 /* Ends a handler of the front lane: `return sp_request_cached(request, &computation);`.

@@ -30,7 +30,7 @@ static void start_frame(sp_error *error)
     frame.metrics = sp_metrics_create();
     /* A path that cannot exist, and no room: no input sees what another left. */
     frame.cache = sp_cache_open("/dev/null/cache.db", 0, error);
-    frame.solve = sp_pool_create(&frame.mailbox, 1, "solve", error);
+    frame.solve = sp_pool_create(&frame.mailbox, &(sp_pool_options){"solve", 1}, error);
     FUZZ_CHECK(frame.cache && frame.solve);
     pthread_create(&(pthread_t){0}, NULL, cancel_long_requests, NULL);
 }
@@ -49,6 +49,8 @@ static void run_request(sp_arena *arena, const sp_method *method, sp_bytes paylo
     const sp_endpoint endpoint = {method};
     ticks = 0;
     request = (sp_request){&frame, &endpoint, arena, sp_packet_of_parts(&payload, 1)};
+    request.lane = method->lane;
+    request.memory_limit = INT32_MAX;
     while (request.stage != SP_STAGE_DONE)
         sp_request_run(&request);
     uv_run(frame.mailbox.wake.loop, UV_RUN_NOWAIT);

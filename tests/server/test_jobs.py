@@ -172,6 +172,29 @@ def test_the_daemon_starts_workers_for_its_own_user_and_ends_them(daemon, tmp_pa
     wait_until(lambda: not daemon.status().workers and not children.read_text())
 
 
+def many_small_boxes(folder, count=30_000):
+    made = Reshard(folder)
+    tensor = made.job.batch.tensors.add(name="bytes", dtype="uint8")
+    values = np.random.default_rng(0).integers(256, size=count, dtype=np.uint8)
+    made.add_shard(tensor.shards.add(rank=0, shape=[count]), values, False)
+    made.add_shard(tensor.shards.add(rank=1, shape=[count]), values[::-1], True)
+    for at in range(count):
+        tensor.transfers.add(target=1, source_offset=[at], target_offset=[count - 1 - at], size=[1])
+    return made
+
+
+def test_a_job_too_large_to_split_on_the_loop_runs_or_is_left(daemon, workers, tmp_path):
+    workers.start(2, "--allow", tmp_path)
+    abandoned = many_small_boxes(tmp_path)
+    for waits in (False, True):
+        statuses = daemon.call("Transfers/RunJob", abandoned.job)
+        if waits:
+            next(statuses)
+        statuses.cancel()
+    wait_until(lambda: not any(w.job for w in daemon.status().workers) and not daemon.status().jobs)
+    many_small_boxes(tmp_path).run(daemon)
+
+
 def test_a_caller_over_tcp_gets_no_local_workers(start_daemon, tmp_path):
     daemon = start_daemon("--grant", "anyone: all", listen="127.0.0.1:0")
     assert "--allow FOLDER" in short_job(tmp_path).fail(daemon, StatusCode.NOT_FOUND)

@@ -44,6 +44,31 @@ static void print_caches(sp_cli *cli, const Shardplan__V1__StatusResponse *statu
     sp_table_print(table, 2);
 }
 
+static void print_calls(sp_cli *cli, const Shardplan__V1__LoadStatus *load)
+{
+    sp_arena *arena = sp_cli_arena(cli);
+    sp_cli_print(cli, "Routes and other long work: %u running, %u queued\n", load->bulk_running,
+                 load->bulk_queued);
+    if (load->queue_memory_bytes)
+        sp_cli_print(cli, "Held: %s by waiting requests and %s by unread answers, of %s each\n",
+                     sp_bytes_text(arena, (int64_t)load->waiting_bytes),
+                     sp_bytes_text(arena, (int64_t)load->unread_bytes),
+                     sp_bytes_text(arena, (int64_t)load->queue_memory_bytes));
+    sp_cli_print(cli, "Calls: %u open, %" PRIu64 " refused as busy, %" PRIu64 " dropped unread\n",
+                 load->open_calls, load->refused_calls, load->dropped_calls);
+    sp_table *table = sp_table_create(cli, ">id|method|state|>time|peer");
+    for (size_t i = 0; i < load->n_calls; i++) {
+        const Shardplan__V1__CallStatus *call = load->calls[i];
+        sp_table_cell(table, "%" PRIu64, call->id);
+        sp_table_cell(table, "%s", call->method);
+        sp_table_cell(table, "%s", call->state);
+        sp_table_cell(table, "%s", sp_seconds_text(arena, call->seconds));
+        sp_table_cell(table, "%s", call->peer);
+    }
+    if (load->n_calls)
+        sp_table_print(table, 2);
+}
+
 static void print_workers(sp_cli *cli, const Shardplan__V1__StatusResponse *status)
 {
     sp_cli_print(cli, "Workers: %zu\n", status->n_workers);
@@ -108,8 +133,7 @@ static bool run_status(sp_cli *cli, sp_error *error)
     sp_cli_print(cli, "\nSolves: %u running on %u threads, %u queued, %" PRIu64 " cancelled\n",
                  load->solves_running, load->solve_threads, load->solves_queued,
                  load->solves_cancelled);
-    sp_cli_print(cli, "Calls: %u open, %" PRIu64 " refused as busy\n", load->open_calls,
-                 load->refused_calls);
+    print_calls(cli, load);
     print_workers(cli, status);
     print_jobs(cli, status);
     return true;

@@ -140,8 +140,13 @@ bool sp_handle_chunk(sp_request *request, const void *message, sp_error *error)
         !sp_forward_graph_parse(arena, graph, asked->graph_options, &job->graph, error) ||
         (asked->pin && !decode_pin(arena, asked->pin, job, error)))
         return false;
-    const sp_computation computation = {
-        SP_BLOB_CHUNK,      key_of(job),      .no_cache = asked->no_cache,
-        .compute = compute, .answer = answer, .context = job};
+    static const double SECONDS_A_NODE = 1e-4;
+    const sp_computation computation = {SP_BLOB_CHUNK,
+                                        key_of(job),
+                                        .no_cache = asked->no_cache,
+                                        .compute = compute,
+                                        .answer = answer,
+                                        .context = job,
+                                        .seconds = (job->graph->node_count + 1) * SECONDS_A_NODE};
     return sp_request_cached(request, &computation);
 }

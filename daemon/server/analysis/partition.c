@@ -133,11 +133,16 @@ bool sp_handle_partition(sp_request *request, const void *message, sp_error *err
         !sp_partition_pose(arena, source, &options, problem, error))
         return false;
 
+    static const double BYTES_PER_SECOND = 100e6;
     sp_hasher hasher;
     sp_hasher_start(&hasher, "partition");
     sp_partition_hash(problem, &hasher);
-    const sp_computation computation = {
-        SP_BLOB_PARTITION,  sp_hasher_finish(&hasher), .no_cache = asked->no_cache,
-        .compute = compute, .answer = answer,          .context = problem};
+    const sp_computation computation = {SP_BLOB_PARTITION,
+                                        sp_hasher_finish(&hasher),
+                                        .no_cache = asked->no_cache,
+                                        .compute = compute,
+                                        .answer = answer,
+                                        .context = problem,
+                                        .seconds = (double)graph.length / BYTES_PER_SECOND};
     return sp_request_cached(request, &computation);
 }

@@ -91,14 +91,19 @@ bool sp_handle_trace(sp_request *request, const void *message, sp_error *error)
         !sp_node_range_decode(arena, job->graph, asked->range, &job->first, &job->last, error))
         return false;
 
+    static const double SECONDS_A_NODE = 1e-5;
     sp_hasher hasher;
     sp_hasher_start(&hasher, "trace");
     const int64_t numbers[] = {SP_CHUNK_VERSION, SP_RULES_VERSION, job->first, job->last};
     for (int i = 0; i < SP_COUNT_OF(numbers); i++)
         sp_hash_int(&hasher, numbers[i]);
     sp_graph_hash(job->graph, true, &hasher);
-    const sp_computation computation = {
-        SP_BLOB_TRACE,      sp_hasher_finish(&hasher), .no_cache = asked->no_cache,
-        .compute = compute, .answer = answer,          .context = job};
+    const sp_computation computation = {SP_BLOB_TRACE,
+                                        sp_hasher_finish(&hasher),
+                                        .no_cache = asked->no_cache,
+                                        .compute = compute,
+                                        .answer = answer,
+                                        .context = job,
+                                        .seconds = (job->graph->node_count + 1) * SECONDS_A_NODE};
     return sp_request_cached(request, &computation);
 }

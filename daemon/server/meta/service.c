@@ -15,6 +15,12 @@
 /* Field numbers in meta.proto. */
 enum { CALL_FIELD = 1, NO_CACHE_FIELD = 2, ANSWER_FIELD = 1, ERROR_FIELD = 1 };
 
+static double guess_seconds(sp_bytes request)
+{
+    static const double BYTES_PER_SECOND = 30e6;
+    return (double)(request.length + 1) / BYTES_PER_SECOND;
+}
+
 static sp_digest key_of(const char *kind, sp_bytes request)
 {
     enum { LONG_REQUEST = 16 << 10 };
@@ -90,7 +96,7 @@ static bool infer_op(sp_request *request, const void *message, sp_error *error)
     return true;
 }
 
-static bool infer_ops(sp_request *request, const void *message, sp_error *error)
+static bool answer_ops(sp_request *request, const void *message, sp_error *error)
 {
     const sp_bytes *packed = message;
     const sp_stop stop = sp_request_stop(request);
@@ -113,6 +119,13 @@ static bool infer_ops(sp_request *request, const void *message, sp_error *error)
     return true;
 }
 
+static bool infer_ops(sp_request *request, const void *message, sp_error *error)
+{
+    const double seconds = guess_seconds(*(const sp_bytes *)message);
+    return sp_request_continue(
+        request, &(sp_continuation){SP_LANE_BULK, answer_ops, message, seconds}, error);
+}
+
 static bool compute_graph(sp_request *request, const Shardplan__V1__GraphMetaRequest *asked,
                           sp_bytes graph, sp_blob *blob, sp_error *error)
 {
@@ -129,29 +142,61 @@ static bool compute_graph(sp_request *request, const Shardplan__V1__GraphMetaReq
     return true;
 }
 
+typedef struct graph_question {
+    const Shardplan__V1__GraphMetaRequest *asked;
+    sp_bytes message, graph;
+    sp_digest key;
+} graph_question;
+
+static bool send_graph(sp_request *request, sp_bytes contents, bool cached)
+{
+    Shardplan__V1__GraphMeta ending = SHARDPLAN__V1__GRAPH_META__INIT;
+    ending.cached = cached;
+    ending.seconds = sp_request_seconds(request);
+    const sp_bytes parts[] = {contents, sp_message_pack(sp_request_arena(request), &ending)};
+    sp_request_send_packed(request, parts, 2);
+    return true;
+}
+
+static bool answer_graph_miss(sp_request *request, const void *context, sp_error *error)
+{
+    const graph_question *question = context;
+    sp_blob blob = {SP_BLOB_META, question->key};
+    if (!compute_graph(request, question->asked, question->graph, &blob, error))
+        return false;
+    if (!question->asked->no_cache)
+        sp_cache_put(sp_request_cache(request), &blob);
+    return send_graph(request, blob.contents, false);
+}
+
+static bool look_graph_up(sp_request *request, const void *context, sp_error *error)
+{
+    const graph_question *question = context;
+    const bool uses_cache = !question->asked->no_cache;
+    if (uses_cache && sp_request_would_wait(request, SP_BLOB_META, &question->key))
+        return sp_request_continue(
+            request, &(sp_continuation){SP_LANE_BULK, look_graph_up, question}, error);
+    sp_bytes contents;
+    if (uses_cache && sp_cache_get(sp_request_cache(request), sp_request_arena(request),
+                                   SP_BLOB_META, &question->key, &contents))
+        return send_graph(request, contents, true);
+    const sp_continuation miss = {SP_LANE_BULK, answer_graph_miss, question,
+                                  guess_seconds(question->message)};
+    return sp_request_continue(request, &miss, error);
+}
+
 static bool infer_graph(sp_request *request, const void *message, sp_error *error)
 {
-    const sp_bytes *packed = message;
     sp_arena *arena = sp_request_arena(request);
-    sp_bytes graph;
-    const Shardplan__V1__GraphMetaRequest *asked = sp_graph_request_unpack(
-        arena, &shardplan__v1__graph_meta_request__descriptor, *packed, &graph, error);
-    if (!asked)
+    graph_question *question = SP_NEW(arena, graph_question, 1);
+    question->message = *(const sp_bytes *)message;
+    question->asked = sp_graph_request_unpack(arena, &shardplan__v1__graph_meta_request__descriptor,
+                                              question->message, &question->graph, error);
+    if (!question->asked)
         return false;
-    sp_cache *cache = asked->no_cache ? NULL : sp_request_cache(request);
-    sp_blob blob = {SP_BLOB_META};
-    if (cache)
-        blob.key = key_of("graph meta", *packed);
-    Shardplan__V1__GraphMeta ending = SHARDPLAN__V1__GRAPH_META__INIT;
-    ending.cached = cache && sp_cache_get(cache, arena, blob.kind, &blob.key, &blob.contents);
-    if (!ending.cached && !compute_graph(request, asked, graph, &blob, error))
-        return false;
-    if (cache && !ending.cached)
-        sp_cache_put(cache, &blob);
-    ending.seconds = sp_request_seconds(request);
-    sp_request_send_packed(request, (sp_bytes[]){blob.contents, sp_message_pack(arena, &ending)},
-                           2);
-    return true;
+    if (!question->asked->no_cache)
+        question->key = key_of("graph meta", question->message);
+    return look_graph_up(request, question, error);
 }
 
 /* Only graphs are worth sharing between calls in flight. */
@@ -159,7 +204,7 @@ static const sp_method methods[] = {
     {"/shardplan.v1.Meta/InferOp", &shardplan__v1__op_request__descriptor, infer_op,
      .packed = true},
     {"/shardplan.v1.Meta/InferOps", &shardplan__v1__ops_request__descriptor, infer_ops,
-     .packed = true},
+     .lane = SP_LANE_BULK, .packed = true},
     {"/shardplan.v1.Meta/InferGraph", &shardplan__v1__graph_meta_request__descriptor, infer_graph,
      .pure = true, .packed = true},
     {0},

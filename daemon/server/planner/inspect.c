@@ -9,6 +9,8 @@
 #include "daemon/server/planner/handlers.h"
 #include "proto/plan_check.h"
 
+static const double VERIFIED_BYTES_PER_SECOND = 20e6;
+
 static bool refuse_node_name(sp_arena *arena, const sp_graph *graph, const char *name,
                              sp_error *error)
 {
@@ -77,7 +79,7 @@ static bool parse_as_planned(sp_arena *arena, sp_bytes packed, const sp_graph_op
     return !bound.binding_count || sp_graph_parse(arena, packed, &bound, graph, error);
 }
 
-bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *error)
+static bool verify_plan(sp_request *request, const void *message, sp_error *error)
 {
     sp_arena *arena = sp_request_arena(request);
     sp_bytes packed_graph;
@@ -105,4 +107,11 @@ bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *e
     response.redistributions = (uint32_t)asked->plan->n_redistributions;
     sp_request_send(request, &response);
     return true;
+}
+
+bool sp_handle_verify_plan(sp_request *request, const void *message, sp_error *error)
+{
+    const double seconds = (double)((const sp_bytes *)message)->length / VERIFIED_BYTES_PER_SECOND;
+    return sp_request_continue(
+        request, &(sp_continuation){SP_LANE_BULK, verify_plan, message, seconds}, error);
 }

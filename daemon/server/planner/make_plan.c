@@ -24,6 +24,8 @@ typedef struct planning {
     const int *pin_numbers;
     sp_digest key;
     double deadline;
+    sp_bytes found; /* the stored plan, while its answer waits for the bulk lane */
+    bool was_cached;
 } planning;
 
 static sp_digest key_of(sp_arena *arena, const planning *p, bool with_sizes)
@@ -184,11 +186,33 @@ static bool send_plan(sp_request *request, sp_bytes contents, const planning *p,
     return true;
 }
 
+/* Within a factor of a few, unless memory is tight. */
+static double guess_search_seconds(const planning *p)
+{
+    static const double SECONDS_A_NODE[SP_MAX_AXES + 1] = {2e-5, 2e-5, 5e-5, 4e-4, 2e-3};
+    int axes = 0;
+    for (int axis = 0; axis < p->shard.mesh.axis_count; axis++)
+        axes += p->shard.mesh.size[axis] > 1;
+    return (p->shard.graph->node_count + 1) *
+           SECONDS_A_NODE[p->asked->devices ? SP_MAX_AXES : axes];
+}
+
+static bool send_found(sp_request *request, const void *context, sp_error *error)
+{
+    const planning *p = context;
+    return send_plan(request, p->found, p, p->was_cached, p->asked->max_format_version, error);
+}
+
 static bool answer(sp_request *request, void *context, sp_bytes contents, bool cached,
                    sp_error *error)
 {
-    const planning *p = context;
-    return send_plan(request, contents, p, cached, p->asked->max_format_version, error);
+    planning *p = context;
+    p->found = contents;
+    p->was_cached = cached;
+    if (!p->asked->trace)
+        return send_found(request, p, error);
+    const sp_continuation tracing = {SP_LANE_BULK, send_found, p, guess_search_seconds(p) / 10};
+    return sp_request_continue(request, &tracing, error);
 }
 
 static bool decode_mesh(const Shardplan__V1__PlanRequest *asked, sp_mesh *mesh, sp_error *error)
@@ -229,9 +253,15 @@ static bool make_plan(sp_request *request, const sp_bytes *message, bool streams
     if (asked->time_limit_seconds > 0)
         p->deadline = sp_now() - sp_request_seconds(request) + asked->time_limit_seconds;
     const double start_by = p->deadline > 0 ? fmax(p->deadline - HEAD_START_SECONDS, sp_now()) : 0;
-    const sp_computation computation = {
-        SP_BLOB_PLAN, p->key, asked->time_limit_seconds, asked->no_cache, compute, answer, p,
-        start_by};
+    const sp_computation computation = {SP_BLOB_PLAN,
+                                        p->key,
+                                        asked->time_limit_seconds,
+                                        asked->no_cache,
+                                        compute,
+                                        answer,
+                                        p,
+                                        start_by,
+                                        guess_search_seconds(p)};
     return sp_request_cached(request, &computation);
 }
 
@@ -252,6 +282,9 @@ bool sp_handle_get_plan(sp_request *request, const void *message, sp_error *erro
     sp_bytes contents;
     if (!sp_digest_from_hex(asked->key, &key))
         return sp_fail(error, SP_INVALID, "key: a plan's key is %d hex digits", 2 * SP_DIGEST_SIZE);
+    if (sp_request_would_wait(request, SP_BLOB_PLAN, &key))
+        return sp_request_continue(
+            request, &(sp_continuation){SP_LANE_BULK, sp_handle_get_plan, message}, error);
     if (!sp_cache_get(sp_request_cache(request), sp_request_arena(request), SP_BLOB_PLAN, &key,
                       &contents))
         return sp_fail(error, SP_NOT_FOUND, "no cached plan has this key; ask with the graph");

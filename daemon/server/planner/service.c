@@ -11,7 +11,7 @@ static const sp_method methods[] = {
     {"/shardplan.v1.Planner/ListStrategies", &shardplan__v1__strategies_request__descriptor,
      sp_handle_list_strategies, .lane = SP_LANE_SOLVE, .packed = true},
     {"/shardplan.v1.Planner/VerifyPlan", &shardplan__v1__verify_request__descriptor,
-     sp_handle_verify_plan, .packed = true},
+     sp_handle_verify_plan, .lane = SP_LANE_BULK, .packed = true},
     {0},
 };
 

@@ -8,6 +8,8 @@
 static const int64_t DEFAULT_WORK = INT64_C(40000000000);
 /* Of the time limit, this much is kept for winding the search up. */
 static const double RESERVED_SHARE = 0.05, MOST_RESERVED_SECONDS = 0.06;
+/* A queued search starts this long before its deadline. */
+static const double HEAD_START_SECONDS = 0.5;
 
 static void send_progress(void *request, int64_t cost, int64_t lower_bound)
 {
@@ -20,12 +22,16 @@ static void send_progress(void *request, int64_t cost, int64_t lower_bound)
     sp_request_progress(request, &event);
 }
 
+static double deadline_of(const sp_request *request, double seconds)
+{
+    return sp_now() - sp_request_seconds(request) + seconds -
+           fmin(RESERVED_SHARE * seconds, MOST_RESERVED_SECONDS);
+}
+
 static bool decode_options(sp_request *request, const Shardplan__V1__SolveRequest *asked,
                            sp_solve_options *options, sp_error *error)
 {
     const double seconds = asked->time_limit_seconds;
-    if (!isfinite(seconds) || seconds < 0)
-        return sp_fail(error, SP_INVALID, "time_limit_seconds must be 0, for none, or more");
     if (!(asked->gap >= 0 && asked->gap <= 1))
         return sp_fail(error, SP_INVALID, "gap must be from 0 to 1");
     *options = (sp_solve_options){asked->gap,
@@ -35,8 +41,7 @@ static bool decode_options(sp_request *request, const Shardplan__V1__SolveReques
                                   .progress = send_progress,
                                   .progress_context = request};
     if (seconds > 0)
-        options->stop.deadline =
-            sp_now() + seconds - fmin(RESERVED_SHARE * seconds, MOST_RESERVED_SECONDS);
+        options->stop.deadline = deadline_of(request, seconds);
     return true;
 }
 
@@ -81,7 +86,7 @@ static bool solve(sp_request *request, const Shardplan__V1__SolveRequest *asked,
     return true;
 }
 
-static bool handle_solve(sp_request *request, const void *message, sp_error *error)
+static bool send_solution(sp_request *request, const void *message, sp_error *error)
 {
     Shardplan__V1__SolveResponse response;
     if (!solve(request, message, &response, error))
@@ -90,7 +95,7 @@ static bool handle_solve(sp_request *request, const void *message, sp_error *err
     return true;
 }
 
-static bool handle_watch_solve(sp_request *request, const void *message, sp_error *error)
+static bool send_solution_event(sp_request *request, const void *message, sp_error *error)
 {
     Shardplan__V1__SolveResponse response;
     if (!solve(request, message, &response, error))
@@ -102,11 +107,32 @@ static bool handle_watch_solve(sp_request *request, const void *message, sp_erro
     return true;
 }
 
+static bool queue_search(sp_request *request, sp_continuation search, sp_error *error)
+{
+    const double seconds =
+        ((const Shardplan__V1__SolveRequest *)search.context)->time_limit_seconds;
+    if (!isfinite(seconds) || seconds < 0)
+        return sp_fail(error, SP_INVALID, "time_limit_seconds must be 0, for none, or more");
+    if (seconds > 0)
+        search.start_by = fmax(deadline_of(request, seconds) - HEAD_START_SECONDS, sp_now());
+    return sp_request_continue(request, &search, error);
+}
+
+static bool handle_solve(sp_request *request, const void *message, sp_error *error)
+{
+    return queue_search(request, (sp_continuation){SP_LANE_SOLVE, send_solution, message}, error);
+}
+
+static bool handle_watch_solve(sp_request *request, const void *message, sp_error *error)
+{
+    return queue_search(request, (sp_continuation){SP_LANE_SOLVE, send_solution_event, message},
+                        error);
+}
+
 static const sp_method methods[] = {
-    {"/shardplan.v1.Solver/Solve", &shardplan__v1__solve_request__descriptor, handle_solve,
-     .lane = SP_LANE_SOLVE},
+    {"/shardplan.v1.Solver/Solve", &shardplan__v1__solve_request__descriptor, handle_solve},
     {"/shardplan.v1.Solver/WatchSolve", &shardplan__v1__solve_request__descriptor,
-     handle_watch_solve, .lane = SP_LANE_SOLVE, .streaming = SP_SERVER_STREAM},
+     handle_watch_solve, .streaming = SP_SERVER_STREAM},
     {0},
 };
 

@@ -72,6 +72,7 @@ static bool check_tensor(const job_message *job, const tensor_message *tensor,
             return sp_fail_in(error, "shard %zu", i);
         extent->ranks = sp_max(extent->ranks, (int64_t)tensor->shards[i]->rank + 1);
     }
+    extent->transfers += (int64_t)tensor->n_transfers;
     for (size_t i = 0, next_box = 0; i < tensor->n_transfers; i++) {
         const box_message *box = tensor->transfers[i];
         if (!check_box(job, tensor, box, error))

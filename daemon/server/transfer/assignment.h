@@ -6,6 +6,7 @@
 
 typedef struct sp_job_extent {
     int64_t ranks, bytes; /* those that its transfers write */
+    int64_t transfers;
 } sp_job_extent;
 
 /* Whether boxes lie within their shards, and shards within their files, is left to the workers. */

@@ -6,6 +6,8 @@
 #include <string.h>
 
 enum { MOST_LOCAL_JOBS = 4, USUAL_LOCAL_WORKERS = 8, MOST_LOCAL_WORKERS = 64, STUCK_SECONDS = 2 };
+/* A job that takes longer to split is split off the loop. */
+static const double SECONDS_A_TRANSFER = 5e-7, LONGEST_SPLIT_SECONDS = 0.005;
 
 static bool may_use_files(const sp_worker *worker, const Shardplan__V1__Job *message)
 {
@@ -57,29 +59,77 @@ static int count_idle(const sp_job *job, int most, sp_job_seat *seats, bool *any
     return idle;
 }
 
-static void send_assignment(void *context, Shardplan__V1__Assignment *assignment)
+static void pack_assignment(void *context, Shardplan__V1__Assignment *assignment)
 {
-    sp_job *job = context;
-    sp_worker *worker = job->seats[assignment->rank].worker;
-    worker->job = job;
-    worker->heard_at = sp_now();
-    worker->job_id = job->id;
-    worker->rank = (int)assignment->rank;
-    job->seat_count++;
-    sp_worker_command(worker, (Shardplan__V1__WorkerCommand){
-                                  .job = job->id,
-                                  .kind_case = SHARDPLAN__V1__WORKER_COMMAND__KIND_ASSIGNMENT,
-                                  .assignment = assignment});
+    const sp_job *job = context;
+    Shardplan__V1__WorkerCommand command = SHARDPLAN__V1__WORKER_COMMAND__INIT;
+    command.job = job->id;
+    command.kind_case = SHARDPLAN__V1__WORKER_COMMAND__KIND_ASSIGNMENT;
+    command.assignment = assignment;
+    job->assignments[assignment->rank] = sp_packet_of_message(&command);
 }
 
-static void assign(sp_job *job, int workers)
+static bool split(void *context, sp_error *error)
 {
-    sp_arena *arena = sp_request_arena(job->call);
-    job->seats = SP_NEW(arena, sp_job_seat, workers);
-    count_idle(job, workers, job->seats, &(bool){false});
+    sp_job *job = context;
+    sp_job_split(sp_request_arena(job->call), job->message, job->assignment_count, pack_assignment,
+                 job);
+    for (int rank = 0; rank < job->assignment_count; rank++)
+        if (!job->assignments[rank])
+            return sp_fail_no_memory(error);
+    return true;
+}
+
+static void on_split(void *context, const sp_error *status)
+{
+    sp_job *job = context;
+    job->is_being_split = false;
+    if (status->code != SP_OK)
+        sp_job_fail_by_id(job->transfers, job->id, status);
+    sp_jobs_dispatch(job->transfers);
+}
+
+void sp_job_forget_assignments(sp_job *job)
+{
+    while (job->assignment_count)
+        sp_packet_release(job->assignments[--job->assignment_count]);
+}
+
+static void hand_out(sp_job *job)
+{
+    job->seats = SP_NEW(sp_request_arena(job->call), sp_job_seat, job->assignment_count);
+    job->seat_count = count_idle(job, job->assignment_count, job->seats, &(bool){false});
     sp_job_enter(job, SP_JOB_PREPARING);
-    sp_job_split(arena, job->message, workers, send_assignment, job);
+    for (int rank = 0; rank < job->seat_count; rank++) {
+        sp_worker *worker = job->seats[rank].worker;
+        worker->job = job;
+        worker->heard_at = sp_now();
+        worker->job_id = job->id;
+        worker->rank = rank;
+        sp_request_send_packet(worker->call, job->assignments[rank]);
+    }
+    sp_job_forget_assignments(job);
     sp_job_send_status(job);
+}
+
+/* No worker is kept for a job while it is split. If too few are left by then, it is split again. */
+static bool assign(sp_job *job, int idle, sp_error *error)
+{
+    if (!job->assignment_count || job->assignment_count > idle) {
+        sp_job_forget_assignments(job);
+        job->assignments = SP_NEW(sp_request_arena(job->call), sp_packet *, idle);
+        job->assignment_count = idle;
+        const double seconds = (double)job->extent.transfers * SECONDS_A_TRANSFER;
+        if (seconds > LONGEST_SPLIT_SECONDS) {
+            job->is_being_split = true;
+            sp_request_send_on_errand(job->call, &(sp_errand){split, on_split, job, seconds});
+            return true;
+        }
+        if (!split(job, error))
+            return false;
+    }
+    hand_out(job);
+    return true;
 }
 
 static bool start_local_workers(sp_job *job, sp_error *error)
@@ -113,8 +163,8 @@ static bool try_to_start(void *context, sp_error *error)
     const int most = (int)sp_min(sp_min(asked, job->extent.ranks), INT32_MAX);
     bool any_eligible = false;
     const int idle = count_idle(job, most, NULL, &any_eligible);
-    if (idle > 0 && idle >= job->local_workers)
-        assign(job, idle);
+    if (idle > 0 && idle >= job->local_workers && !assign(job, idle, error))
+        return false;
     return any_eligible || job->phase == SP_JOB_STARTING || start_local_workers(job, error);
 }
 
@@ -123,7 +173,7 @@ void sp_jobs_dispatch(sp_transfers *transfers)
     for (sp_chain *link = sp_chain_first(&transfers->jobs), *next; link; link = next) {
         next = sp_chain_after(&transfers->jobs, link);
         sp_error error;
-        if (sp_job_at(link)->phase <= SP_JOB_STARTING &&
+        if (sp_job_at(link)->phase <= SP_JOB_STARTING && !sp_job_at(link)->is_being_split &&
             !sp_guard(try_to_start, sp_job_at(link), &error))
             sp_job_fail_by_id(transfers, sp_job_at(link)->id, &error);
     }

@@ -32,6 +32,10 @@ struct sp_job {
     sp_job_phase phase;
     int phase_ticks;
     int local_workers;
+    /* Each worker's command, packed. While it is being split, they belong to another thread. */
+    sp_packet **assignments;
+    int assignment_count;
+    bool is_being_split;
     sp_job_seat *seats;
     int seat_count;
     int64_t reported_bytes;
@@ -51,3 +55,4 @@ static inline void sp_job_enter(sp_job *job, sp_job_phase phase)
 }
 
 void sp_job_send_status(const sp_job *job);
+void sp_job_forget_assignments(sp_job *job);

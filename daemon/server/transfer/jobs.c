@@ -177,6 +177,7 @@ void sp_job_closed(sp_request *call)
     sp_job *job = *sp_request_slot(call);
     if (!job)
         return;
+    sp_job_forget_assignments(job);
     if (job->phase < SP_JOB_ENDING) {
         sp_error_set(&job->failure, SP_CANCELLED, "its caller left");
         tell_workers_the_end(job);

@@ -72,10 +72,12 @@ static sp_bytes pack_peers(sp_arena *arena, const party *members, const party *p
 
 static void send_peers(const party *members, sp_bytes command)
 {
+    sp_packet *shared = sp_packet_of_parts(&command, 1);
     for (int i = 0; i < members->count; i++) {
         members->items[i]->has_peers = true;
-        sp_request_send_packed(members->items[i]->call, &command, 1);
+        sp_request_send_packet(members->items[i]->call, shared);
     }
+    sp_packet_release(shared);
 }
 
 bool sp_meeting_join(sp_arena *scratch, sp_worker *arrived, sp_error *error)
