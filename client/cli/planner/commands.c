@@ -11,6 +11,7 @@ static const sp_option plan_options[] = {
     {"recompute", "WHEN", "run blocks again in backward: auto, never or always"},
     {"gather-again", "WHEN", "free gathered parameters until backward: auto, never or always"},
     {"no-chunks", NULL, "with --inference: never run regions in slices to save memory"},
+    {"compiled", NULL, "price kernels as torch.compile fuses them"},
     {"microbatches", "N", "accumulate gradients over N runs of the graph"},
     {"parameter-dtype", "DTYPE", "store parameters in this dtype"},
     {"compute-dtype", "DTYPE", "run as under autocast to this dtype"},

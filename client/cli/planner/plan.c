@@ -48,6 +48,7 @@ static bool read_options(sp_cli *cli, Shardplan__V1__PlanOptions *options, sp_er
     options->microbatches = (uint32_t)microbatches;
     options->random_seed = (uint64_t)seed;
     options->inference = sp_cli_has(cli, "inference");
+    options->compiled = sp_cli_has(cli, "compiled");
     options->no_chunks = sp_cli_has(cli, "no-chunks");
     read_text(cli, "recompute", &options->recompute);
     read_text(cli, "gather-again", &options->gather_again);

@@ -23,7 +23,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardplan.errors import ShardplanError
+from shardplan.gpu_check.models import Decoder
 from shardplan.layout import Layout
+from shardplan.planning import plan
 from shardplan.runtime.call import Rank
 from shardplan.runtime.route import Route
 from shardplan.runtime.strategy import bind_strategy
@@ -35,8 +37,11 @@ from shardplan.v1 import plan_pb2
 _SAMPLES = 7
 _SAMPLE_SECONDS = 0.04
 _CHAIN_LENGTH = 32
+_QUEUED_CALLS = 4
+_HEAD_WIDTH = 128  # that attention_efficiency is stated for
 # A matmul's side, and the bytes of a stream or a message: enough to hide the start-up time.
 _LARGE = {"cpu": (512, 8 << 20), "cuda": (4096, 256 << 20)}
+_Clock = Callable[[Callable[[], Any], int], float]
 
 
 def measure(mesh: DeviceMesh, transport: str = "torch") -> dict[str, Any]:
@@ -56,6 +61,9 @@ def measure(mesh: DeviceMesh, transport: str = "torch") -> dict[str, Any]:
         "bandwidth_efficiency": 1,
         "launch_seconds": machine.launch_seconds(),
     }
+    profile["attention_efficiency"] = machine.attention_efficiency(profile)
+    if machine.is_gpu:
+        profile["host_op_seconds"] = machine.host_op_seconds()
     links = {"within_host": 1, "between_hosts": 0}
     links = {name: axis for name, axis in links.items() if mesh.shape[axis] > 1}
     if links:
@@ -63,11 +71,16 @@ def measure(mesh: DeviceMesh, transport: str = "torch") -> dict[str, Any]:
         # One group size cannot tell a collective's own time from that of its hops.
         profile["collective_seconds"] = own = min(start_up.values()) / 2
         for name, axis in links.items():
+            members = mesh.shape[axis]
+            hops = members - 1 if machine.is_gpu else math.ceil(math.log2(members))
             profile[name] = {
                 "bytes_per_second": machine.link_rate(axis, start_up[name]),
-                "latency_seconds": (start_up[name] - own) / math.ceil(math.log2(mesh.shape[axis])),
+                "latency_seconds": (start_up[name] - own) / hops,
             }
-        profile["overlap"] = machine.overlap(0 if hosts > 1 else 1)
+        slowest = 0 if hosts > 1 else 1
+        profile["overlap"] = machine.overlap(slowest)
+        if machine.is_gpu:
+            profile["host_collective_seconds"] = machine.host_collective_seconds(slowest)
     return profile
 
 
@@ -80,6 +93,7 @@ def _memory_bytes(device: torch.device, per_host: int) -> int:
 class _Machine:
     def __init__(self, transport: Transport) -> None:
         self.device = local_device(transport.mesh)
+        self.is_gpu = self.device.type == "cuda"
         self._transport = transport
         self._side, self._large_bytes = _LARGE[self.device.type]
 
@@ -96,6 +110,41 @@ class _Machine:
         first, second = torch.ones(2, self._large_bytes // 4, device=self.device)
         return 3 * self._large_bytes / self._seconds(lambda: first + second)
 
+    def attention_efficiency(self, rates: dict[str, Any]) -> float:
+        """Of the kernel that PyTorch chooses, forward and backward."""
+        dtype = torch.bfloat16 if self.is_gpu else torch.float32
+        shape = (1, self._side // 256, self._side, _HEAD_WIDTH)
+        query, key, value, gradient = (
+            torch.randn(shape, dtype=dtype, device=self.device, requires_grad=True)
+            for _ in range(4)
+        )
+
+        def attend() -> None:
+            mixed = torch.nn.functional.scaled_dot_product_attention(query, key, value)
+            torch.autograd.grad(mixed, (query, key, value), gradient)
+
+        # Two products forward, and five in backward.
+        flops = 7 * 2 * math.prod(shape) * self._side
+        matmul_rate: float = rates["float16_flops" if self.is_gpu else "float32_flops"]
+        return flops / self._seconds(attend) / matmul_rate
+
+    def host_op_seconds(self) -> float:
+        """A model too small to keep a GPU busy takes its ops' number times this."""
+        with torch.device(self.device):
+            model = Decoder(2 * _HEAD_WIDTH, layers=8, length=8, vocabulary=8).bfloat16()
+            batch = model.batch(1)
+        planned = plan(model, batch, mesh=1, recompute="never").message
+
+        def step() -> None:
+            model(*batch).backward()
+            model.zero_grad()
+
+        return self._seconds(step) / (planned.step_seconds / planned.cluster.host_op_seconds)
+
+    def host_collective_seconds(self, axis: int) -> float:
+        """A gather and a reduce-scatter each count as two."""
+        return self._seconds(self._gather_and_reduce(axis, 1), self._issuing) / 4
+
     def launch_seconds(self) -> float:
         """The mean of an op's forward and backward, on tensors too small to take any time."""
         strategy = plan_pb2.Strategy(op="aten.mul.Tensor")
@@ -111,10 +160,10 @@ class _Machine:
                 (value,) = multiply([value, ones])
             value.backward(ones)
 
-        return self._seconds(chain) / (2 * _CHAIN_LENGTH)
+        return self._seconds_on_device(chain) / (2 * _CHAIN_LENGTH)
 
     def start_up_seconds(self, axis: int) -> float:
-        return self._seconds(self._gather_and_reduce(axis, 1)) / 2
+        return self._seconds_on_device(self._gather_and_reduce(axis, 1)) / 2
 
     def link_rate(self, axis: int, start_up: float) -> float:
         members = self._transport.mesh.shape[axis]
@@ -162,20 +211,47 @@ class _Machine:
         run = self._transport.run
         return lambda: run(route.backward, run(route.forward, shard))
 
-    def _seconds(self, work: Callable[[], Any]) -> float:
+    def _seconds(self, work: Callable[[], Any], clock: _Clock | None = None) -> float:
         """The median time of one call, on the slowest rank."""
-        self._sample(work, 1)
-        repeats = math.ceil(_SAMPLE_SECONDS / self._sample(work, 1))
-        return statistics.median(self._sample(work, repeats) for _ in range(_SAMPLES))
 
-    def _sample(self, work: Callable[[], Any], repeats: int) -> float:
-        self._slowest(0.0)
+        def sample(repeats: int) -> float:
+            self._slowest(0.0)
+            return self._slowest((clock or self._finishing)(work, repeats)) / repeats
+
+        sample(1)
+        repeats = math.ceil(_SAMPLE_SECONDS / sample(1))
+        return statistics.median(sample(repeats) for _ in range(_SAMPLES))
+
+    def _issuing(self, work: Callable[[], Any], repeats: int) -> float:
         start = time.perf_counter()
         for _ in range(repeats):
             work()
-        if self.device.type == "cuda":
+        return time.perf_counter() - start
+
+    def _finishing(self, work: Callable[[], Any], repeats: int) -> float:
+        start = time.perf_counter()
+        self._issuing(work, repeats)
+        if self.is_gpu:
             torch.cuda.synchronize()
-        return self._slowest(time.perf_counter() - start) / repeats
+        return time.perf_counter() - start
+
+    def _seconds_on_device(self, work: Callable[[], Any]) -> float:
+        """Of work that a GPU does faster than its host issues it. It is queued behind products."""
+        if not self.is_gpu:
+            return self._seconds(work)
+        product = self._product(self._side, torch.float32)
+        products = math.ceil(2 * _QUEUED_CALLS * self._seconds(work) / self._seconds(product))
+        samples = []
+        for _ in range(_SAMPLES):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            self._issuing(product, products)
+            work()  # a collective waits here for the slowest rank
+            start.record()
+            self._issuing(work, _QUEUED_CALLS)
+            end.record()
+            end.synchronize()
+            samples.append(self._slowest(start.elapsed_time(end) / 1e3) / _QUEUED_CALLS)
+        return statistics.median(samples)
 
     def _slowest(self, seconds: float) -> float:
         value = torch.tensor([seconds], dtype=torch.float64, device=self.device)

@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     recompute: Choice
     gather_again: Choice
     no_chunks: bool
+    compiled: bool
     microbatches: int
     parameter_dtype: torch.dtype | str
     compute_dtype: torch.dtype | str

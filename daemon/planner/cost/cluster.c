@@ -51,6 +51,7 @@ void sp_cluster_hash(const sp_cluster *cluster, sp_hasher *hasher)
     const figures all = figures_of(cluster);
     sp_hash_string(hasher, cluster->name); /* plans carry it */
     sp_hash_int(hasher, cluster->memory_bytes);
+    sp_hash_int(hasher, cluster->runs_compiled);
     for (const figure *one = all.of; one->key; one++)
         sp_hash_double(hasher, one->value);
 }

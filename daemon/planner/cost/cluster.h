@@ -12,7 +12,8 @@ typedef struct sp_link {
 
 typedef struct sp_cluster {
     char name[64];
-    bool is_gpu; /* PyTorch runs its CUDA kernels and NCCL there, or their ROCm twins */
+    bool is_gpu;        /* PyTorch runs its CUDA kernels and NCCL there, or their ROCm twins */
+    bool runs_compiled; /* under torch.compile; from the request, not the profile */
     int devices_per_host;
     int64_t memory_bytes; /* all that the driver reports */
     double memory_bytes_per_second;

@@ -12,7 +12,7 @@ enum {
     USUAL_HEAD_WIDTH = 128, /* that attention_efficiency holds for */
     SOFTMAX_WIDTH = 24,     /* a score's softmax takes as long as this many more features */
 };
-static const double UNALIGNED_SLOWDOWN = 2.5;
+static const double UNALIGNED_SLOWDOWN = 2;
 
 static double peak_flops(const sp_cluster *cluster, sp_dtype dtype)
 {

@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "daemon/planner/shard/strategy/flow.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
+#include "daemon/planner/shard/strategy/op_traffic.h"
 
 typedef struct op_weight {
     double forward, backward;
@@ -36,7 +37,7 @@ static op_weight weight_of(const sp_op_site *site)
 
 double sp_op_host_seconds(const sp_cluster *cluster, const sp_op_site *site, bool is_backward)
 {
-    if (is_backward && !sp_site_has_backward(site))
+    if ((is_backward && !sp_site_has_backward(site)) || sp_is_fused_away(cluster, site->rule))
         return 0;
     const op_weight weight = weight_of(site);
     return cluster->host_op_seconds * (is_backward ? weight.backward : weight.forward);

@@ -93,6 +93,7 @@ static bool decode_numbers(Shardplan__V1__PlanOptions *options, sp_plan_settings
     options->microbatches = (uint32_t)settings->microbatches;
     settings->inference = options->inference;
     settings->never_chunk = options->no_chunks;
+    settings->cluster.runs_compiled = options->compiled;
     settings->random_seed = options->random_seed;
     return true;
 }

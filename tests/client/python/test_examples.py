@@ -105,6 +105,7 @@ def test_a_calibrated_profile_is_planned_with(cli, models, tmp_path):
     cli("plan", models / "mlp.pt2", "--mesh", "2", "--cluster", path, "-o", tmp_path / "plan.json")
     planned = shardplan.Plan.load(tmp_path / "plan.json").message.cluster
     assert planned.float32_flops == profile["float32_flops"]
+    assert planned.attention_efficiency == profile["attention_efficiency"]
     assert planned.within_host.bytes_per_second == profile["within_host"]["bytes_per_second"]
     assert "SHARDPLAN_PYTHON" in cli.error(
         "calibrate", env={"SHARDPLAN_PYTHON": str(tmp_path / "no")}

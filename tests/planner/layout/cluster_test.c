@@ -52,7 +52,7 @@ static void tensor_cores_want_whole_tiles_and_aligned_rows(void **state)
     (void)state;
     const double whole = product_rate("h100", 4096, 50304, SP_BFLOAT16);
     assert_true(product_rate("h100", 16, 50304, SP_BFLOAT16) < 0.26 * whole);
-    assert_true(product_rate("h100", 4096, 50257, SP_BFLOAT16) < 0.5 * whole);
+    assert_true(product_rate("h100", 4096, 50257, SP_BFLOAT16) < 0.51 * whole);
     assert_true(product_rate("h100", 4095, 50304, SP_BFLOAT16) > 0.99 * whole);
     assert_near(product_rate("h100", 16, 50257, SP_FLOAT32),
                 product_rate("h100", 64, 64, SP_FLOAT32));

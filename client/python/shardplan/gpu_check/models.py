@@ -31,8 +31,8 @@ class _DecoderLayer(nn.Module):
         )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         normed = self.feed_norm(x)
-        fed: Tensor = self.down(functional.silu(self.gate(normed)) * self.up(normed))
-        return x + fed
+        x = x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+        return x
 
 
 class Decoder(nn.Module):

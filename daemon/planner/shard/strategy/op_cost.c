@@ -126,17 +126,37 @@ static double backward_work(const sp_rule *rule, int gradient_count)
     return rule->kernel == SP_KERNEL_FUSED_ATTENTION ? 2.5 : (double)sp_min(gradient_count, 2);
 }
 
+/* torch.compile fuses what lies between products into one kernel, which is charged to those whose
+ * results it reads. As a rule it makes one tensor of two, and backward makes their gradients. */
+static void add_fused_kernel(const sp_network *network, const sp_op_site *site,
+                             sp_strategy *strategy)
+{
+    const sp_rule *rule = site->rule;
+    const sp_axis_set summed = rule->kernel == SP_KERNEL_PRODUCT
+                                   ? sp_axes_splitting(strategy, rule->product.contracted)
+                                   : 0;
+    const double bytes =
+        (double)sp_local_bytes(strategy->outputs[0].layout, site->outputs[0]->dtype) /
+        network->group[summed].size;
+    strategy->forward_seconds += sp_memory_seconds(network->cluster, 1.5 * bytes);
+    if (sp_site_has_backward(site))
+        strategy->backward_seconds += sp_memory_seconds(network->cluster, 2.5 * bytes);
+}
+
 void sp_cost_strategy(const sp_network *network, const sp_op_site *site, sp_strategy *strategy)
 {
     const sp_rule *rule = site->rule;
     const bool has_backward = sp_site_has_backward(site);
     const sp_op_traffic moved = sp_count_traffic(network, site, strategy);
 
-    if (!site->is_view)
+    const bool has_kernels = !sp_is_fused_away(network->cluster, rule);
+    if (has_kernels && !site->is_view)
         strategy->forward_seconds = pass_seconds(network, site, strategy, 1, moved.forward);
-    if (has_backward && !site->is_whole_view)
+    if (has_kernels && has_backward && !site->is_whole_view)
         strategy->backward_seconds = pass_seconds(
             network, site, strategy, backward_work(rule, moved.gradient_count), moved.backward);
+    if (network->cluster->runs_compiled && rule->flops > 0 && rule->output_count)
+        add_fused_kernel(network, site, strategy);
 
     for (int i = 0; i < rule->exchange_count; i++) {
         const sp_exchange *exchange = &rule->exchanges[i];

@@ -47,13 +47,29 @@ static double bytes_of(const sp_layout_pair *pair, const sp_meta *meta, int leas
     return elements_of(pair) * (double)sp_max(least_bytes, sp_dtype_bytes(meta->dtype));
 }
 
+bool sp_is_fused_away(const sp_cluster *cluster, const sp_rule *rule)
+{
+    if (!cluster->runs_compiled || rule->flops > 0 || rule->backward_may_be_nonlinear ||
+        rule->kernel == SP_KERNEL_ROWS)
+        return false;
+    for (int f = 0; f < rule->factor_count; f++)
+        if (rule->factors[f].kind == SP_FACTOR_SYNC || rule->factors[f].kind == SP_FACTOR_WHOLE)
+            return false;
+    for (int i = 0; i < rule->operand_count; i++)
+        if (rule->operands[i].sparse_read)
+            return false;
+    return true;
+}
+
 sp_op_traffic sp_count_traffic(const sp_network *network, const sp_op_site *site,
                                const sp_strategy *strategy)
 {
     const sp_rule *rule = site->rule;
     const sp_mesh *mesh = &network->mesh;
     const bool is_gpu = network->cluster->is_gpu;
-    const int least = is_gpu && !is_vectorised(site, strategy) ? WORD_BYTES : 1;
+    const int least = is_gpu && !network->cluster->runs_compiled && !is_vectorised(site, strategy)
+                          ? WORD_BYTES
+                          : 1;
     sp_op_traffic moved = {0};
     double written = 0, arriving = 0;
     for (int i = 0; i < rule->output_count; i++) {
