@@ -15,12 +15,17 @@
 static const double BUCKET_BYTES = 25 << 20, SHARE_OF_STORED = 1.0 / 8;
 /* Activations go as gradients come, so beside many of them, buckets of gradients can be larger. */
 static const double SHARE_OF_ACTIVATIONS = 1.0 / 16;
-/* Larger buckets take more memory, and must save this share of the step for it. */
-static const double WAIT_WORTH_MEMORY = 0.01;
+/* Of the whole parameters, in a bucket of several blocks. */
+static const double SEVERAL_BLOCKS_BYTES = 128 << 20, SHARE_OF_MODEL = 1.0 / 4;
+/* Larger buckets take more memory and fewer launches. On a CPU they must save this share of the
+ * step, and on a GPU they may cost it. */
+static const double SHARE_THAT_DECIDES = 0.01;
+/* Of a bucket's limit: the most that one stray parameter takes, and that all of them do. */
+static const double SHARE_OF_A_STRAY = 1.0 / 64, SHARE_OF_STRAYS = 1.0 / 2;
 
 /* Buckets of one purpose, in the order in which they are filled. */
 typedef struct series {
-    double limit, filled;
+    double limit, filled, strays;
     bool of_gradients;
     int first, count;    /* among the schedule's */
     SP_LIST(int) opened; /* by bucket: where in its pass it is first needed */
@@ -31,6 +36,7 @@ typedef struct scheduler {
     sp_arena *arena, *scratch;
     const sp_work_order *order;
     sp_bucket_size size;
+    int typical; /* the slot of the largest parameter that a block reads, or -1 */
     sp_step_schedule made;
 } scheduler;
 
@@ -57,17 +63,42 @@ static double saved_bytes(const sp_work_order *order)
     return bytes;
 }
 
+static const sp_value *value_in(const sp_work_order *order, int slot)
+{
+    return &order->plan->graph->values[sp_slot_value(order->plan, slot)];
+}
+
+static double whole_bytes(const sp_work_order *order, int slot)
+{
+    const sp_value *value = value_in(order, slot);
+    return (double)sp_shape_elements(order->plan->graph->symbols, &value->meta->shape).value *
+           sp_dtype_bytes(value->meta->dtype);
+}
+
+static double model_bytes(const sp_work_order *order)
+{
+    double bytes = 0;
+    for (int v = 0; v < order->plan->graph->value_count; v++)
+        if (order->slots[v].is_parameter)
+            bytes += whole_bytes(order, v);
+    return bytes;
+}
+
+static const sp_route *route_of(const sp_work_order *order, int slot, bool of_gradient)
+{
+    static const sp_route NO_ROUTE;
+    const sp_conversion *conversion = order->slots[slot].conversion;
+    return !conversion ? &NO_ROUTE : of_gradient ? &conversion->backward : &conversion->forward;
+}
+
 /* Of the whole parameter, if it travels or is cast. */
 static double moved_bytes(const sp_work_order *order, int slot, bool of_gradient)
 {
-    const sp_graph *graph = order->plan->graph;
-    const sp_value *value = &graph->values[sp_slot_value(order->plan, slot)];
-    const sp_conversion *conversion = order->slots[slot].conversion;
+    const sp_value *value = value_in(order, slot);
     if (of_gradient && value->stored_dtype == value->meta->dtype &&
-        !(conversion && conversion->backward.step_count))
+        !route_of(order, slot, true)->step_count)
         return 0;
-    return (double)sp_shape_elements(graph->symbols, &value->meta->shape).value *
-           sp_dtype_bytes(value->meta->dtype);
+    return whole_bytes(order, slot);
 }
 
 static int block_of(const sp_work_order *order, int w)
@@ -76,13 +107,42 @@ static int block_of(const sp_work_order *order, int w)
     return is_node ? order->plan->nodes[order->work[w].action.subject].block : -1;
 }
 
+static int typical_parameter(const sp_work_order *order)
+{
+    int largest = -1;
+    for (int slot = 0; slot < order->local.tensor_count; slot++) {
+        const sp_slot *described = &order->slots[slot];
+        if (described->is_parameter && described->first_read >= 0 &&
+            block_of(order, described->first_read) >= 0 &&
+            (largest < 0 || whole_bytes(order, slot) > whole_bytes(order, largest)))
+            largest = slot;
+    }
+    return largest;
+}
+
+/* A small parameter that would need a collective of its own in every bucket, as a float32 norm does
+ * among bfloat16 weights. All of them go in the first bucket. */
+static bool is_stray(const scheduler *s, const series *buckets, int slot)
+{
+    const sp_work_order *order = s->order;
+    const sp_route *own = route_of(order, slot, buckets->of_gradients);
+    if (!order->plan->settings->cluster.is_gpu || !buckets->count || s->typical < 0 ||
+        !own->step_count || whole_bytes(order, slot) > SHARE_OF_A_STRAY * buckets->limit ||
+        whole_bytes(order, slot) + buckets->strays > SHARE_OF_STRAYS * buckets->limit)
+        return false;
+    const sp_route *usual = route_of(order, s->typical, buckets->of_gradients);
+    return !usual->step_count || own->steps->kind != usual->steps->kind ||
+           own->steps->axes != usual->steps->axes ||
+           value_in(order, slot)->meta->dtype != value_in(order, s->typical)->meta->dtype;
+}
+
 static bool needs_new_bucket(const scheduler *s, const series *buckets, int work)
 {
     /* One op needs its parameters, and makes their gradients, at one moment. */
     if (!buckets->count || work == buckets->last_work)
         return !buckets->count;
     const int block = block_of(s->order, work);
-    if (s->size == SP_BUCKETS_OF_BLOCKS && block >= 0 &&
+    if (s->size >= SP_BUCKETS_OF_BLOCKS && block >= 0 &&
         block == block_of(s->order, buckets->last_work))
         return false;
     if (buckets->filled > 0)
@@ -98,6 +158,11 @@ static bool needs_new_bucket(const scheduler *s, const series *buckets, int work
 
 static void add_to_series(scheduler *s, series *buckets, int slot, int work, int needed_at)
 {
+    if (is_stray(s, buckets, slot)) {
+        *SP_PUSH(s->arena, &s->made.buckets.items[buckets->first]) = slot;
+        buckets->strays += whole_bytes(s->order, slot);
+        return;
+    }
     if (!buckets->count)
         buckets->first = s->made.buckets.count;
     if (!s->made.buckets.items || needs_new_bucket(s, buckets, work)) {
@@ -217,9 +282,11 @@ static void schedule_backward(scheduler *s, double gather_limit, double reductio
 
 sp_step_schedule sp_make_schedule(sp_arena *arena, const sp_work_order *order, sp_bucket_size size)
 {
-    scheduler s = {arena, sp_arena_child(arena), order, size};
+    scheduler s = {arena, sp_arena_child(arena), order, size, typical_parameter(order)};
     const bool lean = size == SP_BUCKETS_OF_OPS;
-    const double gather_limit = lean ? 0 : sp_bucket_bytes(stored_bytes(order));
+    double gather_limit = lean ? 0 : sp_bucket_bytes(stored_bytes(order));
+    if (size == SP_BUCKETS_OF_SEVERAL_BLOCKS)
+        gather_limit = fmin(SHARE_OF_MODEL * model_bytes(order), SEVERAL_BLOCKS_BYTES);
     const double room = lean ? 0 : fmin(SHARE_OF_ACTIVATIONS * saved_bytes(order), BUCKET_BYTES);
     schedule_forward(&s, gather_limit);
     if (!order->plan->settings->inference)
@@ -228,13 +295,38 @@ sp_step_schedule sp_make_schedule(sp_arena *arena, const sp_work_order *order, s
     return s.made;
 }
 
-static sp_plan with_schedule(sp_arena *arena, const sp_work_order *order, sp_bucket_size size)
+static sp_plan simulated(sp_arena *arena, const sp_work_order *order, sp_step_schedule schedule)
 {
     sp_plan plan = *order->plan;
     plan.planner_version = SP_PLANNER_VERSION;
-    plan.schedule = sp_make_schedule(arena, order, size);
+    plan.schedule = schedule;
     sp_simulate(arena, order, &plan, NULL);
     return plan;
+}
+
+static sp_plan with_schedule(sp_arena *arena, const sp_work_order *order, sp_bucket_size size)
+{
+    return simulated(arena, order, sp_make_schedule(arena, order, size));
+}
+
+/* The fewest buckets that fit, and are about as fast as any. */
+static sp_plan with_fewest_launches(sp_arena *arena, const sp_work_order *order, sp_plan best)
+{
+    double fastest = best.step_seconds;
+    int fewest = best.schedule.buckets.count;
+    for (int size = SP_BUCKETS_OF_BLOCKS; size <= SP_BUCKETS_OF_SEVERAL_BLOCKS; size++) {
+        const sp_step_schedule schedule = sp_make_schedule(arena, order, (sp_bucket_size)size);
+        if (schedule.buckets.count >= fewest)
+            continue;
+        fewest = schedule.buckets.count;
+        const sp_plan roomy = simulated(arena, order, schedule);
+        if (roomy.peak_bytes > roomy.memory_bytes)
+            break;
+        fastest = fmin(fastest, roomy.step_seconds);
+        if (roomy.step_seconds <= fastest * (1 + SHARE_THAT_DECIDES))
+            best = roomy;
+    }
+    return best;
 }
 
 void sp_schedule_plan(sp_arena *arena, sp_plan *plan, bool or_smallest)
@@ -247,11 +339,13 @@ void sp_schedule_plan(sp_arena *arena, sp_plan *plan, bool or_smallest)
         const sp_plan lean = with_schedule(arena, order, SP_BUCKETS_OF_OPS);
         if (lean.peak_bytes < best.peak_bytes && (or_smallest || lean.peak_bytes <= limit))
             best = lean;
+    } else if (excess <= 0 && plan->settings->cluster.is_gpu) {
+        best = with_fewest_launches(arena, order, best);
     } else if (excess <= 0 && plan->block_count &&
-               best.bucket_wait_seconds > WAIT_WORTH_MEMORY * best.step_seconds) {
+               best.bucket_wait_seconds > SHARE_THAT_DECIDES * best.step_seconds) {
         const sp_plan roomy = with_schedule(arena, order, SP_BUCKETS_OF_BLOCKS);
         if (roomy.peak_bytes <= limit &&
-            roomy.step_seconds < best.step_seconds * (1 - WAIT_WORTH_MEMORY))
+            roomy.step_seconds < best.step_seconds * (1 - SHARE_THAT_DECIDES))
             best = roomy;
     }
     *plan = best;
