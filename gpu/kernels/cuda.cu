@@ -4,6 +4,7 @@ extern "C" {
 }
 #include "gpu/kernels/cuda_threads.h"
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -22,12 +23,29 @@ struct cuda_device {
     cudaError_t failure;
 };
 
-/* Makes a device current, and leaves the thread as it found it. */
+/* Whether this process has a context on the device. Asking makes none. */
+static bool is_in_use(int number)
+{
+    void *found = NULL;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuDevicePrimaryCtxGetState", &found, CUDART_VERSION,
+                                     cudaEnableDefault, NULL);
+#else
+    cudaGetDriverEntryPoint("cuDevicePrimaryCtxGetState", &found, cudaEnableDefault);
+#endif
+    const auto get_state = (decltype(&cuDevicePrimaryCtxGetState))found;
+    unsigned flags;
+    int is_active = 0;
+    return get_state && get_state(number, &flags, &is_active) == CUDA_SUCCESS && is_active;
+}
+
+/* Makes a device current, and then again the thread's own. A thread that has never chosen one, such
+ * as the engine's, reports device 0, and going back there would make a context on it. */
 struct device_scope {
     int before = -1;
     explicit device_scope(const cuda_device *cuda)
     {
-        if (cudaGetDevice(&before) != cudaSuccess || before == cuda->number)
+        if (cudaGetDevice(&before) != cudaSuccess || before == cuda->number || !is_in_use(before))
             before = -1;
         cudaSetDevice(cuda->number);
     }

@@ -14,4 +14,13 @@ if nvcc.found()
   runner = find_program('env')
   test('cuda', runner, args: cuda_test.full_path(), depends: cuda_test, suite: 'cuda')
   benchmark('cuda', runner, args: [cuda_test.full_path(), '--benchmark'], depends: cuda_test, suite: 'cuda')
+
+  wrapped = []
+  foreach name : ['GetDeviceCount', 'GetDevice', 'SetDevice', 'GetDriverEntryPoint',
+    'GetDriverEntryPointByVersion', 'DeviceGetStreamPriorityRange', 'StreamCreateWithPriority', 'Malloc',
+    'Free', 'FreeHost', 'LaunchHostFunc', 'StreamQuery', 'StreamSynchronize']
+    wrapped += '-Wl,--wrap=cuda' + name
+  endforeach
+  test('contexts', executable('contexts_test', 'contexts_test.c', cuda_kernels, link_args: wrapped,
+    dependencies: [base_dep, cmocka, cuda_libraries, dependency('dl'), dependency('threads')]))
 endif
