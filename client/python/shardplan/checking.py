@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from shardplan import trees
 from shardplan.copying import copy_model
 from shardplan.errors import InputError, MismatchError
+from shardplan.host_operands import host_operands
 from shardplan.lending import local_of
 from shardplan.options import Options, Pins
 from shardplan.parallel import ParallelModule, parallelize
@@ -103,7 +104,8 @@ def compare_training(
 
     def run_reference(*args: Any, **kwargs: Any) -> Any:
         autocast = torch.autocast(device.type, compute_dtype, bool(plan.options.compute_dtype))
-        with _WithoutDropout(), autocast, torch.set_grad_enabled(not plan.options.inference):
+        trains = torch.set_grad_enabled(not plan.options.inference)
+        with _WithoutDropout(), autocast, host_operands(), trains:
             return reference(*args, **kwargs)
 
     def run_sharded(*args: Any, **kwargs: Any) -> Any:

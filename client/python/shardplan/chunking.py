@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from shardplan import daemon
 from shardplan.errors import InputError
-from shardplan.export import Results, export_model
+from shardplan.export import Results, export_model, on_device_of
 from shardplan.graph import graph_message
 from shardplan.options import Options, plan_request
 from shardplan.runtime.call import Rank
@@ -104,7 +104,7 @@ class ChunkedModule(ModelWrapper):
     def _program_for(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[ChunkedProgram, list[Any]]:
-        leaves, spec = pytree.tree_flatten((args, kwargs))
+        leaves, spec = pytree.tree_flatten(on_device_of(self._model, (args, kwargs)))
         key = (
             spec,
             tuple(map(_describe, leaves)),

@@ -19,11 +19,20 @@ from shardplan.errors import InputError
 from shardplan.trees import unflatten
 
 
+def on_device_of(model: nn.Module, arguments: Any) -> Any:
+    """Host tensors go to a model that lies wholly on one accelerator."""
+    devices = {tensor.device for tensor in model.parameters()}
+    if len(devices) != 1 or (device := devices.pop()).type in ("cpu", "meta"):
+        return arguments
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.to(device) if t.is_cpu else t, arguments)
+
+
 def export_model(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> ExportedProgram:
     """The export as it is, with no decomposition."""
     on_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+    args, kwargs = on_device_of(model, (tuple(args), dict(kwargs)))
 
     def example(tensor: torch.Tensor) -> torch.Tensor:
         # A new object: export takes a tensor that is passed twice for one input.

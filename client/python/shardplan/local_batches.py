@@ -16,6 +16,7 @@ from shardplan.capture.subject import shapes_of
 from shardplan.capture.whole import rows_of
 from shardplan.errors import InputError
 from shardplan.planning import repeats_in
+from shardplan.runtime.boundary import moved_to
 from shardplan.runtime.rows import RowExchange
 from shardplan.signature import Signature
 from shardplan.transport import Transport
@@ -106,7 +107,7 @@ class LocalBatches:
         repeats = repeats_in(leaves)
         own = _Header(rows, shapes_of(leaves), repr((names, kinds)), prints, repeats, variants)
         headers = gather_objects(self._transport.mesh, own)
-        leaves = [x.to(device) if isinstance(x, torch.Tensor) else x for x in leaves]
+        leaves = [moved_to(device, x) if isinstance(x, torch.Tensor) else x for x in leaves]
         about: dict[str, Any] = {
             "form": form,
             "names": lambda: names,

@@ -27,6 +27,7 @@ from shardplan.capture.tape import TensorType, memory_order
 from shardplan.errors import InputError, ShardplanError
 from shardplan.export import export_without_values
 from shardplan.graph import graph_message
+from shardplan.host_operands import capturing_host_operands
 from shardplan.layout import Layout
 from shardplan.lending import values_of
 from shardplan.options import Opaque, Options, Pins, mesh_sizes, plan_request
@@ -92,13 +93,17 @@ def example_of(
         order = memory_order(leaf.shape, leaf.stride())
         return TensorType.dense(leaf.shape, leaf.dtype, subject.device, order)
 
+    def values_on_device(tensor: torch.Tensor | None) -> torch.Tensor | None:
+        values = None if tensor is None else values_of(tensor)
+        return None if values is None else values.to(subject.device)
+
     tensors = [leaf if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
     return Example(
         leaves=list(map(described, leaves)),
         form=form,
         names=names,
         requires_grad=[t is not None and t.requires_grad for t in tensors],
-        values=[None if t is None else values_of(t) for t in tensors],
+        values=list(map(values_on_device, tensors)),
         dynamic=dynamic,
         repeats=repeats_in(leaves),
     )
@@ -154,7 +159,8 @@ class Planner:
             work = functools.partial(
                 capture, self.subject, example, opacity, is_first=self.is_first
             )
-            made = together(self.mesh, work)
+            with capturing_host_operands(self.subject.device):
+                made = together(self.mesh, work)
             parts = _module_parts(made)
             reasons = (
                 {"": made.whole.reason} if made.whole else {p: x.reason for p, x in parts.items()}

@@ -45,6 +45,15 @@ def layout_of(tensor: torch.Tensor, mesh: DeviceMesh) -> Layout:
     return Layout.from_placements(tensor.placements, tensor.dim(), mesh.shape)
 
 
+def moved_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """The host need not wait for an upload from pageable memory, which the call itself reads. It
+    must for pinned memory, which the caller may fill again."""
+    if tensor.device == device:
+        return tensor
+    is_pageable = type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.is_pinned()
+    return tensor.to(device, non_blocking=is_pageable)
+
+
 def take_in(tensor: torch.Tensor, layout: Layout, mesh: DeviceMesh, mover: Mover) -> torch.Tensor:
     """This rank's shard of an argument in `layout`."""
     given, shape = layout_of(tensor, mesh), tuple(map(int, tensor.shape))

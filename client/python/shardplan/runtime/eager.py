@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from shardplan.capture.subject import Subject
 from shardplan.capture.whole import WholeModel
 from shardplan.copying import storage_of
+from shardplan.host_operands import host_operands
 from shardplan.layout import Layout
 from shardplan.lending import (
     Lender,
@@ -92,6 +93,7 @@ class EagerRunner(Lender):
                 recomputing_lenders.add(self)
             if self._trains and not is_bare:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, unpack))
+            stack.enter_context(host_operands())
             if subject.has_aliases:
                 stack.enter_context(LendingToOps(self))
             self._in_forward, self._will_finish = True, False

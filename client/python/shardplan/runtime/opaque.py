@@ -15,6 +15,7 @@ from shardplan import trees
 from shardplan.capture.part import Part, in_order_of
 from shardplan.capture.tape import TensorType
 from shardplan.errors import ShardplanError
+from shardplan.host_operands import host_operands
 from shardplan.layout import Layout, Position, Shape
 from shardplan.lending import Lender, local_of, with_marks
 from shardplan.randomness import SeedBackward, derive_seed, seeded, torch_generators
@@ -73,6 +74,7 @@ class RunPart(Instruction):
             stack.enter_context(
                 torch.set_grad_enabled(self.grad_enabled and torch.is_grad_enabled())
             )
+            stack.enter_context(host_operands())
             if self.is_seeded:
                 stack.enter_context(seeded(torch_generators(self.rank.device), seed))
             results, problem = self._call(operands, frame)

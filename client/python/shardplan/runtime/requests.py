@@ -10,7 +10,7 @@ import torch
 
 from shardplan.errors import ShardplanError
 from shardplan.transport import Transport
-from shardplan.transport.groups import local_device
+from shardplan.transport.groups import gather_objects
 
 
 class Request(enum.IntEnum):
@@ -33,12 +33,9 @@ class Requests:
         self, request: Request, about: int = 0, numbers: Sequence[float] = ()
     ) -> torch.Tensor:
         """A row for each rank: its request, what that is about, and its numbers."""
-        position, mesh = self._transport.position, self._transport.mesh
-        table = torch.zeros((*mesh.shape, 2 + self._width), dtype=torch.float64, device="cpu")
-        row = torch.tensor([request, about, *numbers], dtype=torch.float64, device="cpu")
-        table[position.coordinates][: len(row)] = row
-        table = self._transport.all_reduce(table.to(local_device(mesh)), range(mesh.ndim), "sum")
-        table = table.cpu().flatten(0, -2)
+        mesh, padding = self._transport.mesh, [0.0] * (self._width - len(numbers))
+        rows = gather_objects(mesh, [int(request), about, *map(float, numbers), *padding])
+        table = torch.tensor(rows, dtype=torch.float64, device="cpu")
         failed = (table[:, 0] == Request.FAILED).nonzero()
         if len(failed) and request != Request.FAILED:
             rank = mesh.mesh.flatten()[failed[0, 0]]

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from shardplan.layout import Layout, Split
 from shardplan.runtime.boundary import Outcome, as_dtensor, refuse_second_order
 from shardplan.transport import Transport
-from shardplan.transport.groups import group_ranks, local_device, process_group
+from shardplan.transport.groups import gather_objects, group_ranks, local_device, process_group
 from shardplan.transport.move import direct_moves
 
 
@@ -131,7 +131,7 @@ class OwnRows(torch.autograd.Function):
         exchange, used = ctx.exchange, [grad is not None for grad in grads]
         device = local_device(exchange.transport.mesh)
         if sum(ctx.needs_input_grad) > 1:
-            used = exchange.sum(torch.tensor(used, device=device).int()).bool().tolist()
+            used = list(map(any, zip(*gather_objects(exchange.transport.mesh, used), strict=True)))
             ctx.announce(tuple(used))
         found: list[torch.Tensor | None] = [None] * len(grads)
         for index in itertools.compress(range(len(grads)), used):

@@ -33,7 +33,7 @@ from shardplan.runtime.symbols import bind_symbols, check_data_sizes, data_symbo
 from shardplan.runtime.versions import VersionLinks
 from shardplan.sizes import evaluate
 from shardplan.transport import Transport
-from shardplan.transport.groups import local_device
+from shardplan.transport.groups import broadcast_object, local_device
 from shardplan.v1 import plan_pb2
 
 _KEPT_PROGRAMS = 64
@@ -130,10 +130,9 @@ class Runner:
         return step.op(operands)
 
     def draw_seed(self) -> Any:
-        """From torch's generator, so that torch.manual_seed repeats a run, and agreed among the
-        ranks, since launchers often seed each differently."""
-        drawn = torch.randint(1 << 40, (1,), device="cpu").to(self.device)
-        return int(self.transport.all_reduce(drawn, range(self.transport.mesh.ndim), "sum"))
+        """From torch's generator, so that torch.manual_seed repeats a run, and the first rank's,
+        since launchers often seed each differently."""
+        return broadcast_object(self.transport.mesh, int(torch.randint(1 << 40, (), device="cpu")))
 
     def _layout(self, tensor: int) -> Layout:
         return Layout.parse(self._types[tensor].layout)
@@ -157,8 +156,7 @@ class Runner:
         return slots
 
     def _take_in(self, tensor: int, argument: torch.Tensor) -> torch.Tensor:
-        if argument.device != self.device:
-            argument = argument.to(self.device)
+        argument = boundary.moved_to(self.device, argument)
         local = boundary.take_in(
             argument, self._layout(tensor), self.transport.mesh, self.transport
         )
