@@ -77,6 +77,7 @@ static void *work(void *context)
 
 static void a_new_thread_stays_on_the_device_and_a_caller_keeps_its_own(void **state)
 {
+    (void)state;
     sp_error error;
     fake_SetDevice(CALLERS);
     sp_device *gpu = sp_cuda_device_create(OURS, -1, &error);

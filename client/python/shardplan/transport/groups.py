@@ -118,8 +118,8 @@ def _between_hosts(channel: _Channel, ranks: list[int]) -> _Channel:
         if group is not None:
             dist.destroy_process_group(group)
         warnings.warn(
-            f"shardplan: the hosts cannot connect over gloo ({failure}), so a step that draws random "
-            'numbers or has batch="local" waits for its GPU. Set GLOO_SOCKET_IFNAME',
+            f"shardplan: the hosts cannot connect over gloo ({failure}), so a step that draws "
+            'random numbers or has batch="local" waits for its GPU. Set GLOO_SOCKET_IFNAME',
             stacklevel=2,
         )
         return channel
