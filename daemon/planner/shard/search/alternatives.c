@@ -98,8 +98,8 @@ static void add_runners_up(finder *f, int n, const neighbour *neighbours, int ne
         *SP_PUSH(f->space->arena, &f->plan->alternatives) = (sp_alternative){
             sp_strategy_name(f->space->arena, f->space->graph->nodes[n].rule,
                              &options->strategies[best]),
-            (double)compute * f->model->tick_seconds,
-            (double)(total[best] - chosen_total - compute) * f->model->tick_seconds,
+            (double)compute * f->model->scale.tick_seconds,
+            (double)(total[best] - chosen_total - compute) * f->model->scale.tick_seconds,
             footprint(f, n, &options->strategies[best]) -
                 footprint(f, n, &options->strategies[chosen])};
         total[best] = SP_FORBIDDEN;

@@ -4,8 +4,6 @@
 
 /* What a user can switch on for the whole model. */
 enum { GATHERS_AGAIN = 1, RECOMPUTES = 2, BOTH = GATHERS_AGAIN | RECOMPUTES };
-/* For fitting a baseline into the limit, and for each of its variables. */
-enum { FITTING_WORK = 10000000, FITTING_WORK_EACH = 5000 };
 
 /* The same layouts, freed after forward; or the option that it has, if that cannot be. */
 static int gathered_again(const sp_space *space, const int *choice, int v)
@@ -73,7 +71,7 @@ static bool fit_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline
     sp_plan_search side = *s;
     side.request = &quiet;
     side.is_side_search = true;
-    side.most_work = FITTING_WORK + (int64_t)FITTING_WORK_EACH * s->model->space->variables.count;
+    side.most_work = sp_brief_work(s);
     side.starts = (sp_decisions_list){0};
     *SP_PUSH(s->arena, &side.starts) = fastest.decisions;
     sp_outcome settings[BOTH];

@@ -7,6 +7,7 @@
 #include "daemon/planner/shard/search/baselines.h"
 #include "daemon/planner/shard/search/chunks.h"
 #include "daemon/planner/shard/search/extract.h"
+#include "daemon/planner/shard/search/host_share.h"
 #include "daemon/planner/shard/search/smallest.h"
 #include "daemon/planner/shard/space/restrict.h"
 
@@ -17,6 +18,10 @@ static const double OVER_BASELINE = 0.001, OVER_EARLIER = 0.02, OVER_UNCHUNKED =
 /* A simulated step that is this much faster than the solver's estimate calls for a second search.
  */
 static const double WORTH_A_SEARCH = 0.03;
+/* Searches with a share for the host. The device keeps some, or its time would not matter at all.
+ */
+enum { HOST_ROUNDS = 4 };
+static const double LEAST_DEVICE_SHARE = 1.0 / 32, WORTH_A_HOST_SEARCH = 0.005;
 static const double ROUNDING = 1e-6;
 
 typedef struct chooser {
@@ -125,6 +130,55 @@ static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, do
     return true;
 }
 
+static bool waits_for_host(const sp_plan *plan)
+{
+    return plan->host_wait_seconds > WORTH_A_HOST_SEARCH * plan->step_seconds;
+}
+
+/* The first search minds only the device. Where that waits for the host, fewer collectives and
+ * redistributions may be faster, even with more work for the device. */
+static bool solve_for_host(chooser *c, sp_candidate_plan *best, double *gap, sp_error *error)
+{
+    sp_plan_search *s = &c->search;
+    if (best->plan->chunked || s->settings->is_rough || !waits_for_host(best->plan))
+        return true;
+    const sp_model *device = s->model;
+    sp_known_times known = {0};
+    *SP_PUSH(s->arena, &known) = sp_decisions_seconds(device, best->outcome.decisions);
+    *SP_PUSH(s->arena, &s->starts) = best->outcome.decisions;
+    for (int round = 0; round < HOST_ROUNDS && !s->cut_short; round++) {
+        const sp_host_shares shares = sp_hardest_shares(&known, LEAST_DEVICE_SHARE);
+        if (shares.forward == 0)
+            break;
+        sp_plan_search side = *s;
+        side.model = sp_model_with_shares(device, shares);
+        side.is_side_search = true;
+        sp_outcome unlimited;
+        if (!sp_solve_plan(&side, side.model, c->allowed, SP_NO_LIMIT, &unlimited, error))
+            return false;
+        if (!unlimited.fits || sp_ticks_seconds(device, unlimited.ticks) >
+                                   sp_best_known_mean(&known, shares) * (1 - WORTH_A_HOST_SEARCH))
+            break;
+        sp_candidate_plan found = sp_simulate_if_near(&side, unlimited);
+        *SP_PUSH(s->arena, &side.starts) = unlimited.decisions;
+        if (!sp_plan_fits(found) && !sp_solve_to_fit(&side, c->allowed, &found, error))
+            return false;
+        s->cut_short = side.cut_short;
+        s->starts = side.starts;
+        if (!found.plan)
+            break;
+        const double before = sp_best_known_mean(&known, shares);
+        *SP_PUSH(s->arena, &known) = sp_decisions_seconds(device, found.outcome.decisions);
+        if (sp_prefer(best, found, 0)) {
+            *gap = gap_of(found.outcome);
+            s->model = side.model;
+        }
+        if (sp_best_known_mean(&known, shares) > before * (1 - WORTH_A_HOST_SEARCH))
+            break;
+    }
+    return true;
+}
+
 static bool may_chunk(const chooser *c)
 {
     return c->search.settings->inference && !c->search.settings->never_chunk;
@@ -204,7 +258,8 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
     if (!best->plan && (best->outcome.exists || s->cut_short) && !find_smallest(c, best, error))
         return false;
     *gap = gap_of(best->outcome);
-    if (sp_plan_fits(*best) && !solve_with_simulated_overlap(c, best, gap, error))
+    if (sp_plan_fits(*best) && (!solve_with_simulated_overlap(c, best, gap, error) ||
+                                !solve_for_host(c, best, gap, error)))
         return false;
     sp_prefer(best, best_baseline(c), sp_is_exact(s) ? 0 : OVER_BASELINE);
     return try_earlier_plans(c, best, error);
@@ -228,7 +283,6 @@ static bool find_random(chooser *c, sp_candidate_plan *best, sp_error *error)
     best->plan->memory_bytes = INT64_MAX;
     sp_schedule_plan(s->arena, best->plan, false);
     best->plan->memory_bytes = sp_max(s->settings->memory_bytes, best->plan->peak_bytes);
-    best->outcome.ticks = sp_decisions_ticks(s->model, found.decisions);
     return true;
 }
 
@@ -241,11 +295,10 @@ static bool add_bound(chooser *c, sp_candidate_plan chosen, sp_error *error)
         c->limit_binds && !may_chunk(c)
             ? sp_max(s->settings->memory_bytes, sp_counted_peak(s->model, decisions))
             : SP_NO_LIMIT;
-    int64_t ticks;
-    *SP_PUSH(s->arena, &s->starts) = decisions;
-    if (!sp_bound_simulated_time(s, c->allowed, limit, &ticks, error))
+    double bound;
+    if (!sp_bound_simulated_time(s, c->allowed, limit, decisions, &bound, error))
         return false;
-    const double bound = sp_ticks_seconds(s->model, ticks), simulated = chosen.plan->step_seconds;
+    const double simulated = chosen.plan->step_seconds;
     const int terms = s->model->space->variables.count + s->model->space->links.count;
     if (bound > simulated * (1 + ROUNDING) + sp_ticks_seconds(s->model, terms))
         return sp_fail(
@@ -263,7 +316,8 @@ static bool finish(chooser *c, sp_candidate_plan chosen, sp_error *error)
     /* A rough space's bound says nothing of the whole. */
     if (!s->settings->is_rough && !add_bound(c, chosen, error))
         return false;
-    plan->search_seconds = sp_ticks_seconds(s->model, chosen.outcome.ticks);
+    plan->search_seconds =
+        sp_longest_path(sp_decisions_seconds(s->model, chosen.outcome.decisions));
     for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
         const sp_plan *baseline = c->baselines[family].within_limit.plan;
         if (baseline)

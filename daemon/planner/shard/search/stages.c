@@ -2,12 +2,19 @@
 
 #include "base/checked.h"
 #include "base/random.h"
+#include "daemon/planner/shard/search/host_share.h"
 #include "daemon/planner/shard/space/restrict.h"
+
+#include <math.h>
 
 /* Up to this many variables the search is exact, whatever gap an effort allows. */
 enum { EXACT_VARIABLES = 64, BLOCKS_TRIED_IN_VAIN = 4 };
 /* With longer lists of options, a bound that minds the memory limit costs more than the plan. */
 enum { LONGEST_LIST_TO_BOUND = 200 };
+/* The bound tries further shares of the host while they may raise it by this much. */
+enum { BOUND_ROUNDS = 3 };
+static const double WORTH_A_BOUND = 0.03;
+enum { BRIEF_WORK = 10000000, BRIEF_WORK_EACH = 5000 };
 
 typedef struct effort {
     double gap;
@@ -36,6 +43,11 @@ static void report_cost_and_bound(void *context, int64_t ticks, int64_t bound)
 bool sp_is_exact(const sp_plan_search *s)
 {
     return s->model->space->variables.count <= EXACT_VARIABLES;
+}
+
+int64_t sp_brief_work(const sp_plan_search *s)
+{
+    return BRIEF_WORK + (int64_t)BRIEF_WORK_EACH * s->model->space->variables.count;
 }
 
 bool sp_is_close(sp_outcome outcome)
@@ -155,22 +167,48 @@ static int longest_list(const sp_space *space)
     return longest;
 }
 
+/* Raises `*bound`. `*found` is the plan that comes nearest to it. */
+static bool bound_mean(sp_plan_search *s, const sp_model *ideal, const bool *const *allowed,
+                       int64_t limit, double *bound, sp_outcome *found, sp_error *error)
+{
+    const bool minds_limit =
+        limit != SP_NO_LIMIT && longest_list(ideal->space) <= LONGEST_LIST_TO_BOUND;
+    for (int i = 0; i <= minds_limit; i++) {
+        if (!solve(s, pose(s, ideal, allowed, i ? limit : SP_NO_LIMIT), BOUNDING, found, error))
+            return false;
+        *bound = fmax(*bound, sp_ticks_seconds(ideal, found->bound));
+        if (found->fits && i < minds_limit)
+            *SP_PUSH(s->arena, &s->starts) = found->decisions;
+    }
+    return true;
+}
+
 bool sp_bound_simulated_time(sp_plan_search *s, const bool *const *allowed, int64_t limit,
-                             int64_t *bound, sp_error *error)
+                             sp_decisions chosen, double *bound, sp_error *error)
 {
     sp_overlap overlap = s->model->overlap;
     overlap.is_ideal = true;
-    const sp_model *ideal = sp_model_with_overlap(s->model, overlap);
-    const bool minds_limit =
-        limit != SP_NO_LIMIT && longest_list(ideal->space) <= LONGEST_LIST_TO_BOUND;
+    const sp_model *ideal = sp_model_with_overlap(s->device_model, overlap);
+    sp_known_times known = {0};
+    *SP_PUSH(s->arena, &known) = sp_decisions_seconds(ideal, chosen);
+    *SP_PUSH(s->arena, &s->starts) = chosen;
     *bound = 0;
-    for (int i = 0; i <= minds_limit; i++) {
+    for (int round = 0; round < BOUND_ROUNDS; round++) {
+        const sp_host_shares shares = sp_hardest_shares(&known, 0);
+        if (round &&
+            (s->cut_short || sp_best_known_mean(&known, shares) <= *bound * (1 + WORTH_A_BOUND)))
+            break;
         sp_outcome found;
-        if (!solve(s, pose(s, ideal, allowed, i ? limit : SP_NO_LIMIT), BOUNDING, &found, error))
+        if (!bound_mean(s, sp_model_with_shares(ideal, shares), allowed, limit, bound, &found,
+                        error))
             return false;
-        *bound = sp_max(*bound, found.bound);
-        if (found.fits && i < minds_limit)
-            *SP_PUSH(s->arena, &s->starts) = found.decisions;
+        if (!found.fits)
+            break;
+        const sp_pass_seconds times = sp_decisions_seconds(ideal, found.decisions);
+        *SP_PUSH(s->arena, &known) = times;
+        /* What is left is the solver's gap, which other shares would not close. */
+        if (sp_longest_path(times) <= sp_mean_seconds(times, shares) * (1 + WORTH_A_BOUND))
+            break;
     }
     return true;
 }
@@ -241,7 +279,11 @@ static void set_recompute_policies(sp_plan_search *s)
 
 sp_plan_search sp_search_begin(const sp_model *model, const sp_shard_request *request)
 {
-    sp_plan_search s = {model->space->arena, request, request->settings, model,
+    sp_plan_search s = {model->space->arena,
+                        request,
+                        request->settings,
+                        model,
+                        model,
                         sp_solver_memo_create(model->space->arena)};
     set_recompute_policies(&s);
     return s;

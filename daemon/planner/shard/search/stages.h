@@ -11,6 +11,7 @@ typedef struct sp_plan_search {
     const sp_shard_request *request;
     const sp_plan_settings *settings;
     const sp_model *model;
+    const sp_model *device_model; /* the first, in which the host has no share */
     sp_solver_memo *memo;
     const sp_policy *recompute; /* by block, as the user allows; NULL if none may be */
     const sp_policy *forced;    /* the same with only those that must be; NULL if none must */
@@ -33,6 +34,8 @@ typedef struct sp_outcome {
 sp_plan_search sp_search_begin(const sp_model *model, const sp_shard_request *request);
 /* Whether the graph is so small that no gap is left. */
 bool sp_is_exact(const sp_plan_search *s);
+/* Enough for a problem with short lists of options. */
+int64_t sp_brief_work(const sp_plan_search *s);
 /* Whether its gap is within what a search aims for. */
 bool sp_is_close(sp_outcome outcome);
 bool sp_is_allowed(const sp_plan_search *s, const bool *const *allowed, sp_decisions decisions);
@@ -54,6 +57,6 @@ bool sp_solve_random(sp_plan_search *s, const bool *const *allowed, sp_outcome *
 /* With the layouts of a plan for other sizes. */
 bool sp_solve_as_earlier(sp_plan_search *s, const sp_plan *earlier, sp_outcome *best,
                          sp_error *error);
-/* Nothing that the solver counts as within `limit` is simulated in fewer ticks. */
+/* Nothing that the solver counts as within `limit` is simulated in fewer seconds. */
 bool sp_bound_simulated_time(sp_plan_search *s, const bool *const *allowed, int64_t limit,
-                             int64_t *bound, sp_error *error);
+                             sp_decisions chosen, double *bound, sp_error *error);

@@ -3,12 +3,14 @@
 #include "base/checked.h"
 #include "daemon/planner/solve/crew.h"
 
+#include <math.h>
+
 enum { ROWS_TOGETHER = 16, ENTRIES_WORTH_A_THREAD = 50000 };
 
 typedef struct filling {
     const sp_space *space;
     const sp_link_tables *ordered;
-    double tick_seconds;
+    const sp_tick_scale *scale;
     const sp_stop *stop;
     atomic_int next;
 } filling;
@@ -31,19 +33,28 @@ int64_t *sp_order_link_table(const sp_space *space, sp_link_tables *ordered, sp_
     return table.ticks;
 }
 
-static int64_t ticks_of(const sp_link_table *table, sp_link_seconds seconds, double tick_seconds)
-{
-    return sp_ticks_of((1 + table->runs_twice) * seconds.forward + seconds.backward, tick_seconds);
-}
-
-int64_t sp_link_table_entry(const sp_space *space, const sp_link_table *table, double tick_seconds,
-                            int from, int to)
+/* Without `host`, its time is left out. */
+static inline sp_pass_seconds entry_of(const sp_space *space, const sp_link_table *table,
+                                       const sp_host_prices *host, int from, int to,
+                                       sp_link_seconds device)
 {
     const sp_tensor_link *link = table->link;
-    sp_link_seconds seconds;
+    sp_pass_seconds times = {device};
+    if (host && device.forward < INFINITY)
+        times.host =
+            sp_link_on_host(space, host, &table->pricing, link->offered[from], link->wanted[to],
+                            sp_option_mode(options_of(space, link->to), to));
+    return table->runs_twice ? sp_with_forward_again(times) : times;
+}
+
+sp_pass_seconds sp_link_table_entry(const sp_space *space, const sp_link_table *table,
+                                    const sp_host_prices *host, int from, int to)
+{
+    const sp_tensor_link *link = table->link;
+    sp_link_seconds device;
     sp_time_link(space, &table->pricing, &link->offered[from], 1, link->wanted[to],
-                 sp_option_mode(options_of(space, link->to), to), &seconds);
-    return ticks_of(table, seconds, tick_seconds);
+                 sp_option_mode(options_of(space, link->to), to), &device);
+    return entry_of(space, table, host, from, to, device);
 }
 
 /* Gradients go the other way, down the columns of the routes' prices. A few rows at a time share
@@ -52,6 +63,7 @@ static void fill_table(const filling *f, const sp_link_table *table)
 {
     const sp_tensor_link *link = table->link;
     const sp_options *from = options_of(f->space, link->from), *to = options_of(f->space, link->to);
+    const sp_host_prices *host = f->scale->shares.forward > 0 ? &f->scale->host : NULL;
     for (int first = 0; first < from->count; first += ROWS_TOGETHER) {
         const int rows = (int)sp_min(ROWS_TOGETHER, from->count - first);
         for (int j = 0; j < to->count; j++) {
@@ -59,8 +71,8 @@ static void fill_table(const filling *f, const sp_link_table *table)
             sp_time_link(f->space, &table->pricing, &link->offered[first], rows, link->wanted[j],
                          sp_option_mode(to, j), seconds);
             for (int i = 0; i < rows; i++)
-                table->ticks[(size_t)(first + i) * to->count + j] =
-                    ticks_of(table, seconds[i], f->tick_seconds);
+                table->ticks[(size_t)(first + i) * to->count + j] = sp_ticks_of(
+                    f->scale, entry_of(f->space, table, host, first + i, j, seconds[i]));
         }
     }
 }
@@ -75,13 +87,13 @@ static bool fill_some(void *context, bool side_by_side, sp_error *error)
     return true;
 }
 
-bool sp_fill_link_tables(const sp_space *space, const sp_link_tables *ordered, double tick_seconds,
-                         int threads, const sp_stop *stop)
+bool sp_fill_link_tables(const sp_space *space, const sp_link_tables *ordered,
+                         const sp_tick_scale *scale, int threads, const sp_stop *stop)
 {
     int64_t entries = 0;
     for (int t = 0; t < ordered->count; t++)
         entries += entries_of(space, ordered->items[t].link);
-    filling f = {space, ordered, tick_seconds, stop};
+    filling f = {space, ordered, scale, stop};
     sp_crew_run(fill_some, (void *const[]){&f, &f}, entries < ENTRIES_WORTH_A_THREAD ? 1 : threads,
                 NULL);
     return f.next >= ordered->count;

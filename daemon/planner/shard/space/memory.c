@@ -1,6 +1,8 @@
 #include "daemon/planner/shard/space/memory.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/temporaries.h"
+#include "daemon/planner/program/update_memory.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 enum { ANY_MODE = ~0 };
@@ -75,9 +77,11 @@ static void hold_unless_recomputed(accountant *a, int variable, sp_interval span
 /* `born` is the node at which the memory was made. */
 static void hold_activation(accountant *a, int v, holder who, sp_interval span, int born, int modes)
 {
+    const sp_flow *flow = a->space->flow;
+    /* The step's last moment is the optimizer's, when even the results have gone. */
+    span.end = (int)sp_min(span.end, flow->end_of_step - 1);
     if (sp_interval_is_empty(span))
         return;
-    const sp_flow *flow = a->space->flow;
     const int64_t *bytes =
         bytes_by_option(a, who, sp_dtype_bytes(a->graph->values[v].meta->dtype), false, modes);
     const int block = variable_of(a, who.variable)->block;
@@ -199,11 +203,16 @@ static void hold_stored(accountant *a, int v, holder stored)
         return;
     const int since = settings->microbatches > 1 ? 0 : first_gradient_time(a, v) + 1;
     hold(a, stored.variable, (sp_interval){since, step.end}, SP_EITHER_WAY, shard);
-    const int state_bytes =
-        settings->optimizer_dtype ? sp_dtype_bytes(settings->optimizer_dtype) : bytes;
-    if (is_parameter && settings->optimizer_states)
+    if (!is_parameter)
+        return;
+    const int state_bytes = sp_state_element_bytes(settings, value->stored_dtype);
+    const int update_bytes = sp_update_element_bytes(settings, value->stored_dtype);
+    if (state_bytes)
         hold(a, stored.variable, step, SP_EITHER_WAY,
-             bytes_by_option(a, stored, settings->optimizer_states * state_bytes, false, ANY_MODE));
+             bytes_by_option(a, stored, state_bytes, false, ANY_MODE));
+    if (update_bytes)
+        hold(a, stored.variable, (sp_interval){step.end - 1, step.end}, SP_EITHER_WAY,
+             bytes_by_option(a, stored, update_bytes, false, ANY_MODE));
 }
 
 static void hold_for_readers(accountant *a, int v)
@@ -346,6 +355,20 @@ static bool reads_a_parameter(const sp_graph *graph, int n)
     return false;
 }
 
+/* It is the same for every choice, so any variable can hold it. */
+static void hold_workspace(accountant *a)
+{
+    const int64_t workspace =
+        sp_blas_workspace_bytes(&(sp_plan){.graph = a->graph, .settings = a->space->settings});
+    if (!workspace)
+        return;
+    const int count = variable_of(a, 0)->options->count;
+    int64_t *bytes = SP_NEW(a->space->arena, int64_t, count);
+    for (int o = 0; o < count; o++)
+        bytes[o] = workspace;
+    hold(a, 0, (sp_interval){0, a->space->flow->end_of_step}, SP_EITHER_WAY, bytes);
+}
+
 sp_hold_list sp_list_holds(const sp_space *space)
 {
     const sp_graph *graph = space->graph;
@@ -367,6 +390,7 @@ sp_hold_list sp_list_holds(const sp_space *space)
         hold_scratch(&a, n);
     for (int l = 0; l < space->links.count; l++)
         hold_block_input(&a, &space->links.items[l]);
+    hold_workspace(&a);
     return a.holds;
 }
 

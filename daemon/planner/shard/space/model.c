@@ -1,7 +1,6 @@
 #include "daemon/planner/shard/space/model.h"
 
 #include "base/disjoint_sets.h"
-#include "daemon/planner/shard/space/link_tables.h"
 
 #include <math.h>
 #include <string.h>
@@ -23,28 +22,35 @@ static const sp_variable *variable_of(const sp_model *model, int variable)
     return &model->space->variables.items[variable];
 }
 
-static int64_t strategy_ticks(const sp_model *model, const sp_strategy *strategy, bool forward_only)
+static sp_pass_seconds option_seconds(const sp_model *model, const sp_variable *variable,
+                                      int option, bool runs_twice)
 {
-    const double seconds =
-        strategy->forward_seconds + (forward_only ? 0 : strategy->backward_seconds);
-    return sp_ticks_of(seconds * model->space->settings->microbatches, model->tick_seconds);
+    if (!variable->options->strategies)
+        return (sp_pass_seconds){0};
+    const sp_strategy *strategy = &variable->options->strategies[option];
+    const double microbatches = model->space->settings->microbatches;
+    const sp_pass_seconds times = {
+        {microbatches * strategy->forward_seconds, microbatches * strategy->backward_seconds},
+        sp_op_on_host(model->space, variable->subject, strategy)};
+    return runs_twice ? sp_with_forward_again(times) : times;
 }
 
-static const int64_t *own_ticks(const sp_model *model, const sp_options *options, bool forward_only)
+/* Nodes with one list of options are alike on the host too. */
+static const int64_t *own_ticks(const sp_model *model, const sp_variable *variable, bool runs_twice)
 {
-    const intptr_t key[] = {OWN_TICKS, (intptr_t)options, forward_only};
+    const intptr_t key[] = {OWN_TICKS, (intptr_t)variable->options, runs_twice};
     void **known = sp_intern_value(model->arrays, key, sizeof key);
     if (*known)
         return *known;
-    int64_t *cost = *known = SP_NEW(model->space->arena, int64_t, options->count);
-    for (int o = 0; options->strategies && o < options->count; o++)
-        cost[o] = strategy_ticks(model, &options->strategies[o], forward_only);
+    int64_t *cost = *known = SP_NEW(model->space->arena, int64_t, variable->options->count);
+    for (int o = 0; o < variable->options->count; o++)
+        cost[o] = sp_ticks_of(&model->scale, option_seconds(model, variable, o, runs_twice));
     return cost;
 }
 
 const int64_t *sp_variable_ticks(const sp_model *model, int variable)
 {
-    return own_ticks(model, variable_of(model, variable)->options, false);
+    return own_ticks(model, variable_of(model, variable), false);
 }
 
 static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *link,
@@ -71,6 +77,40 @@ static bool link_runs_twice(const sp_model *model, const sp_tensor_link *link,
            block == variable_of(model, link->to)->block && recomputed[block];
 }
 
+static bool is_recomputed(const sp_variable *variable, sp_decisions decisions)
+{
+    return variable->block >= 0 && decisions.recomputed[variable->block];
+}
+
+static sp_pass_seconds chosen_on_link(const sp_model *model, const sp_tensor_link *link,
+                                      sp_decisions decisions)
+{
+    const sp_link_table table = {link, sp_price_link(model->space, &model->overlap, link),
+                                 link_runs_twice(model, link, decisions.recomputed)};
+    return sp_link_table_entry(model->space, &table, &model->scale.host,
+                               decisions.choice[link->from], decisions.choice[link->to]);
+}
+
+static void add_seconds(sp_pass_seconds *sum, sp_pass_seconds added)
+{
+    sum->device.forward += added.device.forward;
+    sum->device.backward += added.device.backward;
+    sum->host.forward += added.host.forward;
+    sum->host.backward += added.host.backward;
+}
+
+sp_pass_seconds sp_decisions_seconds(const sp_model *model, sp_decisions decisions)
+{
+    const sp_space *space = model->space;
+    sp_pass_seconds sum = {0};
+    for (int v = 0; v < space->variables.count; v++)
+        add_seconds(&sum, option_seconds(model, variable_of(model, v), decisions.choice[v],
+                                         is_recomputed(variable_of(model, v), decisions)));
+    for (int l = 0; l < space->links.count; l++)
+        add_seconds(&sum, chosen_on_link(model, &space->links.items[l], decisions));
+    return sum;
+}
+
 int64_t sp_decisions_ticks(const sp_model *model, sp_decisions decisions)
 {
     const sp_space *space = model->space;
@@ -78,22 +118,16 @@ int64_t sp_decisions_ticks(const sp_model *model, sp_decisions decisions)
     int64_t sum = 0;
     for (int v = 0; v < space->variables.count; v++) {
         const sp_variable *variable = variable_of(model, v);
-        if (!variable->options->strategies)
-            continue;
-        const sp_strategy *strategy = &variable->options->strategies[choice[v]];
-        sum = sum_of(sum, strategy_ticks(model, strategy, false));
-        if (variable->block >= 0 && decisions.recomputed[variable->block])
-            sum = sum_of(sum, strategy_ticks(model, strategy, true));
+        if (variable->options->strategies)
+            sum = sum_of(sum,
+                         own_ticks(model, variable, is_recomputed(variable, decisions))[choice[v]]);
     }
     for (int l = 0; l < space->links.count; l++) {
         const sp_tensor_link *link = &space->links.items[l];
-        const int i = choice[link->from], j = choice[link->to];
-        int64_t cost =
-            model->edges[l].cost[(size_t)i * variable_of(model, link->to)->options->count + j];
-        if (cost && link_runs_twice(model, link, decisions.recomputed)) {
-            const sp_link_table twice = {link, sp_price_link(space, &model->overlap, link), true};
-            cost = sp_link_table_entry(space, &twice, model->tick_seconds, i, j);
-        }
+        const size_t columns = (size_t)variable_of(model, link->to)->options->count;
+        int64_t cost = model->edges[l].cost[choice[link->from] * columns + choice[link->to]];
+        if (cost && link_runs_twice(model, link, decisions.recomputed))
+            cost = sp_ticks_of(&model->scale, chosen_on_link(model, link, decisions));
         sum = sum_of(sum, cost);
     }
     return sum;
@@ -110,41 +144,64 @@ static double unsplit_seconds(const sp_space *space)
     return seconds * space->settings->microbatches;
 }
 
-const sp_model *sp_build_model_until(const sp_space *space, int threads, const sp_stop *stop)
+/* Gives the model edges of its own. False if `stop` calls for giving up first. */
+static bool price_edges(sp_model *model, const sp_stop *stop)
 {
-    sp_arena *arena = space->arena;
-    sp_model *model = SP_NEW(arena, sp_model, 1);
-    sp_problem_edge *edges = SP_NEW(arena, sp_problem_edge, space->links.count);
-    *model = (sp_model){space,
-                        sp_find_overlap(space),
-                        sp_list_holds(space),
-                        fmax(PICOSECOND, unsplit_seconds(space) / TICKS_OF_UNSPLIT_STEP),
-                        threads,
-                        sp_copy(arena, &(sp_intern_table){arena}, 1, sizeof(sp_intern_table)),
-                        edges};
+    const sp_space *space = model->space;
+    sp_problem_edge *edges = SP_NEW(space->arena, sp_problem_edge, space->links.count);
+    const sp_problem_edge *kept = model->edges;
     sp_link_tables ordered = {0};
+    model->edges = edges;
     for (int l = 0; l < space->links.count; l++) {
         const sp_tensor_link *link = &space->links.items[l];
-        edges[l] = (sp_problem_edge){link->from, link->to, link_ticks(model, link, &ordered)};
+        edges[l] = kept && space->graph->values[link->value].kind != SP_VALUE_PARAMETER
+                       ? kept[l]
+                       : (sp_problem_edge){link->from, link->to, link_ticks(model, link, &ordered)};
         if (sp_stop_gives_up(stop))
-            return NULL;
+            return false;
     }
-    return sp_fill_link_tables(space, &ordered, model->tick_seconds, threads, stop) ? model : NULL;
+    return sp_fill_link_tables(space, &ordered, &model->scale, model->threads, stop);
+}
+
+static sp_intern_table *no_arrays(sp_arena *arena)
+{
+    return sp_copy(arena, &(sp_intern_table){arena}, 1, sizeof(sp_intern_table));
+}
+
+const sp_model *sp_build_model_until(const sp_space *space, int threads, const sp_stop *stop)
+{
+    sp_model *model = SP_NEW(space->arena, sp_model, 1);
+    const double tick_seconds = fmax(PICOSECOND, unsplit_seconds(space) / TICKS_OF_UNSPLIT_STEP);
+    *model = (sp_model){.space = space,
+                        .overlap = sp_find_overlap(space),
+                        .holds = sp_list_holds(space),
+                        .scale = {tick_seconds, .host = sp_find_host_prices(space)},
+                        .threads = threads,
+                        .arrays = no_arrays(space->arena)};
+    return price_edges(model, stop) ? model : NULL;
 }
 
 const sp_model *sp_model_with_overlap(const sp_model *model, sp_overlap overlap)
 {
-    const sp_space *space = model->space;
-    sp_model *other = sp_copy(space->arena, model, 1, sizeof *model);
-    sp_problem_edge *edges =
-        sp_copy(space->arena, model->edges, (size_t)space->links.count, sizeof *edges);
+    sp_model *other = sp_copy(model->space->arena, model, 1, sizeof *model);
     other->overlap = overlap;
-    other->edges = edges;
-    sp_link_tables ordered = {0};
-    for (int l = 0; l < space->links.count; l++)
-        if (space->graph->values[space->links.items[l].value].kind == SP_VALUE_PARAMETER)
-            edges[l].cost = link_ticks(other, &space->links.items[l], &ordered);
-    sp_fill_link_tables(space, &ordered, model->tick_seconds, model->threads, NULL);
+    /* Only parameters overlap, but an ideal host does less for the others too. */
+    if (overlap.is_ideal && model->scale.shares.forward > 0)
+        other->edges = NULL;
+    price_edges(other, NULL);
+    return other;
+}
+
+const sp_model *sp_model_with_shares(const sp_model *model, sp_host_shares shares)
+{
+    if (shares.forward == model->scale.shares.forward &&
+        shares.backward == model->scale.shares.backward)
+        return model;
+    sp_model *other = sp_copy(model->space->arena, model, 1, sizeof *model);
+    other->scale.shares = shares;
+    other->arrays = no_arrays(model->space->arena);
+    other->edges = NULL;
+    price_edges(other, NULL);
     return other;
 }
 
@@ -177,16 +234,15 @@ static sp_problem_node pose_node(const poser *p, int variable)
     const intptr_t key[] = {NODE_COST, (intptr_t)posed->options, (intptr_t)allowed, cases, policy};
     const int number = sp_intern(p->model->arrays, key, sizeof key, NULL);
     if (!p->model->arrays->keys.items[number].value) {
-        const int64_t *once = own_ticks(p->model, posed->options, false);
-        const int64_t *again = own_ticks(p->model, posed->options, true);
+        const int64_t *once = own_ticks(p->model, posed, false);
+        const int64_t *twice = own_ticks(p->model, posed, true);
         void **known = &p->model->arrays->keys.items[number].value;
         int64_t *cost = *known = SP_NEW(p->arena, int64_t, cases * count);
         for (int o = 0; o < cases * count; o++) {
             const bool recomputed = o >= count;
             const bool is_open =
                 (!allowed || allowed[o % count]) && policy != (recomputed ? SP_NEVER : SP_ALWAYS);
-            cost[o] =
-                is_open ? sum_of(once[o % count], recomputed ? again[o % count] : 0) : SP_FORBIDDEN;
+            cost[o] = is_open ? (recomputed ? twice : once)[o % count] : SP_FORBIDDEN;
         }
     }
     return (sp_problem_node){cases * count, p->model->arrays->keys.items[number].value,
@@ -278,7 +334,7 @@ static const sp_problem *edges_with_cases(poser *p)
         *SP_PUSH(p->arena, &p->edges) = edge;
     }
     tie_loose_parts(p);
-    sp_fill_link_tables(model->space, &p->ordered, model->tick_seconds, model->threads, NULL);
+    sp_fill_link_tables(model->space, &p->ordered, &model->scale, model->threads, NULL);
     const sp_problem made = {.edge_count = p->edges.count, .edges = p->edges.items};
     return *sp_intern_value(model->arrays, key, sizeof key) =
                sp_copy(p->arena, &made, 1, sizeof made);

@@ -22,19 +22,26 @@ sp_overlap sp_find_overlap(const sp_space *space)
         if (graph->values[v].kind == SP_VALUE_PARAMETER && space->flow->values[v].readers.count)
             overlap.first_reader =
                 sp_min(overlap.first_reader, space->flow->values[v].readers.items[0].time);
-    double bytes = 0;
+    double bytes = 0, bytes_in_blocks = 0;
     for (int v = 0; v < graph->value_count; v++) {
         if (graph->values[v].kind != SP_VALUE_PARAMETER)
             continue;
         overlap.parameter_count++;
         overlap.elements += elements_of(graph, v);
-        bytes += elements_of(graph, v) * sp_dtype_bytes(graph->values[v].meta->dtype);
+        const double own = elements_of(graph, v) * sp_dtype_bytes(graph->values[v].meta->dtype);
+        const sp_value_flow *flow = &space->flow->values[v];
+        const sp_reader *first = flow->readers.count ? flow->readers.items : NULL;
+        bytes += own;
+        if (first && first->kind == SP_READ_BY_NODE && graph->nodes[first->index].block >= 0)
+            bytes_in_blocks += own;
     }
-    overlap.bucket_bytes = sp_bucket_bytes(bytes);
+    /* Where latency matters, a bucket holds a block. */
+    const double block_bytes = bytes_in_blocks / fmax(1, graph->block_count);
+    overlap.bucket_bytes = fmax(sp_bucket_bytes(bytes), block_bytes);
 
     /* No strategy beats the unsplit one by more than the number of devices. */
     const double devices = sp_mesh_devices(&space->network.mesh);
-    overlap.sharded_bucket_bytes = sp_bucket_bytes(bytes / devices);
+    overlap.sharded_bucket_bytes = fmax(sp_bucket_bytes(bytes / devices), block_bytes);
     const double launch = space->settings->cluster.launch_seconds;
     for (int n = 0; n < graph->node_count; n++) {
         const sp_strategy *unsplit =
@@ -65,6 +72,7 @@ sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
     pricing.backward = pricing.forward;
     pricing.skips_backward =
         link->reader->kind == SP_READ_AS_RESULT && !link->reader->sends_gradient;
+    pricing.is_ideal = overlap->is_ideal;
     if (space->variables.items[link->to].kind != SP_PARAMETER_COPY) {
         pricing.is_free = overlap->is_ideal && value->kind == SP_VALUE_PARAMETER;
         return pricing;
@@ -78,7 +86,6 @@ sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
     if (value->stored_dtype != value->meta->dtype)
         pricing.cast_bytes = bytes + sp_dtype_bytes(value->stored_dtype);
     pricing.backward = sp_prices_of(space->pairs, layout_set, reduce_bytes);
-    pricing.is_ideal = overlap->is_ideal;
     pricing.bucket_members = members_of(overlap, overlap->bucket_bytes, elements * bytes);
     pricing.bucketed =
         sp_prices_of(space->pairs, layout_set, reduce_bytes * (int)pricing.bucket_members);
