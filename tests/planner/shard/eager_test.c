@@ -27,11 +27,14 @@ static void a_part_splits_only_the_rows_that_it_offers(void **state)
 static void a_part_gets_the_whole_gradient(void **state)
 {
     const char *const ops[] = {
-        "tanh(w)", "my.op.default(w) : f32[8,8] grad",
-        "shardplan.opaque.default([w], \"why\", [false, false], 0.0, 0, true) : f32[8,8] grad"};
+        "tanh(w)", "my.op.default(w) : f32[8192,8192] grad",
+        "shardplan.opaque.default([w], \"why\", [false, false], 0.0, 0, true)"
+        " : f32[8192,8192] grad"};
     for (int i = 0; i < SP_COUNT_OF(ops); i++) {
         const char *graph = sp_format(
-            *state, "input x f32[64,8]; param w f32[8,8]; p = %s; m = mm(x, p); return m", ops[i]);
+            *state,
+            "input x f32[65536,8192]; param w f32[8192,8192]; p = %s; m = mm(x, p); return m",
+            ops[i]);
         const sp_plan *plan = plan_of(*state, graph, "2", "x=S0R w=S0R p=RR m=S0R");
         assert_string_equal(moves_of(*state, plan, "p"), i ? "RR>RR / all_reduce" : "");
     }

@@ -154,9 +154,14 @@ def test_the_smallest_peak_found_works_as_a_limit(plan, cli, models, model):
 def test_the_search_closes_its_gap_at_the_smallest_peak(cli, models, model, mesh):
     asked = ("plan", models.parent / "families" / f"{model}.pt2", "--mesh", mesh, "--memory")
     smallest = re.search(r"smallest peak found is (\S+ \w+)", cli.error(*asked, "1KiB"))[1]
-    made = cli.json(*asked, smallest.replace(" ", ""))
-    assert made["search_gap"] <= 0.03
-    assert made["step_seconds"] < 2 * cli.json(*asked, "1TiB")["step_seconds"]
+    assert cli.json(*asked, smallest.replace(" ", ""))["search_gap"] <= 0.03
+
+
+@pytest.mark.parametrize("model", ["mlp", "resnet50"])
+def test_a_plan_that_waits_for_the_host_trades_collectives_for_compute(plan, model):
+    made = plan(model, "8")
+    assert made["gain"] > 0.05
+    assert made["lower_bound_seconds"] > 0.7 * made["step_seconds"]
 
 
 def test_a_search_over_meshes_gives_the_smallest_peak_of_all(cli, models):

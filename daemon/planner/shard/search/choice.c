@@ -146,6 +146,9 @@ static bool solve_for_host(chooser *c, sp_candidate_plan *best, double *gap, sp_
     sp_known_times known = {0};
     *SP_PUSH(s->arena, &known) = sp_decisions_seconds(device, best->outcome.decisions);
     *SP_PUSH(s->arena, &s->starts) = best->outcome.decisions;
+    const sp_candidate_plan usual = best_baseline(c);
+    if (usual.plan)
+        *SP_PUSH(s->arena, &known) = sp_decisions_seconds(device, usual.outcome.decisions);
     for (int round = 0; round < HOST_ROUNDS && !s->cut_short; round++) {
         const sp_host_shares shares = sp_hardest_shares(&known, LEAST_DEVICE_SHARE);
         if (shares.forward == 0)
