@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from shardplan.checking import check
     from shardplan.chunking import chunk
     from shardplan.layout import Layout
+    from shardplan.meta import Meta, infer_meta
     from shardplan.options import Options
     from shardplan.parallel import ParallelModule, parallelize
     from shardplan.partitioning import partition
@@ -23,10 +24,12 @@ if TYPE_CHECKING:
 # Loaded on first use, because most of them import torch.
 _MODULE_OF = {
     "Layout": "layout",
+    "Meta": "meta",
     "Options": "options",
     "ParallelModule": "parallel",
     "Plan": "plans",
     "check": "checking",
+    "infer_meta": "meta",
     "parallelize": "parallel",
     "plan": "planning",
     "redistribute": "transport.ucx.redistribution",
@@ -40,6 +43,7 @@ __all__ = [
     "DaemonUnavailableError",
     "InputError",
     "Layout",
+    "Meta",
     "MismatchError",
     "Options",
     "ParallelModule",
@@ -47,6 +51,7 @@ __all__ = [
     "ShardplanError",
     "check",
     "chunk",
+    "infer_meta",
     "parallelize",
     "partition",
     "plan",

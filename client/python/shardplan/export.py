@@ -43,6 +43,10 @@ def export_model(
     return _export(model, arguments, None, "Change that line, or leave that module out")
 
 
+def export_dynamic(model: nn.Module, arguments: Any, dynamic_shapes: Any) -> ExportedProgram:
+    return _export(model, arguments, dynamic_shapes, "Give other `sizes`, or change that line")
+
+
 def export_without_values(
     subject: Subject, example: Example, dynamic_shapes: Any
 ) -> ExportedProgram:
