@@ -17,6 +17,7 @@ Shardplan__V1__NodeRange *sp_cli_node_range(const sp_cli *cli)
 static const sp_option trace_options[] = {
     {"from", "NODE", "the first node to trace"},
     {"to", "NODE", "the last node to trace"},
+    {"origins", NULL, "follow each dimension's sources back to the tensors that enter"},
     {"no-cache", NULL, "neither read nor write the cache"},
     {0},
 };

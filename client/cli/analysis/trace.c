@@ -36,18 +36,25 @@ static Shardplan__V1__Chunking list_regions(sp_arena *arena,
     return listed;
 }
 
+static void write_sources(sp_json *json, const char *key,
+                          Shardplan__V1__TracedDim__Source *const *sources, size_t count,
+                          const plan_names *names)
+{
+    sp_json_begin_array(json, key);
+    for (size_t i = 0; i < count; i++) {
+        sp_json_begin_object(json, NULL);
+        sp_json_string(json, "tensor", tensor_name(names, sources[i]->tensor));
+        sp_json_uint(json, "dim", sources[i]->dim);
+        sp_json_end_object(json);
+    }
+    sp_json_end_array(json);
+}
+
 static void write_dim(sp_json *json, const Shardplan__V1__TracedDim *dim, const plan_names *names)
 {
     sp_json_begin_object(json, NULL);
     sp_json_int(json, "size", dim->size);
-    sp_json_begin_array(json, "sources");
-    for (size_t i = 0; i < dim->n_sources; i++) {
-        sp_json_begin_object(json, NULL);
-        sp_json_string(json, "tensor", tensor_name(names, dim->sources[i]->tensor));
-        sp_json_uint(json, "dim", dim->sources[i]->dim);
-        sp_json_end_object(json);
-    }
-    sp_json_end_array(json);
+    write_sources(json, "sources", dim->sources, dim->n_sources, names);
     sp_json_begin_array(json, "computed_by");
     for (size_t i = 0; i < dim->n_computed_by; i++)
         sp_json_string(json, NULL, node_name(names, dim->computed_by[i]));
@@ -55,7 +62,22 @@ static void write_dim(sp_json *json, const Shardplan__V1__TracedDim *dim, const 
     sp_json_end_object(json);
 }
 
-static void write_trace(sp_json *json, const Shardplan__V1__TraceResponse *trace)
+static void write_indices(sp_json *json, const Shardplan__V1__TracedTensor *tensor,
+                          const plan_names *names, bool with_origins)
+{
+    sp_json_begin_array(json, "indices");
+    for (size_t d = 0; d < tensor->n_dims; d++)
+        sp_json_uint(json, NULL, tensor->dims[d]->index);
+    sp_json_end_array(json);
+    if (!with_origins)
+        return;
+    sp_json_begin_array(json, "origins");
+    for (size_t d = 0; d < tensor->n_dims; d++)
+        write_sources(json, NULL, tensor->dims[d]->origins, tensor->dims[d]->n_origins, names);
+    sp_json_end_array(json);
+}
+
+static void write_trace(sp_json *json, const Shardplan__V1__TraceResponse *trace, bool with_origins)
 {
     sp_json_begin_object(json, NULL);
     sp_json_begin_object(json, "tensors");
@@ -70,6 +92,7 @@ static void write_trace(sp_json *json, const Shardplan__V1__TraceResponse *trace
         for (size_t d = 0; d < tensor->n_dims; d++)
             write_dim(json, tensor->dims[d], trace->names);
         sp_json_end_array(json);
+        write_indices(json, tensor, trace->names, with_origins);
         sp_json_end_object(json);
     }
     sp_json_end_object(json);
@@ -89,29 +112,32 @@ static void add_list_cell(sp_table *table, const sp_text *shown, size_t count)
 }
 
 static void add_dim_cells(sp_arena *arena, sp_table *table, const Shardplan__V1__TracedDim *dim,
-                          const plan_names *names)
+                          const plan_names *names, bool with_origins)
 {
+    Shardplan__V1__TracedDim__Source *const *from = with_origins ? dim->origins : dim->sources;
+    const size_t from_count = with_origins ? dim->n_origins : dim->n_sources;
     sp_text sources = {arena}, nodes = {arena};
-    for (size_t i = 0; i < dim->n_sources && i < MOST_SHOWN; i++)
-        sp_text_printf(&sources, "%s%s:%u", i ? ", " : "",
-                       tensor_name(names, dim->sources[i]->tensor), dim->sources[i]->dim);
+    for (size_t i = 0; i < from_count && i < MOST_SHOWN; i++)
+        sp_text_printf(&sources, "%s%s:%u", i ? ", " : "", tensor_name(names, from[i]->tensor),
+                       from[i]->dim);
     for (size_t i = 0; i < dim->n_computed_by && i < MOST_SHOWN; i++)
         sp_text_printf(&nodes, "%s%s", i ? ", " : "", node_name(names, dim->computed_by[i]));
     sp_table_cell(table, "%" PRId64, dim->size);
-    add_list_cell(table, &sources, dim->n_sources);
+    sp_table_cell(table, "%u", dim->index);
+    add_list_cell(table, &sources, from_count);
     add_list_cell(table, &nodes, dim->n_computed_by);
 }
 
 static void print_trace(sp_cli *cli, const Shardplan__V1__TraceResponse *trace)
 {
     sp_arena *arena = sp_cli_arena(cli);
-    sp_table *table = sp_table_create(cli, "tensor|>dim|>size|comes from|computed over by");
+    sp_table *table = sp_table_create(cli, "tensor|>dim|>size|>index|comes from|computed over by");
     for (size_t t = 0; t < trace->n_tensors; t++) {
         const Shardplan__V1__TracedTensor *tensor = trace->tensors[t];
         for (size_t d = 0; d < tensor->n_dims; d++) {
             sp_table_cell(table, "%s", d ? "" : tensor_name(trace->names, tensor->tensor));
             sp_table_cell(table, "%zu", d);
-            add_dim_cells(arena, table, tensor->dims[d], trace->names);
+            add_dim_cells(arena, table, tensor->dims[d], trace->names, sp_cli_has(cli, "origins"));
         }
     }
     sp_table_print(table, 0);
@@ -128,6 +154,7 @@ bool sp_run_trace(sp_cli *cli, sp_error *error)
 {
     Shardplan__V1__TraceRequest request = SHARDPLAN__V1__TRACE_REQUEST__INIT;
     request.range = sp_cli_node_range(cli);
+    request.origins = sp_cli_has(cli, "origins");
     request.no_cache = sp_cli_has(cli, "no-cache");
     if (!sp_cli_graph(cli, &request.graph, &request.graph_options, error))
         return false;
@@ -139,7 +166,7 @@ bool sp_run_trace(sp_cli *cli, sp_error *error)
     if (!trace->names)
         return sp_fail(error, SP_INTERNAL, "the daemon's answer lacks its names");
     if (sp_cli_json(cli))
-        write_trace(sp_cli_json(cli), trace);
+        write_trace(sp_cli_json(cli), trace, request.origins);
     else
         print_trace(cli, trace);
     return true;

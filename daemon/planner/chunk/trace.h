@@ -8,9 +8,13 @@ typedef struct sp_value_dim {
     int value, dim;
 } sp_value_dim;
 
+typedef SP_LIST(sp_value_dim) sp_value_dim_list;
+
 typedef struct sp_traced_dim {
-    SP_LIST(sp_value_dim) sources; /* among the producer's operands */
-    SP_LIST(int) computed_by;      /* nodes that make or read the value */
+    sp_value_dim_list sources; /* among the producer's operands */
+    sp_value_dim_list origins; /* sorted; see sp_trace_origins */
+    int index;                 /* equal for dimensions that some op runs over together */
+    SP_LIST(int) computed_by;  /* nodes that make or read the value */
 } sp_traced_dim;
 
 typedef struct sp_trace {
@@ -23,3 +27,5 @@ typedef struct sp_trace {
 /* Of the nodes from `first` to `last`, in linear time. `program` is the graph's. */
 sp_trace sp_trace_graph(sp_arena *arena, const sp_graph *graph, const sp_program *program,
                         int first, int last);
+/* Follows the sources back to the values that enter the range. That can be quadratic. */
+void sp_trace_origins(sp_arena *arena, const sp_graph *graph, sp_trace *trace, int first, int last);

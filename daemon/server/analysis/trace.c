@@ -8,17 +8,27 @@
 typedef struct trace_job {
     const sp_graph *graph;
     int first, last;
+    bool with_origins;
 } trace_job;
+
+static Shardplan__V1__TracedDim__Source **encode_sources(sp_arena *arena, sp_value_dim_list list,
+                                                         size_t *count)
+{
+    *count = (size_t)list.count;
+    Shardplan__V1__TracedDim__Source **sources =
+        sp_messages_new(arena, &shardplan__v1__traced_dim__source__descriptor, *count);
+    for (int i = 0; i < list.count; i++) {
+        sources[i]->tensor = (uint32_t)list.items[i].value;
+        sources[i]->dim = (uint32_t)list.items[i].dim;
+    }
+    return sources;
+}
 
 static void encode_dim(sp_arena *arena, const sp_traced_dim *dim, Shardplan__V1__TracedDim *message)
 {
-    message->n_sources = (size_t)dim->sources.count;
-    message->sources =
-        sp_messages_new(arena, &shardplan__v1__traced_dim__source__descriptor, message->n_sources);
-    for (int i = 0; i < dim->sources.count; i++) {
-        message->sources[i]->tensor = (uint32_t)dim->sources.items[i].value;
-        message->sources[i]->dim = (uint32_t)dim->sources.items[i].dim;
-    }
+    message->sources = encode_sources(arena, dim->sources, &message->n_sources);
+    message->origins = encode_sources(arena, dim->origins, &message->n_origins);
+    message->index = (uint32_t)dim->index;
     message->n_computed_by = (size_t)dim->computed_by.count;
     message->computed_by = (uint32_t *)dim->computed_by.items;
 }
@@ -47,7 +57,9 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
     sp_program program;
     if (!sp_chunkable_program(arena, job->graph, &program, error))
         return false;
-    const sp_trace trace = sp_trace_graph(arena, job->graph, &program, job->first, job->last);
+    sp_trace trace = sp_trace_graph(arena, job->graph, &program, job->first, job->last);
+    if (job->with_origins)
+        sp_trace_origins(arena, job->graph, &trace, job->first, job->last);
 
     Shardplan__V1__TraceResponse stored = SHARDPLAN__V1__TRACE_RESPONSE__INIT;
     stored.tensors = SP_NEW(arena, Shardplan__V1__TracedTensor *, job->graph->value_count);
@@ -87,6 +99,7 @@ bool sp_handle_trace(sp_request *request, const void *message, sp_error *error)
     if (!asked)
         return false;
     trace_job *job = SP_NEW(arena, trace_job, 1);
+    job->with_origins = asked->origins;
     if (!sp_forward_graph_parse(arena, graph, asked->graph_options, &job->graph, error) ||
         !sp_node_range_decode(arena, job->graph, asked->range, &job->first, &job->last, error))
         return false;
@@ -94,7 +107,8 @@ bool sp_handle_trace(sp_request *request, const void *message, sp_error *error)
     static const double SECONDS_A_NODE = 1e-5;
     sp_hasher hasher;
     sp_hasher_start(&hasher, "trace");
-    const int64_t numbers[] = {SP_CHUNK_VERSION, SP_RULES_VERSION, job->first, job->last};
+    const int64_t numbers[] = {SP_CHUNK_VERSION, SP_RULES_VERSION, job->first, job->last,
+                               job->with_origins};
     for (int i = 0; i < SP_COUNT_OF(numbers); i++)
         sp_hash_int(&hasher, numbers[i]);
     sp_graph_hash(job->graph, true, &hasher);

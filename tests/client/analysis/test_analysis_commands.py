@@ -21,6 +21,26 @@ def relu_chain(pb, prefix, length=3):
     return pb.Graph(bodies=[body])
 
 
+def test_trace_gives_one_id_for_an_index_and_the_origins_of_a_dimension(cli, models):
+    tensors = cli.json("trace", models / "mlp.pt2", "--origins")["tensors"]
+    (rows, width), (hidden, _) = tensors["x"]["indices"], tensors["p_fc1_weight"]["indices"]
+    assert tensors["p_fc1_weight"]["indices"] == [hidden, width]
+    assert tensors["gelu"]["indices"] == [rows, hidden]
+    out = tensors["linear_1"]["indices"][1]
+    assert tensors["p_fc2_weight"]["indices"] == [out, hidden]
+    assert len({rows, width, hidden, out}) == 4
+
+    tensors = cli.json("trace", models / "t5-small.pt2", "--origins")["tensors"]
+    ends, sizes = {}, {}
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1]["producer"] is not None):
+        for d, dim in enumerate(tensor["dims"]):
+            before = [ends[source["tensor"], source["dim"]] for source in dim["sources"]]
+            ends[name, d] = set().union(*before) if tensor["producer"] else {(name, d)}
+            found = [(origin["tensor"], origin["dim"]) for origin in tensor["origins"][d]]
+            assert sorted(found) == sorted(ends[name, d])
+            assert sizes.setdefault(tensor["indices"][d], dim["size"]) == dim["size"], name
+
+
 def test_trace_gives_sources_and_regions_within_a_range(cli, models):
     graph = models / "attention-eager.pt2"
     trace = cli.json("trace", graph, "--from", "matmul", "--to", "matmul_1")
