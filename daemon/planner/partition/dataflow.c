@@ -55,12 +55,34 @@ static const bool *find_writing_bodies(sp_arena *arena, const sp_source *source)
     return body_writes;
 }
 
+/* By argument. NULL if the node lacks one of them. */
+static bool *flag_arguments(sp_arena *arena, const sp_source_node *node, const uint32_t *indices,
+                            int count, sp_error *error)
+{
+    bool *flags = SP_NEW(arena, bool, node->argument_count);
+    for (int i = 0; i < count; i++) {
+        if (indices[i] >= (uint32_t)node->argument_count) {
+            sp_error_set(error, SP_INVALID, "its effects name argument %u, and it has %d",
+                         indices[i], node->argument_count);
+            return NULL;
+        }
+        flags[indices[i]] = true;
+    }
+    return flags;
+}
+
 static bool add_node(sp_arena *arena, sp_dataflow *flow, int n, const bool *body_writes,
                      sp_error *error)
 {
     const sp_source_node *node = &flow->body->nodes[n];
     bool subgraph_writes = false;
     const bool wraps = calls_subgraph(node, body_writes, &subgraph_writes);
+    const sp_node_effects *stated = flow->effects ? &flow->effects[n] : NULL;
+    const bool *written = NULL, *aliased = NULL;
+    if (stated &&
+        (!(written = flag_arguments(arena, node, stated->written, stated->written_count, error)) ||
+         !(aliased = flag_arguments(arena, node, stated->aliased, stated->aliased_count, error))))
+        return false;
     for (int a = 0; a < node->argument_count; a++) {
         for (int i = 0; i < node->arguments[a].count; i++) {
             const sp_item *item = &node->arguments[a].items[i];
@@ -71,6 +93,11 @@ static bool add_node(sp_arena *arena, sp_dataflow *flow, int n, const bool *body
                 return false;
             if (item->kind != SP_ITEM_TENSOR)
                 continue;
+            if (stated) {
+                read->written = written[a];
+                read->aliased = aliased[a] || (a == 0 && sp_source_aliases(node));
+                continue;
+            }
             read->written = wraps ? subgraph_writes : sp_source_writes(node, a);
             read->aliased = wraps || (a == 0 && sp_source_aliases(node)) ||
                             (read->written && !strcmp(node->arguments[a].name, "out"));
@@ -187,10 +214,18 @@ static void find_dependencies(sp_arena *arena, sp_dataflow *flow)
     }
 }
 
-bool sp_dataflow_build(sp_arena *arena, const sp_source *source, sp_dataflow *flow, sp_error *error)
+static void keep_barriers(sp_arena *arena, sp_dataflow *flow)
+{
+    history everything = {0};
+    for (int n = 0; flow->effects && n < flow->body->node_count; n++)
+        keep_order(arena, flow, &everything, n, flow->effects[n].is_barrier);
+}
+
+bool sp_dataflow_build(sp_arena *arena, const sp_source *source, const sp_node_effects *effects,
+                       sp_dataflow *flow, sp_error *error)
 {
     const sp_source_body *body = &source->bodies[0];
-    *flow = (sp_dataflow){body, {arena}};
+    *flow = (sp_dataflow){body, effects, {arena}};
     flow->first_read = SP_NEW(arena, int, body->node_count + 1);
     flow->first_result = SP_NEW(arena, int, body->node_count + 1);
     for (int i = 0; i < body->input_count; i++) {
@@ -214,5 +249,6 @@ bool sp_dataflow_build(sp_arena *arena, const sp_source *source, sp_dataflow *fl
         if (!mark_result(flow, source->mutations[m].value, error))
             return false;
     find_dependencies(arena, flow);
+    keep_barriers(arena, flow);
     return true;
 }

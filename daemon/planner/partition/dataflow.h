@@ -20,9 +20,17 @@ typedef struct sp_read {
     bool aliased; /* the node's results may share its memory */
 } sp_read;
 
+/* What a caller says of a node, in place of what its op's name tells. */
+typedef struct sp_node_effects {
+    int written_count, aliased_count;
+    const uint32_t *written, *aliased; /* indices of arguments */
+    bool is_barrier;                   /* it keeps its place among all nodes */
+} sp_node_effects;
+
 typedef struct sp_dataflow {
     const sp_source_body *body;
-    sp_intern_table names; /* numbered as the values are */
+    const sp_node_effects *effects; /* by node, or NULL */
+    sp_intern_table names;          /* numbered as the values are */
     SP_LIST(sp_dataflow_value) values;
     SP_LIST(sp_read) reads;
     /* By node, with one more for the end: where its reads and its results begin. */
@@ -31,5 +39,5 @@ typedef struct sp_dataflow {
     SP_LIST(sp_dependency) dependencies;
 } sp_dataflow;
 
-bool sp_dataflow_build(sp_arena *arena, const sp_source *source, sp_dataflow *flow,
-                       sp_error *error);
+bool sp_dataflow_build(sp_arena *arena, const sp_source *source, const sp_node_effects *effects,
+                       sp_dataflow *flow, sp_error *error);

@@ -133,13 +133,17 @@ bool sp_partition_pose(sp_arena *arena, const sp_source *source,
     if (options->mask_count != 0 && options->mask_count != node_count)
         return sp_fail(error, SP_INVALID, "the mask has %d entries, but the graph has %d nodes",
                        options->mask_count, node_count);
+    if (options->effects_count != 0 && options->effects_count != node_count)
+        return sp_fail(error, SP_INVALID, "effects are given for %d nodes, but the graph has %d",
+                       options->effects_count, node_count);
     *problem = (sp_partition_problem){.least_weight = options->allow_single_node ? 0 : 2};
     judge j = {arena, source, &problem->flow, .listings = {arena}};
     if (!sp_op_list_parse(arena, options->supported, &j.supported, error) ||
         !sp_op_list_parse(arena, options->unsupported, &j.unsupported, error) ||
         !sp_op_list_parse(arena, options->single_node_ops, &j.single, error) ||
         !sp_op_list_parse(arena, options->non_compute_ops, &j.non_compute, error) ||
-        !sp_dataflow_build(arena, source, &problem->flow, error))
+        !sp_dataflow_build(arena, source, options->effects_count ? options->effects : NULL,
+                           &problem->flow, error))
         return false;
     sp_dag_node *roles = SP_NEW(arena, sp_dag_node, node_count);
     for (int n = 0; n < node_count; n++)

@@ -14,6 +14,8 @@ typedef struct sp_partition_options {
     int mask_count;
     const bool *mask;
     bool allow_single_node, trim;
+    int effects_count;
+    const sp_node_effects *effects;
 } sp_partition_options;
 
 /* A graph with the options applied to it. */

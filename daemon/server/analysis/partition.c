@@ -90,6 +90,7 @@ static bool answer(sp_request *request, void *context, sp_bytes contents, bool c
     name_partitions(arena, &problem->flow, &grouping, answered);
     answered->n_warnings = (size_t)problem->warnings.count;
     answered->warnings = (char **)problem->warnings.items;
+    answered->knows_effects = true;
     answered->cached = cached;
     answered->analysis_seconds = sp_request_seconds(request);
     sp_request_send(request, answered);
@@ -107,6 +108,15 @@ static sp_partition_options decode_options(sp_arena *arena,
     bool *mask = SP_NEW(arena, bool, asked->n_mask);
     for (size_t n = 0; n < asked->n_mask; n++)
         mask[n] = asked->mask[n];
+    sp_node_effects *effects = SP_NEW(arena, sp_node_effects, asked->n_effects);
+    for (size_t n = 0; n < asked->n_effects; n++) {
+        const Shardplan__V1__NodeEffects *given = asked->effects[n];
+        effects[n] = (sp_node_effects){.written_count = (int)given->n_written,
+                                       .aliased_count = (int)given->n_aliased,
+                                       .written = given->written,
+                                       .aliased = given->aliased,
+                                       .is_barrier = given->is_barrier};
+    }
     return (sp_partition_options){names_of(asked->supported, asked->n_supported),
                                   names_of(asked->unsupported, asked->n_unsupported),
                                   names_of(asked->single_node_ops, asked->n_single_node_ops),
@@ -114,7 +124,9 @@ static sp_partition_options decode_options(sp_arena *arena,
                                   (int)asked->n_mask,
                                   mask,
                                   asked->allow_single_node,
-                                  asked->trim};
+                                  asked->trim,
+                                  (int)asked->n_effects,
+                                  effects};
 }
 
 bool sp_handle_partition(sp_request *request, const void *message, sp_error *error)
