@@ -77,6 +77,9 @@ def measure(mesh: DeviceMesh, transport: str = "torch") -> dict[str, Any]:
                 "bytes_per_second": machine.link_rate(axis, start_up[name]),
                 "latency_seconds": (start_up[name] - own) / hops,
             }
+        if machine.is_gpu and per_host > 1:
+            rate = profile["within_host"]["bytes_per_second"]
+            profile["switch_reduction"] = min(machine.all_reduce_rate(1) / rate, 1.0)
         slowest = 0 if hosts > 1 else 1
         profile["overlap"] = machine.overlap(slowest)
         if machine.is_gpu:
@@ -170,6 +173,11 @@ class _Machine:
         elements = self._large_bytes // 4 // members
         seconds = self._seconds(self._gather_and_reduce(axis, elements)) / 2
         return 4 * elements * (members - 1) / max(seconds - start_up, seconds / 2)
+
+    def all_reduce_rate(self, axis: int) -> float:
+        terms = self._shard(self._large_bytes // 4)
+        seconds = self._seconds(lambda: self._transport.all_reduce(terms, (axis,), "sum"))
+        return self._large_bytes / seconds
 
     def overlap(self, axis: int) -> float:
         """The share of a gather's time that products of at least that time hide."""

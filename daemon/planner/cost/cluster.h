@@ -8,6 +8,7 @@
 typedef struct sp_link {
     double bytes_per_second; /* into one device */
     double latency_seconds;  /* of one hop */
+    double efficiency;       /* the share of that rate that collectives reach */
 } sp_link;
 
 typedef struct sp_cluster {
@@ -20,13 +21,16 @@ typedef struct sp_cluster {
     /* Dense matmul rates at the peak, and the share of them that kernels reach. */
     double float16_flops, float32_flops, float64_flops, flops_efficiency;
     double attention_efficiency; /* fused attention's rate, as a share of a large matmul's */
-    double bandwidth_efficiency; /* the share of the memory's and links' peaks that is reached */
+    double bandwidth_efficiency; /* the share of the memory's peak that is reached */
     double launch_seconds;       /* of one kernel, on the device */
     /* What the host takes to issue a pointwise op, and a collective. 0 where it computes itself. */
     double host_op_seconds, host_collective_seconds;
     double collective_seconds; /* to start one collective */
     double overlap;            /* the share of overlapped traffic's time that is really hidden */
     sp_link within_host, between_hosts;
+    /* An all-reduce's bytes a second where a host's switch adds them up, as a share of its link's;
+     * or 0. */
+    double switch_reduction;
 } sp_cluster;
 
 /* A built-in profile, by its name in any letter case. */
@@ -67,6 +71,7 @@ typedef struct sp_network {
         double direct_bytes_per_second; /* when all may come over the slowest link */
         /* The whole start-up time of a gather or a reduce-scatter, and of a way along a tree. */
         double latency_seconds, tree_latency_seconds;
+        bool is_in_one_host;
     } group[1 << SP_MAX_AXES];
 } sp_network;
 

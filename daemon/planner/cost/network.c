@@ -51,8 +51,8 @@ static void use_rings(const sp_cluster *cluster, int per_host, double near, doub
 
 static struct sp_group group_of(const sp_cluster *cluster, int size, int per_host)
 {
-    const double near = cluster->within_host.bytes_per_second * cluster->bandwidth_efficiency;
-    const double far = cluster->between_hosts.bytes_per_second * cluster->bandwidth_efficiency;
+    const double near = cluster->within_host.bytes_per_second * cluster->within_host.efficiency;
+    const double far = cluster->between_hosts.bytes_per_second * cluster->between_hosts.efficiency;
     if (size == 1)
         return (struct sp_group){1, near, near, near};
     const int hosts = size / per_host;
@@ -71,6 +71,7 @@ static struct sp_group group_of(const sp_cluster *cluster, int size, int per_hos
         .direct_bytes_per_second = hosts > 1 ? far : near,
         .latency_seconds = tree_latency,
         .tree_latency_seconds = tree_latency,
+        .is_in_one_host = hosts == 1,
     };
     if (cluster->is_gpu)
         use_rings(cluster, per_host, near, far, &group);
@@ -86,7 +87,8 @@ sp_network sp_network_make(const sp_cluster *cluster, const sp_mesh *mesh)
     return network;
 }
 
-/* A reduce-scatter and a gather, started once; or up and down a tree, if that is faster. */
+/* A reduce-scatter and a gather, started once; or up and down a tree, or through the host's
+ * switch, whichever is fastest. */
 double sp_all_reduce_seconds(const sp_network *network, sp_axis_set axes, double bytes)
 {
     const struct sp_group *group = &network->group[axes];
@@ -95,5 +97,11 @@ double sp_all_reduce_seconds(const sp_network *network, sp_axis_set axes, double
     const double sending = bytes / group->bytes_per_second;
     const double ring = group->latency_seconds + sending * (group->size - 1) / group->size;
     const double tree = group->tree_latency_seconds + sending / TREE_EFFICIENCY;
-    return 2 * fmin(ring, tree) - network->cluster->collective_seconds;
+    const sp_cluster *cluster = network->cluster;
+    const double seconds = 2 * fmin(ring, tree) - cluster->collective_seconds;
+    const double switched = cluster->switch_reduction * cluster->within_host.bytes_per_second;
+    if (!group->is_in_one_host || !(switched > 0))
+        return seconds;
+    return fmin(seconds,
+                2 * group->latency_seconds - cluster->collective_seconds + bytes / switched);
 }

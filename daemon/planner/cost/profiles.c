@@ -10,12 +10,13 @@
 /* What no data sheet gives, for PyTorch on NCCL. */
 #define GPU                                                                                        \
     .is_gpu = true, .devices_per_host = 8, .bandwidth_efficiency = 0.8, .launch_seconds = 3e-6,    \
-    .host_op_seconds = 20e-6, .host_collective_seconds = 100e-6, .collective_seconds = 15e-6,      \
+    .host_op_seconds = 20e-6, .host_collective_seconds = 100e-6, .collective_seconds = 25e-6,      \
     .overlap = 0.8
-#define LINKS(near, far) .within_host = {near, 2e-6}, .between_hosts = {far, 14e-6}
+#define LINKS(near, far) .within_host = {near, 2e-6, 0.68}, .between_hosts = {far, 14e-6, 0.85}
 #define HOPPER                                                                                     \
     .float16_flops = 989e12, .float32_flops = 67e12, .float64_flops = 67e12,                       \
-    .flops_efficiency = 0.65, .attention_efficiency = 0.46, LINKS(450e9, 50e9), GPU
+    .flops_efficiency = 0.65, .attention_efficiency = 0.46, .switch_reduction = 0.6,               \
+    LINKS(450e9, 50e9), GPU
 #define AMPERE                                                                                     \
     .float16_flops = 312e12, .float32_flops = 19.5e12, .float64_flops = 19.5e12,                   \
     .flops_efficiency = 0.76, .attention_efficiency = 0.8, LINKS(300e9, 25e9), GPU
@@ -31,6 +32,7 @@ static const sp_cluster BUILTIN[] = {
      .float64_flops = 37e12,
      .flops_efficiency = 0.65,
      .attention_efficiency = 0.5,
+     .switch_reduction = 0.53,
      LINKS(900e9, 50e9),
      GPU},
     {.name = "a100", .memory_bytes = 81050 * MIB, .memory_bytes_per_second = 2039e9, AMPERE},
@@ -69,8 +71,8 @@ static const sp_cluster BUILTIN[] = {
      .launch_seconds = 5e-6,
      .collective_seconds = 100e-6,
      .overlap = 0.5,
-     .within_host = {2.5e9, 50e-6},
-     .between_hosts = {1.5625e9, 100e-6}},
+     .within_host = {2.5e9, 50e-6, 0.8},
+     .between_hosts = {1.5625e9, 100e-6, 0.8}},
 };
 
 bool sp_cluster_builtin(const char *name, sp_cluster *cluster, sp_error *error)

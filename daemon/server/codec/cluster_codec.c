@@ -9,9 +9,11 @@ static void replace_if_given(double *figure, double given)
         *figure = given;
 }
 
-static void decode_link(const Shardplan__V1__Link *message, sp_link *link)
+static void decode_link(const Shardplan__V1__Link *message, double efficiency, sp_link *link)
 {
+    replace_if_given(&link->efficiency, efficiency);
     if (message) {
+        replace_if_given(&link->efficiency, message->efficiency);
         replace_if_given(&link->bytes_per_second, message->bytes_per_second);
         replace_if_given(&link->latency_seconds, message->latency_seconds);
     }
@@ -41,8 +43,11 @@ bool sp_cluster_decode(const Shardplan__V1__Cluster *message, sp_cluster *cluste
     replace_if_given(&cluster->collective_seconds, message->collective_seconds);
     if (message->overlap_if_given_case == SHARDPLAN__V1__CLUSTER__OVERLAP_IF_GIVEN_OVERLAP)
         cluster->overlap = message->overlap;
-    decode_link(message->within_host, &cluster->within_host);
-    decode_link(message->between_hosts, &cluster->between_hosts);
+    if (message->switch_reduction != 0 ||
+        (message->within_host && message->within_host->bytes_per_second != 0))
+        cluster->switch_reduction = message->switch_reduction;
+    decode_link(message->within_host, message->bandwidth_efficiency, &cluster->within_host);
+    decode_link(message->between_hosts, message->bandwidth_efficiency, &cluster->between_hosts);
     return sp_cluster_check(cluster, error);
 }
 
@@ -51,6 +56,7 @@ static Shardplan__V1__Link *encode_link(sp_arena *arena, const sp_link *link)
     Shardplan__V1__Link *message = sp_message_new(arena, &shardplan__v1__link__descriptor);
     message->bytes_per_second = link->bytes_per_second;
     message->latency_seconds = link->latency_seconds;
+    message->efficiency = link->efficiency;
     return message;
 }
 
@@ -73,6 +79,7 @@ Shardplan__V1__Cluster *sp_cluster_encode(sp_arena *arena, const sp_cluster *clu
     message->collective_seconds = cluster->collective_seconds;
     message->overlap_if_given_case = SHARDPLAN__V1__CLUSTER__OVERLAP_IF_GIVEN_OVERLAP;
     message->overlap = cluster->overlap;
+    message->switch_reduction = cluster->switch_reduction;
     message->within_host = encode_link(arena, &cluster->within_host);
     message->between_hosts = encode_link(arena, &cluster->between_hosts);
     return message;

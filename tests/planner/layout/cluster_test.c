@@ -63,8 +63,9 @@ static void tensor_cores_want_whole_tiles_and_aligned_rows(void **state)
 static double gather_rate(const char *mesh_text, sp_axis_set axes)
 {
     const sp_mesh mesh = mesh_of(mesh_text);
-    const sp_network network = network_of("h100", &mesh);
-    return network.group[axes].bytes_per_second / network.cluster->bandwidth_efficiency;
+    sp_cluster cluster = *network_of("h100", &mesh).cluster;
+    cluster.within_host.efficiency = cluster.between_hosts.efficiency = 1;
+    return sp_network_make(&cluster, &mesh).group[axes].bytes_per_second;
 }
 
 static void a_group_pays_for_what_crosses_between_hosts(void **state)

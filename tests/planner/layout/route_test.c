@@ -100,7 +100,7 @@ static void a_large_all_reduce_costs_its_halves_less_one_start(void **state)
     const double halves = route_of("32768x32768", "8x8", "RR+P01", "S01R").route.seconds +
                           route_of("32768x32768", "8x8", "S01R", "RR").route.seconds;
     const double whole = route_of("32768x32768", "8x8", "RR+P01", "RR").route.seconds;
-    assert_true(fabs(halves - whole - 15e-6) < 1e-12);
+    assert_true(fabs(halves - whole - 25e-6) < 1e-12);
 }
 
 static void bytes_are_exact_on_the_largest_meshes(void **state)
