@@ -14,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from shardplan.cards import describe_cards
 from shardplan.errors import ShardplanError
 from shardplan.gpu_check.models import Decoder
 from shardplan.layout import Layout
@@ -32,7 +34,7 @@ from shardplan.runtime.strategy import bind_strategy
 from shardplan.transport import Transport, open_transport
 from shardplan.transport.groups import gather_objects, local_device
 from shardplan.transport.move import Move
-from shardplan.v1 import plan_pb2
+from shardplan.v1 import plan_pb2, planner_pb2
 
 _SAMPLES = 7
 _SAMPLE_SECONDS = 0.04
@@ -50,7 +52,7 @@ def measure(mesh: DeviceMesh, transport: str = "torch") -> dict[str, Any]:
     mover = open_transport(transport, mesh)
     machine = _Machine(mover)
     profile: dict[str, Any] = {
-        "profile": "cpu" if mesh.device_type == "cpu" else "h100",
+        "profile": _nearest_profile(mesh),
         "devices_per_host": per_host,
         "memory_bytes": min(gather_objects(mesh, _memory_bytes(machine.device, per_host))),
         "memory_bytes_per_second": machine.memory_rate(),
@@ -85,6 +87,14 @@ def measure(mesh: DeviceMesh, transport: str = "torch") -> dict[str, Any]:
         if machine.is_gpu:
             profile["host_collective_seconds"] = machine.host_collective_seconds(slowest)
     return profile
+
+
+def _nearest_profile(mesh: DeviceMesh) -> str:
+    request = planner_pb2.PlanRequest()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # an unknown card's, whose advice is to calibrate
+        describe_cards(request, mesh)
+    return request.cluster.profile
 
 
 def _memory_bytes(device: torch.device, per_host: int) -> int:

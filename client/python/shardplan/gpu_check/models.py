@@ -31,8 +31,7 @@ class _DecoderLayer(nn.Module):
         )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         normed = self.feed_norm(x)
-        x = x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
-        return x
+        return torch.add(x, self.down(functional.silu(self.gate(normed)) * self.up(normed)))
 
 
 class Decoder(nn.Module):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_leaves
 
 import shardplan
 
@@ -43,7 +44,9 @@ def measure(
         torch.cuda.reset_peak_memory_stats()
         times.append((_seconds(step), _seconds(update)))
     steps, updates = zip(*times[_WARM_UP_STEPS:], strict=True)
-    peak = torch.cuda.max_memory_allocated()
+    # A plan counts a rank's own rows, and not the whole batch that they are taken from.
+    batch = sum(t.nbytes for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor))
+    peak = torch.cuda.max_memory_allocated() - batch * (mesh.size() - 1) // mesh.size()
     return (
         Figures(plan["step_seconds"], plan.get("update_seconds", 0), plan["peak_bytes"]),
         Figures(statistics.median(steps), statistics.median(updates), peak),

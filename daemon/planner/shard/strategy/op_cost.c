@@ -85,14 +85,6 @@ static int64_t local_size(const sp_rule *rule, const sp_strategy *strategy, cons
                            sp_factors_of_dim(&rule->operands[operand].dim[dim]));
 }
 
-static sp_factor_set factors_of(const sp_rule_tensor *tensor)
-{
-    sp_factor_set factors = 0;
-    for (int d = 0; d < tensor->rank; d++)
-        factors |= sp_factors_of_dim(&tensor->dim[d]);
-    return factors;
-}
-
 /* One pass of the op, which does `times` the forward's flops. */
 static double pass_seconds(const sp_network *network, const sp_op_site *site,
                            const sp_strategy *strategy, double times, double bytes)
@@ -113,8 +105,10 @@ static double pass_seconds(const sp_network *network, const sp_op_site *site,
     const sp_factor_set own = ~(product->batch | product->contracted);
     const sp_product_shape shape = {
         flops,
-        sp_local_points(rule, strategy, mesh, own & factors_of(&rule->operands[product->left])),
-        sp_local_points(rule, strategy, mesh, own & factors_of(&rule->operands[product->right])),
+        sp_local_points(rule, strategy, mesh,
+                        own & sp_factors_of_tensor(&rule->operands[product->left])),
+        sp_local_points(rule, strategy, mesh,
+                        own & sp_factors_of_tensor(&rule->operands[product->right])),
         sp_local_points(rule, strategy, mesh, product->contracted)};
     return sp_product_seconds(network->cluster, shape, dtype, bytes);
 }
@@ -124,23 +118,6 @@ static double pass_seconds(const sp_network *network, const sp_op_site *site,
 static double backward_work(const sp_rule *rule, int gradient_count)
 {
     return rule->kernel == SP_KERNEL_FUSED_ATTENTION ? 2.5 : (double)sp_min(gradient_count, 2);
-}
-
-/* torch.compile fuses what lies between products into one kernel, which is charged to those whose
- * results it reads. As a rule it makes one tensor of two, and backward makes their gradients. */
-static void add_fused_kernel(const sp_network *network, const sp_op_site *site,
-                             sp_strategy *strategy)
-{
-    const sp_rule *rule = site->rule;
-    const sp_axis_set summed = rule->kernel == SP_KERNEL_PRODUCT
-                                   ? sp_axes_splitting(strategy, rule->product.contracted)
-                                   : 0;
-    const double bytes =
-        (double)sp_local_bytes(strategy->outputs[0].layout, site->outputs[0]->dtype) /
-        network->group[summed].size;
-    strategy->forward_seconds += sp_memory_seconds(network->cluster, 1.5 * bytes);
-    if (sp_site_has_backward(site))
-        strategy->backward_seconds += sp_memory_seconds(network->cluster, 2.5 * bytes);
 }
 
 void sp_cost_strategy(const sp_network *network, const sp_op_site *site, sp_strategy *strategy)
@@ -155,8 +132,6 @@ void sp_cost_strategy(const sp_network *network, const sp_op_site *site, sp_stra
     if (has_kernels && has_backward && !site->is_whole_view)
         strategy->backward_seconds = pass_seconds(
             network, site, strategy, backward_work(rule, moved.gradient_count), moved.backward);
-    if (network->cluster->runs_compiled && rule->flops > 0 && rule->output_count)
-        add_fused_kernel(network, site, strategy);
 
     for (int i = 0; i < rule->exchange_count; i++) {
         const sp_exchange *exchange = &rule->exchanges[i];

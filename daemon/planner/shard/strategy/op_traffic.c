@@ -47,18 +47,23 @@ static double bytes_of(const sp_layout_pair *pair, const sp_meta *meta, int leas
     return elements_of(pair) * (double)sp_max(least_bytes, sp_dtype_bytes(meta->dtype));
 }
 
+/* A fused kernel's traffic is that of the ops in it that join two full tensors, or keep one. */
 bool sp_is_fused_away(const sp_cluster *cluster, const sp_rule *rule)
 {
     if (!cluster->runs_compiled || rule->flops > 0 || rule->backward_may_be_nonlinear ||
-        rule->kernel == SP_KERNEL_ROWS)
+        rule->kernel == SP_KERNEL_ROWS || !rule->output_count)
         return false;
     for (int f = 0; f < rule->factor_count; f++)
         if (rule->factors[f].kind == SP_FACTOR_SYNC || rule->factors[f].kind == SP_FACTOR_WHOLE)
             return false;
-    for (int i = 0; i < rule->operand_count; i++)
+    int full = 0;
+    for (int i = 0; i < rule->operand_count; i++) {
         if (rule->operands[i].sparse_read)
             return false;
-    return true;
+        full += sp_factors_of_tensor(&rule->operands[i]) == sp_factors_of_tensor(rule->outputs);
+    }
+    const bool keeps_operand = rule->operand_count == 1 && rule->operands[0].saved;
+    return rule->kernel != SP_KERNEL_POINTWISE || (full < 2 && !keeps_operand);
 }
 
 sp_op_traffic sp_count_traffic(const sp_network *network, const sp_op_site *site,
