@@ -58,6 +58,8 @@ typedef struct sp_solve_options {
     /* Called on the calling thread when cost or bound improve. cost < 0: nothing feasible yet. */
     void (*progress)(void *context, int64_t cost, int64_t lower_bound);
     void *progress_context;
+    /* Proven by the caller. A choice within the gap of it needs no proof of its own. */
+    int64_t known_bound;
     sp_solver_memo *memo; /* may be NULL */
     /* Where elimination leaves a gap, or finds nothing that fits, that is the answer. */
     bool eliminates_only;

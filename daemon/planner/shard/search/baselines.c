@@ -46,12 +46,6 @@ static bool switch_on(const sp_plan_search *s, int switches, sp_decisions *decis
     return changes;
 }
 
-static bool state_exceeds_limit(const sp_plan_search *s, sp_decisions decisions)
-{
-    return sp_bytes_always_held(s->model->space, &s->model->holds, decisions.choice) >
-           s->settings->memory_bytes;
-}
-
 /* What is recomputed may run while compute would wait for parameters. */
 static bool may_be_faster(const sp_plan_search *s, sp_outcome setting, sp_candidate_plan best)
 {
@@ -89,7 +83,7 @@ static bool fit_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline
     }
 
     sp_candidate_plan best = baseline->fastest;
-    if (!s->settings->is_rough &&
+    if (!s->settings->is_rough && !s->cut_short &&
         !sp_solve_to_fit(&side, sp_allow_baseline_like(s->model, family, fastest.decisions), &best,
                          error))
         return false;
@@ -107,26 +101,18 @@ static bool fit_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline
     return true;
 }
 
-bool sp_price_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline *baseline,
-                       sp_error *error)
+static bool find_within_limit(sp_plan_search *s, sp_family family, sp_priced_baseline *baseline,
+                              sp_error *error)
 {
-    *baseline = (sp_priced_baseline){0};
-    s->cut_short |= sp_stop_due(&s->request->stop);
-    if (s->cut_short || !sp_family_applies(s->model->space, family))
-        return true;
-    sp_outcome fastest;
-    if (!sp_solve_baseline(s, family, &fastest, error))
-        return false;
-    if (!fastest.fits)
-        return true;
-    baseline->fastest = sp_simulate_if_near(s, fastest);
+    const sp_outcome fastest = baseline->fastest.outcome;
     baseline->leanest = fastest;
     const bool can_shrink = switch_on(s, BOTH, &baseline->leanest.decisions);
     if (!sp_is_cramped(s, baseline->fastest)) {
         baseline->within_limit = baseline->fastest;
         return true;
     }
-    if (!state_exceeds_limit(s, fastest.decisions) && !fit_baseline(s, family, baseline, error))
+    s->cut_short |= sp_stop_due(&s->request->stop);
+    if (!sp_state_exceeds_limit(s, fastest.decisions) && !fit_baseline(s, family, baseline, error))
         return false;
     if (baseline->within_limit.plan)
         return true;
@@ -135,6 +121,33 @@ bool sp_price_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline *
     baseline->within_limit = can_shrink || !baseline->fastest.plan
                                  ? sp_simulate_outcome(s, leanest, false)
                                  : baseline->fastest;
+    return true;
+}
+
+bool sp_price_baselines(sp_plan_search *s, sp_priced_baseline baselines[SP_FAMILY_END],
+                        sp_error *error)
+{
+    sp_candidate_plan *fastest[SP_FAMILY_END];
+    int count = 0;
+    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
+        s->cut_short |= sp_stop_due(&s->request->stop);
+        if (s->cut_short || !sp_family_applies(s->model->space, family))
+            continue;
+        sp_outcome found;
+        if (!sp_solve_baseline(s, family, &found, error))
+            return false;
+        if (!found.fits)
+            continue;
+        fastest[count] = &baselines[family].fastest;
+        fastest[count++]->outcome = found;
+        *SP_PUSH(s->arena, &s->starts) = found.decisions;
+    }
+    if (!sp_simulate_those_near(s, fastest, count, error))
+        return false;
+    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++)
+        if (baselines[family].fastest.outcome.exists &&
+            !find_within_limit(s, family, &baselines[family], error))
+            return false;
     return true;
 }
 

@@ -12,8 +12,8 @@ typedef struct sp_priced_baseline {
     sp_candidate_plan within_limit;
 } sp_priced_baseline;
 
-/* It ignores the pins. */
-bool sp_price_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline *baseline,
-                       sp_error *error);
+/* By family. They ignore the pins. */
+bool sp_price_baselines(sp_plan_search *s, sp_priced_baseline baselines[SP_FAMILY_END],
+                        sp_error *error);
 
 sp_baseline sp_describe_baseline(sp_family family, const sp_plan *plan);

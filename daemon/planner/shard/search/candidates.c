@@ -1,14 +1,16 @@
 #include "daemon/planner/shard/search/candidates.h"
 
 #include "base/checked.h"
+#include "daemon/planner/graph/symbols.h"
 #include "daemon/planner/program/schedule.h"
 #include "daemon/planner/program/simulate.h"
 #include "daemon/planner/shard/search/extract.h"
+#include "daemon/planner/solve/crew.h"
 
 /* How often the solver's limit is lowered by what the simulator finds beyond it. */
 enum { LIMIT_ATTEMPTS = 4, ROOM_ATTEMPTS = 2 };
 /* The solver's count of memory is taken to be less than this many times the simulator's. */
-static const double MOST_OVERCOUNT = 1.5;
+static const double MOST_OVERCOUNT = 1.5, MOST_STATE_OVERCOUNT = 1.05;
 /* The share of a step that larger buckets must save, for a search that makes room for them. */
 static const double WORTH_ROOM = 0.02;
 
@@ -21,11 +23,67 @@ sp_candidate_plan sp_simulate_outcome(const sp_plan_search *s, sp_outcome outcom
     return (sp_candidate_plan){plan, outcome};
 }
 
+bool sp_state_exceeds_limit(const sp_plan_search *s, sp_decisions decisions)
+{
+    return (double)sp_bytes_of_state(s->model->space, &s->model->holds, decisions.choice) >
+           MOST_STATE_OVERCOUNT * (double)s->settings->memory_bytes;
+}
+
+static bool is_far_over(const sp_plan_search *s, sp_decisions decisions)
+{
+    return !sp_is_exact(s) && (sp_state_exceeds_limit(s, decisions) ||
+                               (double)sp_counted_peak(s->model, decisions) >
+                                   MOST_OVERCOUNT * (double)s->settings->memory_bytes);
+}
+
+typedef struct scheduling {
+    sp_arena *arena;
+    sp_candidate_plan *const *candidates;
+    int count;
+    atomic_int *next;
+} scheduling;
+
+static bool schedule_unguarded(void *context, sp_error *error)
+{
+    (void)error;
+    const scheduling *job = context;
+    for (int i; (i = (*job->next)++) < job->count;)
+        if (job->candidates[i]->plan)
+            sp_schedule_plan(job->arena, job->candidates[i]->plan, false);
+    return true;
+}
+
+static bool schedule_some(void *context, bool side_by_side, sp_error *error)
+{
+    (void)side_by_side;
+    return sp_guard(schedule_unguarded, context, error);
+}
+
+bool sp_simulate_those_near(const sp_plan_search *s, sp_candidate_plan *const *candidates,
+                            int count, sp_error *error)
+{
+    int near = 0;
+    for (int i = 0; i < count; i++) {
+        const sp_outcome outcome = candidates[i]->outcome;
+        const bool is_near = outcome.exists && !is_far_over(s, outcome.decisions);
+        candidates[i]->plan = is_near ? sp_extract_plan(s->model, outcome.decisions) : NULL;
+        near += is_near;
+    }
+    atomic_int next = 0;
+    scheduling jobs[SP_CREW_SIZE];
+    for (int j = 0; j < SP_CREW_SIZE; j++)
+        jobs[j] = (scheduling){sp_arena_child(s->arena), candidates, count, &next};
+    /* Arithmetic on symbolic sizes adds to the graph's table of them. */
+    const bool may_share =
+        near > 1 && !sp_is_exact(s) && !sp_symbol_count(s->model->space->graph->symbols);
+    return sp_crew_run(schedule_some, (void *const[]){&jobs[0], &jobs[1]},
+                       may_share ? s->request->threads : 1, error);
+}
+
 sp_candidate_plan sp_simulate_if_near(const sp_plan_search *s, sp_outcome outcome)
 {
-    const bool is_far = !sp_is_exact(s) && (double)sp_counted_peak(s->model, outcome.decisions) >
-                                               MOST_OVERCOUNT * (double)s->settings->memory_bytes;
-    return is_far ? (sp_candidate_plan){NULL, outcome} : sp_simulate_outcome(s, outcome, false);
+    return is_far_over(s, outcome.decisions) ? (sp_candidate_plan){NULL, outcome}
+                                             : sp_simulate_outcome(s, outcome, false);
 }
 
 bool sp_prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowance)
@@ -75,8 +133,7 @@ static bool make_room_for_buckets(sp_plan_search *s, const bool *const *allowed,
             sp_counted_peak(s->model, latest.outcome.decisions) - (lacking << attempt);
         *SP_PUSH(s->arena, &s->starts) = latest.outcome.decisions;
         sp_outcome found = {0};
-        if (lowered > 0 &&
-            !sp_solve_within(s, allowed, lowered, best->outcome.bound, &found, error))
+        if (lowered > 0 && !sp_solve_within(s, allowed, lowered, latest.outcome, &found, error))
             return false;
         if (!found.fits)
             break;
@@ -99,7 +156,7 @@ bool sp_solve_to_fit(sp_plan_search *s, const bool *const *allowed, sp_candidate
                 ? limit
                 : counted - ((best->plan->peak_bytes - limit) << sp_max(attempt - 1, 0));
         sp_outcome found = {0};
-        if (lowered > 0 && !sp_solve_within(s, allowed, lowered, known_bound, &found, error))
+        if (lowered > 0 && !sp_solve_within(s, allowed, lowered, best->outcome, &found, error))
             return false;
         if (found.exists && !found.fits && s->cut_short)
             *SP_PUSH(s->arena, &s->starts) = found.decisions;

@@ -14,6 +14,11 @@ sp_candidate_plan sp_simulate_outcome(const sp_plan_search *s, sp_outcome outcom
 /* No plan where the solver's count is so far over the limit that the simulator's cannot be under.
  */
 sp_candidate_plan sp_simulate_if_near(const sp_plan_search *s, sp_outcome outcome);
+/* The same for the outcomes of several, on two threads. It fails only for want of memory. */
+bool sp_simulate_those_near(const sp_plan_search *s, sp_candidate_plan *const *candidates,
+                            int count, sp_error *error);
+/* Then no recomputation can help. */
+bool sp_state_exceeds_limit(const sp_plan_search *s, sp_decisions decisions);
 
 static inline bool sp_plan_fits(sp_candidate_plan candidate)
 {

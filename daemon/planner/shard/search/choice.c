@@ -36,18 +36,6 @@ static double gap_of(sp_outcome outcome)
     return outcome.ticks > 0 ? 1 - (double)outcome.bound / (double)outcome.ticks : 0;
 }
 
-static bool price_baselines(chooser *c, sp_error *error)
-{
-    sp_plan_search *s = &c->search;
-    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
-        if (!sp_price_baseline(s, family, &c->baselines[family], error))
-            return false;
-        if (c->baselines[family].fastest.outcome.exists)
-            *SP_PUSH(s->arena, &s->starts) = c->baselines[family].fastest.outcome.decisions;
-    }
-    return true;
-}
-
 static bool is_allowed(const chooser *c, sp_outcome outcome)
 {
     return outcome.exists && sp_is_allowed(&c->search, c->allowed, outcome.decisions);
@@ -264,7 +252,12 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
     if (sp_plan_fits(*best) && (!solve_with_simulated_overlap(c, best, gap, error) ||
                                 !solve_for_host(c, best, gap, error)))
         return false;
-    sp_prefer(best, best_baseline(c), sp_is_exact(s) ? 0 : OVER_BASELINE);
+    /* The solver misjudged a baseline that beats its plan, and may do better from there. */
+    const sp_candidate_plan usual = best_baseline(c);
+    if (usual.plan != best->plan && sp_prefer(best, usual, 0) && s->model == s->device_model &&
+        !solve_with_simulated_overlap(c, best, gap, error))
+        return false;
+    sp_prefer(best, usual, sp_is_exact(s) ? 0 : OVER_BASELINE);
     return try_earlier_plans(c, best, error);
 }
 
@@ -344,7 +337,7 @@ bool sp_choose_plan(const sp_model *model, const sp_shard_request *request, sp_c
     chooser c = {sp_search_begin(model, request), sp_allow_family(model, family)};
     sp_candidate_plan best;
     double gap = 0;
-    if (!price_baselines(&c, error) ||
+    if (!sp_price_baselines(&c.search, c.baselines, error) ||
         !(request->settings->random_seed ? find_random(&c, &best, error)
                                          : find_chosen(&c, &best, &gap, error)))
         return false;

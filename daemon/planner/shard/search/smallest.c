@@ -129,7 +129,7 @@ static bool speed_up(sp_plan_search *s, const bool *const *allowed, sp_candidate
     for (int round = 0; round < RESERVE_ROUNDS && !side.cut_short; round++) {
         side.model = r.model;
         sp_outcome found;
-        if (!sp_solve_within(&side, allowed, r.limit, *bound, &found, error))
+        if (!sp_solve_within(&side, allowed, r.limit, (sp_outcome){.bound = *bound}, &found, error))
             return false;
         if (!found.fits)
             break;
@@ -191,7 +191,7 @@ bool sp_search_smallest(sp_plan_search *s, const bool *const *allowed, sp_candid
         sp_plan_search side = *s;
         side.is_side_search = true;
         *SP_PUSH(s->arena, &side.starts) = leanest.decisions;
-        if (!sp_solve_within(&side, allowed, least, bound, &fastest, error))
+        if (!sp_solve_within(&side, allowed, least, (sp_outcome){.bound = bound}, &fastest, error))
             return false;
         s->cut_short = side.cut_short;
         keep_nearest(s, best, fastest);

@@ -22,6 +22,7 @@ typedef struct effort {
     bool uses_starts;
     bool is_for_bound;
     void (*progress)(void *context, int64_t ticks, int64_t bound);
+    int64_t known_bound;
 } effort;
 
 static const effort QUICK = {0.025, 400000000}, THOROUGH = {0.025, 1500000000, true};
@@ -64,6 +65,7 @@ static bool solve(sp_plan_search *s, const sp_problem *problem, effort how, sp_o
                                 s->request->threads,
                                 .progress = how.progress,
                                 .progress_context = s,
+                                .known_bound = how.known_bound,
                                 .memo = s->memo,
                                 .eliminates_only =
                                     !sp_is_exact(s) && (s->is_side_search || how.is_for_bound)};
@@ -134,18 +136,20 @@ static void keep_blocks_that_fit(sp_plan_search *s, const sp_problem *problem, s
 }
 
 bool sp_solve_within(sp_plan_search *s, const bool *const *allowed, int64_t limit,
-                     int64_t known_bound, sp_outcome *best, sp_error *error)
+                     sp_outcome looser, sp_outcome *best, sp_error *error)
 {
     effort how = THOROUGH;
-    s->reported_bound = known_bound;
-
+    s->reported_bound = looser.bound;
+    /* Under the first limit, runs on all options find new ones. Later they would only prove. */
+    how.known_bound = looser.is_limited ? looser.bound : 0;
     how.progress = report_cost_and_bound;
     const sp_problem *problem = pose(s, s->model, allowed, limit);
     if (!solve(s, problem, how, best, error))
         return false;
     if (best->fits && s->may_choose_recompute)
         keep_blocks_that_fit(s, problem, best);
-    best->bound = sp_max(best->bound, known_bound);
+    best->bound = sp_max(best->bound, looser.bound);
+    best->is_limited = true;
     return true;
 }
 

@@ -29,6 +29,7 @@ typedef struct sp_outcome {
     bool exists, fits;
     sp_decisions decisions;
     int64_t ticks, bound;
+    bool is_limited; /* its search minded a memory limit */
 } sp_outcome;
 
 sp_plan_search sp_search_begin(const sp_model *model, const sp_shard_request *request);
@@ -46,9 +47,9 @@ bool sp_solve_baseline(sp_plan_search *s, sp_family family, sp_outcome *found, s
 /* `model` is the search's, or differs from it in its holds or its overlap. */
 bool sp_solve_plan(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
                    int64_t limit, sp_outcome *found, sp_error *error);
-/* `known_bound` is the one without a limit. */
+/* `looser` is the answer under a higher limit, or none. */
 bool sp_solve_within(sp_plan_search *s, const bool *const *allowed, int64_t limit,
-                     int64_t known_bound, sp_outcome *best, sp_error *error);
+                     sp_outcome looser, sp_outcome *best, sp_error *error);
 /* The smallest peak. It does not depend on the limit. */
 bool sp_solve_leanest(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
                       sp_outcome *found, sp_error *error);

@@ -394,11 +394,11 @@ sp_hold_list sp_list_holds(const sp_space *space)
     return a.holds;
 }
 
-int64_t sp_bytes_always_held(const sp_space *space, const sp_hold_list *holds, const int *choice)
+int64_t sp_bytes_of_state(const sp_space *space, const sp_hold_list *holds, const int *choice)
 {
     int64_t bytes = 0;
     for (const sp_hold *held = holds->items; held < holds->items + holds->count; held++)
-        if (held->span.start == 0 && held->span.end >= space->flow->end_of_step &&
+        if (held->span.end >= space->flow->end_of_step &&
             space->variables.items[held->variable].kind == SP_STORED)
             bytes = sp_saturating_add(bytes, held->bytes[choice[held->variable]]);
     return bytes;

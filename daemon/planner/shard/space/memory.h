@@ -16,8 +16,8 @@ typedef struct sp_hold {
 typedef SP_LIST(sp_hold) sp_hold_list;
 
 sp_hold_list sp_list_holds(const sp_space *space);
-/* What is held from the start of the step to its end. */
-int64_t sp_bytes_always_held(const sp_space *space, const sp_hold_list *holds, const int *choice);
+/* What stored tensors, their gradients and the optimizer hold at the end of the step. */
+int64_t sp_bytes_of_state(const sp_space *space, const sp_hold_list *holds, const int *choice);
 /* What the holds add up to, by time. `recomputed` is by block. */
 int64_t *sp_loads_of_holds(sp_arena *arena, const sp_space *space, const sp_hold_list *holds,
                            const int *choice, const bool *recomputed);

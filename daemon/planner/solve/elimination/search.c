@@ -105,7 +105,8 @@ static void solve_root(search *s)
     for (int proofs = 0;; proofs++) {
         sp_estimate(p, &s->root, INFINITY);
         blend_mixture(s, &s->root);
-        if (p->has_ended || proofs == MOST_ROOT_PROOFS || s->root.is_proven ||
+        if (p->has_ended || (has_fit(s) && (double)p->options->known_bound >= aim(s, 1)) ||
+            proofs == MOST_ROOT_PROOFS || s->root.is_proven ||
             s->root.bound >= s->root.estimate * (1 - p->options->gap * CLOSE) ||
             (is_hopeless(s) && sp_best_known_cost(p) > before * (1 - p->options->gap)))
             break;
@@ -272,7 +273,7 @@ static void run_search(search *s)
     } else {
         sp_prove(p, &s->root);
         s->root.is_proven = false;
-        s->bound = fmin(s->root.bound, (double)SP_FORBIDDEN);
+        s->bound = fmin(fmax(s->bound, s->root.bound), (double)SP_FORBIDDEN);
     }
     if (p->pool.best < 0 || p->has_ended ||
         (has_fit(s) && s->bound >= aim(s, p->pool.limit == INFINITY ? 1 : CLOSE)))
@@ -329,6 +330,7 @@ bool sp_solve_by_elimination(sp_arena *arena, const sp_problem *problem,
     sp_pricing *p = &s.pricing;
     p->work_left_in_time = p->work_left;
     s.gap = options->gap;
+    s.bound = (double)options->known_bound;
     p->algebra->threads = options->threads;
     p->branchings.arena = scratch;
     if (suits(scratch, problem, &p->pool.time_count) &&
