@@ -90,21 +90,27 @@ static bool find_fastest(chooser *c, sp_candidate_plan *best, sp_error *error)
     return sp_solve_to_fit(s, c->allowed, best, error);
 }
 
-/* The first search hides parameters' traffic only behind what every plan computes. Where that was
- * far too little, a second one hides it behind all that the simulated step had. */
-static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, double *gap,
-                                         sp_error *error)
+/* At first, parameters' traffic hides only behind what every plan computes. Where that was far too
+ * little, it now hides behind all that the simulated step had. Returns whether it does. */
+static bool adopt_simulated_overlap(sp_plan_search *s, sp_candidate_plan best)
 {
-    sp_plan_search *s = &c->search;
-    const sp_plan *plan = best->plan;
-    if (plan->chunked || s->cut_short || s->settings->is_rough ||
-        sp_ticks_seconds(s->model, best->outcome.ticks) <=
-            plan->step_seconds * (1 + WORTH_A_SEARCH))
-        return true;
+    const sp_plan *plan = best.plan;
+    if (!plan || plan->chunked || s->cut_short || s->settings->is_rough ||
+        sp_ticks_seconds(s->model, best.outcome.ticks) <= plan->step_seconds * (1 + WORTH_A_SEARCH))
+        return false;
     sp_overlap overlap = s->model->overlap;
     overlap.forward_seconds = plan->busy_forward_seconds;
     overlap.backward_seconds = plan->busy_backward_seconds;
     s->model = sp_model_with_overlap(s->model, overlap);
+    return true;
+}
+
+static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, double *gap,
+                                         sp_error *error)
+{
+    sp_plan_search *s = &c->search;
+    if (!adopt_simulated_overlap(s, *best))
+        return true;
     *SP_PUSH(s->arena, &s->starts) = best->outcome.decisions;
     const int64_t limit =
         c->limit_binds ? sp_counted_peak(s->model, best->outcome.decisions) : SP_NO_LIMIT;
@@ -252,12 +258,8 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
     if (sp_plan_fits(*best) && (!solve_with_simulated_overlap(c, best, gap, error) ||
                                 !solve_for_host(c, best, gap, error)))
         return false;
-    /* The solver misjudged a baseline that beats its plan, and may do better from there. */
-    const sp_candidate_plan usual = best_baseline(c);
-    if (usual.plan != best->plan && sp_prefer(best, usual, 0) && s->model == s->device_model &&
-        !solve_with_simulated_overlap(c, best, gap, error))
-        return false;
-    sp_prefer(best, usual, sp_is_exact(s) ? 0 : OVER_BASELINE);
+    if (sp_prefer(best, best_baseline(c), sp_is_exact(s) ? 0 : OVER_BASELINE))
+        adopt_simulated_overlap(s, *best);
     return try_earlier_plans(c, best, error);
 }
 

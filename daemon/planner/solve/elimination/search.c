@@ -318,15 +318,15 @@ bool sp_solve_by_elimination(sp_arena *arena, const sp_problem *problem,
     sp_arena *scratch = sp_arena_child(arena);
     const double limit =
         problem->usage_limit == SP_NO_LIMIT ? INFINITY : (double)problem->usage_limit;
-    search s = {{scratch,
-                 problem,
-                 options,
-                 {scratch, problem, .limit = limit, .best = -1},
-                 .precision = fmax(options->gap * PRECISION, LEAST_GAP),
-                 .work_left = options->work_budget
-                                  ? sp_saturating_mul(options->work_budget, BUDGETS)
-                                  : INT64_MAX,
-                 .algebra = options->memo ? options->memo->algebra : sp_algebra_create(scratch)}};
+    search s = {
+        {scratch,
+         problem,
+         options,
+         {scratch, problem, .limit = limit, .best = -1},
+         .precision = fmax(options->gap * (options->known_bound ? CLOSE : PRECISION), LEAST_GAP),
+         .work_left =
+             options->work_budget ? sp_saturating_mul(options->work_budget, BUDGETS) : INT64_MAX,
+         .algebra = options->memo ? options->memo->algebra : sp_algebra_create(scratch)}};
     sp_pricing *p = &s.pricing;
     p->work_left_in_time = p->work_left;
     s.gap = options->gap;
