@@ -114,13 +114,8 @@ static bool find_within_limit(sp_plan_search *s, sp_family family, sp_priced_bas
     s->cut_short |= sp_stop_due(&s->request->stop);
     if (!sp_state_exceeds_limit(s, fastest.decisions) && !fit_baseline(s, family, baseline, error))
         return false;
-    if (baseline->within_limit.plan)
-        return true;
-    sp_outcome leanest = baseline->leanest;
-    leanest.bound = leanest.ticks = sp_decisions_ticks(s->model, leanest.decisions);
-    baseline->within_limit = can_shrink || !baseline->fastest.plan
-                                 ? sp_simulate_outcome(s, leanest, false)
-                                 : baseline->fastest;
+    if (!baseline->within_limit.plan && !can_shrink)
+        baseline->within_limit = baseline->fastest;
     return true;
 }
 
@@ -138,11 +133,12 @@ bool sp_price_baselines(sp_plan_search *s, sp_priced_baseline baselines[SP_FAMIL
             return false;
         if (!found.fits)
             continue;
-        fastest[count] = &baselines[family].fastest;
-        fastest[count++]->outcome = found;
+        baselines[family].fastest.outcome = found;
+        if (!sp_is_far_over(s, found.decisions))
+            fastest[count++] = &baselines[family].fastest;
         *SP_PUSH(s->arena, &s->starts) = found.decisions;
     }
-    if (!sp_simulate_those_near(s, fastest, count, error))
+    if (!sp_simulate_outcomes(s, fastest, count, error))
         return false;
     for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++)
         if (baselines[family].fastest.outcome.exists &&
@@ -151,7 +147,7 @@ bool sp_price_baselines(sp_plan_search *s, sp_priced_baseline baselines[SP_FAMIL
     return true;
 }
 
-sp_baseline sp_describe_baseline(sp_family family, const sp_plan *plan)
+static sp_baseline describe(sp_family family, const sp_plan *plan)
 {
     sp_baseline described = {family, plan->step_seconds, plan->peak_bytes};
     for (int b = 0; b < plan->block_count; b++)
@@ -164,4 +160,23 @@ sp_baseline sp_describe_baseline(sp_family family, const sp_plan *plan)
         described.parameters_kept += !copy->gather_again;
     }
     return described;
+}
+
+bool sp_report_baselines(const sp_plan_search *s, sp_priced_baseline baselines[SP_FAMILY_END],
+                         sp_plan *plan, sp_error *error)
+{
+    sp_candidate_plan *missing[SP_FAMILY_END];
+    int count = 0;
+    for (sp_priced_baseline *each = baselines; each < baselines + SP_FAMILY_END; each++)
+        if (each->leanest.exists && !each->within_limit.plan) {
+            each->within_limit.outcome = each->leanest;
+            missing[count++] = &each->within_limit;
+        }
+    if (!sp_simulate_outcomes(s, missing, count, error))
+        return false;
+    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++)
+        if (baselines[family].within_limit.plan)
+            *SP_PUSH(s->arena, &plan->baselines) =
+                describe(family, baselines[family].within_limit.plan);
+    return true;
 }

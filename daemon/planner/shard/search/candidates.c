@@ -29,7 +29,7 @@ bool sp_state_exceeds_limit(const sp_plan_search *s, sp_decisions decisions)
            MOST_STATE_OVERCOUNT * (double)s->settings->memory_bytes;
 }
 
-static bool is_far_over(const sp_plan_search *s, sp_decisions decisions)
+bool sp_is_far_over(const sp_plan_search *s, sp_decisions decisions)
 {
     return !sp_is_exact(s) && (sp_state_exceeds_limit(s, decisions) ||
                                (double)sp_counted_peak(s->model, decisions) >
@@ -48,8 +48,7 @@ static bool schedule_unguarded(void *context, sp_error *error)
     (void)error;
     const scheduling *job = context;
     for (int i; (i = (*job->next)++) < job->count;)
-        if (job->candidates[i]->plan)
-            sp_schedule_plan(job->arena, job->candidates[i]->plan, false);
+        sp_schedule_plan(job->arena, job->candidates[i]->plan, false);
     return true;
 }
 
@@ -59,31 +58,26 @@ static bool schedule_some(void *context, bool side_by_side, sp_error *error)
     return sp_guard(schedule_unguarded, context, error);
 }
 
-bool sp_simulate_those_near(const sp_plan_search *s, sp_candidate_plan *const *candidates,
-                            int count, sp_error *error)
+bool sp_simulate_outcomes(const sp_plan_search *s, sp_candidate_plan *const *candidates, int count,
+                          sp_error *error)
 {
-    int near = 0;
-    for (int i = 0; i < count; i++) {
-        const sp_outcome outcome = candidates[i]->outcome;
-        const bool is_near = outcome.exists && !is_far_over(s, outcome.decisions);
-        candidates[i]->plan = is_near ? sp_extract_plan(s->model, outcome.decisions) : NULL;
-        near += is_near;
-    }
+    for (int i = 0; i < count; i++)
+        candidates[i]->plan = sp_extract_plan(s->model, candidates[i]->outcome.decisions);
     atomic_int next = 0;
     scheduling jobs[SP_CREW_SIZE];
     for (int j = 0; j < SP_CREW_SIZE; j++)
         jobs[j] = (scheduling){sp_arena_child(s->arena), candidates, count, &next};
     /* Arithmetic on symbolic sizes adds to the graph's table of them. */
     const bool may_share =
-        near > 1 && !sp_is_exact(s) && !sp_symbol_count(s->model->space->graph->symbols);
+        count > 1 && !sp_is_exact(s) && !sp_symbol_count(s->model->space->graph->symbols);
     return sp_crew_run(schedule_some, (void *const[]){&jobs[0], &jobs[1]},
                        may_share ? s->request->threads : 1, error);
 }
 
 sp_candidate_plan sp_simulate_if_near(const sp_plan_search *s, sp_outcome outcome)
 {
-    return is_far_over(s, outcome.decisions) ? (sp_candidate_plan){NULL, outcome}
-                                             : sp_simulate_outcome(s, outcome, false);
+    return sp_is_far_over(s, outcome.decisions) ? (sp_candidate_plan){NULL, outcome}
+                                                : sp_simulate_outcome(s, outcome, false);
 }
 
 bool sp_prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowance)

@@ -11,14 +11,16 @@ typedef struct sp_candidate_plan {
 /* `or_smallest` is that of sp_schedule_plan. */
 sp_candidate_plan sp_simulate_outcome(const sp_plan_search *s, sp_outcome outcome,
                                       bool or_smallest);
-/* No plan where the solver's count is so far over the limit that the simulator's cannot be under.
- */
-sp_candidate_plan sp_simulate_if_near(const sp_plan_search *s, sp_outcome outcome);
-/* The same for the outcomes of several, on two threads. It fails only for want of memory. */
-bool sp_simulate_those_near(const sp_plan_search *s, sp_candidate_plan *const *candidates,
-                            int count, sp_error *error);
+/* The same for several, on two threads. It fails only for want of memory. */
+bool sp_simulate_outcomes(const sp_plan_search *s, sp_candidate_plan *const *candidates, int count,
+                          sp_error *error);
+
+/* The solver's count is so far over the limit that the simulator's cannot be under it. */
+bool sp_is_far_over(const sp_plan_search *s, sp_decisions decisions);
 /* Then no recomputation can help. */
 bool sp_state_exceeds_limit(const sp_plan_search *s, sp_decisions decisions);
+/* No plan if it is far over. */
+sp_candidate_plan sp_simulate_if_near(const sp_plan_search *s, sp_outcome outcome);
 
 static inline bool sp_plan_fits(sp_candidate_plan candidate)
 {

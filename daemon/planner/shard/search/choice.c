@@ -46,7 +46,8 @@ static sp_candidate_plan best_baseline(const chooser *c)
 {
     sp_candidate_plan best = {0};
     for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++)
-        if (is_allowed(c, c->baselines[family].within_limit.outcome))
+        if (sp_plan_fits(c->baselines[family].within_limit) &&
+            is_allowed(c, c->baselines[family].within_limit.outcome))
             sp_prefer(&best, c->baselines[family].within_limit, 0);
     return best;
 }
@@ -316,11 +317,8 @@ static bool finish(chooser *c, sp_candidate_plan chosen, sp_error *error)
         return false;
     plan->search_seconds =
         sp_longest_path(sp_decisions_seconds(s->model, chosen.outcome.decisions));
-    for (sp_family family = SP_DDP; family < SP_FAMILY_END; family++) {
-        const sp_plan *baseline = c->baselines[family].within_limit.plan;
-        if (baseline)
-            *SP_PUSH(s->arena, &plan->baselines) = sp_describe_baseline(family, baseline);
-    }
+    if (!sp_report_baselines(s, c->baselines, plan, error))
+        return false;
     plan->cut_short = s->cut_short;
     sp_find_alternatives(s->model, chosen.outcome.decisions, plan);
     sp_guard_plan(plan);
