@@ -4,6 +4,7 @@
 #include "daemon/planner/program/simulate.h"
 #include "daemon/planner/program/verify.h"
 #include "daemon/planner/shard/search/extract.h"
+#include "daemon/planner/shard/search/host_share.h"
 #include "daemon/planner/shard/search/stages.h"
 #include "tests/planner/shard/planning.h"
 
@@ -82,13 +83,14 @@ static void a_schedule_with_two_actions_swapped_is_refused_or_still_right(void *
                         "loss; gather w; have w; b; reduce w; a; reduce v; keep v; keep w; \n");
 }
 
-/* The bound is the least cost under ideal overlap, so that cost must never exceed a simulation. */
+/* The bound is the least cost under ideal overlap, on the device, the host or both. So no such cost
+ * may exceed a simulation. */
 static void no_plan_is_simulated_faster_than_under_ideal_overlap(void **state)
 {
     const char *const models[] = {"tiny-with-weights", "attention-eager", "batchnorm", "mlp"};
     const char *const meshes[] = {"3", "2x2", "3x2"};
     sp_plan_settings settings = test_settings();
-    for (settings.random_seed = 1; settings.random_seed <= 24; settings.random_seed++) {
+    for (settings.random_seed = 1; settings.random_seed <= 60; settings.random_seed++) {
         sp_arena *arena = sp_arena_child(*state);
         const sp_graph *graph = test_model(arena, models[settings.random_seed % 4], NULL);
         settings.microbatches = 1 + (int)(settings.random_seed / 4 % 2);
@@ -109,8 +111,8 @@ static void no_plan_is_simulated_faster_than_under_ideal_overlap(void **state)
         sp_schedule_plan(arena, plan, false);
         sp_overlap ideal = model->overlap;
         ideal.is_ideal = true;
-        search.model = sp_model_with_overlap(model, ideal);
-        const double least = sp_ticks_seconds(model, sp_objective(&search, found.decisions));
+        const double least = sp_longest_path(
+            sp_decisions_seconds(sp_model_with_overlap(model, ideal), found.decisions));
         assert_true(least > 0 && least <= plan->step_seconds * (1 + 1e-5));
         sp_arena_destroy(arena);
     }

@@ -117,7 +117,7 @@ static sp_outcome solved(sp_arena *arena, const sp_graph *graph, const char *mes
     sp_outcome found;
     sp_error error;
     assert_ok(sp_solve_within(&search, SP_NEW(arena, const bool *, model->space->variables.count),
-                              settings->memory_bytes, 0, &found, &error),
+                              settings->memory_bytes, (sp_outcome){0}, &found, &error),
               error);
     return found;
 }
