@@ -22,11 +22,12 @@ static void shrink_rule(sp_builder *b)
     sp_pointwise(b);
 }
 
-/* The kernel keeps a buffer as large as its input. */
+/* The CPU's kernel keeps a buffer as large as its input. */
 static void log_sigmoid_rule(sp_builder *b)
 {
     const sp_tensor *y = sp_pointwise(b);
-    sp_rule_save_like(b, y, y->dtype);
+    if (b->call->device != SP_GPU)
+        sp_rule_save_like(b, y, y->dtype);
 }
 
 static void prelu_rule(sp_builder *b)

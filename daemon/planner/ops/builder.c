@@ -292,6 +292,11 @@ void sp_rule_temporary_like(sp_builder *b, const sp_tensor *t, sp_dtype dtype)
     sp_rule_scratch(b, sp_rule_factors_of(t), sp_dtype_bytes(dtype), SP_SCRATCH_FORWARD);
 }
 
+void sp_rule_backward_temporaries(sp_builder *b, const sp_tensor *t, int count)
+{
+    sp_rule_scratch(b, sp_rule_factors_of(t), count * sp_dtype_bytes(t->dtype), SP_SCRATCH_BACKWARD);
+}
+
 void sp_rule_intermediate(sp_builder *b, sp_factor_set factors, int element_bytes)
 {
     sp_rule_scratch(b, factors, element_bytes,

@@ -204,6 +204,8 @@ void sp_rule_save_for(sp_tensor *t, const sp_tensor *user);
 void sp_rule_save_like(sp_builder *b, const sp_tensor *t, sp_dtype dtype);
 /* Forward makes a hidden tensor like `t`, in `dtype`, and frees it. */
 void sp_rule_temporary_like(sp_builder *b, const sp_tensor *t, sp_dtype dtype);
+/* Autograd spells the gradient out in several kernels, and holds `count` results like `t`. */
+void sp_rule_backward_temporaries(sp_builder *b, const sp_tensor *t, int count);
 /* A hidden tensor that forward makes and backward, if there is one, needs. */
 void sp_rule_intermediate(sp_builder *b, sp_factor_set factors, int element_bytes);
 bool sp_rule_has_backward(const sp_builder *b);

@@ -65,6 +65,8 @@ static void layer_norm_rule(sp_builder *b)
         return;
     }
     sp_rule_save_like(b, &rows, sp_accumulator_dtype(x->dtype));
+    if (b->call->device == SP_GPU && (!affine[0] || affine[0]->dtype == x->dtype))
+        return;
     /* Where no kernel fuses it: the normalised input, and a narrow input's wide copies. */
     const sp_dtype wide = sp_accumulator_dtype(x->dtype);
     if (affine[0] && affine[0]->requires_grad)

@@ -101,9 +101,11 @@ static void divide_rule(sp_builder *b)
                    sp_arg_is(b, "rounding_mode", "trunc"),
                "rounding_mode must be 'floor', 'trunc' or null");
     b->variant |= rounds ? NO_BOOL | NO_COMPLEX : TO_FLOAT;
-    sp_pointwise(b);
+    const sp_tensor *y = sp_pointwise(b);
     sp_rule_save(divisor);
     sp_rule_save_for(x, divisor);
+    if (divisor->requires_grad && !rounds)
+        sp_rule_backward_temporaries(b, y, 2);
     if (!rounds)
         sp_rule_linear(b, x);
     b->rule->may_scale_infinitely = !is_never_zero(b, divisor);
@@ -124,12 +126,24 @@ static void power_rule(sp_builder *b)
     sp_require(b,
                !exponent->is_number || sp_is_floating(y->dtype) || sp_arg_real(b, "exponent") >= 0,
                "integers cannot be raised to a negative power");
+    sp_rule_backward_temporaries(b, y, 2);
 }
 
 static void square_rule(sp_builder *b)
 {
     sp_tensor *y = sp_pointwise(b);
     y->dtype = y->dtype == SP_BOOL ? SP_INT64 : y->dtype;
+    sp_rule_backward_temporaries(b, y, 2);
+}
+
+static void inverse_root_rule(sp_builder *b)
+{
+    sp_rule_backward_temporaries(b, sp_pointwise(b), 2);
+}
+
+static void error_function_rule(sp_builder *b)
+{
+    sp_rule_backward_temporaries(b, sp_pointwise(b), 4);
 }
 
 static void clamp_rule(sp_builder *b)
@@ -240,7 +254,7 @@ static const sp_op_row rows[] = {
     {"expm1(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT, .in_place = "expm1_",
      .autocast = SP_AUTOCAST_FLOAT32},
     {"sqrt(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT, .in_place = "sqrt_"},
-    {"rsqrt(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT, .in_place = "rsqrt_",
+    {"rsqrt(Tensor self)", inverse_root_rule, MATH_FROM_RESULT, .in_place = "rsqrt_",
      .autocast = SP_AUTOCAST_FLOAT32},
     {"reciprocal(Tensor self)", sp_pointwise_rule, MATH_FROM_RESULT, .in_place = "reciprocal_",
      .autocast = SP_AUTOCAST_FLOAT32},
@@ -271,8 +285,8 @@ static const sp_op_row rows[] = {
     {"acosh(Tensor self)", sp_pointwise_rule, MATH, .in_place = "acosh_"},
     {"atanh(Tensor self)", sp_pointwise_rule, MATH, .in_place = "atanh_"},
     {"sinc(Tensor self)", sp_pointwise_rule, MATH, .in_place = "sinc_"},
-    {"erf(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX, .in_place = "erf_"},
-    {"erfc(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX, .in_place = "erfc_"},
+    {"erf(Tensor self)", error_function_rule, MATH | NO_COMPLEX, .in_place = "erf_"},
+    {"erfc(Tensor self)", error_function_rule, MATH | NO_COMPLEX, .in_place = "erfc_"},
     {"erfinv(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX, .in_place = "erfinv_",
      .autocast = SP_AUTOCAST_FLOAT32},
     {"lgamma(Tensor self)", sp_pointwise_rule, MATH | NO_COMPLEX, .in_place = "lgamma_"},

@@ -258,6 +258,7 @@ static void logsumexp_rule(sp_builder *b)
     sp_rule_save(x);
     sp_rule_save(y);
     sp_rule_temporary_like(b, x, y->dtype); /* the exponentials */
+    sp_rule_backward_temporaries(b, x, 2);
     if (synchronised)
         sp_rule_split_softmax(b, x, __builtin_ctz(dims), "logsumexp");
 }

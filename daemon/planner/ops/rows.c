@@ -28,11 +28,16 @@ static void softmax_rule(sp_builder *b)
     sp_require(b, !sp_arg_flag(b, "half_to_float") || x->dtype == SP_FLOAT16,
                "half_to_float needs a float16 tensor");
     const bool synchronised = x->rank > 0 && !(b->variant & WHOLE_ROWS);
-    sp_rule_save(
-        sp_rule_along(b, x, dtype, 1U << dim, synchronised ? SP_FACTOR_SYNC : SP_FACTOR_WHOLE));
+    sp_tensor *y =
+        sp_rule_along(b, x, dtype, 1U << dim, synchronised ? SP_FACTOR_SYNC : SP_FACTOR_WHOLE);
+    sp_rule_save(y);
     b->rule->kernel = SP_KERNEL_ROWS;
     if (dtype != x->dtype)
         sp_rule_temporary_like(b, x, dtype);
+    /* The gradient before it is cast back; on CUDA, the result times the result's gradient. */
+    const int wide = (dtype != x->dtype) + (b->call->device == SP_GPU && !(b->variant & LOGARITHM));
+    if (wide)
+        sp_rule_backward_temporaries(b, y, wide);
     if (synchronised)
         sp_rule_split_softmax(b, x, dim, b->variant & LOGARITHM ? "log_softmax" : "softmax");
 }

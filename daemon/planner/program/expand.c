@@ -215,7 +215,7 @@ static void run_node_backward(expander *x, const sp_work *work)
     sp_instruction *kernel = emit(x);
     const int *gradients = kernel->outputs;
     kernel->aliases = views_gradient;
-    kernel->temporary_bytes = sp_step_scratch_bytes(template, SP_SCRATCH_BACKWARD);
+    kernel->temporary_bytes = sp_backward_temporary_bytes(&x->order->local, template, site->operand_gradient);
     add_exchanges(x, kernel, strategy->backward_seconds, strategy->backward_exchanges.items,
                   strategy->backward_exchanges.count);
     for (int i = 0; i < template->operand_count; i++)

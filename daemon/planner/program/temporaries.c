@@ -200,13 +200,70 @@ static int64_t workspace_bytes(const sp_program *program, const sp_instruction *
     return 0;
 }
 
+static bool is_rewritten(const sp_instruction *step, sp_rewrite_kind kind)
+{
+    const sp_rewrite *rewrites = step->rule->rewrites;
+    for (int r = 0; r < step->rule->rewrite_count; r++)
+        if (rewrites[r].kind == kind && rewrites[r].factors & step->shifted)
+            return true;
+    return false;
+}
+
+static int64_t widened_bytes(const sp_local_tensor *tensor)
+{
+    return sp_max(sp_tensor_bytes(tensor), bytes_as(tensor, SP_FLOAT32));
+}
+
+/* In a kernel's place, the runtime runs several. It keeps statistics in float32. */
+static int64_t rewrite_bytes(const sp_program *program, const sp_instruction *step)
+{
+    if (is_rewritten(step, SP_REWRITE_MASKED_LOOKUP))
+        return sp_tensor_bytes(&program->tensors[step->outputs[0]]);
+    if (!is_rewritten(step, SP_REWRITE_SYNC_STATISTICS) &&
+        !is_rewritten(step, SP_REWRITE_SYNC_SOFTMAX))
+        return 0;
+    const sp_local_tensor *result = &program->tensors[step->outputs[0]];
+    return widened_bytes(result) > sp_tensor_bytes(result) ? widened_bytes(result) : 0;
+}
+
 int64_t sp_temporary_bytes(const sp_program *program, const sp_instruction *step)
 {
     const int64_t parts[] = {sp_step_scratch_bytes(step, SP_SCRATCH_FORWARD),
                              sp_step_scratch_bytes(step, SP_SCRATCH_SAVED),
-                             sp_operand_copy_bytes(program, step), workspace_bytes(program, step),
+                             sp_operand_copy_bytes(program, step), workspace_bytes(program, step), rewrite_bytes(program, step),
                              sp_attention_workspace_bytes(program, step)};
     return sum_of(parts, SP_COUNT_OF(parts));
+}
+
+/* A gradient that takes a product is made like the result, and then summed or cast to its operand.
+ */
+static int64_t pointwise_gradient_bytes(const sp_program *program, const sp_instruction *step,
+                                        const bool *gets_gradient)
+{
+    const sp_local_tensor *result = &program->tensors[step->outputs[0]];
+    bool saves = false;
+    int64_t bytes = 0;
+    for (int o = 0; o < step->operand_count; o++) {
+        saves |= step->rule->operands[o].saved;
+        if (gets_gradient[o] &&
+            sp_tensor_bytes(&program->tensors[step->operands[o]]) < sp_tensor_bytes(result))
+            bytes = sp_saturating_add(bytes, sp_tensor_bytes(result));
+    }
+    return saves ? bytes : 0;
+}
+
+int64_t sp_backward_temporary_bytes(const sp_program *program, const sp_instruction *step,
+                                    const bool *gets_gradient)
+{
+    int64_t bytes = 0;
+    if (step->rule->kernel == SP_KERNEL_POINTWISE) {
+        bytes = pointwise_gradient_bytes(program, step, gets_gradient);
+    } else if (is_rewritten(step, SP_REWRITE_SYNC_STATISTICS)) {
+        /* The normalised operand, which becomes its gradient, and a product with that. */
+        const sp_local_tensor *operand = &program->tensors[step->operands[0]];
+        bytes = sp_saturating_mul(2, widened_bytes(operand)) - sp_tensor_bytes(operand);
+    }
+    return sp_saturating_add(bytes, sp_step_scratch_bytes(step, SP_SCRATCH_BACKWARD));
 }
 
 /* A workspace for the caller's thread, and one for autograd's. They are left out for a model that
