@@ -32,13 +32,19 @@ int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
     return SUCCESS;
 }
 
+static void *address_space(int64_t bytes)
+{
+    void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return start == MAP_FAILED ? NULL : start;
+}
+
 int cudaMalloc(void **out, int64_t bytes)
 {
     if (!null_gpu_take(bytes))
         return OUT_OF_MEMORY;
-    int64_t *header = mmap(NULL, PAGE + bytes, PROT_READ | PROT_WRITE,
-                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (header == MAP_FAILED) {
+    int64_t *header = address_space(PAGE + bytes);
+    if (!header) {
         null_gpu_take(-bytes);
         return OUT_OF_MEMORY;
     }
@@ -54,6 +60,25 @@ int cudaFree(char *memory)
         null_gpu_take(-*header);
         munmap(header, PAGE + *header);
     }
+    return SUCCESS;
+}
+
+/* For expandable segments, addresses and memory come apart. Memory's handle is its size. */
+int cuMemAddressReserve(void **out, int64_t bytes)
+{
+    *out = address_space(bytes);
+    return *out ? SUCCESS : OUT_OF_MEMORY;
+}
+
+int cuMemCreate(int64_t *handle, int64_t bytes)
+{
+    *handle = bytes;
+    return null_gpu_take(bytes) ? SUCCESS : OUT_OF_MEMORY;
+}
+
+int cuMemRelease(int64_t handle)
+{
+    null_gpu_take(-handle);
     return SUCCESS;
 }
 

@@ -22,6 +22,8 @@ ENVIRONMENT = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     # Only cuDNN's older interface has a stand-in.
     "TORCH_CUDNN_V8_API_DISABLED": "1",
+    # Nor has NVML, which shared segments would ask.
+    "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
 }
 PRELOADED = ("torch.distributed.tensor", "torch._dynamo", "torch.export._trace")
 

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardplan.agreement import Board, together
 from shardplan.calls import Caller, LocalCaller
 from shardplan.capture.tracer import without_collections
-from shardplan.cards import describe_cards
+from shardplan.cards import check_room_for, describe_cards
 from shardplan.compiling import Compilation
 from shardplan.copying import HOOK_TABLES, copy_model
 from shardplan.errors import InputError
@@ -93,6 +93,8 @@ def parallelize(
     caller, model_copy, given = together(mesh, prepare)
     if given is None:
         describe_cards(caller.variants.planner.request, mesh)
+    else:
+        check_room_for(given, mesh)
     trains = not caller.variants.planner.request.options.inference
     with torch.inference_mode(False), torch.set_grad_enabled(trains):
         unset = _start(caller, model_copy, as_arguments(args), kwargs or {}, given)

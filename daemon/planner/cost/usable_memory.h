@@ -3,5 +3,10 @@
 
 #include "daemon/planner/cost/cluster.h"
 
-/* `free_bytes` is what a running job has found free on each of its devices; 0 if there is none. */
-int64_t sp_usable_memory(const sp_cluster *cluster, int64_t free_bytes);
+/* What a running job has found on its devices. Zeroed, there is no such job. */
+typedef struct sp_found_memory {
+    int64_t free_bytes;
+    bool has_expandable_segments; /* PyTorch's allocator is set so */
+} sp_found_memory;
+
+int64_t sp_usable_memory(const sp_cluster *cluster, sp_found_memory found);

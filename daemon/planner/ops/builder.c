@@ -294,7 +294,8 @@ void sp_rule_temporary_like(sp_builder *b, const sp_tensor *t, sp_dtype dtype)
 
 void sp_rule_backward_temporaries(sp_builder *b, const sp_tensor *t, int count)
 {
-    sp_rule_scratch(b, sp_rule_factors_of(t), count * sp_dtype_bytes(t->dtype), SP_SCRATCH_BACKWARD);
+    sp_rule_scratch(b, sp_rule_factors_of(t), count * sp_dtype_bytes(t->dtype),
+                    SP_SCRATCH_BACKWARD);
 }
 
 void sp_rule_intermediate(sp_builder *b, sp_factor_set factors, int element_bytes)

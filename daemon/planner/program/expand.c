@@ -156,17 +156,20 @@ static void run_forward(expander *x, const sp_work *work)
                           &x->order->slots[step->outputs[0]].conversion->forward, SP_ACTIVATIONS);
 }
 
+static int emit_alias(expander *x, int base, int like_slot)
+{
+    const int view = sp_emit_like(&x->e, like_slot, SP_TEMPORARIES);
+    sp_emit(&x->e, &base, 1, &view, 1)->aliases = true;
+    return view;
+}
+
 /* A slot as backward finds it: a view of a gathered parameter becomes one of its second copy. */
 static int as_saved(expander *x, int slot)
 {
     const int base = x->order->slots[slot].regathered;
     if (base < 0 || x->regathered[base] < 0)
         return x->current[slot];
-    if (slot == base)
-        return x->regathered[base];
-    const int view = sp_emit_like(&x->e, slot, SP_TEMPORARIES);
-    sp_emit(&x->e, &x->regathered[base], 1, &view, 1)->aliases = true;
-    return view;
+    return slot == base ? x->regathered[base] : emit_alias(x, x->regathered[base], slot);
 }
 
 static void recompute(expander *x, const sp_work *work)
@@ -190,6 +193,20 @@ static void accumulate(expander *x, int slot, int gradient)
         sp_emit(&x->e, (const int[]){x->gradient[slot], gradient}, 2, NULL, 0);
 }
 
+/* A sum hands its own gradient to each term of its shape and dtype. A parameter gets a copy. */
+static bool shares_gradient(const expander *x, const sp_instruction *step, int operand)
+{
+    const sp_rule *rule = step->rule;
+    if (rule->kernel != SP_KERNEL_POINTWISE || rule->operand_count != 2 || !rule->linear_count ||
+        __builtin_popcountll(rule->linear[0]) != 2 || rule->operands[operand].saved ||
+        x->gradient[step->outputs[0]] < 0)
+        return false;
+    const sp_local_tensor *term = &x->order->local.tensors[step->operands[operand]];
+    const sp_local_tensor *sum = &x->order->local.tensors[step->outputs[0]];
+    return value_of(x, step->operands[operand])->producer >= 0 && term->dtype == sum->dtype &&
+           sp_local_elements(term) == sp_local_elements(sum);
+}
+
 static void run_node_backward(expander *x, const sp_work *work)
 {
     const sp_instruction *template = work->step;
@@ -208,19 +225,25 @@ static void run_node_backward(expander *x, const sp_work *work)
         if (site->rule->operands[i].saved ||
             (x->order->slots[slot].regathered == slot && !work->repeats))
             will_read(x, as_saved(x, slot));
-        if (site->operand_gradient[i])
+        if (site->operand_gradient[i] && !shares_gradient(x, template, i))
             will_make(x, sp_emit_like(&x->e, slot, SP_TEMPORARIES));
     }
     will_read(x, x->saved_scratch[template->origin]);
     sp_instruction *kernel = emit(x);
     const int *gradients = kernel->outputs;
     kernel->aliases = views_gradient;
-    kernel->temporary_bytes = sp_backward_temporary_bytes(&x->order->local, template, site->operand_gradient);
+    kernel->temporary_bytes =
+        sp_backward_temporary_bytes(&x->order->local, template, site->operand_gradient);
     add_exchanges(x, kernel, strategy->backward_seconds, strategy->backward_exchanges.items,
                   strategy->backward_exchanges.count);
-    for (int i = 0; i < template->operand_count; i++)
+    for (int i = 0; i < template->operand_count; i++) {
+        const int slot = template->operands[i];
         if (site->operand_gradient[i])
-            accumulate(x, template->operands[i], *gradients++);
+            accumulate(x, slot,
+                       shares_gradient(x, template, i)
+                           ? emit_alias(x, x->gradient[template->outputs[0]], slot)
+                           : *gradients++);
+    }
 }
 
 static void run_backward(expander *x, const sp_work *work)

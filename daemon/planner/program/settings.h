@@ -35,6 +35,6 @@ typedef struct sp_plan_settings {
 /* Training with AdamW, within what a job can use of the cluster's memory. */
 static inline sp_plan_settings sp_default_settings(const sp_cluster *cluster)
 {
-    return (sp_plan_settings){*cluster, sp_usable_memory(cluster, 0), .microbatches = 1,
-                              .optimizer_states = 2, .update_temporaries = 2};
+    return (sp_plan_settings){*cluster, sp_usable_memory(cluster, (sp_found_memory){0}),
+                              .microbatches = 1, .optimizer_states = 2, .update_temporaries = 2};
 }

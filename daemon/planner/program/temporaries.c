@@ -230,7 +230,9 @@ int64_t sp_temporary_bytes(const sp_program *program, const sp_instruction *step
 {
     const int64_t parts[] = {sp_step_scratch_bytes(step, SP_SCRATCH_FORWARD),
                              sp_step_scratch_bytes(step, SP_SCRATCH_SAVED),
-                             sp_operand_copy_bytes(program, step), workspace_bytes(program, step), rewrite_bytes(program, step),
+                             sp_operand_copy_bytes(program, step),
+                             workspace_bytes(program, step),
+                             rewrite_bytes(program, step),
                              sp_attention_workspace_bytes(program, step)};
     return sum_of(parts, SP_COUNT_OF(parts));
 }

@@ -83,10 +83,12 @@ static bool decode_numbers(Shardplan__V1__PlanOptions *options, sp_plan_settings
         return sp_fail(error, SP_INVALID, "microbatches: at most %d", MOST_MICROBATCHES);
     if (options->n_pins > MOST_PINS)
         return sp_fail(error, SP_TOO_LARGE, "pins: at most %d; use globs", MOST_PINS);
-    settings->memory_bytes = options->memory_bytes
-                                 ? options->memory_bytes
-                                 : sp_usable_memory(&settings->cluster, options->free_bytes);
-    options->free_bytes = 0; /* it has become the limit */
+    const sp_found_memory found = {options->free_bytes, options->expandable_segments};
+    settings->memory_bytes =
+        options->memory_bytes ? options->memory_bytes : sp_usable_memory(&settings->cluster, found);
+    /* They have become the limit. */
+    options->free_bytes = 0;
+    options->expandable_segments = false;
     if (options->microbatches)
         settings->microbatches = (int)options->microbatches;
     options->memory_bytes = settings->memory_bytes;

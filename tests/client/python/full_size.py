@@ -24,8 +24,8 @@ MODELS = {
         | {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64}
         | {"intermediate_size": 28672},
     ),
-    "mixtral": ("CausalLM", "mixtral", {}),
-    "qwen3-moe": ("CausalLM", "qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128}),
+    "mixtral": ("CausalLM", "mixtral", {"dtype": "bfloat16"}),
+    "qwen3-moe": ("CausalLM", "qwen3_moe", {"head_dim": 128, "dtype": "bfloat16"}),
     "gpt2": ("CausalLM", "gpt2", {"n_embd": 1600, "n_layer": 48, "n_head": 25}),
     "bert-large": ("MaskedLM", "bert", LARGE | {"intermediate_size": 4096}),
     "vit-large": ("ImageClassification", "vit", LARGE | {"intermediate_size": 4096}),

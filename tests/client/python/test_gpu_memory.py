@@ -37,15 +37,16 @@ def test_the_peak_is_the_allocators(null_gpu, case, options):
     assert peaks.predicted == pytest.approx(peaks.allocated, rel=0.05)
 
 
-def limits(taken=0, others_lack=0, fraction=1.0, **options):
+def limits(taken=0, others_lack=0, fraction=1.0, allocator="", **options):
     """The plan's profile and limit, and the warnings."""
+    torch._C._accelerator_setAllocatorSettings(allocator)
     mesh = join(2)
     gather = torch.distributed.all_gather_object
 
     def second_rank_has_less(gathered, value, group=None):
         gather(gathered, value, group)
-        if isinstance(value, tuple) and value[-1] == torch.cuda.get_device_name():
-            gathered[1] = (value[0] - others_lack, *value[1:])
+        if hasattr(value, "free_bytes"):
+            gathered[1] = value._replace(free_bytes=value.free_bytes - others_lack)
 
     torch.distributed.all_gather_object = second_rank_has_less
     torch.cuda.set_per_process_memory_fraction(fraction)
@@ -71,7 +72,7 @@ def limits(taken=0, others_lack=0, fraction=1.0, **options):
 def test_a_card_is_planned_with_its_own_memory(null_gpu, name, mebibytes, profile, is_known):
     chosen, limit, warned = null_gpu.run(limits, card=Card(name, mebibytes * MIB))
     assert chosen == profile
-    assert 0.75 * mebibytes < limit / MIB < 0.9 * mebibytes
+    assert 0.7 * mebibytes < limit / MIB < 0.9 * mebibytes
     assert [name in text for text in warned] == ([] if is_known else [True])
 
 
@@ -82,6 +83,18 @@ def test_the_limit_is_of_what_is_free_on_the_fullest_rank(null_gpu):
     half = limit(40 << 10)
     assert limit(taken=40 * GIB) == limit(others_lack=40 * GIB) == limit(fraction=0.5) == half
     assert limit(taken=40 * GIB, memory="70GiB") == 70 * GIB
+    assert limit() < 74 * GIB < limit(allocator="expandable_segments:True") < 78 * GIB
+
+
+def run_a_plan_for_another_card():
+    model, x = torch.nn.Linear(8, 8), torch.empty(1 << 26, 8, device="meta")
+    plan = shardplan.plan(model, (x,), 1)
+    with pytest.warns(UserWarning, match=r"this GPU has 1\.0 GiB free"):
+        shardplan.parallelize(model, (x,), join(1), plan=plan)
+
+
+def test_a_given_plan_that_cannot_fit_gets_a_warning(null_gpu):
+    null_gpu.run(run_a_plan_for_another_card, card=Card(memory_bytes=GIB))
 
 
 def test_a_little_less_free_memory_finds_the_same_plan(daemon, pb):

@@ -20,7 +20,7 @@ from shardplan.v1 import planner_pb2
 DESCRIPTIVE = re.compile(
     r"key|format_version|cluster\..*|names\.(?!targets).*|alternatives.*|baselines.*|traffic\..*"
     r"|memory_timeline.*|.*seconds|flops|search_gap|cut_short|program\.planner_version"
-    r"|options\.((memory|free)_bytes|recompute|gather_again|baseline|random_seed|no_chunks)"
+    r"|options\.((memory|free)_bytes|expandable_segments|recompute|gather_again|baseline|random_seed|no_chunks)"
     # Each version gives these models one graph.
     r"|options\.graph_version"
     r"|nodes\.alternatives|redistributions\.(consumer|operand|overlapped)"

@@ -36,7 +36,7 @@ def test_each_formats_sample_verifies(cli, models, version):
 def test_the_report_sets_the_plan_beside_baselines_and_limit(cli, models):
     report = cli("plan", models / "llama3-8b.pt2", "--mesh", "8x8").stdout
     assert len(report.splitlines()) < 60
-    for part in ("model.layers.*.mlp.up_proj.weight", "of 64.5 GiB", "lower bound", "ddp", "fsdp"):
+    for part in ("model.layers.*.mlp.up_proj.weight", "of 61.5 GiB", "lower bound", "ddp", "fsdp"):
         assert part in report
 
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 GIB = 1 << 30
-USABLE = 64 * GIB + GIB // 2  # of an H100
+USABLE = 61 * GIB + GIB // 2  # of an H100
 SMALL_MODELS = [
     "attention-eager",
     "batchnorm",
