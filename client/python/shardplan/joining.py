@@ -96,7 +96,7 @@ def _is_count(value: Value) -> bool:
 def _takes_rows_for_a_sequence(node: Node, rows: Axis) -> bool:
     """As a model does that has time as its first dimension."""
     op, first = node.op.overloadpacket, node.args[0]
-    if op is _aten.scaled_dot_product_attention:
+    if "scaled_dot_product" in op.__name__ or op.__name__ == "flex_attention":
         return rows.is_at(node.args[1], -2)
     if op in RECURRENT and node.op._overloadname == "input":
         return rows.is_at(first, int(node.args[8]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,8 @@ def request_plan(
     request.max_format_version, request.trace = _FORMAT_VERSION, trace is not None
     request.options.graph_version = _GRAPH_VERSION
     response = daemon.call("Planner/MakePlan", request, planner_pb2.PlanResponse, server)
+    for warning in response.plan.names.warnings:
+        warnings.warn(f"shardplan: {warning}", stacklevel=2)
     if trace is not None:
         if not response.trace:
             raise ShardplanError("option trace: this daemon writes none; upgrade shardpland")

@@ -22,7 +22,11 @@ static bool define_results(sp_graph_builder *builder, sp_scope *scope, const sp_
         if (call->operands[i] == node->operands[0] && call->objects[i]->value == node->operands[0])
             first = call->objects[i];
 
-    int output = 0;
+    /* A rule may leave out the results that are always None. */
+    int output = 0, places = 0;
+    for (int i = 0; i < source->result_count; i++)
+        places += !source->results[i].is_scalar;
+    const bool has_every_place = node->op && node->output_count >= places;
     for (int i = 0; i < source->result_count; i++) {
         const sp_source_result *result = &source->results[i];
         if (result->is_scalar) {
@@ -32,7 +36,7 @@ static bool define_results(sp_graph_builder *builder, sp_scope *scope, const sp_
             continue;
         }
         if (!*result->name) {
-            output += node->op || result->meta;
+            output += has_every_place || result->meta;
             continue;
         }
         if (output >= node->output_count)

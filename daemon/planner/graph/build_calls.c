@@ -37,9 +37,8 @@ const sp_op_entry *sp_build_op(sp_graph_builder *builder, const char *name)
     const int number = sp_intern(&builder->ops, name, strlen(name), NULL);
     sp_interned *interned = &builder->ops.keys.items[number];
     if (!interned->value) {
-        const sp_op *op = strcmp(name, SP_OPAQUE_OP) == 0      ? sp_op_opaque()
-                          : strcmp(name, SP_ATTENTION_OP) == 0 ? sp_op_attention()
-                                                               : sp_op_find(name);
+        const sp_op *op = strcmp(name, SP_OPAQUE_OP) == 0 ? sp_op_opaque() : sp_op_find(name);
+        op = op ? op : sp_op_of_runtime(name);
         const sp_op_entry entry = {interned->bytes, NULL, op, role_of(name, op)};
         interned->value = sp_copy(builder->arena, &entry, 1, sizeof entry);
     }
@@ -445,7 +444,8 @@ bool sp_build_autocast(sp_graph_builder *builder, sp_draft_call *call)
             dtype = SP_FLOAT32;
     for (int i = 0; policy != SP_AUTOCAST_NONE && i < call->operand_count; i++) {
         const int value = call->operands[i];
-        if (!autocast_changes(sp_build_meta_of(builder, value)->dtype))
+        if (!autocast_changes(sp_build_meta_of(builder, value)->dtype) ||
+            (policy == SP_AUTOCAST_LOWER_THREE && i >= 3))
             continue;
         const int cast = call->operands[i] = sp_build_cast(builder, value, dtype);
         if (cast < 0)

@@ -371,3 +371,30 @@ bool sp_recognise_mask(const sp_graph_builder *builder, int mask, const sp_shape
     *pattern = r.pattern;
     return true;
 }
+
+/* A bias that is learnt has to be dense. */
+static const sp_meta *large_mask_of(const sp_graph *graph, const sp_node *node)
+{
+    enum { LARGE_ELEMENTS = 4096 * 4096 };
+    const sp_argument *argument = node->op ? sp_node_argument(node, "attn_mask") : NULL;
+    if (!argument || argument->kind != SP_ARG_TENSOR)
+        return NULL;
+    const sp_meta *mask = graph->values[node->operands[argument->operand]].meta;
+    const sp_size *end = mask->shape.dim + mask->shape.rank;
+    const bool is_large = mask->shape.rank > 1 && end[-2].value > 1 &&
+                          end[-2].value * end[-1].value >= LARGE_ELEMENTS;
+    return is_large && !mask->requires_grad ? mask : NULL;
+}
+
+const char *sp_dense_mask_warning(sp_arena *arena, const sp_graph *graph)
+{
+    for (const sp_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
+        const sp_meta *mask = large_mask_of(graph, node);
+        if (mask)
+            return sp_format(arena,
+                             "%s keeps its dense mask, %s, which is slow and takes much memory; "
+                             "docs/attention.md lists the masks that are recognised",
+                             sp_node_label(arena, node), sp_meta_text(arena, graph->symbols, mask));
+    }
+    return NULL;
+}

@@ -3,6 +3,7 @@
 
 #include <math.h>
 #include <pthread.h>
+#include <string.h>
 
 /* Query heads are [key heads, group]. */
 static void bind_grouped_heads(sp_builder *b, sp_attention *a)
@@ -37,6 +38,7 @@ static void bind_batch(sp_builder *b, sp_attention *a, bool may_group)
         grouped =
             grouped || !sp_equal(b, all[i]->size[all[i]->rank - 3], a->q->size[a->q->rank - 3]);
     sp_rule_broadcast(b, all, 3, grouped ? 3 : 2, a->y);
+    a->is_grouped = grouped;
     if (grouped)
         bind_grouped_heads(b, a);
 }
@@ -128,26 +130,30 @@ static void bind_scores(sp_builder *b, sp_attention *a)
 
 static sp_attention read_attention(sp_builder *b)
 {
-    sp_attention a = {.q = sp_arg_at(b, 0),
-                      .k = sp_arg_at(b, 1),
-                      .v = sp_arg_at(b, 2),
-                      .mask = sp_arg_tensor(b, "attn_mask"),
-                      .key_mask = sp_arg_tensor(b, "key_mask"),
-                      .segments = sp_arg_tensor(b, "segments"),
-                      .has_lowest = sp_arg_given(b, "lowest"),
-                      .has_highest = sp_arg_given(b, "highest") || sp_arg_flag(b, "is_causal"),
-                      .lowest = sp_arg_size(b, "lowest"),
-                      .highest = sp_arg_size(b, "highest"),
-                      .caller = (sp_attention_caller)b->variant,
-                      .drops = sp_arg_real(b, "dropout_p") > 0};
+    sp_attention a = {
+        .q = sp_arg_at(b, 0),
+        .k = sp_arg_at(b, 1),
+        .v = sp_arg_at(b, 2),
+        .mask = sp_arg_tensor(b, sp_arg_given(b, "attn_bias") ? "attn_bias" : "attn_mask"),
+        .key_mask = sp_arg_tensor(b, "key_mask"),
+        .segments = sp_arg_tensor(b, "segments"),
+        .has_lowest = sp_arg_given(b, "lowest"),
+        .has_highest = sp_arg_given(b, "highest") || sp_arg_flag(b, "is_causal"),
+        .lowest = sp_arg_size(b, "lowest"),
+        .highest = sp_arg_size(b, "highest"),
+        .caller = (sp_attention_caller)b->variant,
+        .drops = sp_arg_real(b, "dropout_p") > 0};
     sp_require_floating(b, a.q);
     sp_require(b,
                !a.mask || a.mask->dtype == SP_BOOL || a.mask->dtype == SP_FLOAT32 ||
                    a.mask->dtype == a.q->dtype,
                "attn_mask must be bool, float32 or of query's dtype");
+    for (int i = 0; i < 3 && a.caller != SP_CALLS_PYTORCHS_OP && a.caller != SP_CALLS_CPU_KERNEL;
+         i++)
+        sp_require_rank(b, sp_arg_at(b, i), 4, 4);
+    if (a.caller == SP_CALLS_FLASH_KERNEL) /* its causal mask ends at the bottom right */
+        a.highest = sp_minus(b, a.k->size[2], a.q->size[2]);
     if (a.caller == SP_CALLS_OUR_OP) {
-        for (int i = 0; i < 3; i++)
-            sp_require_rank(b, sp_arg_at(b, i), 4, 4);
         sp_require(b, !a.mask || !(a.key_mask || a.segments || a.has_lowest || a.has_highest),
                    "attn_mask cannot go with another kind of mask");
         sp_require(b, !a.key_mask || a.key_mask->dtype == SP_BOOL, "key_mask must be bool");
@@ -157,10 +163,45 @@ static sp_attention read_attention(sp_builder *b)
     return a;
 }
 
+static void add_bookkeeping(sp_builder *b, sp_dtype dtype, int rank, int64_t size)
+{
+    sp_tensor *t = sp_rule_output(b, dtype);
+    t->detached = true;
+    if (rank)
+        sp_rule_extend(b, t, sp_constant(size));
+}
+
+/* The log of each row's sum of exponentials, and the state of the generator. A plan has no use for
+ * the results that are None or numbers. */
+static void add_kernels_results(sp_builder *b, const sp_attention *a)
+{
+    enum { EFFICIENT_ROW_BLOCK = 32 };
+    sp_tensor *sums = sp_rule_output_like(b, a->y, sp_accumulator_dtype(a->q->dtype));
+    sums->detached = sums->rule.saved = true;
+    sp_require(b, !sp_arg_flag(b, "return_debug_mask"), "return_debug_mask must be False");
+    if (a->caller == SP_CALLS_FLASH_KERNEL) {
+        add_bookkeeping(b, SP_UINT64, 1, 2);
+        add_bookkeeping(b, SP_UINT64, 0, 0);
+        add_bookkeeping(b, a->q->dtype, 1, 0);
+    } else if (a->caller != SP_CALLS_CPU_KERNEL) {
+        add_bookkeeping(b, SP_INT64, 0, 0);
+        add_bookkeeping(b, SP_INT64, 0, 0);
+    }
+    if (a->caller == SP_CALLS_CUDNN_KERNEL)
+        sp_rule_extend(b, sums, sp_constant(1));
+    if (a->caller == SP_CALLS_EFFICIENT_KERNEL) {
+        const sp_size block = sp_constant(EFFICIENT_ROW_BLOCK);
+        sums->rule.dim[2].count = 0;
+        sums->size[2] = sp_arg_flag(b, "compute_log_sumexp")
+                            ? sp_times(b, sp_over_up(b, sums->size[2], block), block)
+                            : sp_constant(0);
+    }
+}
+
 static void attention_rule(sp_builder *b)
 {
     sp_attention a = read_attention(b);
-    const bool is_kernel = a.caller == SP_CALLS_CPU_KERNEL;
+    const bool is_kernel = a.caller >= SP_CALLS_CPU_KERNEL;
     a.y = sp_rule_output(b, a.q->dtype);
     if (!is_kernel && is_degenerate(&a)) {
         for (int d = 0; d < a.q->rank; d++)
@@ -168,14 +209,14 @@ static void attention_rule(sp_builder *b)
         return;
     }
     const bool is_placed = a.has_lowest || a.has_highest || a.segments;
+    const bool needs_all_queries =
+        a.caller == SP_CALLS_EFFICIENT_KERNEL || (is_placed && (is_kernel || a.mask));
     bind_batch(b, &a, a.caller != SP_CALLS_PYTORCHS_OP || sp_arg_flag(b, "enable_gqa"));
     a.length = sp_rule_carry(b, a.q, a.q->rank - 2, a.y,
-                             is_placed && (is_kernel || a.mask) ? SP_FACTOR_WHOLE : SP_FACTOR_PASS);
+                             needs_all_queries ? SP_FACTOR_WHOLE : SP_FACTOR_PASS);
     a.rows = sp_rule_factors_of(a.y);
-    if (is_kernel) {
-        sp_tensor *statistics = sp_rule_output_like(b, a.y, sp_accumulator_dtype(a.q->dtype));
-        statistics->detached = statistics->rule.saved = true;
-    }
+    if (is_kernel)
+        add_kernels_results(b, &a);
     bind_scores(b, &a);
 
     const sp_attention_kernel kernel = sp_attention_kernel_of(b, &a);
@@ -188,6 +229,43 @@ static void attention_rule(sp_builder *b)
     sp_attention_account_memory(b, &a, kernel);
 }
 
+/* Its functions of batch, head, query and key are told where a shard's batch and heads start. The
+ * tensors that they read stay whole. */
+static void flex_rule(sp_builder *b)
+{
+    sp_attention a = read_attention(b);
+    a.y = sp_rule_output(b, a.q->dtype);
+    sp_require_size(b, a.k, 0, a.q->size[0]);
+    sp_require_size(b, a.v, 1, a.k->size[1]);
+    bind_batch(b, &a, true);
+    a.length = sp_rule_carry(b, a.q, 2, a.y, SP_FACTOR_WHOLE);
+    a.rows = sp_rule_factors_of(a.y);
+    if (sp_arg_flag(b, "returns_sums"))
+        sp_rule_output_like(b, a.y, sp_accumulator_dtype(a.q->dtype))->rule.saved = true;
+    bind_scores(b, &a);
+
+    const sp_dim_factors *heads = &a.y->rule.dim[1];
+    const int64_t group =
+        heads->count > 1 ? sp_size_fix(b->symbols, b->factors[heads->factor[1]].size) : 1;
+    if (heads->count > 1)
+        sp_rule_keep_whole(b, sp_only(heads->factor[1]));
+    if (heads->count)
+        sp_rule_rewrite(b, SP_REWRITE_OFFSET_ARGUMENT, sp_only(heads->factor[0]), "first_head",
+                        group);
+    sp_rule_rewrite(b, SP_REWRITE_OFFSET_ARGUMENT, sp_rule_factors_of_dim(a.y, 0), "first_row", 1);
+    int count;
+    sp_tensor **blocks = sp_arg_tensors(b, "blocks", &count);
+    for (int i = 0; i < count; i++) {
+        sp_require_rank(b, blocks[i], 3, 4);
+        for (int d = 0; d < 2; d++)
+            if (!sp_always(blocks[i]->size[d], 1))
+                sp_rule_align(b, blocks[i], d, a.y, d);
+    }
+    for (int i = 0; i < b->call->operand_count; i++)
+        sp_rule_save(&b->operands[i]);
+    sp_attention_account_memory(b, &a, sp_attention_kernel_of(b, &a));
+}
+
 static const sp_op_row rows[] = {
     {"scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, "
      "float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False)",
@@ -195,26 +273,46 @@ static const sp_op_row rows[] = {
     {"_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, float "
      "dropout_p=0.0, bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None)",
      attention_rule, SP_CALLS_CPU_KERNEL},
+    {"_scaled_dot_product_flash_attention(Tensor query, Tensor key, Tensor value, float "
+     "dropout_p=0.0, bool is_causal=False, bool return_debug_mask=False, *, float? scale=None)",
+     attention_rule, SP_CALLS_FLASH_KERNEL, .autocast = SP_AUTOCAST_LOWER},
+    {"_scaled_dot_product_efficient_attention(Tensor query, Tensor key, Tensor value, Tensor? "
+     "attn_bias, bool compute_log_sumexp, float dropout_p=0.0, bool is_causal=False, *, float? "
+     "scale=None)",
+     attention_rule, SP_CALLS_EFFICIENT_KERNEL},
+    {"_scaled_dot_product_cudnn_attention(Tensor query, Tensor key, Tensor value, Tensor? "
+     "attn_bias, bool compute_log_sumexp, float dropout_p=0.0, bool is_causal=False, bool "
+     "return_debug_mask=False, *, float? scale=None)",
+     attention_rule, SP_CALLS_CUDNN_KERNEL},
 };
 SP_FAMILY(attention, "Attention", rows);
 
-static const sp_op_row our_row = {
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float "
-    "dropout_p=0.0, float? scale=None, Tensor? key_mask=None, Tensor? segments=None, SymInt? "
-    "lowest=None, SymInt? highest=None)",
-    attention_rule, SP_CALLS_OUR_OP, .autocast = SP_AUTOCAST_LOWER};
-static sp_parameter our_parameters[SP_MAX_PARAMETERS];
-static sp_op our_op = {SP_ATTENTION_OP, &our_row};
+static const sp_op_row runtime_rows[] = {
+    {"attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float "
+     "dropout_p=0.0, float? scale=None, Tensor? key_mask=None, Tensor? segments=None, SymInt? "
+     "lowest=None, SymInt? highest=None)",
+     attention_rule, SP_CALLS_OUR_OP, .autocast = SP_AUTOCAST_LOWER},
+    {"flex_attention(Tensor query, Tensor key, Tensor value, Tensor[] blocks, Tensor[] captured, "
+     "str settings, bool is_compiled, bool returns_sums, SymInt first_row=0, SymInt first_head=0)",
+     flex_rule, SP_CALLS_FLEX, .autocast = SP_AUTOCAST_LOWER_THREE},
+};
+static sp_op runtime_ops[] = {{SP_ATTENTION_OP, &runtime_rows[0]},
+                              {"shardplan.flex_attention.default", &runtime_rows[1]}};
 
-static void read_our_schema(void)
+static void read_runtime_schemas(void)
 {
-    our_op.schema =
-        (sp_schema){sp_schema_parse(sp_op_schema(&our_op), our_parameters), our_parameters};
+    static sp_parameter parameters[SP_COUNT_OF(runtime_ops)][SP_MAX_PARAMETERS];
+    for (int i = 0; i < SP_COUNT_OF(runtime_ops); i++)
+        runtime_ops[i].schema = (sp_schema){
+            sp_schema_parse(sp_op_schema(&runtime_ops[i]), parameters[i]), parameters[i]};
 }
 
-const sp_op *sp_op_attention(void)
+const sp_op *sp_op_of_runtime(const char *name)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, read_our_schema);
-    return &our_op;
+    pthread_once(&once, read_runtime_schemas);
+    for (int i = 0; i < SP_COUNT_OF(runtime_ops); i++)
+        if (strcmp(name, runtime_ops[i].name) == 0)
+            return &runtime_ops[i];
+    return NULL;
 }

@@ -1,13 +1,9 @@
 #include "daemon/planner/ops/attention_memory.h"
 
-enum { LENGTH = 2, WIDTH = 3 };
-enum { WIDEST_FLASH_HEAD = 256, EFFICIENT_ALIGNMENT_BYTES = 16 };
+#include <math.h>
 
-static bool is_grouped(const sp_attention *a)
-{
-    return a->q->rank > 2 && a->k->rank > 2 &&
-           a->q->size[a->q->rank - 3].value != a->k->size[a->k->rank - 3].value;
-}
+enum { LENGTH = 2, WIDTH = 3 };
+enum { WIDEST_FLASH_HEAD = 256, WIDEST_WINDOWED_HEAD = 128, EFFICIENT_ALIGNMENT_BYTES = 16 };
 
 static bool suits_flash(const sp_attention *a)
 {
@@ -24,11 +20,18 @@ static bool suits_efficient(const sp_attention *a)
     const int multiple = (int)sp_max(1, EFFICIENT_ALIGNMENT_BYTES / sp_dtype_bytes(a->q->dtype));
     return sp_dtype_bytes(a->q->dtype) <= 4 && a->q->size[WIDTH].value % multiple == 0 &&
            a->v->size[WIDTH].value % multiple == 0 &&
-           (a->caller == SP_CALLS_OUR_OP || !is_grouped(a));
+           (a->caller == SP_CALLS_OUR_OP || !a->is_grouped);
 }
 
 sp_attention_kernel sp_attention_kernel_of(const sp_builder *b, const sp_attention *a)
 {
+    if (a->caller == SP_CALLS_FLEX && !sp_arg_flag(b, "is_compiled"))
+        return SP_ATTENTION_UNFUSED_FLEX;
+    if (a->caller == SP_CALLS_FLEX || a->caller == SP_CALLS_FLASH_KERNEL ||
+        a->caller == SP_CALLS_CUDNN_KERNEL)
+        return SP_ATTENTION_FLASH;
+    if (a->caller == SP_CALLS_EFFICIENT_KERNEL)
+        return SP_ATTENTION_EFFICIENT;
     if (a->q->rank != 4 || a->k->rank != 4 || a->v->rank != 4 ||
         !sp_size_same(a->q->size[0], a->k->size[0]))
         return SP_ATTENTION_MATH;
@@ -44,7 +47,10 @@ sp_attention_kernel sp_attention_kernel_of(const sp_builder *b, const sp_attenti
 
 bool sp_attention_runs_in_tiles(const sp_attention *a, sp_attention_kernel kernel)
 {
-    return kernel != SP_ATTENTION_FLASH && (a->has_lowest || a->segments);
+    const bool is_causal = a->has_highest && a->highest.value == 0;
+    const bool has_window = kernel == SP_ATTENTION_EFFICIENT && is_causal &&
+                            a->v->size[WIDTH].value <= WIDEST_WINDOWED_HEAD;
+    return kernel != SP_ATTENTION_FLASH && (a->segments || (a->has_lowest && !has_window));
 }
 
 /* Of key or value, with each head as often as the query has it. */
@@ -55,7 +61,7 @@ static sp_factor_set repeated(const sp_attention *a, const sp_tensor *t)
 
 static void add_repeats(sp_builder *b, const sp_attention *a, int copies, int life)
 {
-    if (!is_grouped(a))
+    if (!a->is_grouped)
         return;
     const int bytes = copies * sp_dtype_bytes(a->q->dtype);
     sp_rule_scratch(b, repeated(a, a->k), bytes, life);
@@ -70,8 +76,8 @@ static void account_math(sp_builder *b, sp_attention *a)
     const int bytes = sp_dtype_bytes(accumulator);
     sp_rule_save_like(b, &a->scores, accumulator);
     sp_rule_intermediate(b, sp_rule_factors_of(a->q), bytes);
-    sp_rule_intermediate(b, is_grouped(a) ? repeated(a, a->k) : sp_rule_factors_of(a->k), bytes);
-    if (is_grouped(a))
+    sp_rule_intermediate(b, a->is_grouped ? repeated(a, a->k) : sp_rule_factors_of(a->k), bytes);
+    if (a->is_grouped)
         sp_rule_intermediate(b, repeated(a, a->v), bytes);
     else
         sp_rule_save(a->v);
@@ -79,7 +85,17 @@ static void account_math(sp_builder *b, sp_attention *a)
     if (a->drops && b->call->device != SP_ANY_DEVICE)
         sp_rule_intermediate(b, scores, bytes + (b->call->device == SP_GPU ? 1 : bytes));
     sp_rule_scratch(b, scores, sp_rule_has_backward(b) ? bytes : 2 * bytes, SP_SCRATCH_FORWARD);
-    sp_rule_scratch(b, scores, 2 * bytes, SP_SCRATCH_BACKWARD);
+    /* On CUDA, softmax's backward first multiplies its two operands. */
+    sp_rule_scratch(b, scores, (b->call->device == SP_GPU ? 3 : 2) * bytes, SP_SCRATCH_BACKWARD);
+}
+
+/* The scores before and after their function, the probabilities, and the gradients of those. */
+static void account_unfused_flex(sp_builder *b, const sp_attention *a)
+{
+    const sp_factor_set scores = sp_rule_factors_of(&a->scores);
+    const int bytes = sp_dtype_bytes(sp_accumulator_dtype(a->q->dtype));
+    sp_rule_scratch(b, scores, 4 * bytes, SP_SCRATCH_FORWARD);
+    sp_rule_scratch(b, scores, 7 * bytes, SP_SCRATCH_BACKWARD);
 }
 
 /* A tile's mask, as booleans and as numbers. Forward joins the tiles' results, and backward pads
@@ -105,7 +121,9 @@ static void account_tiles(sp_builder *b, const sp_attention *a)
 static void account_cuda(sp_builder *b, const sp_attention *a, sp_attention_kernel kernel)
 {
     const bool repeats = kernel == SP_ATTENTION_EFFICIENT;
-    sp_rule_scratch(b, sp_rule_factors_of(a->q), 4, SP_SCRATCH_BACKWARD);
+    /* Flash pads each document, at worst to twice the rows in all. */
+    sp_rule_scratch(b, sp_rule_factors_of(a->q), a->segments && !repeats ? 8 : 4,
+                    SP_SCRATCH_BACKWARD);
     sp_rule_scratch(b, a->rows, 4, SP_SCRATCH_BACKWARD);
     add_repeats(b, a, 1 + repeats, SP_SCRATCH_BACKWARD);
     if (repeats)
@@ -115,15 +133,36 @@ static void account_cuda(sp_builder *b, const sp_attention *a, sp_attention_kern
                         SP_SCRATCH_BACKWARD);
 }
 
+/* Where the band alone calls for tiles, the kernel gets only a tile's queries and its keys. */
+static void shrink_to_tile(sp_builder *b, const sp_attention *a, int first_scratch)
+{
+    const int64_t queries = sp_min(a->q->size[LENGTH].value, SP_QUERY_TILE);
+    int64_t keys = a->k->size[LENGTH].value;
+    if (a->has_highest)
+        keys = (int64_t)fmax(1, fmin((double)keys, (double)a->highest.value -
+                                                       (double)a->lowest.value + (double)queries));
+    const int whole[] = {a->length, a->keys};
+    const int parts[] = {sp_rule_factor(b, sp_constant(queries), SP_FACTOR_WHOLE),
+                         sp_rule_factor(b, sp_constant(keys), SP_FACTOR_WHOLE)};
+    for (int s = first_scratch; s < b->scratch.count; s++)
+        for (int i = 0; i < 2; i++)
+            if (b->scratch.items[s].factors & sp_only(whole[i]))
+                b->scratch.items[s].factors ^= sp_only(whole[i]) | sp_only(parts[i]);
+}
+
 void sp_attention_account_memory(sp_builder *b, sp_attention *a, sp_attention_kernel kernel)
 {
     if (kernel == SP_ATTENTION_MATH) {
         account_math(b, a);
         return;
     }
+    a->q->rule.saved = a->k->rule.saved = a->v->rule.saved = a->y->rule.saved = true;
+    if (kernel == SP_ATTENTION_UNFUSED_FLEX) {
+        account_unfused_flex(b, a);
+        return;
+    }
     b->rule->kernel = SP_KERNEL_FUSED_ATTENTION;
     b->rule->result_order = SP_ORDER_HEADS_INSIDE;
-    a->q->rule.saved = a->k->rule.saved = a->v->rule.saved = a->y->rule.saved = true;
     if (b->outputs.count == 1)
         sp_rule_scratch(b, a->rows, sp_dtype_bytes(sp_accumulator_dtype(a->q->dtype)),
                         SP_SCRATCH_SAVED);
@@ -131,10 +170,13 @@ void sp_attention_account_memory(sp_builder *b, sp_attention *a, sp_attention_ke
         sp_rule_intermediate(b, sp_rule_factors_of(a->mask), sp_dtype_bytes(a->q->dtype));
     else
         sp_rule_save(a->mask);
+    const int first_scratch = b->scratch.count;
     if (kernel != SP_ATTENTION_CPU_FLASH)
         account_cuda(b, a, kernel);
-    /* Flash needs tiles only for segments that are out of order, or for a slice of the queries. */
-    if (sp_attention_runs_in_tiles(a, kernel) || a->segments ||
+    if (!a->segments && sp_attention_runs_in_tiles(a, kernel))
+        shrink_to_tile(b, a, first_scratch);
+    /* Some need tiles only for a slice of the queries, or for segments that are out of order. */
+    if (a->segments || (a->has_lowest && kernel != SP_ATTENTION_FLASH) ||
         (a->key_mask && a->has_highest && kernel == SP_ATTENTION_CPU_FLASH))
         account_tiles(b, a);
 }

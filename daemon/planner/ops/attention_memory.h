@@ -9,7 +9,12 @@ enum { SP_QUERY_TILE = 512 };
 typedef enum sp_attention_caller {
     SP_CALLS_PYTORCHS_OP,
     SP_CALLS_OUR_OP,
+    SP_CALLS_FLEX,
+    /* One kernel, by its own op. */
     SP_CALLS_CPU_KERNEL,
+    SP_CALLS_FLASH_KERNEL,
+    SP_CALLS_EFFICIENT_KERNEL,
+    SP_CALLS_CUDNN_KERNEL,
 } sp_attention_caller;
 
 typedef enum sp_attention_kernel {
@@ -17,12 +22,14 @@ typedef enum sp_attention_kernel {
     SP_ATTENTION_CPU_FLASH,
     SP_ATTENTION_FLASH, /* or cuDNN's, which needs about as much */
     SP_ATTENTION_EFFICIENT,
+    SP_ATTENTION_UNFUSED_FLEX, /* holds all the scores, but does not save them */
 } sp_attention_kernel;
 
 typedef struct sp_attention {
     sp_tensor *q, *k, *v, *y;
     sp_tensor *mask, *key_mask, *segments; /* each may be NULL */
     bool has_lowest, has_highest, drops;
+    bool is_grouped; /* key or value has fewer heads, as for enable_gqa */
     sp_size lowest, highest;
     sp_attention_caller caller;
     sp_tensor scores;   /* [..., l, s]; never an output */

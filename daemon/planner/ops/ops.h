@@ -11,9 +11,10 @@ typedef struct sp_op sp_op;
 
 typedef enum sp_autocast {
     SP_AUTOCAST_NONE,
-    SP_AUTOCAST_LOWER,   /* runs in autocast's dtype */
-    SP_AUTOCAST_FLOAT32, /* runs in float32 */
-    SP_AUTOCAST_WIDEST,  /* runs in its operands' widest dtype */
+    SP_AUTOCAST_LOWER,       /* runs in autocast's dtype */
+    SP_AUTOCAST_FLOAT32,     /* runs in float32 */
+    SP_AUTOCAST_WIDEST,      /* runs in its operands' widest dtype */
+    SP_AUTOCAST_LOWER_THREE, /* only its first three operands are lowered */
 } sp_autocast;
 
 /* Whose kernels a rule describes, where they differ. */
@@ -59,9 +60,10 @@ const sp_op *sp_op_from_text(sp_arena *arena, const char *name, const char *rule
  */
 #define SP_OPAQUE_OP "shardplan.opaque.default"
 const sp_op *sp_op_opaque(void);
-/* Attention under a mask that is described and not built. The runtime defines it. */
+/* Attention under a mask that is described and not built. */
 #define SP_ATTENTION_OP "shardplan.attention.default"
-const sp_op *sp_op_attention(void);
+/* That op or another that the runtime defines, by its name; else NULL. */
+const sp_op *sp_op_of_runtime(const char *name);
 
 /* Puts a call's arguments in schema order, named, with defaults filled in and types checked. */
 bool sp_op_bind(sp_arena *arena, sp_call *call, sp_error *error);

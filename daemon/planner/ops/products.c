@@ -283,6 +283,51 @@ static void grouped_rule(sp_builder *b)
     sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
 }
 
+/* Whether a scale is one number, or one for each of `size` along its dimension `dim`. */
+static bool scales_lines(sp_builder *b, const sp_tensor *scale, int dim, sp_size size)
+{
+    return sp_always(sp_tensor_elements(b, scale, 0, scale->rank), 1) ||
+           (scale->rank == 2 && sp_always(scale->size[!dim], 1) &&
+            sp_equal(b, scale->size[dim], size));
+}
+
+/* A product of 8-bit floats, each with a scale. Scales of blocks lie in an order of the kernel's
+ * own, so with those nothing is split. */
+static void scaled_rule(sp_builder *b)
+{
+    enum { ALIGNMENT = 16 };
+    sp_tensor *x = sp_arg_at(b, 0), *w = sp_arg_at(b, 1), *bias = sp_arg_tensor(b, "bias");
+    sp_tensor *scales[] = {sp_arg_at(b, 2), sp_arg_at(b, 3)};
+    sp_require_rank(b, x, 2, 2);
+    sp_require_rank(b, w, 2, 2);
+    sp_require_floating(b, x);
+    sp_require_floating(b, w);
+    sp_tensor *y = sp_rule_output(b, sp_arg_dtype(b, "out_dtype", x->dtype));
+    sp_rule_carry(b, x, 0, y, SP_FACTOR_PASS);
+    const int n = sp_rule_carry(b, w, 1, y, SP_FACTOR_PASS);
+    const int k = sp_rule_dim(b, x, 1, SP_FACTOR_REDUCE);
+    sp_rule_align(b, w, 0, x, 1);
+    sp_rule_align_broadcast(b, bias, y);
+    sp_rule_count_flops(b, sp_rule_factors_of(y) | sp_only(k));
+    sp_rule_product_kernel(b, x, w, sp_only(k));
+    sp_rule_add_once(b, bias, sp_only(k));
+    if (!scales_lines(b, scales[0], 0, y->size[0]) || !scales_lines(b, scales[1], 1, y->size[1])) {
+        sp_rule_keep_whole(b, SP_ALL_FACTORS);
+        return;
+    }
+    /* Partial sums would each be rounded to 8 bits. */
+    if (sp_dtype_bytes(y->dtype) == 1)
+        sp_rule_keep_whole(b, sp_only(k));
+    split_in_blocks(b, n, ALIGNMENT, (sp_tensor *[]){w, y});
+    split_in_blocks(b, k, ALIGNMENT, (sp_tensor *[]){x, w});
+    sp_rule_no_empty_shard(b, SP_ALL_FACTORS);
+    for (int i = 0; i < 2; i++)
+        if (scales[i]->rank == 2 && !sp_always(scales[i]->size[i], 1))
+            scales[i]->rule.dim[i] = y->rule.dim[i];
+    if (bias && bias->rank && !sp_always(bias->size[bias->rank - 1], 1))
+        bias->rule.dim[bias->rank - 1] = y->rule.dim[1];
+}
+
 static const sp_op_row rows[] = {
     {"linear(Tensor input, Tensor weight, Tensor? bias=None)", linear_rule,
      .autocast = SP_AUTOCAST_LOWER},
@@ -299,6 +344,9 @@ static const sp_op_row rows[] = {
     {"baddbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1)",
      fixed_rank_rule, RANKS(3, 3) | ADDS, .in_place = "baddbmm_", .autocast = SP_AUTOCAST_LOWER},
     {"outer(Tensor self, Tensor vec2)", outer_rule},
+    {"_scaled_mm(Tensor self, Tensor mat2, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
+     "Tensor? scale_result=None, ScalarType? out_dtype=None, bool use_fast_accum=False)",
+     scaled_rule},
     {"_grouped_mm(Tensor self, Tensor mat2, Tensor? offs=None, Tensor? bias=None, ScalarType? "
      "out_dtype=None)",
      grouped_rule},

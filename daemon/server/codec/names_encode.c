@@ -1,5 +1,6 @@
 /* The part of an answer that is made anew for each caller. */
 #include "base/intern.h"
+#include "daemon/planner/graph/masks.h"
 #include "daemon/planner/graph/symbols.h"
 #include "daemon/server/codec/plan_codec.h"
 #include "proto/message.h"
@@ -61,6 +62,9 @@ Shardplan__V1__PlanNames *sp_names_encode(sp_arena *arena, const sp_graph *graph
     Shardplan__V1__PlanNames *names = sp_message_new(arena, &shardplan__v1__plan_names__descriptor);
     name_tensors(arena, graph, names);
     name_nodes(arena, graph, names);
+    const char *warning = sp_dense_mask_warning(arena, graph);
+    names->warnings = sp_copy(arena, &warning, 1, sizeof warning);
+    names->n_warnings = warning != NULL;
     names->n_symbols = (size_t)sp_symbol_count(graph->symbols);
     names->symbols =
         sp_messages_new(arena, &shardplan__v1__plan_names__symbol__descriptor, names->n_symbols);

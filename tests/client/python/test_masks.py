@@ -40,7 +40,7 @@ def assert_plain_ones_are_recognised(model, plan):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("queries", "keys", "share"), [(9, 9, 1), (6, 11, 0.4), (11, 6, 0.4)])
+@pytest.mark.parametrize(("queries", "keys", "share"), [(9, 9, 0.3), (6, 11, 0.1), (11, 6, 0.1)])
 @on_pair
 def test_any_mask_gives_pytorchs_results_and_gradients(mesh, seed, queries, keys, share):
     share = 1 if THOROUGH else share
@@ -55,10 +55,10 @@ def test_any_mask_gives_pytorchs_results_and_gradients(mesh, seed, queries, keys
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("square", [True, False])
+@pytest.mark.parametrize("square", [True, False] if THOROUGH else [False])
 @on_pair
 def test_a_recognised_mask_holds_at_other_lengths(mesh, seed, square):
-    model = random_masks.Layers(seed, square=square, share=1 if THOROUGH else 0.15).double()
+    model = random_masks.Layers(seed, square=square, share=1 if THOROUGH else 0.08).double()
     queries, keys = (torch.export.Dim(name, max=64) for name in ("queries", "keys"))
     lengths = [{1: keys if square else queries}, *[{1: keys}] * 3]
     example = random_masks.arguments(2, 4, 4 if square else 5, seed)

@@ -40,7 +40,10 @@ def parameters(schema):
 
 
 def test_every_op_has_a_sample():
-    assert [op for op, cases in samples().items() if not cases] == []
+    """But for those that need CUDA or 8-bit floats, which test_attention_kernels.py has."""
+    kernels = [f"dot_product_{name}_attention" for name in ("cudnn", "efficient", "flash")]
+    elsewhere = [f"aten._scaled_{name}.default" for name in (*kernels, "mm")]
+    assert sorted(op for op, cases in samples().items() if not cases) == elsewhere
 
 
 def test_schemas_are_pytorchs():

@@ -194,7 +194,7 @@ class Recorder(TorchDispatchMode):
             return self._without_tensors(func, inferred)
         if torch.get_default_dtype() != torch.float32 and _takes_default_dtype(func, kwargs):
             kwargs["dtype"] = inferred.results.type.dtype
-        result = self._add_call(func, args, kwargs, inferred)
+        result = self.add_call(func, args, kwargs, inferred)
         if not reshapes:
             return result
         if args[0]._value.storage.source is not None and args[0]._value.producer is None:
@@ -255,7 +255,7 @@ class Recorder(TorchDispatchMode):
         self.tape.nodes.append(node)
         return node
 
-    def _add_call(self, func: Any, args: Any, kwargs: dict[str, Any], inferred: Inferred) -> Any:
+    def add_call(self, func: Any, args: Any, kwargs: dict[str, Any], inferred: Inferred) -> Any:
         operands = [t for a in (*args, *kwargs.values()) for t in _as_list(a) if type(t) is Traced]
         single = inferred.results if isinstance(inferred.results, Result) else None
         if func._schema.is_mutable:
@@ -283,10 +283,11 @@ class Recorder(TorchDispatchMode):
         if not isinstance(result, Result):
             if isinstance(result, list | tuple):
                 return type(result)(self._add_results(node, r, operands, "") for r in result)
-            if result is not None:
+            # The numbers that attention's kernels return are their operands' lengths.
+            if result is not None and not node.op._opname.startswith("_scaled_dot_product"):
                 raise Untraceable(f"{node.op} returns numbers beside tensors{here()}")
             node.results.append(None)
-            return None
+            return result
         base = operands[result.base] if result.base >= 0 else None
         storage = base._value.storage if base is not None else Storage()
         storage.from_arguments |= any(o._value.storage.from_arguments for o in operands)

@@ -17,6 +17,7 @@ from torch.utils import checkpoint as checkpointing
 
 from shardplan import trees
 from shardplan.capture.failures import Interruption, Scope, Untraceable, from_error, here, listening
+from shardplan.capture.flex import FlexCalls
 from shardplan.capture.guard import Cell
 from shardplan.capture.interception import apply_function, intercepting, suspended
 from shardplan.capture.message import literal_digest, tape_digests
@@ -178,12 +179,16 @@ class _Tracer(Lender):
 
     def _run_forward(self) -> tuple[list[Any], trees.Form] | None:
         root = (self._subject.model,)
+        flex = FlexCalls(
+            self._recorder, self.watch, has_local_batches=self._opacity.has_local_batches
+        )
         try:
             arguments = trees.unflatten(self._declare_arguments(), self._example.form)
             before = trees.flatten(arguments)
             with (
                 self._raising_what_is_swallowed(),
                 intercepting(self, as_export=self._opacity.is_for_export),
+                flex.intercepting(),
                 lending(self),
                 self._recorder,
                 self.watch.watching(before[0]),

@@ -32,8 +32,11 @@ QUERY_TILE = 512
 
 _aten = torch.ops.aten
 _FLASH_ALIGNMENT = 8
+# Flash's backward pads each document by this many rows, and its grid has room for only so many.
+_DOCUMENT_PADDING, _MOST_DOCUMENTS = 128, 65535
+_WIDEST_WINDOWED_HEAD = 128
 # The efficient kernel's custom_mask_type.
-_NOT_CAUSAL, _TOP_LEFT, _BOTTOM_RIGHT = 0, 1, 2
+_TOP_LEFT, _BOTTOM_RIGHT = 1, 2
 
 
 def attention(
@@ -198,11 +201,12 @@ class _Run:
         diagonal = mask.keys - mask.queries
         left = diagonal - mask.lowest if mask.hides_earlier else None
         right = mask.highest - diagonal if mask.hides_later else None
+        room = min(max(len(q) * mask.queries // _DOCUMENT_PADDING, 16), _MOST_DOCUMENTS)
         has_window = left is not None or bool(right)
         if (
             min(diagonal, left or 0, right or 0) < 0
             or mask.key_mask is not None
-            or (documents and diagonal)
+            or (documents and (diagonal or len(documents.bounds) - 1 > room))
             or (has_window and torch.version.hip)
             or q.shape[-1] % _FLASH_ALIGNMENT
             or not self._suits_flash(q, k, v)
@@ -228,27 +232,30 @@ class _Run:
     def by_efficient(
         self, mask: Mask, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
     ) -> torch.Tensor | None:
-        """It has a window too, but its backward is not told of that."""
+        """Its causal mask starts at the top left or ends at the bottom right, and its window counts
+        back from there."""
         alignments = {mask.keys - mask.queries: _BOTTOM_RIGHT, 0: _TOP_LEFT}
-        if mask.hides_earlier or mask.highest < 0 or mask.highest not in alignments:
+        window = mask.highest - mask.lowest + 1 if mask.hides_earlier else None
+        if mask.highest < 0 or mask.highest not in alignments:
             return None
-        heads = k.shape[1]
-        one_of_each_group = q[:, :heads] if q.dim() == 4 else q
+        # Its backward counts a window from the top left in any case, which would be wrong.
+        is_square = mask.queries == mask.keys and v.shape[-1] <= _WIDEST_WINDOWED_HEAD
+        if window is not None and (window < 1 or not is_square or torch.version.hip):
+            return None
+        one_of_each_group = q[:, : k.shape[1]] if q.dim() == k.dim() == 4 else q
         if not cuda.can_use_efficient_attention(self._parameters(one_of_each_group, k, v)):
             return None
         bias = self._bias_of_keys(mask, q.dtype)
-        y: torch.Tensor = _aten._efficient_attention_forward(
+        y: torch.Tensor = _Efficient.apply(
             *[t.transpose(1, 2) for t in (q, self._repeated(q, k), self._repeated(q, v))],
-            bias=None if bias is None else bias.expand(*q.shape[:3], mask.keys),
-            cu_seqlens_q=None,
-            cu_seqlens_k=None,
-            max_seqlen_q=None,
-            max_seqlen_k=None,
-            dropout_p=self._dropout_p,
-            custom_mask_type=alignments[mask.highest],
-            compute_log_sumexp=torch.is_grad_enabled(),
-            scale=self._scale,
-        )[0]
+            None if bias is None else bias.expand(*q.shape[:3], mask.keys),
+            {
+                "dropout_p": self._dropout_p,
+                "custom_mask_type": alignments[mask.highest],
+                "scale": self._scale,
+                "window_size": window,
+            },
+        )
         return y.transpose(1, 2)
 
     def by_cpu_flash(
@@ -287,6 +294,28 @@ class _Run:
                 again = functools.partial(_rows_like, result.shape, result.stride(), start)
                 self._remaking.stand_in(result, again, y)
         return y
+
+
+class _Efficient(torch.autograd.Function):
+    """The efficient kernel, whose own derivative is not told of the window."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Any, k: Any, v: Any, bias: Any, settings: dict[str, Any]) -> Any:
+        ctx.settings, needs_sums = settings, any(ctx.needs_input_grad)
+        y, sums, seed, offset, *_ = _aten._efficient_attention_forward(
+            q, k, v, bias, None, None, None, None, compute_log_sumexp=needs_sums, **settings
+        )
+        ctx.save_for_backward(q, k, v, bias, y, sums, seed, offset)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        q, k, v, bias, y, sums, seed, offset = ctx.saved_tensors
+        given = grad, q, k, v, bias, y, None, None, q.shape[1], k.shape[1], sums
+        gradients = _aten._efficient_attention_backward(
+            *given, philox_seed=seed, philox_offset=offset, bias_requires_grad=False, **ctx.settings
+        )
+        return *gradients[:3], None, None
 
 
 _CPU_FLASH = _aten._scaled_dot_product_flash_attention_for_cpu.default
