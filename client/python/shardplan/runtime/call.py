@@ -129,7 +129,16 @@ def _kernel(name: str, arguments: Arguments) -> Kernel:
     op = find_op(name)
     if name == "aten.native_group_norm.default":  # it refuses a shard that is a view
         return lambda given: op(**given | {"input": given["input"].contiguous()})
-    positions = [key for key in arguments if isinstance(key, int)]
-    if not positions:
-        return lambda given: op(**given)
-    return lambda given: op(*[given.pop(position) for position in positions], **given)
+    return PlainKernel(op, [key for key in arguments if isinstance(key, int)])
+
+
+@dataclass(frozen=True)
+class PlainKernel:
+    """The op itself, on the arguments as they are."""
+
+    op: Any
+    # Those of the arguments that have no name.
+    positions: list[int]
+
+    def __call__(self, given: Arguments) -> Any:
+        return self.op(*[given.pop(position) for position in self.positions], **given)

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -78,6 +78,12 @@ def assign_frees(instructions: Sequence[SlotUse], kept: set[int]) -> None:
         live |= touched
 
 
+class SlicedPart(NamedTuple):
+    dim: int
+    positions: range
+    size: int
+
+
 @dataclass(kw_only=True)
 class Compute(Instruction):
     op: LocalOp
@@ -88,10 +94,12 @@ class Compute(Instruction):
     is_random: bool
     # Inputs that backward gathers again.
     gathered_again: Sequence[int] = ()
+    # If the op is a slice.
+    part: SlicedPart | None = None
 
     def run(self, frame: Frame) -> None:
         slots = frame.slots
-        operands = [slots[slot] for slot in self.inputs]
+        operands = [*map(slots.__getitem__, self.inputs)]
         op = functools.partial(frame.run_seeded, self) if self.is_random else self.op
         try:
             if self.grad_enabled or not torch.is_grad_enabled():
@@ -104,7 +112,10 @@ class Compute(Instruction):
                 shapes = [tuple(operand.shape) for operand in operands]
                 error.add_note(f"shardplan: in {self.label}, on local shapes {shapes}")
             raise
-        slots.update(zip(self.outputs, results, strict=True))
+        if len(results) == len(self.outputs) == 1:
+            slots[self.outputs[0]] = results[0]
+        else:
+            slots.update(zip(self.outputs, results, strict=True))
         for slot in self.gathered_again:
             frame.copies.note_use(slot, results)
 

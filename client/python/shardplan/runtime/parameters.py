@@ -63,6 +63,8 @@ class ParameterFlow:
         self._gathering: tuple[Bucket, Transfer] | None = None
         self._gathered: dict[ParameterEdge, torch.Tensor] = {}
         self._tokens: dict[Bucket, torch.Tensor] = {}
+        # In autograd's graph: values, and stand-ins for those that were not gathered in time.
+        self._attached: dict[ParameterEdge, torch.Tensor] = {}
         self._handles: dict[ParameterEdge, torch.Tensor] = {}
         self._reductions: dict[Bucket, tuple[list[ParameterEdge], Transfer]] = {}
         # Autograd may hand one tensor to several leaves, but each .grad must be its own.
@@ -88,13 +90,15 @@ class ParameterFlow:
 
     def fetch(self, edge: ParameterEdge) -> torch.Tensor:
         handle = self._handles.pop(edge, None)
+        if (ready := self._attached.pop(edge, None)) is not None:
+            return ready
         lacks_gradient = handle is None and edge.requires_grad and torch.is_grad_enabled()
         if lacks_gradient or (edge.route.changes_values and edge not in self._gathered):
             raise ShardplanError(
                 "the plan's program leaves a parameter out. Check it with `shardplan verify`"
             )
         if not edge.route.changes_values:
-            return self.stored(edge) if handle is None else handle
+            return self.stored(edge)
         gathered = [self._gathered.pop(edge)]
         return gathered[0] if handle is None else _Attach.apply(handle, gathered)
 
@@ -107,8 +111,19 @@ class ParameterFlow:
     def open(self, bucket: Bucket) -> None:
         """Marks the point of backward at which the bucket's gradients are all computed."""
         if torch.is_grad_enabled():
+            late = {e for e in bucket if e.route.changes_values and e not in self._gathered}
             handles = _StartReduction.apply(self, bucket, self._tokens.pop(bucket))
-            self._handles.update(zip(bucket, handles, strict=True))
+            for edge, handle in zip(bucket, handles, strict=True):
+                (self._handles if edge in late else self._attached)[edge] = handle
+
+    def collector(self, edge: ParameterEdge, like: torch.Tensor) -> torch.Tensor:
+        """What gets the edge's gradient: its value, or a stand-in until that is gathered."""
+        if not edge.route.changes_values:
+            return self.stored(edge)
+        if (gathered := self._gathered.pop(edge, None)) is not None:
+            return gathered.detach()
+        shape = edge.local_shape
+        return like.new_empty_strided(shape, [0] * len(shape), dtype=edge.dtype)
 
     def start_reduction(self, bucket: Bucket, grads: Sequence[torch.Tensor | None]) -> None:
         # Their buffers go before this bucket's come.
@@ -166,19 +181,13 @@ class _FinishReduction(torch.autograd.Function):
 
 
 class _StartReduction(torch.autograd.Function):
-    """Gives each edge a tensor to collect its gradient: the shard itself, or a stand-in without
-    memory for a copy that is not gathered yet."""
+    """Collects the gradients of a bucket's edges."""
 
     @staticmethod
     def forward(ctx: Any, flow: ParameterFlow, bucket: Bucket, token: torch.Tensor) -> Any:
         ctx.flow, ctx.bucket, ctx.device = flow, bucket, token.device
         ctx.set_materialize_grads(False)
-        return tuple(
-            token.new_empty_strided(edge.local_shape, [0] * len(edge.local_shape), dtype=edge.dtype)
-            if edge.route.changes_values
-            else flow.stored(edge)
-            for edge in bucket
-        )
+        return tuple([flow.collector(edge, token) for edge in bucket])
 
     @staticmethod
     @once_differentiable

@@ -43,6 +43,7 @@ from shardplan.runtime.schedule import (
     redistribution_in,
     results_of,
 )
+from shardplan.runtime.slices import sliced_part, with_splits
 from shardplan.runtime.strategy import LocalOp, bind_node
 from shardplan.runtime.symbols import argument_symbols, data_symbols, tensor_shape
 from shardplan.sizes import symbols_in
@@ -75,7 +76,7 @@ def operand_layout(plan: plan_pb2.Plan, operand: plan_pb2.Operand) -> Layout:
 def lower(plan: plan_pb2.Plan, rank: Rank, parts: Mapping[str, Part]) -> Program:
     """`parts` are by the name of their node."""
     lowering = _Lowering(plan, rank, parts)
-    stretches = list(lowering.stretches())
+    stretches = [(again, list(with_splits(steps))) for again, steps in lowering.stretches()]
     everything = [step for _, steps in stretches for step in steps]
     assign_frees(everything, {operand_slot(plan, operand) for operand in results_of(plan)})
     instructions: list[Instruction] = []
@@ -128,7 +129,7 @@ class _Lowering:
         plan, recomputed, marks = self._plan, set(self._plan.recomputed_blocks), self._marks()
         stretch: list[Instruction] = []
         # What follows a node goes with the next.
-        waiting = marks.pop()
+        waiting: list[Instruction] = []
         block = -1
         for kind, subject in self._schedule.forward:
             if kind == Kind.START_GATHER:
@@ -137,15 +138,16 @@ class _Lowering:
                 waiting.append(FinishGather())
             else:
                 work = self._work(kind, subject, recomputed)
-                waiting += [*self._fetches(work.inputs), work]
+                # Marks come after the gathers, and so find the parameters there.
+                waiting += [*marks.pop(), *self._fetches(work.inputs), work]
                 if kind == Kind.RUN_NODE:
                     if plan.nodes[subject].block != block:
                         yield block in recomputed, stretch
                         stretch, block = [], plan.nodes[subject].block
                     stretch += waiting
                     waiting = []
-                waiting += marks.pop()
         yield block in recomputed, stretch
+        waiting += marks.pop()
         yield False, [*waiting, *self._fetches([operand_slot(plan, o) for o in results_of(plan)])]
 
     def _marks(self) -> list[list[Instruction]]:
@@ -232,7 +234,10 @@ class _Lowering:
         key = (node.strategy, *(plan.tensors[tensor] for tensor in tensors))
         if key not in self._ops:
             self._ops[key] = bind_node(plan, index, self._rank)
-        return compute(self._ops[key], self._rank)
+        step = compute(self._ops[key], self._rank)
+        if len(node.operands) == 1 and self._types[tensors[0]].requires_grad:
+            step.part = sliced_part(strategy, self._shape(tensors[0]), self._rank)
+        return step
 
     def _convert(self, index: int) -> Instruction:
         edge = self._plan.redistributions[index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,7 +26,7 @@ class Route:
     dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
 
-    @property
+    @functools.cached_property
     def changes_values(self) -> bool:
         return bool(self.forward) or self.dtype is not None
 

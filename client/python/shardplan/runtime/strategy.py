@@ -1,5 +1,6 @@
 """Turns a plan's Strategy into a function of local tensors."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Shape
 from shardplan.runtime import rewrites, synchronised
-from shardplan.runtime.call import Call, OperandIndex, Rank
+from shardplan.runtime.call import Arguments, Call, OperandIndex, PlainKernel, Rank
 from shardplan.runtime.splits import Chunk, Rewrite, rewrites_of
 from shardplan.runtime.symbols import tensor_shape
 from shardplan.v1 import chunk_pb2, plan_pb2
@@ -84,6 +85,8 @@ def _with_operands(call: Call) -> LocalOp:
         for name, items in template.items()
         if isinstance(items, list) and any(isinstance(item, OperandIndex) for item in items)
     ]
+    if isinstance(kernel, PlainKernel) and not lists and (direct := _by_position(kernel, template)):
+        return direct
 
     def run(operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         arguments = template.copy()
@@ -97,6 +100,23 @@ def _with_operands(call: Call) -> LocalOp:
         return (result,) if isinstance(result, torch.Tensor) else _tensors_in(result)
 
     return run
+
+
+def _by_position(kernel: PlainKernel, arguments: Arguments) -> LocalOp | None:
+    """The shortest way to an op that takes its operands first and gives one tensor, as most do."""
+    schema = kernel.op._schema
+    if kernel.positions or [str(result.type) for result in schema.returns] != ["Tensor"]:
+        return None
+    names = [argument.name for argument in schema.arguments if not argument.kwarg_only]
+    leading = list(itertools.takewhile(arguments.__contains__, names))
+    values = [arguments[name] for name in leading]
+    count = sum(isinstance(value, OperandIndex) for value in arguments.values())
+    if values[:count] != list(map(OperandIndex, range(count))):
+        return None
+    op, rest = kernel.op._op, values[count:]
+    if keywords := {name: value for name, value in arguments.items() if name not in leading}:
+        return lambda operands: (op(*operands, *rest, **keywords),)
+    return lambda operands: (op(*operands, *rest),)
 
 
 def _tensors_in(result: Any) -> list[torch.Tensor]:

@@ -138,13 +138,13 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, dim: int, variant: str, reduce: Reduce) -> torch.Tensor:
         peak = reduce(_local_extreme(x, [dim], "max").to(_accumulator(x.dtype)), "max")
-        peak = peak.masked_fill(peak.isinf(), 0)
+        peak = peak.nan_to_num(math.nan, 0, 0)
         y = (x - peak).exp_()
         total = reduce(y.sum(dim, keepdim=True), "sum")
         if variant == "softmax":
             y = y.div_(total)
         elif variant == "log_softmax":
-            y = y.copy_(x).sub_(peak).sub_(total.log())
+            y = torch.sub(x, peak, out=y).sub_(total.log())
         else:
             y = total.log() + peak
         y = y.to(x.dtype) if x.is_floating_point() else y
@@ -166,7 +166,8 @@ class _Softmax(torch.autograd.Function):
             x_grad = grad * y
             x_grad.addcmul_(y, row_sums(x_grad), value=-1)
         elif ctx.variant == "log_softmax":
-            x_grad = y.exp().mul_(-row_sums(grad)).add_(grad)
+            x_grad = y.exp()
+            torch.addcmul(grad, x_grad, row_sums(grad), value=-1, out=x_grad)
         else:
             x_grad = (x - y).exp_().mul_(grad)
         return x_grad, None, None, None
@@ -335,6 +336,19 @@ def _loss_of_shard(call: Call, rewrite: Rewrite) -> None:
             x = _Softmax.apply(x, class_dim, "log_softmax", _reducer(call, class_axes))
         elif rewrite.variant == "logits":
             x = x.log_softmax(class_dim)
+        if reduction == _MEAN and _is_plain_mean(x, arguments):
+            target, weight, ignored = map(arguments.get, ("target", "weight", "ignore_index"))
+            loss, own_weight = torch.ops.aten.nll_loss_forward(
+                x,
+                _own_targets(arguments, classes, shape[class_dim]) if class_axes else target,
+                weight,
+                _SUM,
+                _skipped(shape[class_dim]) if class_axes else ignored,
+            )
+            if class_axes and not has_weight:
+                own_weight = (target != ignored).sum(dtype=x.dtype)
+            total_weight = reduce_count(own_weight, "sum")
+            return [loss / total_weight, total_weight][: len(call.output_shapes)]
         loss, row_weights = losses(x, arguments)
         total_weight = x.new_zeros(())
         if reduction == _MEAN and row_weights is None:
@@ -352,6 +366,34 @@ def _loss_of_shard(call: Call, rewrite: Rewrite) -> None:
         return [loss.to(x.dtype), total_weight.to(x.dtype)][: len(call.output_shapes)]
 
     call.kernel = kernel
+
+
+def _is_plain_mean(log_probabilities: torch.Tensor, arguments: Arguments) -> bool:
+    """One kernel then gives both sums, and exactly enough."""
+    return (
+        log_probabilities.dim() == 2
+        and log_probabilities.numel() > 0
+        and log_probabilities.dtype == _accumulator(log_probabilities.dtype)
+        and arguments["target"].dtype == torch.int64
+        and not arguments.get("label_smoothing")
+    )
+
+
+def _skipped(class_count: int) -> int:
+    """Stands for a target that is ignored, or is another rank's."""
+    return -class_count - 2**31
+
+
+def _own_targets(arguments: Arguments, classes: range, class_count: int) -> torch.Tensor:
+    """Counted from this rank's first class. One that is no class at all is left for the kernel to
+    refuse."""
+    target: torch.Tensor = arguments["target"].long()
+    shifted = target - classes.start
+    is_skipped = target.clamp(0, class_count - 1) == target
+    if classes:
+        is_skipped &= shifted.clamp(0, len(classes) - 1) != shifted
+    is_skipped |= target == arguments["ignore_index"]
+    return shifted.masked_fill_(is_skipped, _skipped(class_count))
 
 
 def _row_losses(
@@ -375,14 +417,10 @@ def _row_losses(
         smoothed = target * (1 - smoothing) + smoothing / class_count
         return -(weighted() * smoothed).sum(class_dim), None
     counts = target != arguments["ignore_index"]
-    shifted = target.long() - classes.start
-    # A target that is no class at all is left for the kernel to refuse.
-    elsewhere = ((shifted < 0) | (shifted >= len(classes))) & (target >= 0) & (target < class_count)
-    mine = counts & ~elsewhere
-    shifted = torch.where(mine, shifted, -class_count - 2**31)
+    shifted = _own_targets(arguments, classes, class_count)
     if classes and target.numel() > 0:
         loss = torch.ops.aten.nll_loss_nd(
-            log_probabilities, shifted, weight, 0, -class_count - 2**31
+            log_probabilities, shifted, weight, _NONE, _skipped(class_count)
         )
     else:
         loss = log_probabilities.sum(class_dim)
@@ -391,4 +429,5 @@ def _row_losses(
         loss = loss * (1 - smoothing) - uniform * (smoothing / class_count)
     if weight is None:
         return loss, counts
+    mine = shifted != _skipped(class_count)
     return loss, weight.detach()[shifted.clamp(min=0)] * mine if classes else weight.new_zeros(())

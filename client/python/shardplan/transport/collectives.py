@@ -191,7 +191,10 @@ class AllGather(Collective):
         self.elements_sent = (self._size - 1) * self._row.width
 
     def start(self, sources: Tensors) -> Wait:
-        sources = [take(s, piece.source) for piece, s in zip(self._pieces, sources, strict=True)]
+        sources = [
+            source if source.shape == piece.shape else take(source, piece.source)
+            for piece, source in zip(self._pieces, sources, strict=True)
+        ]
         incoming = self._buffer(sources[0], self._size * self._row.width)
         if self._is_ready(sources) and sources[0].numel() == self._row.width:
             own = sources[0].view(-1)

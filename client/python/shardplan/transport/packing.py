@@ -27,7 +27,8 @@ Selection = tuple[Indices, ...]
 # Counts and steps of nested loops, outermost first.
 Loops = list[tuple[int, int]]
 # Columns beside others share a kernel through a scratch table of at most this many elements.
-_MOST_SCRATCH_ELEMENTS = 8 << 20
+_MOST_SCRATCH_ELEMENTS = 16 << 20
+_MOST_LISTED_POSITIONS = 1 << 16
 
 
 def loops_over(positions: Indices) -> Loops | None:
@@ -101,35 +102,41 @@ class Column:
         return _Strided(sizes, steps, starts[0])
 
     @functools.cached_property
-    def _cut_dim(self) -> int | None:
-        """The one dimension that the pieces share out, if they are whole along the others."""
-        cut = [d for d, n in enumerate(self.shape) if any(own[d] != n for own in self.shapes)]
-        is_shared_out = len(cut) == 1 and self.shape[cut[0]] == sum(s[cut[0]] for s in self.shapes)
-        return cut[0] if is_shared_out and self.width and len(self._order(cut[0])) else None
-
-    def _order(self, dim: int) -> np.ndarray:
-        """By position along `dim`, its place among the pieces'. Empty if pieces overlap."""
-        found, order = np.unique(
-            np.concatenate([np.asarray(own[dim], np.int64) for own in self.selections]),
-            return_index=True,
-        )
-        return order if len(found) == self.shape[dim] else order[:0]
+    def _cut(self) -> list[int]:
+        """The dimensions along which some piece is not whole."""
+        return [d for d, n in enumerate(self.shape) if any(own[d] != n for own in self.shapes)]
 
     @functools.cached_property
-    def _departures(self) -> np.ndarray:
-        """By member and place in its piece, the position. Padding repeats position 0."""
-        dim = self._cut_dim or 0
-        table = np.zeros((len(self.shapes), self.box[dim]), np.int64)
-        for row, own in zip(table, self.selections, strict=True):
-            row[: len(own[dim])] = own[dim]
-        return table
+    def _departures(self) -> list[np.ndarray]:
+        """For each cut dimension, by member and place in its box, the position. Padding has 0."""
+        tables = []
+        for dim in self._cut:
+            table = np.zeros((len(self.shapes), self.box[dim]), np.int64)
+            for row, own in zip(table, self.selections, strict=True):
+                row[: len(own[dim])] = own[dim]
+            tables.append(
+                table.reshape(len(table), *(self.box[d] if d == dim else 1 for d in self._cut))
+            )
+        return tables
 
     @functools.cached_property
-    def _arrivals(self) -> np.ndarray:
-        """By position, its member and its place in that one's piece."""
-        dim = self._cut_dim or 0
-        is_real = np.arange(self.box[dim]) < np.array([own[dim] for own in self.shapes])[:, None]
-        return np.stack(is_real.nonzero())[:, self._order(dim)]
+    def _arrivals(self) -> list[np.ndarray]:
+        """By position in the cut dimensions, its member and its place in that one's box. Empty if
+        the pieces leave some out, or there are too many to list."""
+        sizes = [self.shape[dim] for dim in self._cut]
+        if not sizes or math.prod(sizes) > max(_MOST_LISTED_POSITIONS, *sizes):
+            return []
+        tables = [np.full(sizes, -1, np.int64) for _ in range(1 + len(sizes))]
+        for member, own in enumerate(self.selections):
+            positions = np.ix_(*(np.asarray(own[dim], np.int64) for dim in self._cut))
+            places = np.indices([len(own[dim]) for dim in self._cut], sparse=True)
+            for table, values in zip(tables, (member, *places), strict=True):
+                table[positions] = values
+        return tables if (tables[0] >= 0).all() else []
+
+    def _cut_first(self, tensor: torch.Tensor, skipped: int) -> torch.Tensor:
+        cut = [skipped + dim for dim in self._cut]
+        return tensor.movedim(cut, list(range(skipped, skipped + len(cut))))
 
     def _views(self, tensor: torch.Tensor, cells: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Of the tensor and its cells, in one shape. Empty if no view has the pieces."""
@@ -142,39 +149,28 @@ class Column:
         """`cells` has a row of `width` elements for each member."""
         if views := self._views(tensor, cells):
             views[1].copy_(views[0])
-            return
-        boxes = cells.view(len(cells), *self.box)
-        if (dim := self._cut_dim) is not None:
-            rows, into = tensor.movedim(dim, 0), boxes.movedim(dim + 1, 1)
-            _pick(rows, [on_device(self._departures, tensor.device)], into)
-            return
-        boxes.zero_()
-        for box, selection, shape in zip(boxes, self.selections, self.shapes, strict=True):
-            corner(box, shape).copy_(take(tensor, selection))
+        elif self.width:
+            boxes = self._cut_first(cells.view(len(cells), *self.box), 1)
+            _pick(self._cut_first(tensor, 0), self._departures, boxes)
 
     def unpack(self, cells: torch.Tensor, tensor: torch.Tensor) -> None:
         if views := self._views(tensor, cells):
             views[0].copy_(views[1])
             return
         boxes = cells.view(len(cells), *self.box)
-        if (dim := self._cut_dim) is not None:
-            places = on_device(self._arrivals, tensor.device).unbind()
-            _pick(boxes.movedim(dim + 1, 1), places, tensor.movedim(dim, 0))
+        if self.width and self._arrivals:
+            _pick(self._cut_first(boxes, 1), self._arrivals, self._cut_first(tensor, 0))
             return
         for box, selection, shape in zip(boxes, self.selections, self.shapes, strict=True):
-            put(tensor, selection, corner(box, shape))
+            put(tensor, selection, box[tuple(map(slice, shape))])
 
 
-def _pick(source: torch.Tensor, indices: Sequence[torch.Tensor], into: torch.Tensor) -> None:
+def _pick(source: torch.Tensor, tables: list[np.ndarray], into: torch.Tensor) -> None:
+    indices = [on_device(table, source.device) for table in tables]
     if source.dtype == into.dtype:
         torch.ops.aten.index.Tensor_out(source, indices, out=into)
     else:
         into.copy_(source[tuple(indices)])
-
-
-def corner(box: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """A piece without its padding."""
-    return box if box.shape == shape else box[tuple(map(slice, shape))]
 
 
 class _Stretch(NamedTuple):
@@ -200,16 +196,14 @@ class Table:
 
     def _find_stretches(self, dtypes: Sequence[torch.dtype]) -> Iterator[_Stretch]:
         starts = list(itertools.accumulate(self._widths, initial=0))
-        for (is_rows, _), alike in itertools.groupby(
-            range(len(dtypes)), lambda index: (self.columns[index].is_rows, dtypes[index])
-        ):
-            run = list(alike)
-            width = starts[run[-1] + 1] - starts[run[0]]
-            is_worth_scratch = len(run) > 2 and width * self._members <= _MOST_SCRATCH_ELEMENTS
-            if is_rows and (width == self.width or is_worth_scratch):
-                yield _Stretch(slice(run[0], run[-1] + 1), starts[run[0]], width)
-            else:
-                yield from (_Stretch(slice(i, i + 1), starts[i], self._widths[i]) for i in run)
+        kinds = [(c.is_rows, dtype) for c, dtype in zip(self.columns, dtypes, strict=True)]
+        room = self.width if len(set(kinds)) == 1 else _MOST_SCRATCH_ELEMENTS // self._members
+        first = 0
+        for end in range(1, len(kinds) + 1):
+            goes_on = end < len(kinds) and kinds[end] == kinds[first] and kinds[end][0]
+            if not goes_on or starts[end + 1] - starts[first] > room:
+                yield _Stretch(slice(first, end), starts[first], starts[end] - starts[first])
+                first = end
 
     def _cells(self, flat: torch.Tensor, stretch: _Stretch) -> torch.Tensor:
         offset = flat.storage_offset() + stretch.start
