@@ -1,14 +1,18 @@
 """Batches of moves on process groups, packed as for gloo and as for NCCL, against plain slicing."""
 
 import random
+import warnings
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from ranks import device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 import shardplan
 from shardplan import Layout, ShardplanError
-from shardplan.transport import Transfer, open_transport
+from shardplan.transport import Transfer, groups, open_transport
 from shardplan.transport.move import direct_moves, moves_of
 from shardplan.v1 import route_pb2
 
@@ -93,3 +97,32 @@ def move_rare_dtypes(plain):
 @pytest.mark.parametrize("plain", [False, True])
 def test_dtypes_that_the_backends_lack_are_moved_and_summed(ranks, plain):
     ranks.run(move_rare_dtypes, plain)
+
+
+def talk_beside_nccl(rank_that_fails):
+    """gloo plays NCCL here, in a mesh whose order is not that of the ranks."""
+    mesh, new_group = DeviceMesh("cpu", [[3, 1], [2, 0]]), groups._new_group
+
+    def connect(*arguments, **options):
+        group = new_group(*arguments, **options)
+        dist.barrier(group)
+        if dist.get_rank() == rank_that_fails:
+            dist.destroy_process_group(group)
+            raise RuntimeError("no route")
+        return group
+
+    with (
+        mock.patch.multiple(groups, _is_between_hosts=lambda _: False, _new_group=connect),
+        mock.patch.dict(groups._channels, clear=True),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        said = groups.gather_objects(mesh, dist.get_rank())
+        first = groups.broadcast_object(mesh, dist.get_rank())
+        has_own_group = groups._channel(mesh).group is not dist.group.WORLD
+    return said, first, has_own_group, ["rank 2: no route" in str(w.message) for w in caught]
+
+
+def test_hosts_talk_over_a_group_of_their_own_or_all_warn_that_they_cannot(ranks):
+    assert ranks.run(talk_beside_nccl, None) == [([3, 1, 2, 0], 3, True, [])] * 4
+    assert ranks.run(talk_beside_nccl, 2) == [([3, 1, 2, 0], 3, False, [True])] * 4

@@ -7,11 +7,11 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from shardplan.runtime.call import Rank
+from shardplan.runtime.call import Call, Rank
 from shardplan.runtime.parameters import Bucket, ParameterEdge, ParameterFlow
 from shardplan.runtime.route import Mover, Route
 from shardplan.runtime.saving import (
@@ -78,12 +78,6 @@ def assign_frees(instructions: Sequence[SlotUse], kept: set[int]) -> None:
         live |= touched
 
 
-class SlicedPart(NamedTuple):
-    dim: int
-    positions: range
-    size: int
-
-
 @dataclass(kw_only=True)
 class Compute(Instruction):
     op: LocalOp
@@ -94,8 +88,8 @@ class Compute(Instruction):
     is_random: bool
     # Inputs that backward gathers again.
     gathered_again: Sequence[int] = ()
-    # If the op is a slice.
-    part: SlicedPart | None = None
+    # Of an op without rewrites that may be fused with its neighbours.
+    call: Call | None = None
 
     def run(self, frame: Frame) -> None:
         slots = frame.slots

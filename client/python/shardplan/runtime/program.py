@@ -14,7 +14,8 @@ import torch
 from shardplan.capture.part import Part
 from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Shape
-from shardplan.runtime.call import Rank
+from shardplan.runtime.call import Call, Rank
+from shardplan.runtime.fusing import FUSIBLE_OPS, fused
 from shardplan.runtime.instructions import (
     Compute,
     Convert,
@@ -43,7 +44,6 @@ from shardplan.runtime.schedule import (
     redistribution_in,
     results_of,
 )
-from shardplan.runtime.slices import sliced_part, with_splits
 from shardplan.runtime.strategy import LocalOp, bind_node
 from shardplan.runtime.symbols import argument_symbols, data_symbols, tensor_shape
 from shardplan.sizes import symbols_in
@@ -76,9 +76,13 @@ def operand_layout(plan: plan_pb2.Plan, operand: plan_pb2.Operand) -> Layout:
 def lower(plan: plan_pb2.Plan, rank: Rank, parts: Mapping[str, Part]) -> Program:
     """`parts` are by the name of their node."""
     lowering = _Lowering(plan, rank, parts)
-    stretches = [(again, list(with_splits(steps))) for again, steps in lowering.stretches()]
+    results = {operand_slot(plan, operand) for operand in results_of(plan)}
+    stretches = list(lowering.stretches())
+    readers = collections.Counter(results)
+    readers.update(slot for _, steps in stretches for step in steps for slot in step.inputs)
+    stretches = [(recomputed, list(fused(steps, readers))) for recomputed, steps in stretches]
     everything = [step for _, steps in stretches for step in steps]
-    assign_frees(everything, {operand_slot(plan, operand) for operand in results_of(plan)})
+    assign_frees(everything, results)
     instructions: list[Instruction] = []
     for recomputed, steps in stretches:
         instructions += (
@@ -112,6 +116,7 @@ class _Lowering:
         self._edge_counts = _count_edges(plan)
         self._types = [plan.types[index] for index in plan.tensors]
         self._ops: dict[tuple[int, ...], LocalOp] = {}
+        self._calls: dict[tuple[int, ...], Call] = {}
         kinds = (plan_pb2.TensorType.BUFFER, plan_pb2.TensorType.CONSTANT)
         self.buffers = {t for t, kind in enumerate(self._types) if kind.kind in kinds}
         self._schedule = schedule = Schedule.of(plan)
@@ -235,8 +240,10 @@ class _Lowering:
         if key not in self._ops:
             self._ops[key] = bind_node(plan, index, self._rank)
         step = compute(self._ops[key], self._rank)
-        if len(node.operands) == 1 and self._types[tensors[0]].requires_grad:
-            step.part = sliced_part(strategy, self._shape(tensors[0]), self._rank)
+        if strategy.op in FUSIBLE_OPS and not strategy.rewrites:
+            if key not in self._calls:
+                self._calls[key] = Call(strategy, self._rank, [self._shape(tensors[0])], [])
+            step.call = self._calls[key]
         return step
 
     def _convert(self, index: int) -> Instruction:

@@ -337,11 +337,11 @@ def _loss_of_shard(call: Call, rewrite: Rewrite) -> None:
         elif rewrite.variant == "logits":
             x = x.log_softmax(class_dim)
         if reduction == _MEAN and _is_plain_mean(x, arguments):
-            target, weight, ignored = map(arguments.get, ("target", "weight", "ignore_index"))
+            target, ignored = arguments["target"], arguments["ignore_index"]
             loss, own_weight = torch.ops.aten.nll_loss_forward(
                 x,
                 _own_targets(arguments, classes, shape[class_dim]) if class_axes else target,
-                weight,
+                arguments["weight"],
                 _SUM,
                 _skipped(shape[class_dim]) if class_axes else ignored,
             )

@@ -130,7 +130,7 @@ class Column:
         for member, own in enumerate(self.selections):
             positions = np.ix_(*(np.asarray(own[dim], np.int64) for dim in self._cut))
             places = np.indices([len(own[dim]) for dim in self._cut], sparse=True)
-            for table, values in zip(tables, (member, *places), strict=True):
+            for table, values in zip(tables, (np.array(member), *places), strict=True):
                 table[positions] = values
         return tables if (tables[0] >= 0).all() else []
 
