@@ -121,12 +121,18 @@ def _fuse(
     graph.set_codegen(module.graph._codegen)
     copies: dict[fx.Node, fx.Node] = {}
     moved: set[fx.Node] = set()
+    placed = {name for name, _ in order}
 
     def copy(node: fx.Node) -> fx.Node:
         """An attribute is fetched where it is first needed."""
         if node not in copies:
-            copies[node] = graph.node_copy(node, copy)
+            copies[node] = graph.node_copy(node, operand)
         return copies[node]
+
+    def operand(node: fx.Node) -> fx.Node:
+        if node not in copies and node.name in placed:
+            raise ShardplanError(f"the daemon's order reads {node.name!r} before it is computed")
+        return copy(node)
 
     for node in module.graph.find_nodes(op="placeholder"):
         copy(node)
@@ -143,7 +149,7 @@ def _fuse(
         while hasattr(module, name):
             name += "_"
         module.add_module(name, submodule)
-        call = graph.call_module(name, tuple(map(copy, inputs)))
+        call = graph.call_module(name, tuple(map(operand, inputs)))
         for index, output in enumerate(outputs):
             copies[output] = graph.create_node(
                 "call_function", operator.getitem, (call, index), name=output.name

@@ -280,6 +280,7 @@ static void copy_to_host(lowerer *self, const crew *wanters, crew ranks, bool ha
             sp_ceil_div(PARTS_FOR_A_RANK * (int64_t)ranks.count, (int64_t)place->count);
         const int fetchers = (int)sp_min(ranks.count, parts);
         /* Were the other hosts like this one, this many fetches would come before its own. */
+        /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the host has a wanter */
         const int before = first / ranks.count * fetchers;
         fetch_and_share(
             self,

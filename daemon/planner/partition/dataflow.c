@@ -202,7 +202,10 @@ static void find_dependencies(sp_arena *arena, sp_dataflow *flow)
             past->ever_reshaped |= sp_op_is_view(flow->body->nodes[n].op);
         }
     }
+    history global_state = {0};
     for (int n = 0; n < flow->body->node_count; n++) {
+        if (flow->effects)
+            keep_order(arena, flow, &global_state, n, flow->effects[n].is_barrier);
         for (int r = flow->first_read[n]; r < flow->first_read[n + 1]; r++) {
             const sp_read read = flow->reads.items[r];
             depend(arena, flow, flow->values.items[read.value].producer, n);
@@ -212,13 +215,6 @@ static void find_dependencies(sp_arena *arena, sp_dataflow *flow)
                 keep_order(arena, flow, past, n, read.written);
         }
     }
-}
-
-static void keep_barriers(sp_arena *arena, sp_dataflow *flow)
-{
-    history everything = {0};
-    for (int n = 0; flow->effects && n < flow->body->node_count; n++)
-        keep_order(arena, flow, &everything, n, flow->effects[n].is_barrier);
 }
 
 bool sp_dataflow_build(sp_arena *arena, const sp_source *source, const sp_node_effects *effects,
@@ -249,6 +245,5 @@ bool sp_dataflow_build(sp_arena *arena, const sp_source *source, const sp_node_e
         if (!mark_result(flow, source->mutations[m].value, error))
             return false;
     find_dependencies(arena, flow);
-    keep_barriers(arena, flow);
     return true;
 }

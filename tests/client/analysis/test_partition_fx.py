@@ -75,6 +75,24 @@ def test_writes_keep_their_order_in_any_kind_of_graph(tracer):
         assert count_partitions(fused) and traced.code == code
 
 
+def test_a_call_of_unknown_effects_keeps_its_place():
+    def unknown(x):
+        return x.mul_(2)
+
+    def call_unknown(a, _):
+        return a.tracer.create_proxy("call_function", unknown, (a,), {})
+
+    for seed in range(10):
+        traced = fx.symbolic_trace(random_function(seed, [*PURE[:6], call_unknown]))
+        support = random_support(seed)
+        fused = shardplan.partition(traced, support, allow_single_node=True)
+        args = torch.randn(4, 4), torch.randn(4, 4)
+        torch.testing.assert_close(fused(*copy.deepcopy(args)), traced(*args), rtol=0, atol=0)
+        supported = {n.name for n in traced.graph.nodes if support.is_node_supported({}, n)}
+        left = {n.name for n in fused.graph.nodes if n.target is not operator.getitem}
+        assert supported and not supported & left
+
+
 def test_without_writes_there_are_no_more_partitions_than_torch_fx_makes():
     for seed in range(10):
         traced, support = fx.symbolic_trace(random_function(seed, PURE[:6])), random_support(seed)
