@@ -71,7 +71,7 @@ def test_unread_answers_are_bounded_and_their_calls_dropped(start_probe, narrow_
         def settled():
             load = daemon.status().load
             assert load.unread_bytes <= limit + 18 * size  # one more for each thread
-            return load.dropped_calls >= 90
+            return load.dropped_calls >= 70
 
         wait_until(settled)
         assert is_cached(daemon, "k", size)

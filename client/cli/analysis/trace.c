@@ -62,6 +62,15 @@ static void write_dim(sp_json *json, const Shardplan__V1__TracedDim *dim, const 
     sp_json_end_object(json);
 }
 
+/* An older daemon's answer has none. */
+static bool has_indices(const Shardplan__V1__TraceResponse *trace)
+{
+    for (size_t t = 0; t < trace->n_tensors; t++)
+        if (trace->tensors[t]->n_dims)
+            return trace->tensors[t]->dims[0]->index != 0;
+    return true;
+}
+
 static void write_indices(sp_json *json, const Shardplan__V1__TracedTensor *tensor,
                           const plan_names *names, bool with_origins)
 {
@@ -92,7 +101,8 @@ static void write_trace(sp_json *json, const Shardplan__V1__TraceResponse *trace
         for (size_t d = 0; d < tensor->n_dims; d++)
             write_dim(json, tensor->dims[d], trace->names);
         sp_json_end_array(json);
-        write_indices(json, tensor, trace->names, with_origins);
+        if (has_indices(trace))
+            write_indices(json, tensor, trace->names, with_origins);
         sp_json_end_object(json);
     }
     sp_json_end_object(json);
@@ -123,7 +133,7 @@ static void add_dim_cells(sp_arena *arena, sp_table *table, const Shardplan__V1_
     for (size_t i = 0; i < dim->n_computed_by && i < MOST_SHOWN; i++)
         sp_text_printf(&nodes, "%s%s", i ? ", " : "", node_name(names, dim->computed_by[i]));
     sp_table_cell(table, "%" PRId64, dim->size);
-    sp_table_cell(table, "%u", dim->index);
+    sp_table_cell(table, "%s", dim->index ? sp_format(arena, "%u", dim->index) : "-");
     add_list_cell(table, &sources, from_count);
     add_list_cell(table, &nodes, dim->n_computed_by);
 }
@@ -165,6 +175,8 @@ bool sp_run_trace(sp_cli *cli, sp_error *error)
         return false;
     if (!trace->names)
         return sp_fail(error, SP_INTERNAL, "the daemon's answer lacks its names");
+    if (request.origins && !has_indices(trace))
+        return sp_fail(error, SP_UNSUPPORTED, "this daemon does not know --origins; upgrade it");
     if (sp_cli_json(cli))
         write_trace(sp_cli_json(cli), trace, request.origins);
     else

@@ -123,11 +123,11 @@ static void number_indices(sp_arena *arena, const sp_graph *graph, const sp_trac
     int *sets = sp_sets_create(arena, dims.count);
     for (int n = first; n <= last; n++)
         join_indices(&graph->nodes[n], trace, sets);
-    int *numbers = SP_NEW(arena, int, dims.count); /* by root: its number + 1 */
+    int *numbers = SP_NEW(arena, int, dims.count); /* by root: its number, from 1 */
     for (int member = 0, count = 0; member < dims.count; member++) {
         int *number = &numbers[sp_set_root(sets, member)];
         *number = *number ? *number : ++count;
-        dims.items[member]->index = *number - 1;
+        dims.items[member]->index = *number;
     }
 }
 
