@@ -253,8 +253,8 @@ static void flex_rule(sp_builder *b)
         sp_rule_rewrite(b, SP_REWRITE_OFFSET_ARGUMENT, sp_only(heads->factor[0]), "first_head",
                         group);
     sp_rule_rewrite(b, SP_REWRITE_OFFSET_ARGUMENT, sp_rule_factors_of_dim(a.y, 0), "first_row", 1);
-    int count;
-    sp_tensor **blocks = sp_arg_tensors(b, "blocks", &count);
+    int count = sp_arg(b, "blocks")->list.count;
+    sp_tensor **blocks = count ? sp_arg_tensors(b, "blocks", &count) : NULL;
     for (int i = 0; i < count; i++) {
         sp_require_rank(b, blocks[i], 3, 4);
         for (int d = 0; d < 2; d++)

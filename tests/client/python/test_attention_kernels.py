@@ -50,7 +50,7 @@ def flex_model(device):
     documents = torch.arange(4 * 24, device=device).view(4, 24) // 10
 
     def mask_mod(row, head, i, j):
-        return (documents[row, i] == documents[row, j]) & (j <= i + head)
+        return (documents[row, i] == documents[row][j]) & (j <= i + head)
 
     model.block_mask = create_block_mask(mask_mod, 4, 4, 24, 24, device, BLOCK_SIZE=8)
     return model
@@ -82,6 +82,15 @@ def test_flex_attention_trains_on_a_shard(null_gpu):
     plan, without_gradient = null_gpu.run(train_with_flex)
     assert strategy_of(plan, "flex_attention").inputs[0] == "S0RRR"
     assert without_gradient == []
+
+
+def test_flex_attention_is_planned_without_a_gpu(daemon):
+    with torch.device("meta"):
+        model = Attention(lambda _, *qkv: flex_attention(*qkv))
+    plan = shardplan.plan(
+        model, (torch.empty(4, 24, 32),), 2, baseline="ddp", server=daemon.address
+    )
+    assert strategy_of(plan, "flex_attention").inputs[0] == "S0RRR"
 
 
 KERNELS = {

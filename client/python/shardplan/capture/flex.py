@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import flex_attention as flex
+from torch.overrides import TorchFunctionMode
 
 from shardplan.capture.failures import Untraceable, here
 from shardplan.capture.inference import Inferred, Result
@@ -21,9 +22,7 @@ from shardplan.runtime.flex import BLOCK_TABLES
 
 _aten = torch.ops.aten
 _OP = torch.ops.shardplan.flex_attention.default
-# Besides pointwise ones, the ops that mean the same for a number as for a tensor with one element.
-_ELEMENTWISE = {_aten.index, _aten.to, _aten._to_copy, _aten.type_as, _aten.where}
-_ELEMENTWISE |= {_aten.__and__, _aten.__or__, _aten.__xor__, _aten.floor_divide, _aten.rsub}
+# These make a number from nothing that the function reads.
 _NUMBERS = {_aten.new_ones, _aten.new_zeros, _aten.new_full, _aten.scalar_tensor}
 # PyTorch sets these by the call.
 _DERIVED_OPTIONS = ("OUTPUT_LOGSUMEXP", "OUTPUT_MAX")
@@ -46,18 +45,31 @@ def _surrounding_call() -> tuple[dict[str, Any], bool]:
     return variables, is_compiled
 
 
+class _Lookups(TorchFunctionMode):
+    """PyTorch would read the value of an index that has no dimensions."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if indices and all(isinstance(index, torch.Tensor) for index in indices):
+                return _aten.index.Tensor(args[0], list(indices))
+        return func(*args, **(kwargs or {}))
+
+
 class FlexCalls:
     def __init__(self, recorder: Recorder, watch: Watch, *, has_local_batches: bool) -> None:
         self._recorder, self._watch, self._has_local_batches = recorder, watch, has_local_batches
 
     @contextlib.contextmanager
-    def intercepting(self) -> Iterator[None]:
+    def intercepting(self, *, will_run: bool) -> Iterator[None]:
         original = flex.flex_attention_hop
 
         def call(*args: Any) -> Any:
             return self._record(*args) if self._watch.sees_this_thread else original(*args)
 
-        with patched(flex, "flex_attention_hop", call):
+        # A plan for GPUs may be made on the CPU, where flex attention has no backward.
+        check = flex._validate_device if will_run else lambda *_: None
+        with patched(flex, "flex_attention_hop", call), patched(flex, "_validate_device", check):
             yield
 
     def _record(
@@ -110,11 +122,11 @@ class FlexCalls:
         device: torch.device,
         captured: list[Value],
     ) -> tuple[list[Value], list[Node], Value]:
-        """Its parameters, its steps and its result. Adds what else it reads to `captured`. It runs
-        on tensors of one element, since PyTorch would read the value of a number as an index."""
+        """Its parameters, its steps and its result. Adds what else it reads to `captured`."""
         tape, start = self._recorder.tape, len(self._recorder.tape.nodes)
-        parameters = [Value("", TensorType.dense((1,), x, device), Storage()) for x in dtypes]
-        result = function(*[self._recorder.make(value, False) for value in parameters])
+        parameters = [Value("", TensorType.dense((), x, device), Storage()) for x in dtypes]
+        with _Lookups():
+            result = function(*[self._recorder.make(value, False) for value in parameters])
         result = self._recorder.traced(result)._value
         own, steps, before = set(parameters), [], tape.nodes[start:]
         del tape.nodes[start:]
@@ -123,7 +135,7 @@ class FlexCalls:
             if own.isdisjoint(node.operands()) and not is_number:
                 tape.nodes.append(node)
                 continue
-            if not _is_elementwise(node):
+            if not _can_be_replayed(node):
                 raise _unsupported(f"with a function that calls {node.op}")
             captured += [x for x in dict.fromkeys(node.operands()) if x not in (*own, *captured)]
             own.update(filter(None, node.results))
@@ -135,13 +147,13 @@ class FlexCalls:
         return parameters, steps, result
 
 
-def _is_elementwise(node: Node) -> bool:
-    op, result = node.op, node.results[0]
-    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable or result is None:
+def _can_be_replayed(node: Node) -> bool:
+    op = node.op
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
         return False
-    is_known = torch.Tag.pointwise in op.tags or op.overloadpacket in _ELEMENTWISE | _NUMBERS
     has_gaps = op.overloadpacket is _aten.index and None in node.args[1]
-    return is_known and not has_gaps and len(node.results) == 1 and result.type.shape in ((), (1,))
+    is_pure = not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
+    return is_pure and not has_gaps and len(node.results) == 1
 
 
 def _spelt(

@@ -188,7 +188,7 @@ class _Tracer(Lender):
             with (
                 self._raising_what_is_swallowed(),
                 intercepting(self, as_export=self._opacity.is_for_export),
-                flex.intercepting(),
+                flex.intercepting(will_run=self._subject.has_mesh),
                 lending(self),
                 self._recorder,
                 self.watch.watching(before[0]),
