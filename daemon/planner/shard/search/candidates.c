@@ -13,6 +13,7 @@ enum { LIMIT_ATTEMPTS = 4, ROOM_ATTEMPTS = 2 };
 static const double MOST_OVERCOUNT = 1.5, MOST_STATE_OVERCOUNT = 1.05;
 /* The share of a step that larger buckets must save, for a search that makes room for them. */
 static const double WORTH_ROOM = 0.02;
+static const double NOTICEABLE_WAIT = 0.005;
 
 sp_candidate_plan sp_simulate_outcome(const sp_plan_search *s, sp_outcome outcome, bool or_smallest)
 {
@@ -78,6 +79,11 @@ sp_candidate_plan sp_simulate_if_near(const sp_plan_search *s, sp_outcome outcom
 {
     return sp_is_far_over(s, outcome.decisions) ? (sp_candidate_plan){NULL, outcome}
                                                 : sp_simulate_outcome(s, outcome, false);
+}
+
+bool sp_waits_for_host(const sp_plan *plan)
+{
+    return plan->host_wait_seconds > NOTICEABLE_WAIT * plan->step_seconds;
 }
 
 bool sp_prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowance)

@@ -27,6 +27,9 @@ static inline bool sp_plan_fits(sp_candidate_plan candidate)
     return candidate.plan && candidate.plan->peak_bytes <= candidate.plan->memory_bytes;
 }
 
+/* For long enough that another search may gain from it. */
+bool sp_waits_for_host(const sp_plan *plan);
+
 /* The other wins if it fits, and is slower by less than `allowance`, a share. */
 bool sp_prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowance);
 

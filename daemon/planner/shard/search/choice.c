@@ -31,11 +31,6 @@ typedef struct chooser {
     bool limit_binds;
 } chooser;
 
-static double gap_of(sp_outcome outcome)
-{
-    return outcome.ticks > 0 ? 1 - (double)outcome.bound / (double)outcome.ticks : 0;
-}
-
 static bool is_allowed(const chooser *c, sp_outcome outcome)
 {
     return outcome.exists && sp_is_allowed(&c->search, c->allowed, outcome.decisions);
@@ -121,13 +116,8 @@ static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, do
     best->outcome.ticks = sp_decisions_ticks(s->model, best->outcome.decisions);
     if (found.fits && found.ticks < best->outcome.ticks &&
         sp_prefer(best, sp_simulate_outcome(s, found, false), 0))
-        *gap = gap_of(found);
+        *gap = sp_gap_of(found);
     return true;
-}
-
-static bool waits_for_host(const sp_plan *plan)
-{
-    return plan->host_wait_seconds > WORTH_A_HOST_SEARCH * plan->step_seconds;
 }
 
 /* The first search minds only the device. Where that waits for the host, fewer collectives and
@@ -135,7 +125,7 @@ static bool waits_for_host(const sp_plan *plan)
 static bool solve_for_host(chooser *c, sp_candidate_plan *best, double *gap, sp_error *error)
 {
     sp_plan_search *s = &c->search;
-    if (best->plan->chunked || s->settings->is_rough || !waits_for_host(best->plan))
+    if (best->plan->chunked || s->settings->is_rough || !sp_waits_for_host(best->plan))
         return true;
     const sp_model *device = s->model;
     sp_known_times known = {0};
@@ -168,7 +158,7 @@ static bool solve_for_host(chooser *c, sp_candidate_plan *best, double *gap, sp_
         const double before = sp_best_known_mean(&known, shares);
         *SP_PUSH(s->arena, &known) = sp_decisions_seconds(device, found.outcome.decisions);
         if (sp_prefer(best, found, 0)) {
-            *gap = gap_of(found.outcome);
+            *gap = sp_gap_of(found.outcome);
             s->model = side.model;
         }
         if (sp_best_known_mean(&known, shares) > before * (1 - WORTH_A_HOST_SEARCH))
@@ -193,23 +183,22 @@ static bool try_chunks(chooser *c, sp_candidate_plan *best, sp_error *error)
     return sp_try_chunks(&c->search, c->allowed, best, error);
 }
 
-static bool find_smallest(chooser *c, sp_candidate_plan *best, sp_error *error)
+static bool find_smallest(chooser *c, sp_candidate_plan *best, double *gap, sp_error *error)
 {
     sp_plan_search *s = &c->search;
     const int64_t unlimited = best->outcome.bound;
     *best = best_baseline(c);
     best->outcome.bound = unlimited;
-    if (!sp_search_smallest(s, c->allowed, best, error))
+    if (!sp_search_smallest(s, c->allowed, best, gap, error))
         return false;
-    const int64_t bound = best->outcome.bound;
-    if (best->plan && may_chunk(c) && !sp_plan_fits(*best) && !s->cut_short &&
-        !sp_try_smallest_chunks(s, c->allowed, best, error))
+    if (!best->plan)
+        return true;
+    const bool needs_chunks = !sp_plan_fits(*best) && may_chunk(c) && !s->cut_short;
+    if (needs_chunks && !sp_try_smallest_chunks(s, c->allowed, best, error))
         return false;
-    if (best->plan) {
-        best->outcome.ticks = sp_decisions_ticks(s->model, best->outcome.decisions);
-        /* A plan that the solver counts as over its limit can be faster than its bound. */
-        best->outcome.bound = sp_min(bound, best->outcome.ticks);
-    }
+    best->outcome.ticks = sp_decisions_ticks(s->model, best->outcome.decisions);
+    if (needs_chunks)
+        *gap = sp_gap_of((sp_outcome){.ticks = best->outcome.ticks, .bound = unlimited});
     return true;
 }
 
@@ -239,7 +228,7 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
     if (sp_plan_fits(asked->within_limit) && !s->settings->pin_count &&
         is_allowed(c, asked->within_limit.outcome)) {
         *best = asked->within_limit;
-        *gap = gap_of(best->outcome);
+        *gap = sp_gap_of(best->outcome);
         c->limit_binds = best->plan != asked->fastest.plan;
         return try_earlier_plans(c, best, error);
     }
@@ -253,9 +242,10 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
     }
     if (c->limit_binds && may_chunk(c) && !try_chunks(c, best, error))
         return false;
-    if (!best->plan && (best->outcome.exists || s->cut_short) && !find_smallest(c, best, error))
+    *gap = sp_gap_of(best->outcome);
+    if (!best->plan && (best->outcome.exists || s->cut_short) &&
+        !find_smallest(c, best, gap, error))
         return false;
-    *gap = gap_of(best->outcome);
     if (sp_plan_fits(*best) && (!solve_with_simulated_overlap(c, best, gap, error) ||
                                 !solve_for_host(c, best, gap, error)))
         return false;

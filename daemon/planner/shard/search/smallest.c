@@ -8,9 +8,11 @@
 #include "base/checked.h"
 #include "daemon/planner/program/simulate.h"
 
-enum { RESERVE_ROUNDS = 8, FIRST_REACH = 4 };
+enum { RESERVE_ROUNDS = 12, FIRST_REACH = 4 };
 /* A plan that the solver counts as this many times the leanest may still be the smaller one. */
 static const double NEARLY_AS_LEAN = 1.15;
+/* Lean plans have many redistributions, which cost the host more than the device. */
+static const sp_host_shares WHERE_HOST_LAGS = {.forward = 0.5, .backward = 0.5};
 
 typedef struct reserver {
     sp_plan_search *search;
@@ -96,7 +98,7 @@ static void add_reserves(reserver *r, sp_candidate_plan over, int round)
     for (int time = 0; time < space->flow->end_of_step; time++) {
         if (!overflows[time].bytes)
             continue;
-        const int64_t wanted = r->limit - counted[time] + (overflows[time].bytes << round / 2);
+        const int64_t wanted = r->limit - counted[time] + (overflows[time].bytes << round / 3);
         const int64_t reserved = sp_min(wanted, r->spare[time]);
         r->spare[time] -= reserved;
         if (reserved)
@@ -108,9 +110,15 @@ static void add_reserves(reserver *r, sp_candidate_plan over, int round)
     sp_arena_destroy(scratch);
 }
 
+/* `*fitting` is the solver's last answer that fits, or else `known`, with the last bound. */
 static bool speed_up(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan known,
-                     sp_candidate_plan *best, int64_t *bound, sp_error *error)
+                     sp_candidate_plan *best, sp_outcome *fitting, sp_error *error)
 {
+    if (sp_waits_for_host(known.plan) && !s->cut_short) {
+        s->model = sp_model_with_shares(s->model, WHERE_HOST_LAGS);
+        fitting->bound = 0;
+    }
+    fitting->ticks = sp_decisions_ticks(s->model, known.outcome.decisions);
     const sp_model *model = s->model;
     const sp_decisions decisions = known.outcome.decisions;
     reserver r = {s,
@@ -129,20 +137,23 @@ static bool speed_up(sp_plan_search *s, const bool *const *allowed, sp_candidate
     for (int round = 0; round < RESERVE_ROUNDS && !side.cut_short; round++) {
         side.model = r.model;
         sp_outcome found;
-        if (!sp_solve_within(&side, allowed, r.limit, (sp_outcome){.bound = *bound}, &found, error))
+        if (!sp_solve_within(&side, allowed, r.limit, (sp_outcome){.bound = fitting->bound}, &found,
+                             error))
             return false;
         if (!found.fits)
             break;
-        *bound = found.bound;
+        fitting->bound = found.bound;
         *SP_PUSH(s->arena, &side.starts) = found.decisions;
         const sp_candidate_plan proposed = sp_simulate_outcome(s, found, true);
         sp_prefer(best, proposed, 0);
-        if (!sp_plan_fits(proposed))
+        if (!sp_plan_fits(proposed)) {
             add_reserves(&r, proposed, round);
-        else if (side.is_side_search && !sp_is_close(found))
-            side.is_side_search = false;
-        else
+            continue;
+        }
+        *fitting = found;
+        if (!side.is_side_search || sp_is_close(found))
             break;
+        side.is_side_search = false;
     }
     s->cut_short = side.cut_short;
     return true;
@@ -175,9 +186,9 @@ static sp_outcome leanest_start(const sp_plan_search *s, const bool *const *allo
 }
 
 bool sp_search_smallest(sp_plan_search *s, const bool *const *allowed, sp_candidate_plan *best,
-                        sp_error *error)
+                        double *gap, sp_error *error)
 {
-    int64_t bound = best->outcome.bound;
+    const int64_t bound = best->outcome.bound;
     sp_outcome leanest = {0}, fastest = {0};
     if (!s->cut_short) {
         s->starts.count = s->starts_without_limit;
@@ -200,8 +211,9 @@ bool sp_search_smallest(sp_plan_search *s, const bool *const *allowed, sp_candid
         keep_nearest(s, best, leanest_start(s, allowed, NEARLY_AS_LEAN * (double)least));
         known = *best;
     }
-    if (sp_plan_fits(known) && !speed_up(s, allowed, known, best, &bound, error))
+    sp_outcome fitting = {.bound = bound};
+    if (sp_plan_fits(known) && !speed_up(s, allowed, known, best, &fitting, error))
         return false;
-    best->outcome.bound = bound;
+    *gap = sp_gap_of(fitting);
     return true;
 }

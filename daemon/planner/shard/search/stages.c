@@ -51,9 +51,14 @@ int64_t sp_brief_work(const sp_plan_search *s)
     return BRIEF_WORK + (int64_t)BRIEF_WORK_EACH * s->model->space->variables.count;
 }
 
+double sp_gap_of(sp_outcome outcome)
+{
+    return outcome.ticks > 0 ? 1 - (double)outcome.bound / (double)outcome.ticks : 0;
+}
+
 bool sp_is_close(sp_outcome outcome)
 {
-    return (double)outcome.bound >= (double)outcome.ticks * (1 - THOROUGH.gap);
+    return sp_gap_of(outcome) <= THOROUGH.gap;
 }
 
 static bool solve(sp_plan_search *s, const sp_problem *problem, effort how, sp_outcome *found,

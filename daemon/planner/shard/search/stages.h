@@ -37,6 +37,7 @@ sp_plan_search sp_search_begin(const sp_model *model, const sp_shard_request *re
 bool sp_is_exact(const sp_plan_search *s);
 /* Enough for a problem with short lists of options. */
 int64_t sp_brief_work(const sp_plan_search *s);
+double sp_gap_of(sp_outcome outcome);
 /* Whether its gap is within what a search aims for. */
 bool sp_is_close(sp_outcome outcome);
 bool sp_is_allowed(const sp_plan_search *s, const bool *const *allowed, sp_decisions decisions);
