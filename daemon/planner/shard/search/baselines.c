@@ -65,7 +65,7 @@ static bool fit_baseline(sp_plan_search *s, sp_family family, sp_priced_baseline
     sp_plan_search side = *s;
     side.request = &quiet;
     side.is_side_search = true;
-    side.most_work = sp_brief_work(s);
+    side.most_work = sp_brief_work(s, false);
     side.starts = (sp_decisions_list){0};
     *SP_PUSH(s->arena, &side.starts) = fastest.decisions;
     sp_outcome settings[BOTH];

@@ -149,6 +149,7 @@ static bool solve_for_host(chooser *c, sp_candidate_plan *best, double *gap, sp_
             break;
         sp_candidate_plan found = sp_simulate_if_near(&side, unlimited);
         *SP_PUSH(s->arena, &side.starts) = unlimited.decisions;
+        side.most_work = sp_brief_work(s, true);
         if (!sp_plan_fits(found) && !sp_solve_to_fit(&side, c->allowed, &found, error))
             return false;
         s->cut_short = side.cut_short;

@@ -136,6 +136,7 @@ static bool speed_up(sp_plan_search *s, const bool *const *allowed, sp_candidate
     *SP_PUSH(s->arena, &side.starts) = decisions;
     for (int round = 0; round < RESERVE_ROUNDS && !side.cut_short; round++) {
         side.model = r.model;
+        side.most_work = side.is_side_search ? sp_brief_work(s, true) : 0;
         sp_outcome found;
         if (!sp_solve_within(&side, allowed, r.limit, (sp_outcome){.bound = fitting->bound}, &found,
                              error))

@@ -14,7 +14,7 @@ enum { LONGEST_LIST_TO_BOUND = 200 };
 /* The bound tries further shares of the host while they may raise it by this much. */
 enum { BOUND_ROUNDS = 3 };
 static const double WORTH_A_BOUND = 0.03;
-enum { BRIEF_WORK = 10000000, BRIEF_WORK_EACH = 5000 };
+enum { BRIEF_WORK = 10000000, BRIEF_WORK_EACH = 5000, ALL_OPTIONS_WORK = 4 };
 
 typedef struct effort {
     double gap;
@@ -46,9 +46,10 @@ bool sp_is_exact(const sp_plan_search *s)
     return s->model->space->variables.count <= EXACT_VARIABLES;
 }
 
-int64_t sp_brief_work(const sp_plan_search *s)
+int64_t sp_brief_work(const sp_plan_search *s, bool has_all_options)
 {
-    return BRIEF_WORK + (int64_t)BRIEF_WORK_EACH * s->model->space->variables.count;
+    const int64_t work = BRIEF_WORK + (int64_t)BRIEF_WORK_EACH * s->model->space->variables.count;
+    return has_all_options ? ALL_OPTIONS_WORK * work : work;
 }
 
 double sp_gap_of(sp_outcome outcome)

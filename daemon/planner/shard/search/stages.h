@@ -35,8 +35,8 @@ typedef struct sp_outcome {
 sp_plan_search sp_search_begin(const sp_model *model, const sp_shard_request *request);
 /* Whether the graph is so small that no gap is left. */
 bool sp_is_exact(const sp_plan_search *s);
-/* Enough for a problem with short lists of options. */
-int64_t sp_brief_work(const sp_plan_search *s);
+/* Enough for a problem that is not hard. A baseline's has few options. */
+int64_t sp_brief_work(const sp_plan_search *s, bool has_all_options);
 double sp_gap_of(sp_outcome outcome);
 /* Whether its gap is within what a search aims for. */
 bool sp_is_close(sp_outcome outcome);
