@@ -54,6 +54,7 @@ static void parameters_travel_beside_the_op_before_them(void **state)
 static void only_the_share_that_overlaps_is_hidden(void **state)
 {
     sp_plan_settings settings = test_settings();
+    settings.cluster.host_op_seconds = settings.cluster.host_collective_seconds = 0;
     settings.cluster.overlap = 0;
     const sp_plan *serial = fsdp_plan(*state, settings);
     const double sum = serial->compute_seconds + serial->traffic[0].seconds;

@@ -306,8 +306,7 @@ static bool finish(chooser *c, sp_candidate_plan chosen, sp_error *error)
     /* A rough space's bound says nothing of the whole. */
     if (!s->settings->is_rough && !add_bound(c, chosen, error))
         return false;
-    plan->search_seconds =
-        sp_longest_path(sp_decisions_seconds(s->model, chosen.outcome.decisions));
+    plan->search_seconds = sp_estimated_step_seconds(s->model, chosen.outcome.decisions);
     if (!sp_report_baselines(s, c->baselines, plan, error))
         return false;
     plan->cut_short = s->cut_short;

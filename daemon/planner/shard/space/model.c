@@ -99,16 +99,56 @@ static void add_seconds(sp_pass_seconds *sum, sp_pass_seconds added)
     sum->host.backward += added.host.backward;
 }
 
-sp_pass_seconds sp_decisions_seconds(const sp_model *model, sp_decisions decisions)
+/* Each node's links and then the node, and last the results' links. */
+static int part_count(const sp_model *model)
+{
+    return 2 * model->space->graph->node_count + 1;
+}
+
+static const sp_pass_seconds *seconds_by_part(sp_arena *arena, const sp_model *model,
+                                              sp_decisions decisions)
 {
     const sp_space *space = model->space;
+    sp_pass_seconds *times = SP_NEW(arena, sp_pass_seconds, part_count(model));
+    for (int n = 0; n < space->graph->node_count; n++) {
+        const sp_variable *op = variable_of(model, space->op_variables[n]);
+        times[2 * n + 1] = option_seconds(model, op, decisions.choice[space->op_variables[n]],
+                                          is_recomputed(op, decisions));
+    }
+    for (int l = 0; l < space->links.count; l++) {
+        const sp_tensor_link *link = &space->links.items[l];
+        add_seconds(times + (ptrdiff_t)2 * link->reader->time,
+                    chosen_on_link(model, link, decisions));
+    }
+    return times;
+}
+
+sp_pass_seconds sp_decisions_seconds(const sp_model *model, sp_decisions decisions)
+{
+    sp_arena *scratch = sp_arena_child(model->space->arena);
+    const sp_pass_seconds *times = seconds_by_part(scratch, model, decisions);
     sp_pass_seconds sum = {0};
-    for (int v = 0; v < space->variables.count; v++)
-        add_seconds(&sum, option_seconds(model, variable_of(model, v), decisions.choice[v],
-                                         is_recomputed(variable_of(model, v), decisions)));
-    for (int l = 0; l < space->links.count; l++)
-        add_seconds(&sum, chosen_on_link(model, &space->links.items[l], decisions));
+    for (int n = 0; n < part_count(model); n++)
+        add_seconds(&sum, times[n]);
+    sp_arena_destroy(scratch);
     return sum;
+}
+
+double sp_estimated_step_seconds(const sp_model *model, sp_decisions decisions)
+{
+    sp_arena *scratch = sp_arena_child(model->space->arena);
+    const sp_pass_seconds *times = seconds_by_part(scratch, model, decisions);
+    double host = 0, device = 0;
+    for (int n = 0; n < part_count(model); n++) {
+        host += times[n].host.forward;
+        device = fmax(device, host) + times[n].device.forward;
+    }
+    for (int n = part_count(model) - 1; n >= 0; n--) {
+        host += times[n].host.backward;
+        device = fmax(device, host) + times[n].device.backward;
+    }
+    sp_arena_destroy(scratch);
+    return device;
 }
 
 int64_t sp_decisions_ticks(const sp_model *model, sp_decisions decisions)

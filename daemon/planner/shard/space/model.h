@@ -43,6 +43,8 @@ const int *sp_write_choice(const sp_model *model, sp_decisions decisions);
 
 /* What its objective is a mean of. */
 sp_pass_seconds sp_decisions_seconds(const sp_model *model, sp_decisions decisions);
+/* The longest path that goes from the host to the device at any op. */
+double sp_estimated_step_seconds(const sp_model *model, sp_decisions decisions);
 /* The solver's objective. */
 int64_t sp_decisions_ticks(const sp_model *model, sp_decisions decisions);
 const int64_t *sp_variable_ticks(const sp_model *model, int variable);
