@@ -134,6 +134,25 @@ sp_pass_seconds sp_decisions_seconds(const sp_model *model, sp_decisions decisio
     return sum;
 }
 
+/* Each gradient pays its share of a full bucket's collective, but a few need a whole one too. */
+static double unpaid_reduction_seconds(const sp_model *model, sp_decisions decisions)
+{
+    const sp_space *space = model->space;
+    const sp_host_prices collectives = {.all_reduce = model->scale.host.all_reduce,
+                                        .other_collective = model->scale.host.other_collective};
+    double paid = 0;
+    for (int l = 0; l < space->links.count && paid < collectives.all_reduce; l++) {
+        const sp_tensor_link *link = &space->links.items[l];
+        if (variable_of(model, link->to)->kind != SP_PARAMETER_COPY)
+            continue;
+        const sp_link_table table = {link, sp_price_link(space, &model->overlap, link)};
+        paid += sp_link_table_entry(space, &table, &collectives, decisions.choice[link->from],
+                                    decisions.choice[link->to])
+                    .host.backward;
+    }
+    return paid > 0 ? fmax(0, collectives.all_reduce - paid) : 0;
+}
+
 double sp_estimated_step_seconds(const sp_model *model, sp_decisions decisions)
 {
     sp_arena *scratch = sp_arena_child(model->space->arena);
@@ -148,7 +167,7 @@ double sp_estimated_step_seconds(const sp_model *model, sp_decisions decisions)
         device = fmax(device, host) + times[n].device.backward;
     }
     sp_arena_destroy(scratch);
-    return device;
+    return fmax(device, host + unpaid_reduction_seconds(model, decisions));
 }
 
 int64_t sp_decisions_ticks(const sp_model *model, sp_decisions decisions)
