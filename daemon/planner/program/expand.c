@@ -303,6 +303,7 @@ static void start_reduction(expander *x, int bucket)
         if (x->gradient[number] < 0)
             continue;
         int gradient = x->gradient[number];
+        will_read(x, gradient);
         if (slot->is_held && x->plan->settings->microbatches > 1)
             gradient = sp_emit_cast(&x->e, gradient, reduced_as(x, number));
         will_read(x, gradient);
@@ -312,8 +313,8 @@ static void start_reduction(expander *x, int bucket)
                               reduced_as(x, number));
         x->gradient[number] = -1;
     }
-    emit(x);
     sp_emit_advance(&x->e, batch);
+    emit(x); /* autograd holds them all until now */
 }
 
 static void keep_gradient(expander *x, int tensor)

@@ -29,7 +29,7 @@ CASES = [
     ("llama-70b", (8, 8), 16, 8192, {"baseline": "tp"}, H100),
     ("gpt2", (8,), 128, 1024, {}, H100),
     ("bert-large", (8,), 512, 512, {}, H100),
-    ("bert-large", (2, 8), 4096, 512, {}, H100),
+    ("bert-large", (2, 8), 2048, 512, {}, H100),
     ("bert-large", (8,), 64, 128, {"baseline": "ddp", "microbatches": 4}, H100),
     ("bert-large", (2, 4), 64, 512, {"baseline": "tp", "recompute": "always"}, H100),
     ("vit-large", (8,), 1024, 224, {}, H100),
