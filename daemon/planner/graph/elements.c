@@ -66,7 +66,7 @@ bool sp_node_is_cast(const sp_node *node)
 
 static bool has_slopes(const sp_affine *affine)
 {
-    return memcmp(affine->slope, (int64_t[SP_VARIABLES]){0}, sizeof affine->slope) != 0;
+    return memcmp(affine->slope, (int64_t[SP_INDEX_VARIABLES]){0}, sizeof affine->slope) != 0;
 }
 
 static bool affine_same(const sp_affine *a, const sp_affine *b)
@@ -74,7 +74,7 @@ static bool affine_same(const sp_affine *a, const sp_affine *b)
     return memcmp(a->slope, b->slope, sizeof a->slope) == 0 && sp_size_same(a->offset, b->offset);
 }
 
-bool sp_affine_is(const sp_affine *affine, sp_variable variable)
+bool sp_affine_is(const sp_affine *affine, sp_index_variable variable)
 {
     sp_affine plain = {0};
     plain.slope[variable] = 1;
@@ -96,7 +96,7 @@ bool sp_affine_add(const sp_element_reader *reader, const sp_affine *a, int64_t 
     sp_affine made = {.offset = sp_size_add(symbols, a->offset,
                                             sp_size_mul(symbols, sp_constant(scale), b->offset))};
     bool fits = !sp_symbols_take_overflow(symbols);
-    for (int v = 0; v < SP_VARIABLES; v++) {
+    for (int v = 0; v < SP_INDEX_VARIABLES; v++) {
         made.slope[v] = a->slope[v] + scale * b->slope[v];
         fits = fits && llabs(made.slope[v]) <= STEEPEST;
     }

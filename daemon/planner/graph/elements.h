@@ -8,17 +8,17 @@
 
 #include "daemon/planner/graph/builder.h"
 
-typedef enum sp_variable {
+typedef enum sp_index_variable {
     SP_AT_BATCH,
     SP_AT_HEAD,
     SP_AT_QUERY,
     SP_AT_KEY,
     SP_AT_ORIGIN, /* any integer: what a packed document's positions are counted from */
-    SP_VARIABLES
-} sp_variable;
+    SP_INDEX_VARIABLES
+} sp_index_variable;
 
 typedef struct sp_affine {
-    int64_t slope[SP_VARIABLES];
+    int64_t slope[SP_INDEX_VARIABLES];
     sp_size offset;
 } sp_affine;
 
@@ -47,7 +47,7 @@ int sp_named_dim(const sp_argument *argument, int rank);
 int sp_dim_before_permuting(const sp_node *node, int rank, int dim);
 bool sp_node_is_cast(const sp_node *node);
 
-bool sp_affine_is(const sp_affine *affine, sp_variable variable);
+bool sp_affine_is(const sp_affine *affine, sp_index_variable variable);
 /* a + scale * b */
 bool sp_affine_add(const sp_element_reader *reader, const sp_affine *a, int64_t scale,
                    const sp_affine *b, sp_affine *sum);

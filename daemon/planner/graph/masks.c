@@ -100,7 +100,7 @@ static bool require_order(recogniser *r, const sp_node *node, const sp_element *
 
 /* Whether it is element [batch, variable] of a tensor that has one for each key, but for
  * dimensions of size 1. The batch may be missing. */
-static bool is_of_vector(const recogniser *r, const sp_element *element, sp_variable variable)
+static bool is_of_vector(const recogniser *r, const sp_element *element, sp_index_variable variable)
 {
     const sp_shape *shape = &meta_of(r, element->value)->shape;
     int found = 0;
