@@ -7,6 +7,7 @@ the build folder.
 """
 
 import argparse
+import ctypes
 import json
 import re
 import statistics
@@ -52,19 +53,27 @@ def memory_of(daemon, field):
     return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1024
 
 
+def cpu_seconds(daemon):
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(daemon.process.pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
+
+
 def cold(graph, mesh, *options):
-    """Prints a row, and returns the seconds and the MiB that the request added."""
+    """Prints a row, and returns the CPU seconds and the MiB that the request added."""
     runs = []
     for _ in range(3):
         with Daemon() as daemon:
-            idle = memory_of(daemon, "VmRSS")
+            idle, before = memory_of(daemon, "VmRSS"), cpu_seconds(daemon)
             plan = daemon.cli.json("plan", graph, "--mesh", mesh, *options)
-            runs.append((plan["planning_seconds"], memory_of(daemon, "VmHWM")))
-    seconds, peak = map(statistics.median, zip(*runs, strict=True))
+            used = cpu_seconds(daemon) - before
+            runs.append((plan["planning_seconds"], used, memory_of(daemon, "VmHWM")))
+    elapsed, seconds, peak = map(statistics.median, zip(*runs, strict=True))
     gap, bound = plan["search_gap"], plan["lower_bound_seconds"] / plan["step_seconds"]
     name = " ".join([graph.stem, mesh, *options])
     print(
-        f"{name:<36} {seconds:7.3f} s {peak:5.0f} MiB   gap {gap:.2%}   bound {bound:.0%}",
+        f"{name:<36} {elapsed:7.3f} s {seconds:7.3f} CPU s {peak:5.0f} MiB"
+        f"   gap {gap:.2%}   bound {bound:.0%}",
         flush=True,
     )
     return seconds, peak - idle

@@ -158,14 +158,14 @@ double sp_plan_gap(const sp_plan_message *plan)
 
 const char *sp_baseline_text(sp_arena *arena, const Shardplan__V1__Baseline *baseline)
 {
-    const uint64_t kept = baseline->parameters_kept, again = baseline->parameters_gathered_again;
+    const unsigned long long kept = baseline->parameters_kept,
+                             again = baseline->parameters_gathered_again;
     sp_text text = {arena};
     if (baseline->recomputed_blocks)
         sp_text_printf(&text, "recomputes %u block%s%s", baseline->recomputed_blocks,
                        baseline->recomputed_blocks == 1 ? "" : "s", kept + again ? ", " : "");
     if (kept && again)
-        sp_text_printf(&text, "gathers %llu of %llu parameters again", (unsigned long long)again,
-                       (unsigned long long)(kept + again));
+        sp_text_printf(&text, "gathers %llu of %llu parameters again", again, kept + again);
     else if (kept + again)
         sp_text_puts(&text, kept ? "keeps gathered parameters" : "gathers parameters again");
     return sp_text_string(&text);
