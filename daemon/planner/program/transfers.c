@@ -106,13 +106,22 @@ static buffers buffers_on_gloo(const sp_emitter *e, const sp_step *step,
     return needed;
 }
 
-/* Uneven shards are padded to the largest, which is this rank's. */
+/* Uneven shards are padded to the largest, which is this rank's, unless that adds too much. */
+static bool pads(int64_t whole, int64_t shard, int members)
+{
+    return sp_saturating_mul(shard, members) - whole <= sp_max(whole / 8, 1 << 20);
+}
+
 static buffers buffers_on_nccl(const sp_emitter *e, const sp_step *step,
                                const sp_local_tensor *source, const sp_local_tensor *result)
 {
     const int64_t held = sp_tensor_bytes(source), wanted = sp_tensor_bytes(result);
     const int members = e->network->group[step->axes].size;
     const bool sends_rows = are_rows(source, result) && splits_plainly(step);
+    if (step->kind == SP_STEP_REDUCE_SCATTER && !pads(held, wanted, members))
+        return buffers_on_gloo(e, step, source, result);
+    if (step->kind == SP_STEP_GATHER && !pads(wanted, held, members))
+        return (buffers){.sent = sp_saturating_mul(held, members), .received = wanted};
     switch (step->kind) {
     case SP_STEP_ALL_REDUCE:
         return (buffers){0};

@@ -26,6 +26,11 @@ FEW_WORDS = TWO_LAYERS | {"vocab_size": 1024}
             id="activations",
         ),
         pytest.param(
+            ("mixtral", (4, 8), 32, 512, {"num_hidden_layers": 1}),
+            {"baseline": "fsdp"},
+            id="fewer-experts-than-ranks",
+        ),
+        pytest.param(
             ("resnet-50", (8,), 2048, 224, {"depths": [1, 1, 1, 1]}),
             {"recompute": "always"},
             id="batch-norm",
