@@ -158,7 +158,7 @@ static bool needs_new_bucket(const scheduler *s, const series *buckets, int work
 
 static void add_to_series(scheduler *s, series *buckets, int slot, int work, int needed_at)
 {
-    if (is_stray(s, buckets, slot)) {
+    if (s->made.buckets.items && is_stray(s, buckets, slot)) {
         *SP_PUSH(s->arena, &s->made.buckets.items[buckets->first]) = slot;
         buckets->strays += whole_bytes(s->order, slot);
         return;

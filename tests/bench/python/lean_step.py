@@ -13,7 +13,7 @@ from null_gpu import NullGpu
 
 # The mesh, and the contenders with PyTorch's first.
 RACES = {
-    "fsdp": ((8, 8), ["FSDP2", "fsdp", "local", "chosen"]),
+    "fsdp": ((8, 8), ["FSDP2", "fsdp", "fsdp, as FSDP2", "local", "chosen"]),
     "tp": ((8,), ["TP", "tp"]),
 }
 

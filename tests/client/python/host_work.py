@@ -52,11 +52,12 @@ def batch_of(name, ranks):
     return {"input_ids": ids, "labels": ids} | ({"use_cache": False} if kind == "CausalLM" else {})
 
 
-def ours(name, mesh, sizes, **options):
+def ours(name, mesh, sizes, dtype=torch.float32, **options):
     """Under the `tp` baseline, all ranks share one rank's rows."""
     is_own = options.get("batch") == "local" or options.get("baseline") == "tp"
     batch = batch_of(name, 1 if is_own else mesh.size())
-    return shardplan.parallelize(build(name, **sizes), (), mesh, batch, **options), batch
+    model = build(name, **sizes).to(dtype)
+    return shardplan.parallelize(model, (), mesh, batch, **options), batch
 
 
 def fsdp2(name, mesh, sizes):
@@ -79,10 +80,13 @@ def tensor_parallel(name, mesh, sizes):
 
 
 def contender(kind, name, mesh, sizes):
-    mixed, half = {"compute_dtype": "bfloat16"}, {"parameter_dtype": "bfloat16"}
+    """`fsdp` keeps autocast's float32 ops. `fsdp, as FSDP2` runs all ops in bfloat16."""
+    mixed, half = {"compute_dtype": "bfloat16"}, {"dtype": torch.bfloat16}
+    as_fsdp2 = half | {"parameter_dtype": "float32"}
     makers = {
         "FSDP2": lambda: fsdp2(name, mesh, sizes),
         "fsdp": lambda: ours(name, mesh, sizes, baseline="fsdp", **mixed),
+        "fsdp, as FSDP2": lambda: ours(name, mesh, sizes, baseline="fsdp", **as_fsdp2),
         "local": lambda: ours(name, mesh, sizes, baseline="fsdp", batch="local", **mixed),
         "chosen": lambda: ours(name, mesh, sizes, **mixed),
         "TP": lambda: tensor_parallel(name, mesh, sizes),
