@@ -95,7 +95,7 @@ def _flex(
             mask_mod=mask_mod,
             **tables,
         )
-    attend: Callable[..., Any] = _compiled() if is_compiled else flex_attention
+    attend: Any = _compiled() if is_compiled else flex_attention
     results = attend(
         query,
         key,
