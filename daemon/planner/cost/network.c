@@ -6,7 +6,7 @@
 #include <math.h>
 
 /* The share of a ring's rate that a tree reaches. */
-static const double TREE_EFFICIENCY = 0.5;
+static const double TREE_EFFICIENCY = 0.35;
 
 /* How many members of a group are sure to share a host. */
 static int members_per_host(const sp_mesh *mesh, sp_axis_set axes, int devices_per_host)

@@ -11,7 +11,7 @@
 #define GPU                                                                                        \
     .is_gpu = true, .devices_per_host = 8, .bandwidth_efficiency = 0.8, .launch_seconds = 3e-6,    \
     .host_op_seconds = 20e-6, .host_collective_seconds = 100e-6, .collective_seconds = 25e-6,      \
-    .overlap = 0.8
+    .overlap = 0.7
 #define LINKS(near, far) .within_host = {near, 2e-6, 0.68}, .between_hosts = {far, 14e-6, 0.85}
 #define HOPPER                                                                                     \
     .float16_flops = 989e12, .float32_flops = 67e12, .float64_flops = 67e12,                       \

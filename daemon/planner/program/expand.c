@@ -184,13 +184,20 @@ static void recompute(expander *x, const sp_work *work)
     x->e.pass = SP_BACKWARD;
 }
 
+static double adding_seconds(const expander *x, int tensor)
+{
+    return sp_memory_seconds(x->e.network->cluster,
+                             3 * (double)sp_tensor_bytes(&x->e.tensors.items[tensor]));
+}
+
 /* The first gradient of a slot is kept, and later ones are added to it in place. */
 static void accumulate(expander *x, int slot, int gradient)
 {
     if (x->gradient[slot] < 0)
         x->gradient[slot] = gradient;
     else
-        sp_emit(&x->e, (const int[]){x->gradient[slot], gradient}, 2, NULL, 0);
+        sp_emit(&x->e, (const int[]){x->gradient[slot], gradient}, 2, NULL, 0)->seconds =
+            adding_seconds(x, gradient);
 }
 
 /* A sum hands its own gradient to each term of its shape and dtype. A parameter gets a copy. */
@@ -304,8 +311,10 @@ static void start_reduction(expander *x, int bucket)
             continue;
         int gradient = x->gradient[number];
         will_read(x, gradient);
-        if (slot->is_held && x->plan->settings->microbatches > 1)
+        if (slot->is_held && x->plan->settings->microbatches > 1) {
             gradient = sp_emit_cast(&x->e, gradient, reduced_as(x, number));
+            sp_emit(&x->e, &gradient, 1, NULL, 0)->seconds = adding_seconds(x, gradient);
+        }
         will_read(x, gradient);
         if (x->is_last_microbatch || !slot->is_held)
             sp_emit_traveller(&x->e, batch, gradient,
@@ -339,6 +348,8 @@ static void finish_reduction(expander *x, int bucket, bool *has_gradient)
         will_read(x, gradient);
         if (!has_gradient[v] && x->plan->settings->microbatches == 1)
             keep_gradient(x, gradient);
+        else
+            sp_emit(&x->e, &gradient, 1, NULL, 0)->seconds = adding_seconds(x, gradient);
         has_gradient[v] = true;
     }
     emit(x);

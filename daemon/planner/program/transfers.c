@@ -24,6 +24,7 @@ typedef struct buffers {
 struct sp_in_flight {
     sp_collective *collective;
     sp_dtype dtype;
+    bool casts; /* as it packs, which is priced as the cast */
     buffers buffers;
     tensor_list sources, results;
     int sent, received; /* tensors */
@@ -44,8 +45,11 @@ static bool reduces(sp_step_kind kind)
 /* What a step takes however small it is, and so shares with others in one collective. */
 static double latency_of(const sp_network *network, const sp_step *step)
 {
-    return step->kind == SP_STEP_ALL_REDUCE ? sp_all_reduce_seconds(network, step->axes, 0)
-                                            : network->group[step->axes].latency_seconds;
+    const struct sp_group *group = &network->group[step->axes];
+    if (step->kind == SP_STEP_ALL_REDUCE)
+        return sp_all_reduce_seconds(network, step->axes, 0);
+    const bool is_ring = step->kind == SP_STEP_GATHER || step->kind == SP_STEP_REDUCE_SCATTER;
+    return is_ring ? group->latency_seconds : group->tree_latency_seconds;
 }
 
 static struct sp_in_flight *join_collective(sp_emitter *e, sp_route_batch *batch,
@@ -155,6 +159,7 @@ static void board(sp_emitter *e, sp_route_batch *batch, sp_traveller *traveller)
                   .received = sp_saturating_add(flight->buffers.received, own.received),
                   .sends_source = is_alone && own.sends_source && !traveller->packed_as,
                   .receives_result = is_alone && own.receives_result};
+    flight->casts |= traveller->packed_as != SP_NO_DTYPE;
     *SP_PUSH(e->arena, &flight->sources) = source;
     *SP_PUSH(e->arena, &flight->results) = result;
     *traveller = (sp_traveller){result, traveller->route, traveller->next_step};
@@ -165,10 +170,21 @@ static bool has_results_from_start(const struct sp_in_flight *flight)
     return reduces(flight->collective->kind) || flight->buffers.receives_result;
 }
 
+/* Packing or unpacking, on a GPU's compute stream. gloo's rates include it. */
+static double copying_seconds(const sp_emitter *e, const tensor_list *tensors)
+{
+    double bytes = 0;
+    for (int i = 0; i < tensors->count; i++)
+        bytes += (double)sp_tensor_bytes(&e->tensors.items[tensors->items[i]]);
+    return e->network->cluster->is_gpu ? sp_memory_seconds(e->network->cluster, 2 * bytes) : 0;
+}
+
 static void start(sp_emitter *e, struct sp_in_flight *flight)
 {
     const buffers *needed = &flight->buffers;
     tensor_list made = {0};
+    if (!needed->sends_source && !flight->casts)
+        sp_emit(e, NULL, 0, NULL, 0)->seconds = copying_seconds(e, &flight->sources);
     flight->sent = flight->sources.items[0];
     if (!needed->sends_source)
         flight->sent = *SP_PUSH(e->arena, &made) = sp_emit_buffer(e, needed->sent, SP_TEMPORARIES);
@@ -191,7 +207,8 @@ static void await(sp_emitter *e, struct sp_in_flight *flight)
     /* On gloo, what a rank keeps is copied from the sources. */
     tensor_list read = e->network->cluster->is_gpu ? (tensor_list){0} : flight->sources;
     *SP_PUSH(e->arena, &read) = flight->received;
-    sp_emit(e, read.items, read.count, flight->results.items, flight->results.count);
+    sp_emit(e, read.items, read.count, flight->results.items, flight->results.count)->seconds =
+        copying_seconds(e, &flight->results);
 }
 
 void sp_emit_traveller(sp_emitter *e, sp_route_batch *batch, int tensor, const sp_route *route,

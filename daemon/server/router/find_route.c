@@ -31,8 +31,7 @@ static void count_transfer(listing *list, const sp_transfer *transfer, int phase
     const bool near = sp_process_host(lowering, transfer->source_process) ==
                       sp_process_host(lowering, transfer->target_process);
     const sp_link *link = near ? &list->cluster->within_host : &list->cluster->between_hosts;
-    const double seconds =
-        (double)bytes / (link->bytes_per_second * list->cluster->bandwidth_efficiency);
+    const double seconds = (double)bytes / (link->bytes_per_second * link->efficiency);
     list->times[phase][transfer->source_process].sending += seconds;
     list->times[phase][transfer->target_process].receiving += seconds;
 }

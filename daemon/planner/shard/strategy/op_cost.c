@@ -120,6 +120,21 @@ static double backward_work(const sp_rule *rule, int gradient_count)
     return rule->kernel == SP_KERNEL_FUSED_ATTENTION ? 2.5 : (double)sp_min(gradient_count, 2);
 }
 
+/* A sum of two alike terms hands each its own gradient. */
+static bool hands_gradient_on(const sp_op_site *site, const sp_strategy *strategy)
+{
+    const sp_rule *rule = site->rule;
+    if (rule->kernel != SP_KERNEL_POINTWISE || rule->operand_count != 2 || !rule->linear_count ||
+        rule->linear[0] != 3)
+        return false;
+    for (int i = 0; i < 2; i++)
+        if (strategy->operands[i].gradient &&
+            (site->operands[i]->dtype != site->outputs[0]->dtype ||
+             strategy->operands[i].layout->elements != strategy->outputs[0].layout->elements))
+            return false;
+    return true;
+}
+
 void sp_cost_strategy(const sp_network *network, const sp_op_site *site, sp_strategy *strategy)
 {
     const sp_rule *rule = site->rule;
@@ -129,7 +144,7 @@ void sp_cost_strategy(const sp_network *network, const sp_op_site *site, sp_stra
     const bool has_kernels = !sp_is_fused_away(network->cluster, rule);
     if (has_kernels && !site->is_view)
         strategy->forward_seconds = pass_seconds(network, site, strategy, 1, moved.forward);
-    if (has_kernels && has_backward && !site->is_whole_view)
+    if (has_kernels && has_backward && !site->is_whole_view && !hands_gradient_on(site, strategy))
         strategy->backward_seconds = pass_seconds(
             network, site, strategy, backward_work(rule, moved.gradient_count), moved.backward);
 
