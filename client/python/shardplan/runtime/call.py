@@ -129,6 +129,12 @@ def _kernel(name: str, arguments: Arguments) -> Kernel:
     op = find_op(name)
     if name == "aten.native_group_norm.default":  # it refuses a shard that is a view
         return lambda given: op(**given | {"input": given["input"].contiguous()})
+    if name == "aten._scaled_mm.default":  # CUDA wants rows, then columns
+        return lambda given: op(
+            **given | {"self": given["self"].contiguous(), "mat2": given["mat2"].mT.contiguous().mT}
+        )
+    if name == "aten._scaled_dot_product_cudnn_attention.default":  # or a result is missing
+        return lambda given: op(**given | {"compute_log_sumexp": True})
     return PlainKernel(op, [key for key in arguments if isinstance(key, int)])
 
 
