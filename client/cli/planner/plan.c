@@ -155,6 +155,8 @@ bool sp_run_plan(sp_cli *cli, sp_error *error)
     if (!response || !sp_plan_check_indices(response->plan, error) ||
         !write_files(cli, response, error))
         return false;
+    for (size_t w = 0; w < response->plan->names->n_warnings; w++)
+        sp_cli_warn(cli, "%s", response->plan->names->warnings[w]);
     sp_json *json = sp_cli_json(cli);
     if (json) {
         sp_json_begin_object(json, NULL);
