@@ -5,7 +5,7 @@
 static const sp_option plan_options[] = {
     {"mesh", "MESH", "the devices, as in 8x8; the last axis has the fastest links"},
     {"devices", "N", "in place of --mesh: search the meshes of N devices"},
-    {"memory", "SIZE", "what a device may use, as in 40GiB (default: all of it)"},
+    {"memory", "SIZE", "what a device may use, as in 40GiB (default: what a job can use)"},
     {"inference", NULL, "forward only, without gradients"},
     {"pin", "GLOB=LAYOUT", "fix the layout of parameters, inputs or nodes", .repeated = true},
     {"recompute", "WHEN", "run blocks again in backward: auto, never or always"},

@@ -79,19 +79,6 @@ double sp_update_host_seconds(const sp_cluster *cluster, double members)
     return cluster->host_op_seconds * LIST_MEMBER * members;
 }
 
-double sp_least_host_seconds(const sp_flow *flow, const sp_plan_settings *settings)
-{
-    const sp_cluster *cluster = &settings->cluster;
-    double seconds = 0;
-    for (int n = 0; n < flow->graph->node_count; n++)
-        seconds += sp_op_host_seconds(cluster, &flow->sites[n], false) +
-                   sp_op_host_seconds(cluster, &flow->sites[n], true);
-    for (int v = 0; v < flow->graph->value_count; v++)
-        if (flow->graph->values[v].kind == SP_VALUE_PARAMETER && flow->values[v].has_gradient)
-            seconds += cluster->host_op_seconds * REDUCTION;
-    return seconds * settings->microbatches;
-}
-
 /* An all-reduce works in place. The others have a second buffer, which is packed or unpacked. */
 double sp_collective_host_seconds(const sp_cluster *cluster, sp_step_kind kind)
 {

@@ -10,6 +10,4 @@ double sp_op_host_seconds(const sp_cluster *cluster, const sp_op_site *site, boo
 double sp_action_host_seconds(const sp_plan *plan, const sp_instruction *first);
 /* Of the optimizer's ops, which take lists: `members` is the sum of the lists' lengths. */
 double sp_update_host_seconds(const sp_cluster *cluster, double members);
-/* No plan's step is shorter: the host issues each op in each microbatch, however it is split. */
-double sp_least_host_seconds(const struct sp_flow *flow, const sp_plan_settings *settings);
 double sp_collective_host_seconds(const sp_cluster *cluster, sp_step_kind kind);
