@@ -428,6 +428,14 @@ int sp_build_cast(sp_graph_builder *builder, int value, sp_dtype dtype)
     return *(const int *)*earlier;
 }
 
+int sp_build_lower(sp_graph_builder *builder, int value)
+{
+    const int cast = sp_build_cast(builder, value, builder->mode.autocast);
+    if (cast >= 0 && cast != value)
+        builder->origins.items[builder->values.items[cast].value.producer].lowers = true;
+    return cast;
+}
+
 static bool autocast_changes(sp_dtype dtype)
 {
     return sp_dtype_class_of(dtype) == SP_FLOATING && dtype != SP_FLOAT64;
@@ -447,11 +455,10 @@ bool sp_build_autocast(sp_graph_builder *builder, sp_draft_call *call)
         if (!autocast_changes(sp_build_meta_of(builder, value)->dtype) ||
             (policy == SP_AUTOCAST_LOWER_THREE && i >= 3))
             continue;
-        const int cast = call->operands[i] = sp_build_cast(builder, value, dtype);
-        if (cast < 0)
+        call->operands[i] = policy == SP_AUTOCAST_LOWER ? sp_build_lower(builder, value)
+                                                        : sp_build_cast(builder, value, dtype);
+        if (call->operands[i] < 0)
             return false;
-        if (cast != value && policy == SP_AUTOCAST_LOWER)
-            builder->origins.items[builder->values.items[cast].value.producer].lowers = true;
     }
     return true;
 }

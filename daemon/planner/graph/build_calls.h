@@ -41,4 +41,6 @@ const sp_node *sp_build_emit(sp_graph_builder *builder, const sp_draft_call *cal
 int sp_build_add(sp_graph_builder *builder, const char *op, const char *name,
                  const sp_argument *arguments, int argument_count, const int *operands);
 int sp_build_cast(sp_graph_builder *builder, int value, sp_dtype dtype);
+/* A cast to autocast's dtype, in which a parameter that has no other reader then arrives. */
+int sp_build_lower(sp_graph_builder *builder, int value);
 bool sp_build_autocast(sp_graph_builder *builder, sp_draft_call *call);

@@ -144,6 +144,7 @@ bool sp_options_decode(sp_arena *arena, const Shardplan__V1__PlanOptions *option
     graph.simplifies_attention = normal->graph_version > 0;
     if (graph.simplifies_attention)
         graph.device = hardware.is_gpu ? SP_GPU : SP_CPU;
+    graph.fuses_experts = normal->graph_version > 0 && graph.compute_dtype == SP_BFLOAT16;
     *decoded = (sp_decoded_options){settings, graph, normal};
     return true;
 }

@@ -28,6 +28,7 @@ MODELS = {
         2048,
     ),
     "qwen3_moe": ("CausalLM", {"num_hidden_layers": 4}, 1, 2048),
+    "mixtral": ("CausalLM", {"num_hidden_layers": 2}, 1, 2048),
     "gpt2": ("CausalLM", {}, 4, 1024),
     "bert": ("MaskedLM", {}, 16, 512),
     "vit": ("ImageClassification", {"num_labels": 1000}, 32, None),
