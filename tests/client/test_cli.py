@@ -136,14 +136,16 @@ def test_the_private_daemon_reads_a_config_file_and_reports_its_faults(private, 
     assert cli.json("status")["store"]["limit_bytes"] == 2 << 20
 
 
-def test_the_c_example_plans_through_the_library(daemon, build_dir, models):
+def test_the_c_example_plans_through_the_library(daemon, build_dir, models, pb):
     plan = daemon.cli.json("plan", models / "mlp.pt2", "--mesh", "2x4")
     printed = subprocess.check_output(
         [build_dir / "client/examples/plan", models / "mlp.pt2", "fc1.weight", "fc9"],
         env={**os.environ, "SHARDPLAN_SERVER": daemon.address},
         text=True,
     ).splitlines()
-    assert printed[0].startswith(plan["key"])
+    key, seconds = re.fullmatch(r"(\w{64}): (\S+) s a step", printed[0]).groups()
+    assert float(seconds) == pytest.approx(plan["step_seconds"], rel=1e-5)
+    assert daemon.call("Planner/GetPlan", pb.GetPlanRequest(key=key)).plan.key == key
     assert printed[1:] == [f"fc1.weight: {plan['parameters']['fc1.weight']}", "fc9: no such tensor"]
 
 

@@ -69,7 +69,7 @@ typedef struct sp_network {
         double bytes_per_second; /* of a gather or a reduce-scatter */
         double all_to_all_bytes_per_second;
         double direct_bytes_per_second; /* when all may come over the slowest link */
-        /* The whole start-up time of a gather or a reduce-scatter, and of a way along a tree. */
+        /* The whole start-up time of a collective, and of a way along an all-reduce's tree. */
         double latency_seconds, tree_latency_seconds;
         bool is_in_one_host;
     } group[1 << SP_MAX_AXES];

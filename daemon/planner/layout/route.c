@@ -172,12 +172,12 @@ static void move(const route_search *search, route_draft *draft)
     double seconds = exchanges_evenly(now, goal, undone, made)
                          ? busiest * (1 - 1.0 / group->size) / group->all_to_all_bytes_per_second
                          : busiest / group->direct_bytes_per_second;
-    seconds += group->tree_latency_seconds;
+    seconds += group->latency_seconds;
     sp_axis_set axes = undone;
     if (made & ~undone) {
         /* The newly split axes hold replicas, which can share the sending. */
         const struct sp_group *wider = &search->groups[undone | made];
-        const double shared = wider->tree_latency_seconds + wanted / wider->direct_bytes_per_second;
+        const double shared = wider->latency_seconds + wanted / wider->direct_bytes_per_second;
         if (shared < seconds) {
             seconds = shared;
             axes |= made;

@@ -65,4 +65,3 @@ void sp_emit_exchange(sp_emitter *e, const sp_step *exchange)
     sp_emit(e, NULL, 0, NULL, 0)->starts = collective;
     sp_emit(e, NULL, 0, NULL, 0)->awaits = collective;
 }
-

@@ -254,12 +254,30 @@ static int64_t pointwise_gradient_bytes(const sp_program *program, const sp_inst
     return saves ? bytes : 0;
 }
 
+/* CUDA sums many rows in blocks, and stages each block's sums: 8 bytes an element, until there is a
+ * block for every slot of the multiprocessors. */
+static int64_t bias_gradient_bytes(const sp_program *program, const sp_instruction *step,
+                                   const bool *gets_gradient)
+{
+    const int64_t fewest_rows = 1024, most_staged = 132 << 20;
+    const int64_t elements = sp_local_elements(&program->tensors[step->outputs[0]]);
+    for (int o = 0; o < step->operand_count; o++) {
+        const bool is_bias = o != step->rule->product.left && o != step->rule->product.right;
+        if (is_bias && gets_gradient[o] &&
+            sp_local_elements(&program->tensors[step->operands[o]]) <= elements / fewest_rows)
+            return sp_min(sp_saturating_mul(elements, 8), most_staged);
+    }
+    return 0;
+}
+
 int64_t sp_backward_temporary_bytes(const sp_program *program, const sp_instruction *step,
                                     const bool *gets_gradient)
 {
     int64_t bytes = 0;
     if (step->rule->kernel == SP_KERNEL_POINTWISE) {
         bytes = pointwise_gradient_bytes(program, step, gets_gradient);
+    } else if (step->rule->kernel == SP_KERNEL_PRODUCT && step->on_gpu) {
+        bytes = bias_gradient_bytes(program, step, gets_gradient);
     } else if (is_rewritten(step, SP_REWRITE_SYNC_STATISTICS)) {
         /* The normalised operand, which becomes its gradient, and a product with that. */
         const sp_local_tensor *operand = &program->tensors[step->operands[0]];

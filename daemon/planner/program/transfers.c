@@ -45,11 +45,8 @@ static bool reduces(sp_step_kind kind)
 /* What a step takes however small it is, and so shares with others in one collective. */
 static double latency_of(const sp_network *network, const sp_step *step)
 {
-    const struct sp_group *group = &network->group[step->axes];
-    if (step->kind == SP_STEP_ALL_REDUCE)
-        return sp_all_reduce_seconds(network, step->axes, 0);
-    const bool is_ring = step->kind == SP_STEP_GATHER || step->kind == SP_STEP_REDUCE_SCATTER;
-    return is_ring ? group->latency_seconds : group->tree_latency_seconds;
+    return step->kind == SP_STEP_ALL_REDUCE ? sp_all_reduce_seconds(network, step->axes, 0)
+                                            : network->group[step->axes].latency_seconds;
 }
 
 static struct sp_in_flight *join_collective(sp_emitter *e, sp_route_batch *batch,

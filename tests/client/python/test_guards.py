@@ -372,7 +372,10 @@ def test_hooks_follow_the_copy_and_their_handles_and_let_the_original_go(mesh):
     assert_same_step(sharded, plain, rows(4, 8))
 
 
-@pytest.mark.parametrize("options", [{"baseline": "ddp"}, {"baseline": "fsdp"}, {"opaque": [""]}])
+@pytest.mark.parametrize(
+    "options",
+    [{"baseline": "ddp"}, {"baseline": "fsdp", "gather_again": "always"}, {"opaque": [""]}],
+)
 @on_pair
 def test_a_write_between_forward_and_backward_is_an_error(mesh, options):
     model, x = nn.Sequential(Plain(), nn.Sigmoid()).double(), rows(4, 8)
@@ -382,6 +385,20 @@ def test_a_write_between_forward_and_backward_is_an_error(mesh, options):
         getattr(sharded, "0").b.weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         result.sum().backward()
+
+
+@on_pair
+def test_a_parameter_that_stays_gathered_gives_backward_the_values_of_forward(mesh):
+    model, plain = twins(lambda: nn.Sequential(Plain(), nn.Sigmoid()))
+    x = rows(4, 8)
+    sharded = shardplan.parallelize(model, (x,), mesh, baseline="fsdp", gather_again="never")
+    result = sharded(x)
+    with torch.no_grad():
+        getattr(sharded, "0").b.weight.mul_(2)
+    result.sum().backward()
+    plain(x).sum().backward()
+    for ours, theirs in zip(sharded.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
 
 
 @on_pair

@@ -70,7 +70,8 @@ def test_a_plan_cut_short_is_valid_and_not_cached(start_daemon, models, tmp_path
     cli("verify", graph, tmp_path / "plan.json")
     final = cli.json(*request)
     assert not final["cached"]
-    assert hasty["lower_bound_seconds"] <= final["step_seconds"] <= hasty["step_seconds"]
+    # Fewer buckets may cost 1% of a step.
+    assert hasty["lower_bound_seconds"] <= final["step_seconds"] <= 1.01 * hasty["step_seconds"]
 
 
 def test_a_search_cut_short_gives_the_smallest_peak_so_far(daemon, models):

@@ -255,7 +255,8 @@ def test_precision_optimizer_and_accumulation_change_memory_and_time(plan):
         for made in (stock, ddp("--reduce-dtype", "bfloat16"))
     ]
     assert moved[1] == pytest.approx(moved[0] / 2, rel=1e-3)
-    assert 3.5 < ddp("--microbatches", "4")["step_seconds"] / stock["step_seconds"] < 4
+    # Gradients are reduced once, but added up each time.
+    assert 3.5 < ddp("--microbatches", "4")["step_seconds"] / stock["step_seconds"] < 4.1
     assert ddp("--inference")["memory_at_peak"]["optimizer"] == 0
 
 

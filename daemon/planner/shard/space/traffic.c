@@ -82,6 +82,7 @@ sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
     const int reduce_bytes = reduce_dtype ? sp_dtype_bytes(reduce_dtype) : bytes;
     const double elements = elements_of(space->graph, link->value);
     pricing.is_parameter = true;
+    pricing.element_bytes = bytes;
     pricing.may_copy_twice = sp_backward_reads_parameter(space, link->value);
     if (value->stored_dtype != value->meta->dtype)
         pricing.cast_bytes = bytes + sp_dtype_bytes(value->stored_dtype);
@@ -150,6 +151,16 @@ static double gradient_seconds(const sp_link_pricing *pricing, bool is_used_as_s
     return sp_price(pricing->sharded_backward, from, to) / pricing->sharded_members;
 }
 
+/* A GPU's compute stream packs or unpacks what travels in a bucket. */
+static double packing_seconds(const sp_cluster *cluster, const sp_link_pricing *pricing,
+                              const sp_placed *whole, double travel_seconds)
+{
+    if (!cluster->is_gpu || pricing->is_ideal || !(travel_seconds > 0))
+        return 0;
+    const double bytes = 2 * (double)pricing->element_bytes * (double)whole->elements;
+    return sp_memory_seconds(cluster, bytes) - cluster->launch_seconds;
+}
+
 static sp_link_seconds time_pair(const sp_space *space, const sp_link_pricing *pricing,
                                  sp_layout_pair offered, sp_layout_pair wanted, sp_copy_mode mode)
 {
@@ -180,11 +191,14 @@ static sp_link_seconds time_pair(const sp_space *space, const sp_link_pricing *p
                             ? sp_kernel_seconds(cluster, 0, SP_FLOAT32, cast_bytes)
                             : 0;
     const bool twice = mode == SP_COPIED_TWICE && !pricing->is_ideal;
+    const double unpack = packing_seconds(cluster, pricing, wanted.layout, forward);
+    const double pack = packing_seconds(cluster, pricing, wanted.gradient, backward);
     return (sp_link_seconds){
-        microbatches * (cast + exposed(cluster, forward, pricing->forward_window)),
-        microbatches * cast * (has_gradient + twice) +
+        microbatches * (cast + unpack + exposed(cluster, forward, pricing->forward_window)),
+        microbatches * (cast * (has_gradient + twice) + unpack * twice) +
             (reduces_once ? 1 : microbatches) *
-                exposed(cluster, backward + (twice ? forward : 0), pricing->backward_window)};
+                (pack +
+                 exposed(cluster, backward + (twice ? forward : 0), pricing->backward_window))};
 }
 
 void sp_time_link(const sp_space *space, const sp_link_pricing *pricing,

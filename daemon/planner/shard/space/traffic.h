@@ -23,6 +23,7 @@ typedef struct sp_link_pricing {
     sp_route_prices *forward, *backward, *bucketed, *sharded_forward, *sharded_backward;
     int64_t kind; /* sp_link_kind */
     int64_t is_parameter, may_copy_twice, skips_backward, is_ideal, is_free;
+    int64_t element_bytes;
     int64_t cast_bytes; /* read and written for each element of a stored shard */
     double bucket_members, sharded_members, forward_window, backward_window;
 } sp_link_pricing;
