@@ -28,8 +28,8 @@ static void a_part_gets_the_whole_gradient(void **state)
 {
     const char *const ops[] = {
         "tanh(w)", "my.op.default(w) : f32[8192,8192] grad",
-        "shardplan.opaque.default([w], \"why\", [false, false], 0.0, 0, true)"
-        " : f32[8192,8192] grad"};
+        ("shardplan.opaque.default([w], \"why\", [false, false], 0.0, 0, true)"
+         " : f32[8192,8192] grad")};
     for (int i = 0; i < SP_COUNT_OF(ops); i++) {
         const char *graph = sp_format(
             *state,
