@@ -305,6 +305,13 @@ static bool has_usual_shapes(const sp_graph_builder *builder, const attention *a
            !sp_dims_from_data(builder->symbols, key);
 }
 
+/* Kernels hide a key before they scale its score, and minus infinity must stay that. */
+static bool has_positive_scale(const attention *a)
+{
+    return a->scale.kind == SP_ARG_NONE || (a->scale.kind == SP_ARG_FLOAT && a->scale.real > 0) ||
+           (a->scale.kind == SP_ARG_INT && sp_size_range(a->scale.integer).low > 0);
+}
+
 /* False for a call that is better left to its rule: an unusual one, or one that PyTorch refuses. */
 static bool read_call(sp_graph_builder *builder, const sp_draft_call *call, attention *a)
 {
@@ -332,7 +339,7 @@ static bool read_call(sp_graph_builder *builder, const sp_draft_call *call, atte
                      .dropout = *sp_node_argument(&named, "dropout_p"),
                      .scale = *sp_node_argument(&named, "scale"),
                      .pattern = {.has_highest = is_causal, .keys = -1, .segments = -1}};
-    return !(is_causal && a->mask >= 0) &&
+    return !(is_causal && a->mask >= 0) && has_positive_scale(a) &&
            has_usual_shapes(builder, a, sp_node_argument(&named, "enable_gqa")->flag);
 }
 

@@ -70,6 +70,27 @@ def test_a_recognised_mask_holds_at_other_lengths(mesh, seed, square):
         oracle.assert_same_step(sharded, model, *random_masks.arguments(2, *sizes, seed))
 
 
+class Scaled(torch.nn.Linear):
+    def __init__(self, scale):
+        super().__init__(4, 4, dtype=torch.float64)
+        self.scale = scale
+
+    def forward(self, x):
+        x, places = super().forward(x), torch.arange(x.shape[2])
+        mask = places <= places[:, None]
+        return functional.scaled_dot_product_attention(x, x, x, mask, scale=self.scale)
+
+
+@pytest.mark.parametrize("scale", [-0.7, 0.0, 0.7, 2])
+@on_pair
+def test_a_mask_holds_at_any_scale(mesh, scale):
+    model, x = Scaled(scale), oracle.rows(2, 2, 6, 4)
+    sharded = shardplan.parallelize(copy.deepcopy(model), (x,), mesh, no_cache=True)
+    ((_, given, _),) = attention_calls(sharded.plan).values()
+    assert ("attn_mask" in given) == (scale <= 0)
+    oracle.assert_same_step(sharded, model, x)
+
+
 def described_masks(drawn, batch, keys, device):
     places = torch.arange(keys, device=device).expand(batch, -1)
     cuts = torch.tensor([[drawn.randrange(keys)] for _ in range(batch)], device=device)
