@@ -155,7 +155,7 @@ static double gradient_seconds(const sp_link_pricing *pricing, bool is_used_as_s
 static double packing_seconds(const sp_cluster *cluster, const sp_link_pricing *pricing,
                               const sp_placed *whole, double travel_seconds)
 {
-    if (!cluster->is_gpu || pricing->is_ideal || !(travel_seconds > 0))
+    if (!cluster->is_gpu || pricing->is_ideal || !whole || !(travel_seconds > 0))
         return 0;
     const double bytes = 2 * (double)pricing->element_bytes * (double)whole->elements;
     return sp_memory_seconds(cluster, bytes) - cluster->launch_seconds;
