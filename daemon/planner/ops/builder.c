@@ -184,10 +184,7 @@ void sp_rule_broadcast(sp_builder *b, sp_tensor *const *tensors, int count, int 
 
 sp_factor_set sp_rule_factors_of_dim(const sp_tensor *t, int dim)
 {
-    sp_factor_set factors = 0;
-    for (int i = 0; i < t->rule.dim[dim].count; i++)
-        factors |= sp_only(t->rule.dim[dim].factor[i]);
-    return factors;
+    return sp_factors_of_dim(&t->rule.dim[dim]);
 }
 
 sp_factor_set sp_rule_factors_of(const sp_tensor *t)

@@ -66,6 +66,14 @@ typedef struct sp_rule_tensor {
     bool sparse_read; /* only about as much of it is read as the output holds: a lookup table */
 } sp_rule_tensor;
 
+static inline sp_factor_set sp_factors_of_tensor(const sp_rule_tensor *tensor)
+{
+    sp_factor_set factors = 0;
+    for (int d = 0; d < tensor->rank; d++)
+        factors |= sp_factors_of_dim(&tensor->dim[d]);
+    return factors;
+}
+
 typedef enum sp_alias {
     SP_ALIAS_NONE,
     SP_ALIAS_VIEW,     /* the outputs are views of operand 0, and as contiguous as it is */
@@ -210,4 +218,10 @@ double sp_band_share(const sp_rule *rule, int64_t queries);
 static inline bool sp_rule_passes_partials(const sp_rule *rule, int index, uint64_t partial)
 {
     return !rule->may_scale_infinitely && !(rule->linear[index] & ~partial);
+}
+
+static inline bool sp_rule_adds_two_terms(const sp_rule *rule)
+{
+    return rule->kernel == SP_KERNEL_POINTWISE && rule->operand_count == 2 && rule->linear_count &&
+           __builtin_popcountll(rule->linear[0]) == 2;
 }

@@ -204,8 +204,7 @@ static void accumulate(expander *x, int slot, int gradient)
 static bool shares_gradient(const expander *x, const sp_instruction *step, int operand)
 {
     const sp_rule *rule = step->rule;
-    if (rule->kernel != SP_KERNEL_POINTWISE || rule->operand_count != 2 || !rule->linear_count ||
-        __builtin_popcountll(rule->linear[0]) != 2 || rule->operands[operand].saved ||
+    if (!sp_rule_adds_two_terms(rule) || rule->operands[operand].saved ||
         x->gradient[step->outputs[0]] < 0)
         return false;
     const sp_local_tensor *term = &x->order->local.tensors[step->operands[operand]];

@@ -130,18 +130,10 @@ static const sp_local_tensor *leading_operand(const sp_program *program, const s
     return NULL;
 }
 
-static sp_factor_set factors_of(const sp_rule_tensor *bound)
-{
-    sp_factor_set factors = 0;
-    for (int d = 0; d < bound->rank; d++)
-        factors |= sp_factors_of_dim(&bound->dim[d]);
-    return factors;
-}
-
 static void lay_out_product(const sp_instruction *step, sp_local_tensor *result)
 {
     const sp_product *matmul = &step->rule->product;
-    const sp_factor_set left = factors_of(&step->rule->operands[matmul->left]);
+    const sp_factor_set left = sp_factors_of_tensor(&step->rule->operands[matmul->left]);
     int64_t weight[SP_MAX_RANK];
     for (int d = 0; d < result->rank; d++) {
         const sp_dim_factors *dim = &step->rule->outputs[0].dim[d];

@@ -48,7 +48,7 @@ def measure(
     batch = sum(t.nbytes for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor))
     peak = torch.cuda.max_memory_allocated() - batch * (mesh.size() - 1) // mesh.size()
     return (
-        Figures(plan["step_seconds"], plan.get("update_seconds", 0), plan["peak_bytes"]),
+        Figures(plan["step_seconds"], plan["update_seconds"], plan["peak_bytes"]),
         Figures(statistics.median(steps), statistics.median(updates), peak),
     )
 

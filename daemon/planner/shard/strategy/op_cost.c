@@ -123,9 +123,7 @@ static double backward_work(const sp_rule *rule, int gradient_count)
 /* A sum of two alike terms hands each its own gradient. */
 static bool hands_gradient_on(const sp_op_site *site, const sp_strategy *strategy)
 {
-    const sp_rule *rule = site->rule;
-    if (rule->kernel != SP_KERNEL_POINTWISE || rule->operand_count != 2 || !rule->linear_count ||
-        rule->linear[0] != 3)
+    if (!sp_rule_adds_two_terms(site->rule))
         return false;
     for (int i = 0; i < 2; i++)
         if (strategy->operands[i].gradient &&

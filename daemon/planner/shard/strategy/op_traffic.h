@@ -3,14 +3,6 @@
 
 #include "daemon/planner/shard/strategy/strategy.h"
 
-static inline sp_factor_set sp_factors_of_tensor(const sp_rule_tensor *tensor)
-{
-    sp_factor_set factors = 0;
-    for (int d = 0; d < tensor->rank; d++)
-        factors |= sp_factors_of_dim(&tensor->dim[d]);
-    return factors;
-}
-
 typedef struct sp_op_traffic {
     double forward, backward;
     int gradient_count; /* of its operands */
