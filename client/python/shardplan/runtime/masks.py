@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from shardplan.runtime.versions import version_of
+
 _Fact = TypeVar("_Fact")
 # The efficient kernel copies a mask whose rows do not start at a multiple of this many elements.
 _ALIGNMENT = 16
@@ -23,7 +25,7 @@ def _remembered(find: Callable[..., _Fact]) -> Callable[..., _Fact]:
     @functools.wraps(find)
     def recall(vector: torch.Tensor, *more: Any) -> _Fact:
         known = _facts.setdefault(vector.untyped_storage(), {})
-        version = 0 if vector.is_inference() else vector._version
+        version = version_of(vector)
         key = find, vector.shape, vector.stride(), vector.storage_offset(), version, more
         if key not in known:
             known[key] = find(vector, *more)

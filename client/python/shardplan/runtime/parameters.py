@@ -76,7 +76,7 @@ class ParameterFlow:
         return local_of(self._parameters[edge.tensor]).detach()
 
     def start_gather(self, bucket: Bucket) -> Transfer:
-        sources = [local_of(self._parameters[edge.tensor]).detach() for edge in bucket]
+        sources = [self.stored(edge) for edge in bucket]
         routes, dtypes = [e.route.forward for e in bucket], [e.route.dtype for e in bucket]
         return Transfer(self._transport, routes, sources, dtypes)
 

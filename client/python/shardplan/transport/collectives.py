@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardplan.copying import storage_of
 from shardplan.layout import Shape, put, take
 from shardplan.transport import Wait
 from shardplan.transport.copies import copy_all
@@ -302,7 +303,7 @@ class Exchange(Collective):
 
     def _own_copy(self, part: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         """A part that was picked by indices is a copy already."""
-        is_view = part.untyped_storage()._cdata == source.untyped_storage()._cdata
+        is_view = storage_of(part) == storage_of(source)
         return part.to(self._dtype, copy=is_view).contiguous()
 
 
