@@ -8,6 +8,7 @@
 #include "proto/plan_check.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -34,6 +35,38 @@ static void read_text(const sp_cli *cli, const char *name, char **field)
         *field = (char *)sp_cli_value(cli, name);
 }
 
+static bool read_imbalance(sp_cli *cli, double *imbalance, sp_error *error)
+{
+    if (!sp_cli_has(cli, "expert-imbalance"))
+        return true;
+    const char *typed = sp_trimmed(sp_cli_arena(cli), sp_cli_value(cli, "expert-imbalance"));
+    char *end;
+    *imbalance = strtod(typed, &end);
+    return (!*end && *imbalance >= 1) ||
+           sp_cli_misused(cli, error, "--expert-imbalance '%s': write 1 or more, as in 1.25",
+                          typed);
+}
+
+static bool read_scaling(sp_cli *cli, Shardplan__V1__PlanOptions *options, sp_error *error)
+{
+    int64_t stage_chunks = 0;
+    if (!sp_cli_bytes(cli, "host-memory", &options->host_memory_bytes, error) ||
+        !sp_cli_int(cli, "stage-chunks", 1, INT32_MAX, &stage_chunks, error) ||
+        !sp_cli_int(cli, "global-batch", 1, INT64_MAX, &options->global_batch, error))
+        return false;
+    if (sp_cli_has(cli, "host-memory") && !options->host_memory_bytes)
+        return sp_cli_misused(cli, error, "--host-memory: for 0 bytes, write --offload never");
+    options->stage_chunks = (uint32_t)stage_chunks;
+    options->cut = sp_cli_values(cli, "cut", &options->n_cut);
+    read_text(cli, "hold-parameters", &options->hold_parameters);
+    read_text(cli, "attention", &options->attention);
+    read_text(cli, "experts", &options->experts);
+    read_text(cli, "offload", &options->offload);
+    read_text(cli, "pipeline", &options->pipeline);
+    read_text(cli, "schedule", &options->schedule);
+    return read_imbalance(cli, &options->expert_imbalance, error);
+}
+
 static bool read_options(sp_cli *cli, Shardplan__V1__PlanOptions *options, sp_error *error)
 {
     int64_t microbatches = 0, seed = 0;
@@ -58,7 +91,7 @@ static bool read_options(sp_cli *cli, Shardplan__V1__PlanOptions *options, sp_er
     read_text(cli, "optimizer", &options->optimizer);
     read_text(cli, "optimizer-dtype", &options->optimizer_dtype);
     read_text(cli, "baseline", &options->baseline);
-    return read_pins(cli, options, error);
+    return read_scaling(cli, options, error) && read_pins(cli, options, error);
 }
 
 static bool read_request(sp_cli *cli, Shardplan__V1__PlanRequest *request, sp_error *error)

@@ -26,11 +26,22 @@ class Options(TypedDict, total=False):
 
     cluster: str | os.PathLike[str]
     inference: bool
-    recompute: Choice
+    recompute: Choice | Literal["selective"]
     gather_again: Choice
     no_chunks: bool
     compiled: bool
     microbatches: int
+    global_batch: int
+    hold_parameters: Choice
+    attention: Literal["auto", "heads", "gather", "ring"]
+    experts: Literal["auto", "routed", "never"]
+    expert_imbalance: float
+    offload: Literal["never", "auto", "activations", "optimizer"]
+    host_memory: int | str
+    pipeline: Literal["never", "auto"] | int
+    schedule: Literal["auto", "1f1b", "interleaved", "zbv"]
+    stage_chunks: int
+    cut: str | Sequence[str]
     parameter_dtype: torch.dtype | str
     compute_dtype: torch.dtype | str
     reduce_dtype: torch.dtype | str
@@ -80,9 +91,19 @@ def _set_option(request: planner_pb2.PlanRequest, name: str, value: object) -> N
             request.time_limit_seconds = value
         case "no_cache", bool():
             request.no_cache = value
+        case "host_memory", int() | str():
+            request.options.host_memory_bytes = parse_bytes(value)
+        case "pipeline", int():
+            request.options.pipeline = str(value)
+        case "cut", str():
+            request.options.cut.append(value)
+        case "cut", Sequence():
+            request.options.cut.extend(value)
         case ("server", str()) | ("trace", str() | os.PathLike()) | ("opaque", _):
             pass
         case "cluster" | "rules" | "time_limit" | "no_cache" | "server" | "trace", _:
+            raise TypeError("wrong type")
+        case "host_memory" | "cut", _:
             raise TypeError("wrong type")
         case _, torch.dtype():
             setattr(request.options, name, str(value).removeprefix("torch."))

@@ -16,8 +16,8 @@ from shardplan.errors import InputError, ShardplanError
 from shardplan.summary import summarize
 from shardplan.v1 import graph_pb2, plan_pb2, planner_pb2
 
-_FORMAT_VERSION = 2
-_GRAPH_VERSION = 1
+_FORMAT_VERSION = 3
+_GRAPH_VERSION = 2
 
 
 class Plan:

@@ -37,6 +37,7 @@ typedef struct sp_graph_options {
     /* Masks are recognised and keys are not repeated. Not every runtime can run the result. */
     bool simplifies_attention;
     bool fuses_experts; /* see build_experts.h */
+    int version;        /* see PlanOptions.graph_version */
     sp_device_kind device;
     /* The graph is for its metas and will not run. Bound symbols become constants, and control
      * flow is a fallback instead of an error. */

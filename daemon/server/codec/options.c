@@ -10,9 +10,15 @@
 #include "proto/message.h"
 #include "proto/plan_check.h"
 
-enum { MOST_MICROBATCHES = 1 << 16, MOST_PINS = 100000 };
+enum { MOST_MICROBATCHES = 1 << 16, MOST_PINS = 100000, MOST_STAGES = 4096 };
 
 static const char *const POLICIES[] = {[SP_AUTO] = "auto", "never", "always"};
+static const char *const RECOMPUTATIONS[] = {[SP_AUTO] = "auto", "never", "always", "selective"};
+static const char *const ATTENTIONS[] = {[SP_ATTENTION_AUTO] = "auto", "heads", "gather", "ring"};
+static const char *const ROUTINGS[] = {[SP_AUTO] = "auto", "never", "routed"};
+static const char *const OFFLOADS[] = {
+    [SP_OFFLOAD_NEVER] = "never", "auto", "activations", "optimizer"};
+static const char *const SCHEDULES[] = {[SP_SCHEDULE_AUTO] = "auto", "1f1b", "interleaved", "zbv"};
 static const char *const OPTIMIZERS[] = {"adamw", "adam", "momentum", "rmsprop", "sgd"};
 static const int OPTIMIZER_STATES[] = {2, 2, 1, 1, 0};
 static const int UPDATE_TEMPORARIES[] = {2, 2, 0, 1, 0};
@@ -54,8 +60,8 @@ static bool decode_choices(sp_arena *arena, Shardplan__V1__PlanOptions *options,
     const char *families[SP_FAMILY_END];
     for (sp_family family = SP_ANY_PLAN; family < SP_FAMILY_END; family++)
         families[family] = sp_family_name(family);
-    const int recompute =
-        choose(arena, "recompute", &options->recompute, POLICIES, SP_COUNT_OF(POLICIES), error);
+    const int recompute = choose(arena, "recompute", &options->recompute, RECOMPUTATIONS,
+                                 SP_COUNT_OF(RECOMPUTATIONS), error);
     const int gather_again = choose(arena, "gather_again", &options->gather_again, POLICIES,
                                     SP_COUNT_OF(POLICIES), error);
     const int optimizer =
@@ -64,7 +70,8 @@ static bool decode_choices(sp_arena *arena, Shardplan__V1__PlanOptions *options,
         choose(arena, "baseline", &options->baseline, families, SP_FAMILY_END, error);
     if (recompute < 0 || gather_again < 0 || optimizer < 0 || family < 0)
         return false;
-    settings->recompute = (sp_policy)recompute;
+    settings->recomputes_selectively = recompute > SP_ALWAYS;
+    settings->recompute = settings->recomputes_selectively ? SP_AUTO : (sp_policy)recompute;
     settings->gather_again = (sp_policy)gather_again;
     settings->optimizer_states = OPTIMIZER_STATES[optimizer];
     settings->update_temporaries = UPDATE_TEMPORARIES[optimizer];
@@ -98,6 +105,98 @@ static bool decode_numbers(Shardplan__V1__PlanOptions *options, sp_plan_settings
     settings->cluster.runs_compiled = options->compiled;
     settings->random_seed = options->random_seed;
     return true;
+}
+
+static bool decode_depth(sp_arena *arena, char **text, int *depth, sp_error *error)
+{
+    const char *typed = sp_trimmed(arena, *text);
+    const bool is_any = sp_same_name(typed, "auto");
+    int64_t ranks = SP_NO_PIPELINE;
+    if (*typed && !is_any && !sp_same_name(typed, "never") &&
+        !sp_parse_int(typed, 1, MOST_STAGES, &ranks, error))
+        return sp_fail(error, SP_INVALID,
+                       "pipeline: '%s' is not never, auto or a number of ranks from 1 to %d", typed,
+                       MOST_STAGES);
+    *depth = is_any ? SP_ANY_DEPTH : (int)ranks;
+    *text = (char *)(is_any ? "auto" : ranks ? sp_format(arena, "%d", *depth) : "never");
+    return true;
+}
+
+static bool decode_pipeline(sp_arena *arena, Shardplan__V1__PlanOptions *options,
+                            sp_pipeline_settings *pipeline, sp_error *error)
+{
+    const int schedule =
+        choose(arena, "schedule", &options->schedule, SCHEDULES, SP_COUNT_OF(SCHEDULES), error);
+    if (schedule < 0 || !decode_depth(arena, &options->pipeline, &pipeline->depth, error))
+        return false;
+    if (options->stage_chunks > MOST_STAGES || options->n_cut > MOST_STAGES)
+        return sp_fail(error, SP_INVALID, "stage_chunks and cut: at most %d", MOST_STAGES);
+    if (!pipeline->depth && (schedule || options->stage_chunks || options->n_cut))
+        return sp_fail(
+            error, SP_INVALID,
+            "schedule, stage_chunks and cut need a pipeline: set it to auto or a number");
+    char **cuts = SP_NEW(arena, char *, options->n_cut);
+    for (size_t c = 0; c < options->n_cut; c++)
+        cuts[c] = (char *)sp_trimmed(arena, options->cut[c]);
+    options->cut = cuts;
+    pipeline->schedule = (sp_pipeline_schedule)schedule;
+    pipeline->stage_chunks = (int)options->stage_chunks;
+    pipeline->cuts = (const char *const *)cuts;
+    pipeline->cut_count = (int)options->n_cut;
+    return true;
+}
+
+static bool decode_version_2(sp_arena *arena, Shardplan__V1__PlanOptions *options,
+                             sp_plan_settings *settings, sp_error *error)
+{
+    const int hold = choose(arena, "hold_parameters", &options->hold_parameters, POLICIES,
+                            SP_COUNT_OF(POLICIES), error);
+    const int attention =
+        choose(arena, "attention", &options->attention, ATTENTIONS, SP_COUNT_OF(ATTENTIONS), error);
+    const int experts =
+        choose(arena, "experts", &options->experts, ROUTINGS, SP_COUNT_OF(ROUTINGS), error);
+    const int offload =
+        choose(arena, "offload", &options->offload, OFFLOADS, SP_COUNT_OF(OFFLOADS), error);
+    if (hold < 0 || attention < 0 || experts < 0 || offload < 0)
+        return false;
+    if (options->expert_imbalance != 0 &&
+        !(options->expert_imbalance >= 1 && options->expert_imbalance <= 1e6))
+        return sp_fail(error, SP_INVALID,
+                       "expert_imbalance is the busiest rank's rows over the mean: from 1 to 1e6");
+    if (options->host_memory_bytes < 0)
+        return sp_fail(error, SP_INVALID, "host_memory_bytes is negative; 0 means the cluster's");
+    if (options->global_batch < 0)
+        return sp_fail(error, SP_INVALID, "global_batch is negative; 0 means the graph's batch");
+    settings->hold_parameters = (sp_policy)hold;
+    settings->attention = (sp_attention_way)attention;
+    settings->route_experts = (sp_policy)experts;
+    settings->expert_imbalance = options->expert_imbalance;
+    settings->offload = (sp_offload)offload;
+    settings->host_memory_bytes = options->host_memory_bytes;
+    settings->global_batch = options->global_batch;
+    return decode_pipeline(arena, options, &settings->pipeline, error);
+}
+
+static bool refuse_version_2(const Shardplan__V1__PlanOptions *options,
+                             const sp_plan_settings *settings, sp_error *error)
+{
+    const char *field = settings->recomputes_selectively ? "recompute: selective"
+                        : *options->hold_parameters      ? "hold_parameters"
+                        : *options->attention            ? "attention"
+                        : *options->experts              ? "experts"
+                        : options->expert_imbalance != 0 ? "expert_imbalance"
+                        : *options->offload              ? "offload"
+                        : options->host_memory_bytes     ? "host_memory_bytes"
+                        : *options->pipeline             ? "pipeline"
+                        : *options->schedule             ? "schedule"
+                        : options->stage_chunks          ? "stage_chunks"
+                        : options->n_cut                 ? "cut"
+                        : options->global_batch          ? "global_batch"
+                                                         : NULL;
+    return !field || sp_fail(error, SP_INVALID,
+                             "%s needs a caller that can run it: set graph_version to 2 and "
+                             "max_format_version to 3",
+                             field);
 }
 
 static void move_pins(sp_arena *arena, Shardplan__V1__PlanOptions *options,
@@ -137,9 +236,13 @@ bool sp_options_decode(sp_arena *arena, const Shardplan__V1__PlanOptions *option
         !decode_dtype(arena, "optimizer_dtype", &normal->optimizer_dtype, &settings.optimizer_dtype,
                       error))
         return false;
+    normal->graph_version = (uint32_t)sp_min(normal->graph_version, SP_NEWEST_GRAPH_VERSION);
+    graph.version = settings.graph_version = (int)normal->graph_version;
+    if (!(graph.version < 2 ? refuse_version_2(normal, &settings, error)
+                            : decode_version_2(arena, normal, &settings, error)))
+        return false;
     move_pins(arena, normal, &settings);
     graph.inference = settings.inference;
-    normal->graph_version = (uint32_t)sp_min(normal->graph_version, SP_NEWEST_GRAPH_VERSION);
     /* Earlier runtimes call attention in other ways, which the rules for any device describe. */
     graph.simplifies_attention = normal->graph_version > 0;
     if (graph.simplifies_attention)

@@ -253,7 +253,7 @@ static void encode_comparisons(sp_arena *arena, const sp_plan *plan, Shardplan__
 Shardplan__V1__Plan *sp_plan_encode(sp_arena *arena, const sp_plan *plan)
 {
     Shardplan__V1__Plan *message = sp_message_new(arena, &shardplan__v1__plan__descriptor);
-    message->format_version = SP_NEWEST_PLAN_FORMAT;
+    message->format_version = plan->settings->graph_version < 2 ? 2 : SP_NEWEST_PLAN_FORMAT;
     sp_mesh_encode(arena, &plan->mesh, &message->mesh, &message->n_mesh);
     encode_tensors(arena, plan, message);
     encode_nodes(arena, plan, message);

@@ -128,6 +128,7 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
         return false;
     sp_request_mark(request, "search");
     stored.body = binary(pack_body(arena, p, plan));
+    stored.least_format_version = p->options.settings.graph_version < 2 ? 0 : 3;
     stored.names = binary(pack_names(arena, p));
     *result = (sp_result){sp_message_pack(arena, &stored),
                           sp_format(arena, "%d nodes on %s, %s a step", plan->graph->node_count,
@@ -138,10 +139,11 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
 }
 
 /* A later field overrides an earlier one. A runtime of format 1 does without the program. */
-static sp_bytes pack_format(sp_arena *arena, uint32_t max_format_version)
+static sp_bytes pack_format(sp_arena *arena, const Shardplan__V1__StoredPlan *stored,
+                            uint32_t max_format_version)
 {
     Shardplan__V1__Plan older = SHARDPLAN__V1__PLAN__INIT;
-    older.format_version = max_format_version < SP_NEWEST_PLAN_FORMAT;
+    older.format_version = max_format_version < 2 && !stored->least_format_version;
     return sp_message_pack(arena, &older);
 }
 
@@ -167,7 +169,7 @@ static bool send_plan(sp_request *request, sp_bytes contents, const planning *p,
     const sp_bytes body = {stored->body.data, stored->body.len};
     const sp_bytes names =
         p ? pack_names(arena, p) : (sp_bytes){stored->names.data, stored->names.len};
-    const sp_bytes format = pack_format(arena, max_format_version);
+    const sp_bytes format = pack_format(arena, stored, max_format_version);
     Shardplan__V1__PlanResponse rest = SHARDPLAN__V1__PLAN_RESPONSE__INIT;
     if (p && p->asked->trace && !(rest.trace = (char *)trace_of(arena, p, body, error)))
         return false;
@@ -235,6 +237,8 @@ static bool make_plan(sp_request *request, const sp_bytes *message, bool streams
         arena, &shardplan__v1__plan_request__descriptor, *message, &graph, error);
     if (!asked)
         return false;
+    if (asked->options && asked->options->graph_version > 1 && asked->max_format_version < 3)
+        asked->options->graph_version = 1;
     planning *p = SP_NEW(arena, planning, 1);
     *p = (planning){asked, streams, .shard.settings = &p->options.settings};
     if (!isfinite(asked->time_limit_seconds) || asked->time_limit_seconds < 0)

@@ -257,6 +257,20 @@ def test_a_mask_that_is_not_recognised_is_held_once_and_has_a_warning(daemon):
     assert plan.message.peak_bytes < 2 * 32768**2 * 2
 
 
+def test_an_earlier_client_gets_no_newer_format_than_it_can_run(daemon):
+    graph = graph_message(torch.export.export(torch.nn.Linear(8, 8), (torch.empty(4, 8),)))
+    for stated, given in [(0, 1), (1, 1), (2, 2), (3, 3), (9, 3)]:
+        request = planner_pb2.PlanRequest(graph=graph, mesh=[2], max_format_version=stated)
+        request.options.graph_version = 2
+        plan = rpc.call("Planner/MakePlan", request, planner_pb2.PlanResponse, daemon.address).plan
+        asked = planner_pb2.GetPlanRequest(key=plan.key, max_format_version=stated)
+        again = rpc.call("Planner/GetPlan", asked, planner_pb2.PlanResponse, daemon.address).plan
+        assert plan.format_version == again.format_version == given
+    request.max_format_version, request.options.pipeline = 2, "2"
+    with pytest.raises(shardplan.InputError, match="pipeline needs a caller that can run it"):
+        rpc.call("Planner/MakePlan", request, planner_pb2.PlanResponse, daemon.address)
+
+
 def test_an_earlier_client_gets_attention_as_it_is_written(daemon):
     x = torch.empty(2, 2, 16, 8)
     exported = torch.export.export(Causal(lambda i: i[:, None] - 3 < i), (x, x + 1))

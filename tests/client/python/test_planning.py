@@ -96,7 +96,7 @@ def test_a_bad_option_is_named(program, daemon, options, message):
         ("", "cannot read the plan"),
         ('{"key": "00"}', 'no "plan" key'),
         ('{"plan": {"mesh": "wide"}}', "mesh"),
-        (json.dumps({"plan": {"format_version": 3}}), "upgrade"),
+        (json.dumps({"plan": {"format_version": 4}}), "upgrade"),
     ],
 )
 def test_a_bad_plan_file_is_refused(tmp_path, text, message):

@@ -125,7 +125,7 @@ def test_a_file_survives_an_editor(cli, models, save):
         (("plan", "nodes", 0, "strategy"), 99, "damaged in its nodes"),
         (("plan", "types", 0, "shape", 0), 7, "another shape"),
         (("plan", "mesh"), [0], "mesh"),
-        (("plan", "format_version"), 3, "upgrade shardplan"),
+        (("plan", "format_version"), 4, "upgrade shardplan"),
     ],
 )
 def test_verify_finds_an_edit(cli, models, save, path, value, message):
