@@ -1,6 +1,6 @@
 # Generated here, so that the headers are included as "shardplan/v1/NAME.pb-c.h".
-proto_names = ['admin', 'analysis', 'chunk', 'cluster', 'graph', 'meta', 'plan', 'planner', 'route',
-  'solver', 'transfer']
+proto_names = ['admin', 'analysis', 'chunk', 'cluster', 'graph', 'meta', 'pipeline', 'plan',
+  'planner', 'route', 'solver', 'transfer']
 proto_files = []
 proto_paths = []
 message_headers = []
