@@ -5,7 +5,7 @@ ROOT=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 VENV=${SHARDPLAN_VENV:-$ROOT/.venv}
 
 BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkgconf protobuf-c-compiler protobuf-compiler
-    libb2-dev libcmocka-dev libgrpc-dev libprotobuf-c-dev
+    libcmocka-dev libgrpc-dev libprotobuf-c-dev libsodium-dev
     libprotobuf-dev libsqlite3-dev libssl-dev libsystemd-dev libucx-dev libuv1-dev libxxhash-dev
     libyajl-dev libzip-dev zlib1g-dev)
 PYTHON_PACKAGES=(ca-certificates python3-venv)

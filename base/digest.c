@@ -1,19 +1,30 @@
 #include "base/digest.h"
 
 #include <ctype.h>
+#include <pthread.h>
+#include <sodium/core.h>
 #include <string.h>
 
 static const char hex_digits[] = "0123456789abcdef";
 
+/* Should this fail, libsodium's portable code gives the same digests. */
+static void pick_fastest_code(void)
+{
+    const int failure = sodium_init();
+    (void)failure;
+}
+
 static void flush(sp_hasher *hasher)
 {
-    blake2b_update(&hasher->state, hasher->pending, hasher->pending_length);
+    crypto_generichash_blake2b_update(&hasher->state, hasher->pending, hasher->pending_length);
     hasher->pending_length = 0;
 }
 
 void sp_hasher_start(sp_hasher *hasher, const char *kind)
 {
-    blake2b_init(&hasher->state, SP_DIGEST_SIZE);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, pick_fastest_code);
+    crypto_generichash_blake2b_init(&hasher->state, NULL, 0, SP_DIGEST_SIZE);
     hasher->pending_length = 0;
     sp_hash_string(hasher, kind);
 }
@@ -41,7 +52,7 @@ void sp_hash_bytes(sp_hasher *hasher, const void *bytes, size_t length)
     sp_hash_int(hasher, (int64_t)length);
     if (length > sizeof hasher->pending - hasher->pending_length) {
         flush(hasher);
-        blake2b_update(&hasher->state, bytes, length);
+        crypto_generichash_blake2b_update(&hasher->state, bytes, length);
     } else if (length) {
         memcpy(hasher->pending + hasher->pending_length, bytes, length);
         hasher->pending_length += length;
@@ -57,7 +68,7 @@ sp_digest sp_hasher_finish(sp_hasher *hasher)
 {
     sp_digest digest;
     flush(hasher);
-    blake2b_final(&hasher->state, digest.bytes, SP_DIGEST_SIZE);
+    crypto_generichash_blake2b_final(&hasher->state, digest.bytes, SP_DIGEST_SIZE);
     return digest;
 }
 

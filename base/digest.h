@@ -1,7 +1,7 @@
 /* Collision-resistant cache keys: BLAKE2b-256 over a stream of typed items. */
 #pragma once
 
-#include <blake2.h>
+#include <sodium/crypto_generichash_blake2b.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -13,7 +13,7 @@ typedef struct sp_digest {
 } sp_digest;
 
 typedef struct sp_hasher {
-    blake2b_state state;
+    crypto_generichash_blake2b_state state;
     size_t pending_length;
     uint8_t pending[1024]; /* items are a few bytes each; the hash is faster on many */
 } sp_hasher;

@@ -69,6 +69,8 @@ static void digests_keep_items_apart_and_survive_hex(void **state)
     char hex[SP_DIGEST_HEX_SIZE];
     sp_digest parsed;
     sp_digest_to_hex(&one, hex);
+    /* Stored keys rest on this value: Python's blake2b(b"\x08test\x04ab\x02c", digest_size=32). */
+    assert_string_equal(hex, "37a607e8f7c57d0fc03f39fca39065d48d21acef275f1e2cf7865ed9642d558e");
     assert_true(sp_digest_from_hex(hex, &parsed));
     assert_memory_equal(&one, &parsed, sizeof one);
 }
