@@ -1,4 +1,4 @@
-cli_sources = files('arguments.c', 'cli.c', 'commands.c', 'help.c', 'table.c')
+cli_sources = files('arguments.c', 'cli.c', 'commands.c', 'help.c', 'python.c', 'table.c')
 cli_deps = [client_dep]
 foreach area : ['planner', 'meta', 'solver', 'router', 'reshard', 'analysis', 'calibrate', 'admin']
   subdir(area)

@@ -1,5 +1,7 @@
 #include "client/cli/meta/graph_argument.h"
 
+#include "base/advice.h"
+#include "client/cli/meta/hf_model.h"
 #include "client/lib/graph/graph_file.h"
 
 #include <string.h>
@@ -8,6 +10,8 @@ const sp_option sp_graph_cli_options[] = {
     {"bind", "SYMBOL=N", "give a symbolic size a value", .repeated = true},
     {"dynamic", "INPUT:DIM", "make a dimension of an input symbolic", .repeated = true},
     {"rule", "OP=RULE", "a rule for an op of your own: 'my.op=b k, n k -> b n'", .repeated = true},
+    {"batch", "ROWS", "with hf:NAME or hf:FOLDER as the graph: the rows of its batch"},
+    {"length", "TOKENS", "with hf:NAME or hf:FOLDER: the tokens in a row, or an image's side"},
     {0},
 };
 
@@ -77,9 +81,25 @@ bool sp_cli_graph_options(sp_cli *cli, Shardplan__V1__GraphOptions **options, sp
            read_rules(cli, *options, error);
 }
 
+bool sp_cli_graph_for(sp_cli *cli, sp_graph_use use, Shardplan__V1__Graph **graph,
+                      Shardplan__V1__GraphOptions **options, sp_error *error)
+{
+    if (!sp_cli_graph_options(cli, options, error))
+        return false;
+    if (sp_hf_model_name(cli))
+        return (*graph = sp_hf_model_load(cli, use, error));
+    if (sp_cli_has(cli, "batch") || sp_cli_has(cli, "length"))
+        return sp_cli_misused(cli, error,
+                              "--batch and --length go with hf:NAME; a file has the sizes that it "
+                              "was exported with. " SP_HOW_TO_EXPORT_ANY_BATCH
+                              ", and choose a size with --bind");
+    return (*graph = sp_graph_file_load(sp_cli_arena(cli), sp_cli_argument(cli, 0), error));
+}
+
 bool sp_cli_graph(sp_cli *cli, Shardplan__V1__Graph **graph, Shardplan__V1__GraphOptions **options,
                   sp_error *error)
 {
-    return sp_cli_graph_options(cli, options, error) &&
-           (*graph = sp_graph_file_load(sp_cli_arena(cli), sp_cli_argument(cli, 0), error));
+    sp_graph_use use = {.inference = sp_cli_has(cli, "inference")};
+    return sp_cli_int(cli, "global-batch", 1, INT64_MAX, &use.global_batch, error) &&
+           sp_cli_graph_for(cli, use, graph, options, error);
 }

@@ -1,2 +1,3 @@
-cli_sources += files('call_line.c', 'calls.c', 'commands.c', 'graph_argument.c', 'show.c')
+cli_sources += files('call_line.c', 'calls.c', 'commands.c', 'graph_argument.c', 'hf_model.c',
+  'show.c')
 cli_deps += dependency('zlib')

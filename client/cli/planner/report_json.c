@@ -130,6 +130,19 @@ static void write_details(sp_json *json, const sp_plan_response *response)
     sp_json_end_array(json);
 }
 
+/* A plan from an earlier version has no summary. */
+static void write_summary(sp_json *json, const Shardplan__V1__Summary *summary)
+{
+    if (!summary)
+        return;
+    sp_json_double(json, "useful_flops", summary->useful_flops);
+    sp_json_double(json, "mfu", summary->mfu);
+    if (summary->length)
+        sp_json_double(json, "tokens_per_second", summary->tokens_per_second);
+    else
+        sp_json_null(json, "tokens_per_second");
+}
+
 void sp_json_plan_keys(sp_json *json, const sp_plan_response *response)
 {
     const sp_plan_message *plan = response->plan;
@@ -137,6 +150,7 @@ void sp_json_plan_keys(sp_json *json, const sp_plan_response *response)
     sp_json_bool(json, "cached", response->cached);
     sp_json_double(json, "planning_seconds", response->planning_seconds);
     sp_json_ints(json, "mesh", plan->mesh, plan->n_mesh);
+    write_summary(json, plan->summary);
     sp_json_double(json, "step_seconds", plan->step_seconds);
     sp_json_double(json, "update_seconds", plan->update_seconds);
     sp_json_double(json, "lower_bound_seconds", plan->lower_bound_seconds);

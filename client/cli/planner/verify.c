@@ -24,10 +24,13 @@ bool sp_run_verify(sp_cli *cli, sp_error *error)
     Shardplan__V1__VerifyRequest request = SHARDPLAN__V1__VERIFY_REQUEST__INIT;
     const char *path = sp_cli_argument(cli, 1);
     sp_plan_file file;
-    if (!sp_cli_graph(cli, &request.graph, &request.graph_options, error) ||
-        !sp_plan_file_read(cli, path, &file, error))
+    if (!sp_plan_file_read(cli, path, &file, error))
         return false;
     request.plan = file.response.plan;
+    const sp_graph_use use = {request.plan->options->inference,
+                              request.plan->options->global_batch};
+    if (!sp_cli_graph_for(cli, use, &request.graph, &request.graph_options, error))
+        return false;
     const Shardplan__V1__VerifyResponse *checked =
         sp_cli_call(cli, "/shardplan.v1.Planner/VerifyPlan", &request,
                     &shardplan__v1__verify_response__descriptor, error);

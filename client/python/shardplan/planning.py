@@ -55,11 +55,18 @@ def plan(
     memory: int | str | None = None,
     pins: Pins | None = None,
     *,
+    devices: int | None = None,
     dynamic_shapes: Any = None,
     **options: Unpack[Options],
 ) -> Plan:
-    """Plans a model for a mesh. It needs no process group, and the model may be on `meta`."""
-    request = plan_request(mesh_sizes(mesh), memory, pins, options)
+    """Plans a model for a mesh, or for the best mesh of so many `devices`. It needs no process
+    group, and the model may be on `meta`."""
+    if devices is not None and (mesh is not None or type(devices) is not int):
+        raise InputError("give either mesh, as in mesh=(2, 4), or a number of devices")
+    if devices is not None and not 0 < devices < 2**31:
+        raise InputError(f"devices={devices}: give a number from 1 to {2**31 - 1}")
+    request = plan_request(() if devices else mesh_sizes(mesh), memory, pins, options)
+    request.devices = devices or 0
     if isinstance(model, ExportedProgram):
         request.graph.CopyFrom(graph_message(model))
         return request_plan(
@@ -67,15 +74,27 @@ def plan(
         )
     if not isinstance(model, nn.Module):
         raise InputError(f"expected an nn.Module or an ExportedProgram, not {type(model).__name__}")
-    args, kwargs = as_arguments(args), kwargs or {}
-    subject, signature = ModelCopy(model, None).subject, Signature(model, args, kwargs)
-    leaves, form = signature.flatten(args, kwargs, strict=True)
-    dynamic = declared_dimensions(signature, model, leaves, form, dynamic_shapes)
-    example = example_of(subject, leaves, form, signature.names(form), dynamic)
+    subject, example = _subject_and_example(model, as_arguments(args), kwargs or {}, dynamic_shapes)
     planner = Planner(None, request, options, subject)
     opacity = declared_opacity(model, options.get("opaque"), local=False)
     with torch.set_grad_enabled(not request.options.inference):
         return planner.capture_and_plan(example, opacity, {})[1]
+
+
+def capture_alone(model: nn.Module, kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Capture:
+    """What `plan` would ask the daemon about."""
+    subject, example = _subject_and_example(model, (), kwargs, dynamic_shapes)
+    planner = Planner(None, planner_pb2.PlanRequest(), {}, subject)
+    return planner.capture(example, declared_opacity(model, None, local=False))
+
+
+def _subject_and_example(
+    model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> tuple[Subject, Example]:
+    subject, signature = ModelCopy(model, None).subject, Signature(model, args, kwargs)
+    leaves, form = signature.flatten(args, kwargs, strict=True)
+    dynamic = declared_dimensions(signature, model, leaves, form, dynamic_shapes)
+    return subject, example_of(subject, leaves, form, signature.names(form), dynamic)
 
 
 def load_plan(source: PlanSource | None) -> Plan | None:
@@ -251,7 +270,7 @@ class Planner:
         request.options.ClearField("pins")
         for glob, layout in self._exact_pins(made, layouts) + own:
             request.options.pins.add(glob=glob, layout=layout)
-        ranks = torch.Size(request.mesh).numel()
+        ranks = request.devices or torch.Size(request.mesh).numel()
         if made.whole and made.whole.units and ranks > 1 and not request.options.random_seed:
             request.options.baseline = "ddp" if request.options.baseline == "ddp" else "fsdp"
             if request.options.baseline == "fsdp":

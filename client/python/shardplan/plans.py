@@ -71,6 +71,8 @@ class Plan:
                 cached=document.get("cached", False),
                 planning_seconds=document.get("planning_seconds", 0),
             )
+            tried = {"meshes": document.get("meshes", [])}
+            json_format.ParseDict(tried, response, ignore_unknown_fields=True)
             json_format.ParseDict(document["plan"], response.plan, ignore_unknown_fields=True)
         except (OSError, TypeError, ValueError, RecursionError, json_format.ParseError) as error:
             raise InputError(f"cannot read the plan {os.fspath(path)}: {error}") from None

@@ -25,6 +25,7 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
         "cached": response.cached,
         "planning_seconds": response.planning_seconds,
         "mesh": list(plan.mesh),
+        **_summary(plan),
         "step_seconds": plan.step_seconds,
         "update_seconds": plan.update_seconds,
         "lower_bound_seconds": plan.lower_bound_seconds,
@@ -61,6 +62,24 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
         "recomputed_blocks": list(plan.recomputed_blocks),
         "guards": [_in_callers_names(plan, guard) for guard in plan.guards],
         "cut_short": plan.cut_short,
+        **({"meshes": list(map(_mesh, response.meshes))} if response.meshes else {}),
+    }
+
+
+def _mesh(tried: planner_pb2.MeshCandidate) -> dict[str, Any]:
+    fields = {field.name: getattr(tried, field.name) for field in tried.DESCRIPTOR.fields}
+    return fields | {"mesh": list(tried.mesh)}
+
+
+def _summary(plan: plan_pb2.Plan) -> dict[str, Any]:
+    """A plan from an earlier version has none."""
+    if not plan.HasField("summary"):
+        return {}
+    summary = plan.summary
+    return {
+        "useful_flops": summary.useful_flops,
+        "mfu": summary.mfu,
+        "tokens_per_second": summary.tokens_per_second if summary.length else None,
     }
 
 

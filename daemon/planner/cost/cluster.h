@@ -38,6 +38,7 @@ bool sp_cluster_builtin(const char *name, sp_cluster *cluster, sp_error *error);
 bool sp_cluster_check(const sp_cluster *cluster, sp_error *error);
 void sp_cluster_hash(const sp_cluster *cluster, sp_hasher *hasher);
 
+double sp_peak_flops(const sp_cluster *cluster, sp_dtype dtype);
 /* The roofline: one kernel that does `flops` in `dtype` and moves `bytes` of memory. */
 double sp_kernel_seconds(const sp_cluster *cluster, double flops, sp_dtype dtype, double bytes);
 /* The same for a kernel that only moves memory. */

@@ -14,7 +14,7 @@ enum {
 };
 static const double UNALIGNED_SLOWDOWN = 2;
 
-static double peak_flops(const sp_cluster *cluster, sp_dtype dtype)
+double sp_peak_flops(const sp_cluster *cluster, sp_dtype dtype)
 {
     if (dtype == SP_NO_DTYPE)
         return cluster->float32_flops;
@@ -28,7 +28,7 @@ static double peak_flops(const sp_cluster *cluster, sp_dtype dtype)
 
 static double computing_seconds(const sp_cluster *cluster, double flops, sp_dtype dtype)
 {
-    return flops / (peak_flops(cluster, dtype) * cluster->flops_efficiency);
+    return flops / (sp_peak_flops(cluster, dtype) * cluster->flops_efficiency);
 }
 
 static double moving_seconds(const sp_cluster *cluster, double bytes)

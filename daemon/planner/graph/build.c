@@ -1,6 +1,7 @@
 /* Walks the export's nodes in order, and inlines its wrappers. */
 #include "daemon/planner/graph/build.h"
 
+#include "base/advice.h"
 #include "daemon/planner/graph/build_arguments.h"
 #include "daemon/planner/graph/build_attention.h"
 #include "daemon/planner/graph/build_experts.h"
@@ -301,6 +302,18 @@ static void reserve(sp_graph_builder *builder)
     builder->values.items = SP_NEW(builder->arena, sp_draft_value, nodes + inputs);
 }
 
+/* A static export holds its sizes as plain numbers, which --dynamic cannot reach. */
+static bool blame_static_sizes(const sp_graph_builder *builder)
+{
+    if (builder->error->code != SP_INVALID || !builder->options.dynamic_count ||
+        !builder->options.binding_count)
+        return false;
+    return sp_fail(
+        builder->error, SP_INVALID,
+        "%s. The export may have fixed the size that is bound. " SP_HOW_TO_EXPORT_ANY_BATCH,
+        sp_strdup(builder->arena, builder->error->message));
+}
+
 bool sp_graph_build(sp_arena *arena, const sp_source *source, const sp_graph_options *options,
                     const sp_graph **graph, sp_error *error)
 {
@@ -313,7 +326,8 @@ bool sp_graph_build(sp_arena *arena, const sp_source *source, const sp_graph_opt
     reserve(&builder);
 
     const bool built = add_user_rules(&builder) && sp_build_declare_inputs(&builder) &&
-                       build_body(&builder, &builder.main_scope, source->bodies) &&
+                       (build_body(&builder, &builder.main_scope, source->bodies) ||
+                        blame_static_sizes(&builder)) &&
                        collect_outputs(&builder) && collect_writes(&builder) &&
                        sp_build_check_bindings(&builder);
     if (built)

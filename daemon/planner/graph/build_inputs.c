@@ -1,5 +1,6 @@
 #include "daemon/planner/graph/build_inputs.h"
 
+#include "base/advice.h"
 #include "base/checked.h"
 #include "base/suggest.h"
 #include "daemon/planner/graph/build_metas.h"
@@ -17,7 +18,8 @@ static bool no_such_symbol(sp_graph_builder *builder, const char *name)
             sp_text_printf(&known, "%s%s", known.length ? ", " : "", symbol->name);
     }
     return sp_fail(builder->error, SP_INVALID, "cannot bind '%s': the graph %s%s", name,
-                   known.length ? "has only the symbols " : "has no symbols",
+                   known.length ? "has only the symbols "
+                                : "has no symbols. " SP_HOW_TO_EXPORT_ANY_BATCH,
                    known.length ? sp_text_string(&known) : "");
 }
 

@@ -4,6 +4,7 @@
 #include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/codec/plan_codec.h"
 #include "daemon/server/codec/program_codec.h"
+#include "daemon/server/codec/summary_encode.h"
 #include "proto/message.h"
 
 #include <string.h>
@@ -264,5 +265,7 @@ Shardplan__V1__Plan *sp_plan_encode(sp_arena *arena, const sp_plan *plan)
     message->program = sp_program_encode(arena, plan);
     encode_figures(arena, plan, message);
     encode_comparisons(arena, plan, message);
+    const sp_planned_step step = {plan->graph, plan->settings->microbatches, &plan, 1};
+    sp_summary_encode(arena, &step, message);
     return message;
 }

@@ -1,0 +1,1 @@
+summary_sources = files('work.c')
