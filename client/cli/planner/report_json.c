@@ -116,6 +116,10 @@ static void write_details(sp_json *json, const sp_plan_response *response)
     for (size_t i = 0; i < plan->n_recomputed_blocks; i++)
         sp_json_int(json, NULL, plan->recomputed_blocks[i]);
     sp_json_end_array(json);
+    int64_t held = 0;
+    for (size_t r = 0; r < plan->n_redistributions; r++)
+        held += plan->redistributions[r]->held;
+    sp_json_int(json, "held_parameters", held);
     sp_json_begin_array(json, "guards");
     for (size_t g = 0; g < plan->n_guards; g++)
         sp_json_string(json, NULL,

@@ -60,6 +60,7 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
             for field in plan.memory_at_peak.DESCRIPTOR.fields
         },
         "recomputed_blocks": list(plan.recomputed_blocks),
+        "held_parameters": sum(edge.held for edge in plan.redistributions),
         "guards": [_in_callers_names(plan, guard) for guard in plan.guards],
         "cut_short": plan.cut_short,
         **({"meshes": list(map(_mesh, response.meshes))} if response.meshes else {}),

@@ -1,6 +1,7 @@
 #include "daemon/planner/program/expand.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/held.h"
 #include "daemon/planner/program/memory.h"
 #include "daemon/planner/program/temporaries.h"
 #include "daemon/planner/program/transfers.h"
@@ -17,9 +18,12 @@ typedef struct expander {
     const sp_plan *plan;
     const sp_work_order *order;
     const sp_step_schedule *schedule;
-    bool is_last_microbatch;
+    sp_microbatch microbatch;
     /* By slot: its tensor now, its copy gathered for backward, and its gradient so far; or -1. */
     int *current, *regathered, *gradient;
+    /* By slot that stays gathered: its gradients' sum, and `.grad` if that is a cast; or -1. */
+    int *held_sums, *shown_sums;
+    bool *has_held_sum;      /* by value */
     int *saved_scratch;      /* by node, or -1 */
     sp_route_batch *batches; /* by bucket */
     tensor_list reductions;  /* the buckets in flight */
@@ -271,8 +275,9 @@ static void start_gather(expander *x, int bucket)
     batch->kind = SP_TEMPORARIES;
     for (int i = 0; i < slots->count; i++) {
         const int slot = slots->items[i];
-        sp_emit_traveller(&x->e, batch, x->current[sp_slot_value(x->plan, slot)],
-                          &x->order->slots[slot].conversion->forward,
+        const bool is_there = x->order->slots[slot].stays_gathered && !x->microbatch.is_first;
+        sp_emit_traveller(&x->e, batch, x->current[is_there ? slot : sp_slot_value(x->plan, slot)],
+                          is_there ? &NO_ROUTE : &x->order->slots[slot].conversion->forward,
                           value_of(x, slot)->meta->dtype);
     }
     sp_emit_advance(&x->e, batch);
@@ -295,6 +300,28 @@ static sp_dtype reduced_as(const expander *x, int slot)
                                                                   : value_of(x, slot)->meta->dtype;
 }
 
+/* Returns the sum of the gradients so far. Only that of a parameter that stays gathered is a tensor
+ * of the program; the others are as large as `.grad`, and are held throughout. */
+static int add_to_held_sum(expander *x, int slot, int gradient)
+{
+    const sp_dtype dtype = sp_held_sum_dtype(x->plan->settings, value_of(x, slot));
+    const bool is_tensor = x->order->slots[slot].stays_gathered;
+    if (is_tensor && x->microbatch.is_first) {
+        x->held_sums[slot] = sp_emit_cast(&x->e, gradient, dtype);
+        x->e.tensors.items[x->held_sums[slot]].kind = SP_GRADIENTS;
+        x->shown_sums[slot] =
+            sp_emit_cast(&x->e, x->held_sums[slot], value_of(x, slot)->stored_dtype);
+        return x->held_sums[slot];
+    }
+    const sp_local_tensor *term = &x->e.tensors.items[gradient];
+    const double bytes =
+        (double)sp_local_elements(term) * (2 * sp_dtype_bytes(dtype) + sp_dtype_bytes(term->dtype));
+    sp_emit(&x->e, (const int[]){gradient, x->held_sums[slot]}, 1 + is_tensor, NULL, 0)->seconds =
+        sp_memory_seconds(x->e.network->cluster, bytes);
+    will_read(x, x->shown_sums[slot]);
+    return is_tensor ? x->held_sums[slot] : gradient;
+}
+
 static void start_reduction(expander *x, int bucket)
 {
     for (int i = 0; i < x->reductions.count; i++)
@@ -310,12 +337,10 @@ static void start_reduction(expander *x, int bucket)
             continue;
         int gradient = x->gradient[number];
         will_read(x, gradient);
-        if (slot->is_held && x->plan->settings->microbatches > 1) {
-            gradient = sp_emit_cast(&x->e, gradient, reduced_as(x, number));
-            sp_emit(&x->e, &gradient, 1, NULL, 0)->seconds = adding_seconds(x, gradient);
-        }
+        if (slot->is_held && x->plan->settings->microbatches > 1)
+            gradient = add_to_held_sum(x, number, gradient);
         will_read(x, gradient);
-        if (x->is_last_microbatch || !slot->is_held)
+        if (x->microbatch.is_last || !slot->is_held)
             sp_emit_traveller(&x->e, batch, gradient,
                               slot->conversion ? &slot->conversion->backward : &NO_ROUTE,
                               reduced_as(x, number));
@@ -345,7 +370,7 @@ static void finish_reduction(expander *x, int bucket, bool *has_gradient)
         const int v = x->e.tensors.items[reduced].origin;
         const int gradient = sp_emit_cast(&x->e, reduced, value_of(x, v)->stored_dtype);
         will_read(x, gradient);
-        if (!has_gradient[v] && x->plan->settings->microbatches == 1)
+        if (!has_gradient[v] && (x->plan->settings->microbatches == 1 || x->has_held_sum[v]))
             keep_gradient(x, gradient);
         else
             sp_emit(&x->e, &gradient, 1, NULL, 0)->seconds = adding_seconds(x, gradient);
@@ -386,6 +411,52 @@ static const int *hand_out_results(expander *x)
     return emit(x)->operands;
 }
 
+static bool holds_sum_as_tensor(const expander *x, int slot)
+{
+    return x->order->slots[slot].stays_gathered && x->order->slots[slot].is_held &&
+           x->plan->flow->values[sp_slot_value(x->plan, slot)].has_gradient;
+}
+
+/* What earlier microbatches left. The runtime reads the shards to see that they are unchanged. */
+static void take_over_held(expander *x)
+{
+    double shard_bytes = 0;
+    for (int slot = 0; slot < x->order->local.tensor_count; slot++) {
+        if (!x->order->slots[slot].stays_gathered)
+            continue;
+        const int v = sp_slot_value(x->plan, slot);
+        x->has_held_sum[v] = holds_sum_as_tensor(x, slot);
+        shard_bytes += (double)sp_tensor_bytes(&x->e.tensors.items[v]);
+        if (x->microbatch.is_first)
+            continue;
+        x->current[slot] = will_make(x, sp_emit_like(&x->e, slot, SP_TEMPORARIES));
+        if (!x->has_held_sum[v])
+            continue;
+        x->held_sums[slot] = will_make(x, sp_emit_like(&x->e, slot, SP_GRADIENTS));
+        x->e.tensors.items[x->held_sums[slot]].dtype =
+            sp_held_sum_dtype(x->plan->settings, value_of(x, slot));
+        /* `.grad` has the sum in the parameter's dtype. */
+        if (x->e.tensors.items[x->held_sums[slot]].dtype != value_of(x, slot)->stored_dtype) {
+            x->shown_sums[slot] = will_make(x, sp_emit_like(&x->e, slot, SP_GRADIENTS));
+            x->e.tensors.items[x->shown_sums[slot]].dtype = value_of(x, slot)->stored_dtype;
+        }
+    }
+    if (shard_bytes > 0)
+        emit(x)->seconds = sp_memory_seconds(x->e.network->cluster, shard_bytes);
+}
+
+static void leave_held(expander *x)
+{
+    for (int slot = 0; slot < x->order->local.tensor_count; slot++)
+        if (x->order->slots[slot].stays_gathered) {
+            will_read(x, x->current[slot]);
+            will_read(x, x->held_sums[slot]);
+            will_read(x, x->shown_sums[slot]);
+        }
+    if (x->reads.count)
+        emit(x);
+}
+
 /* The caller keeps the results until backward has ended. */
 static void end_microbatch(expander *x, const int *results)
 {
@@ -394,8 +465,10 @@ static void end_microbatch(expander *x, const int *results)
         if (graph->values[v].kind == SP_VALUE_INPUT && x->gradient[v] >= 0)
             keep_gradient(x, x->gradient[v]);
     sp_emit(&x->e, results, x->order->results.count - graph->write_count, NULL, 0);
-    if (x->is_last_microbatch)
+    if (x->microbatch.is_last)
         emit(x)->temporary_bytes = sp_update_bytes(x->order);
+    else
+        leave_held(x);
 }
 
 static void receive_gradients(expander *x)
@@ -434,15 +507,16 @@ static sp_memory held_throughout(const expander *x)
             value->kind == SP_VALUE_PARAMETER ? value->stored_dtype : value->meta->dtype;
         /* A held sum lies beside `.grad` if it is kept in another dtype. */
         if (settings->microbatches > 1 && x->order->slots[slot].is_held &&
-            reduced_as(x, slot) != dtype)
-            hold(&held, SP_GRADIENTS, elements, sp_dtype_bytes(reduced_as(x, slot)));
+            !x->order->slots[slot].stays_gathered && sp_held_sum_dtype(settings, value) != dtype)
+            hold(&held, SP_GRADIENTS, elements, sp_dtype_bytes(sp_held_sum_dtype(settings, value)));
         if (value->producer >= 0 || sp_slot_redistribution(x->plan, slot))
             continue;
         hold(&held, value->kind == SP_VALUE_INPUT ? SP_ACTIVATIONS : SP_PARAMETERS, elements,
              sp_dtype_bytes(dtype));
         if (value->kind != SP_VALUE_PARAMETER || !x->plan->flow->values[slot].has_gradient)
             continue;
-        hold(&held, SP_GRADIENTS, settings->microbatches > 1 ? elements : 0, sp_dtype_bytes(dtype));
+        if (settings->microbatches > 1 && !x->has_held_sum[slot])
+            hold(&held, SP_GRADIENTS, elements, sp_dtype_bytes(dtype));
         hold(&held, SP_OPTIMIZER, elements, sp_state_element_bytes(settings, dtype));
     }
     hold(&held, SP_TEMPORARIES, sp_blas_workspace_bytes(x->plan), 1);
@@ -479,7 +553,7 @@ static void declare_slots(expander *x)
 }
 
 sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
-                       const sp_step_schedule *schedule, bool is_last_microbatch)
+                       const sp_step_schedule *schedule, sp_microbatch microbatch)
 {
     const sp_plan *plan = order->plan;
     const sp_network network = sp_network_make(&plan->settings->cluster, &plan->mesh);
@@ -488,13 +562,17 @@ sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
                   .plan = plan,
                   .order = order,
                   .schedule = schedule,
-                  .is_last_microbatch = is_last_microbatch,
+                  .microbatch = microbatch,
+                  .shown_sums = all_missing(arena, slot_count),
+                  .has_held_sum = SP_NEW(arena, bool, plan->graph->value_count),
+                  .held_sums = all_missing(arena, slot_count),
                   .current = SP_NEW(arena, int, slot_count),
                   .regathered = all_missing(arena, slot_count),
                   .gradient = all_missing(arena, slot_count),
                   .saved_scratch = all_missing(arena, plan->graph->node_count),
                   .batches = SP_NEW(arena, sp_route_batch, schedule->buckets.count)};
     declare_slots(&x);
+    take_over_held(&x);
     run_actions(&x, &schedule->forward);
     const int *results = hand_out_results(&x);
     x.e.pass = SP_BACKWARD;

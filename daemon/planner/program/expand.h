@@ -10,6 +10,10 @@ typedef struct sp_expansion {
     sp_memory held; /* throughout, besides the program's tensors */
 } sp_expansion;
 
-/* Before the last microbatch, gradients that can be held are not reduced. */
+/* Only the first gathers held parameters, and only the last reduces held gradients. */
+typedef struct sp_microbatch {
+    bool is_first, is_last;
+} sp_microbatch;
+
 sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
-                       const sp_step_schedule *schedule, bool is_last_microbatch);
+                       const sp_step_schedule *schedule, sp_microbatch microbatch);

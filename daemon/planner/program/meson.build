@@ -6,6 +6,7 @@ program_sources = files(
   'footprint.c',
   'from_graph.c',
   'guards.c',
+  'held.c',
   'host.c',
   'local_program.c',
   'memory.c',

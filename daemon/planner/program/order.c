@@ -1,5 +1,6 @@
 #include "daemon/planner/program/order.h"
 
+#include "daemon/planner/program/held.h"
 #include "daemon/planner/shard/strategy/flow.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
@@ -16,6 +17,7 @@ static sp_slot describe_slot(const sp_plan *plan, int number)
     slot.is_gathered =
         slot.is_parameter && edge &&
         (slot.conversion->forward.step_count || value->stored_dtype != value->meta->dtype);
+    slot.stays_gathered = slot.is_gathered && edge->held;
     if (slot.is_gathered && (edge->gather_again || edge->recomputed))
         slot.regathered = number;
     return slot;
@@ -87,8 +89,9 @@ static void mark_held_gradients(sp_arena *arena, sp_work_order *order)
     for (int s = 0; s < order->local.tensor_count; s++) {
         sp_slot *slot = &order->slots[s];
         slot->is_held = slot->is_reduced && forms[sp_slot_value(order->plan, s)] == 1 &&
-                        slot->conversion && !slot->conversion->forward.step_count &&
-                        slot->conversion->backward.step_count;
+                        slot->conversion && slot->conversion->backward.step_count &&
+                        (slot->stays_gathered ? sp_can_hold_sum(slot->conversion->to_gradient)
+                                              : !slot->conversion->forward.step_count);
     }
 }
 

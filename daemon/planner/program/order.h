@@ -8,8 +8,9 @@ typedef struct sp_slot {
     /* Of a parameter as it is stored, or converted straight from that. Such slots are in buckets.
      */
     bool is_parameter;
-    bool is_gathered; /* it moves, or is cast */
-    bool is_reduced;  /* its parameter requires a gradient */
+    bool is_gathered;    /* it moves, or is cast */
+    bool is_reduced;     /* its parameter requires a gradient */
+    bool stays_gathered; /* from the first microbatch to the last */
     /* Its gradient stays on the rank until the last microbatch. */
     bool is_held;
     const sp_conversion *conversion; /* NULL for a value as it was made */

@@ -64,7 +64,7 @@ typedef struct sp_conversion {
 
 typedef struct sp_redistribution {
     int value, source, conversion, consumer, operand;
-    bool overlapped, gather_again, recomputed;
+    bool overlapped, gather_again, held, recomputed;
 } sp_redistribution;
 
 typedef struct sp_baseline {

@@ -108,10 +108,12 @@ static bool begins_action(const sp_program *program, const sp_instruction *step)
            step->action.subject != step[-1].action.subject;
 }
 
-static void replay(simulator *s, const sp_work_order *order, bool is_last)
+static void replay(simulator *s, const sp_work_order *order)
 {
+    const bool is_last = s->microbatch == s->plan->settings->microbatches - 1;
     sp_arena *scratch = sp_arena_child(s->arena);
-    sp_expansion expanded = sp_expand(scratch, order, &s->plan->schedule, is_last);
+    sp_expansion expanded =
+        sp_expand(scratch, order, &s->plan->schedule, (sp_microbatch){s->microbatch == 0, is_last});
     const sp_program *program = &expanded.program;
     const sp_memory *memory = sp_follow_memory(scratch, &s->plan->settings->cluster, &expanded);
     sp_summarise_memory(s->arena, s->plan, memory, program->step_count);
@@ -175,7 +177,14 @@ void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_
     for (int axis = 0; axis < SP_MAX_AXES; axis++)
         plan->traffic[axis] = (sp_axis_traffic){0};
     const int last = plan->settings->microbatches - 1;
-    if (last > 0)
-        replay(&(simulator){arena, plan, events, .repeats = last}, order, false);
-    replay(&(simulator){arena, plan, events, .microbatch = last, .repeats = 1}, order, true);
+    /* The first is like those after it, unless it alone gathers some parameters. */
+    int like_first = last;
+    for (int r = 0; r < plan->redistributions.count; r++)
+        if (plan->redistributions.items[r].held)
+            like_first = (int)sp_min(last, 1);
+    if (like_first > 0)
+        replay(&(simulator){arena, plan, events, .repeats = like_first}, order);
+    if (last > like_first)
+        replay(&(simulator){arena, plan, .microbatch = 1, .repeats = last - like_first}, order);
+    replay(&(simulator){arena, plan, events, .microbatch = last, .repeats = 1}, order);
 }

@@ -1,4 +1,5 @@
 #include "daemon/planner/program/verify.h"
+#include "daemon/planner/program/held.h"
 
 #include "base/checked.h"
 #include "daemon/planner/graph/symbols.h"
@@ -131,6 +132,8 @@ static bool check_redistribution(const verifier *v, int r, sp_error *error)
     if (checked->gather_again && (v->graph->values[value].kind != SP_VALUE_PARAMETER ||
                                   checked->source >= 0 || v->plan->settings->inference))
         return sp_fail(error, SP_INVALID, "only a parameter's backward can gather it again");
+    if (!sp_verify_held(v->plan, r, error))
+        return false;
     if (checked->source >= r)
         return sp_fail(error, SP_INVALID, "it starts from a later redistribution");
     if (!arrive(v, value, checked->source, &source, error))

@@ -167,6 +167,10 @@ static bool decode_version_2(sp_arena *arena, Shardplan__V1__PlanOptions *option
         return sp_fail(error, SP_INVALID, "host_memory_bytes is negative; 0 means the cluster's");
     if (options->global_batch < 0)
         return sp_fail(error, SP_INVALID, "global_batch is negative; 0 means the graph's batch");
+    if (hold == SP_ALWAYS && (settings->gather_again == SP_ALWAYS || settings->inference))
+        return sp_fail(error, SP_INVALID,
+                       "hold_parameters: always keeps parameters for a training step, so it goes "
+                       "with neither gather_again: always nor inference");
     settings->hold_parameters = (sp_policy)hold;
     settings->attention = (sp_attention_way)attention;
     settings->route_experts = (sp_policy)experts;

@@ -129,6 +129,7 @@ static bool decode_redistribution(const decoder *d, const Shardplan__V1__Redistr
                             .conversion = d->plan->conversions.count,
                             .consumer = message->consumer,
                             .gather_again = message->gather_again,
+                            .held = message->held,
                             .recomputed = message->recomputed};
     sp_conversion *conversion = SP_PUSH(d->arena, &d->plan->conversions);
     return parse_layout(d, text->from, v, &conversion->from) &&

@@ -133,6 +133,7 @@ static void encode_redistributions(sp_arena *arena, const sp_plan *plan,
         encoded->operand = (uint32_t)planned->operand;
         encoded->overlapped = planned->overlapped;
         encoded->gather_again = planned->gather_again;
+        encoded->held = planned->held;
         encoded->recomputed = planned->recomputed;
     }
     message->n_conversions = (size_t)plan->conversions.count;

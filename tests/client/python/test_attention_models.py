@@ -267,7 +267,7 @@ def test_an_earlier_client_gets_no_newer_format_than_it_can_run(daemon):
         again = rpc.call("Planner/GetPlan", asked, planner_pb2.PlanResponse, daemon.address).plan
         assert plan.format_version == again.format_version == given
     request.max_format_version, request.options.pipeline = 2, "2"
-    with pytest.raises(shardplan.InputError, match="pipeline needs a caller that can run it"):
+    with pytest.raises(shardplan.ShardplanError, match="pipeline needs a caller that can run it"):
         rpc.call("Planner/MakePlan", request, planner_pb2.PlanResponse, daemon.address)
 
 

@@ -6,6 +6,7 @@ reads them gets the right numbers.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,17 +14,21 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardplan.layout import Layout
+from shardplan.lending import local_of
 from shardplan.runtime.boundary import as_dtensor, layout_of, like_stored
+from shardplan.runtime.held_copies import HeldCopies
 from shardplan.runtime.parameters import ParameterEdge
 from shardplan.transport import Transport
 from shardplan.transport.move import direct_moves
+
+_SIZE = operator.attrgetter("itemsize")
 
 
 @dataclass
 class _Held:
     parameter: DTensor
     layout: Layout
-    # In the dtype of reduction, which may be wider than `.grad`.
+    # In the dtype of reduction, if that is wider than `.grad`.
     total: torch.Tensor
     grad_id: int
     grad_version: int
@@ -43,6 +48,15 @@ class HeldGradients:
         self._transport = transport
         self._held: dict[int, _Held] = {}
         self._flushing_in = -1
+        self._copies = HeldCopies()
+
+    def copies_for_forward(self) -> HeldCopies:
+        """A forward pass outside `no_sync` is the last to use them."""
+        copies = self._copies
+        copies.drop_if_stale()
+        copies.outlive_forward = self.holding
+        self._copies = copies if self.holding else HeldCopies()
+        return copies
 
     def begin_backward(self) -> None:
         """Outside `no_sync`, what this pass does not take along is reduced at its end."""
@@ -61,7 +75,7 @@ class HeldGradients:
         """What is to be reduced now."""
         if grad is None or not (self.holding or id(parameter) in self._held):
             return grad
-        grad, layout = edge.route.inbound(grad), self._holdable_layout(parameter, edge)
+        layout = self._holdable_layout(parameter, edge)
         held = self._held.pop(id(parameter), None)
         if held is not None and held.layout != layout:
             self._reduce(held)
@@ -71,7 +85,9 @@ class HeldGradients:
         if not self.holding or layout is None:
             return grad
         assert isinstance(parameter, DTensor)
-        self._hold(parameter, layout, own(grad))
+        # Many small terms vanish from a sum in 16 bits.
+        wider = max(edge.route.reduce_dtype or edge.dtype, parameter.dtype, key=_SIZE)
+        self._hold(parameter, layout, own(grad.to(wider)))
         return None
 
     def flush(self) -> None:
@@ -81,20 +97,25 @@ class HeldGradients:
     def _holdable_layout(self, parameter: torch.Tensor, edge: ParameterEdge) -> Layout | None:
         """Only where writing to `.grad` is all that autograd would do with the gradient."""
         route = edge.route
-        if route.forward or not route.backward or not edge.is_only:
+        if (route.forward and not edge.held) or not route.backward or not edge.is_only:
             return None
         has_hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
         if has_hooks or not isinstance(parameter, DTensor):
             return None
         layout = route.backward[0].source
-        is_summed = layout.partials and layout.dims == route.backward[-1].target.dims
+        is_plain = all(split.is_plain for splits in layout.dims for split in splits)
+        is_summed = layout.partials and is_plain
         # False under autograd.grad, and under backward(inputs=).
         return layout if is_summed and torch.autograd._is_checkpoint_valid() else None
 
     def _hold(self, parameter: DTensor, layout: Layout, total: torch.Tensor) -> None:
         position, reduced = self._transport.position, parameter.grad
-        if reduced is not None and not any(position.coordinates[a] for a in layout.partial_axes):
-            total.add_(reduced._local_tensor)  # type: ignore[attr-defined]
+        if reduced is not None:
+            mesh, shape = self._transport.mesh, tuple(parameter.shape)
+            moves = direct_moves(layout_of(reduced, mesh), Layout(layout.dims), shape, mesh.shape)
+            earlier = self._transport.run(moves, local_of(reduced))
+            if not any(position.coordinates[axis] for axis in layout.partial_axes):
+                total.add_(earlier)
         local = total.to(parameter.dtype)
         grad = parameter.grad = as_dtensor(
             local, layout, tuple(parameter.shape), self._transport.mesh

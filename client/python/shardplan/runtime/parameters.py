@@ -20,6 +20,7 @@ from shardplan.errors import ShardplanError
 from shardplan.layout import Shape
 from shardplan.lending import local_of
 from shardplan.runtime.boundary import like_stored
+from shardplan.runtime.held_copies import HeldCopies
 from shardplan.runtime.route import Route
 from shardplan.transport import Transfer, Transport
 from shardplan.transport.copies import cast_all
@@ -43,6 +44,8 @@ class ParameterEdge:
     gather_again: bool
     # No other edge leads from this parameter.
     is_only: bool
+    # It stays gathered, and its gradient unreduced, for as long as `no_sync` lasts.
+    held: bool
 
 
 Bucket = tuple[ParameterEdge, ...]
@@ -60,6 +63,7 @@ class ParameterFlow:
         self._transport = transport
         self._parameters = parameters
         self._held = held
+        self._copies = HeldCopies() if held is None else held.copies_for_forward()
         self._gathering: tuple[Bucket, Transfer] | None = None
         self._gathered: dict[ParameterEdge, torch.Tensor] = {}
         self._tokens: dict[Bucket, torch.Tensor] = {}
@@ -76,9 +80,14 @@ class ParameterFlow:
         return local_of(self._parameters[edge.tensor]).detach()
 
     def start_gather(self, bucket: Bucket) -> Transfer:
-        sources = [self.stored(edge) for edge in bucket]
-        routes, dtypes = [e.route.forward for e in bucket], [e.route.dtype for e in bucket]
-        return Transfer(self._transport, routes, sources, dtypes)
+        sources, routes = [], []
+        for edge in bucket:
+            copy = (
+                self._copies.find(self._parameters[edge.tensor], edge.route) if edge.held else None
+            )
+            sources.append(self.stored(edge) if copy is None else copy)
+            routes.append(edge.route.forward if copy is None else ())
+        return Transfer(self._transport, routes, sources, [edge.route.dtype for edge in bucket])
 
     def prefetch(self, bucket: Bucket) -> None:
         self._gathering = bucket, self.start_gather(bucket)
@@ -87,6 +96,9 @@ class ParameterFlow:
         if self._gathering is not None:
             (bucket, transfer), self._gathering = self._gathering, None
             self._gathered.update(zip(bucket, transfer.finish(), strict=True))
+            self._copies.keep(
+                [(self._parameters[e.tensor], e.route, self._gathered[e]) for e in bucket if e.held]
+            )
 
     def fetch(self, edge: ParameterEdge) -> torch.Tensor:
         handle = self._handles.pop(edge, None)
@@ -134,7 +146,9 @@ class ParameterFlow:
             if (ready := self._accumulate(edge, grad)) is not None:
                 edges.append(edge)
                 sources.append(ready)
-        routes, dtypes = [e.route.backward for e in edges], [e.route.reduce_dtype for e in edges]
+        routes = [e.route.backward for e in edges]
+        # A held sum may be wider than it travels.
+        dtypes = [e.route.reduce_dtype or (e.dtype if e.route.backward else None) for e in edges]
         self._reductions[bucket] = edges, Transfer(self._transport, routes, sources, dtypes)
 
     def finish_reduction(self, bucket: Bucket) -> list[torch.Tensor | None]:

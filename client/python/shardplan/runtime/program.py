@@ -286,6 +286,7 @@ class _Lowering:
         )
         local_shape = Layout.parse(layout).local_shape(shape, self._rank.position)
         again, is_only = slot in self._gathered_again, self._edge_counts[tensor] == 1
+        held = redistribution is not None and redistribution.held
         return ParameterEdge(
-            tensor, slot, route, shape, local_shape, dtype, kind.requires_grad, again, is_only
+            tensor, slot, route, shape, local_shape, dtype, kind.requires_grad, again, is_only, held
         )

@@ -5,22 +5,30 @@
 /* What a user can switch on for the whole model. */
 enum { GATHERS_AGAIN = 1, RECOMPUTES = 2, BOTH = GATHERS_AGAIN | RECOMPUTES };
 
-/* The same layouts, freed after forward; or the option that it has, if that cannot be. */
-static int gathered_again(const sp_space *space, const int *choice, int v)
+/* The same layouts in this mode; or the option that it has, if that cannot be. */
+static int in_mode(const sp_space *space, const int *choice, int v, sp_copy_mode mode)
 {
     const sp_variable *copy = &space->variables.items[v];
-    if (copy->kind != SP_PARAMETER_COPY || sp_option_mode(copy->options, choice[v]) != SP_COPIED ||
-        !sp_backward_reads_parameter(space, copy->subject))
-        return choice[v];
     const sp_tensor_link *link = &space->links.items[copy->feeding_link];
     const sp_layout_pair used = link->wanted[choice[v]];
     if (link->offered[choice[link->from]].layout == used.layout)
         return choice[v];
     for (int o = 0; o < copy->options->count; o++)
-        if (sp_option_mode(copy->options, o) == SP_COPIED_TWICE &&
-            link->wanted[o].layout == used.layout && link->wanted[o].gradient == used.gradient)
+        if (sp_option_mode(copy->options, o) == mode && link->wanted[o].layout == used.layout &&
+            link->wanted[o].gradient == used.gradient)
             return o;
     return choice[v];
+}
+
+/* A gathered parameter is freed as early as the options allow. */
+static int freed_early(const sp_space *space, const int *choice, int v)
+{
+    const sp_variable *copy = &space->variables.items[v];
+    if (copy->kind != SP_PARAMETER_COPY)
+        return choice[v];
+    const bool gathers_again = space->settings->gather_again != SP_NEVER &&
+                               sp_backward_reads_parameter(space, copy->subject);
+    return in_mode(space, choice, v, gathers_again ? SP_COPIED_TWICE : SP_COPIED);
 }
 
 /* As far as the request's options allow. False if that changes nothing. */
@@ -28,10 +36,10 @@ static bool switch_on(const sp_plan_search *s, int switches, sp_decisions *decis
 {
     const sp_space *space = s->model->space;
     bool changes = false;
-    if (switches & GATHERS_AGAIN && s->settings->gather_again != SP_NEVER) {
+    if (switches & GATHERS_AGAIN && s->settings->hold_parameters != SP_ALWAYS) {
         int *choice = SP_NEW(s->arena, int, space->variables.count);
         for (int v = 0; v < space->variables.count; v++) {
-            choice[v] = gathered_again(space, decisions->choice, v);
+            choice[v] = freed_early(space, decisions->choice, v);
             changes |= choice[v] != decisions->choice[v];
         }
         decisions->choice = choice;

@@ -87,6 +87,7 @@ static int extract_link(extractor *e, const sp_tensor_link *link)
         .operand = link->reader->operand,
         .overlapped = pricing.is_parameter,
         .gather_again = mode == SP_COPIED_TWICE,
+        .held = mode == SP_HELD,
         .recomputed = from->block == to->block && is_recomputed(e, link->to)};
     *SP_PUSH(space->arena, &e->plan->redistributions) = redistribution;
     return e->plan->redistributions.count - 1;

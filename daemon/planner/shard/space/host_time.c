@@ -77,12 +77,14 @@ sp_link_seconds sp_link_on_host(const sp_space *space, const sp_host_prices *pri
         return (sp_link_seconds){microbatches * (forward + each * !stays),
                                  microbatches * (backward + each * sends_back)};
     }
-    const double gather =
-        stays && !pricing->cast_bytes
-            ? 0
-            : prices->gathered_member + !at_least * forward / pricing->sharded_members;
+    const double gather = stays && !pricing->cast_bytes
+                              ? 0
+                              : prices->gathered_member + !at_least * forward /
+                                                              pricing->sharded_members /
+                                                              (mode == SP_HELD ? microbatches : 1);
     const double reduction = stays ? backward / pricing->bucket_members
-                                   : microbatches * backward / pricing->sharded_members;
+                                   : (sp_reduces_once(offered, wanted, mode) ? 1 : microbatches) *
+                                         backward / pricing->sharded_members;
     const bool twice = mode == SP_COPIED_TWICE && !at_least;
     return (sp_link_seconds){microbatches * gather,
                              microbatches *

@@ -1,6 +1,7 @@
 #include "daemon/planner/shard/space/memory.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/held.h"
 #include "daemon/planner/program/temporaries.h"
 #include "daemon/planner/program/update_memory.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
@@ -129,8 +130,47 @@ static int first_gradient_time(const accountant *a, int v)
     return backward_time(a, flow->readers.items[r].time);
 }
 
+/* A held copy, and the sum of its gradients. The stored variable counts a shard of that sum. */
+static void hold_for_step(accountant *a, int v, holder copy)
+{
+    const sp_options *options = variable_of(a, copy.variable)->options;
+    const sp_value *value = &a->graph->values[v];
+    const int used_bytes = sp_dtype_bytes(value->meta->dtype);
+    const sp_dtype sum_dtype = sp_held_sum_dtype(a->space->settings, value);
+    const int stored_bytes = sp_dtype_bytes(value->stored_dtype);
+    const int sum_bytes =
+        stored_bytes + (sum_dtype != value->stored_dtype) * sp_dtype_bytes(sum_dtype);
+    const intptr_t key[] = {(intptr_t)copy.pairs,
+                            (intptr_t)options->modes,
+                            used_bytes,
+                            stored_bytes,
+                            sum_bytes,
+                            SP_HELD};
+    void **known = sp_intern_value(&a->arrays, key, sizeof key);
+    if (!*known) {
+        int64_t *bytes = *known = SP_NEW(a->space->arena, int64_t, options->count);
+        for (int o = 0; o < options->count; o++) {
+            if (sp_option_mode(options, o) != SP_HELD)
+                continue;
+            const sp_placed *gradient = copy.pairs[o].gradient;
+            const int64_t elements = sp_min(copy.pairs[o].layout->elements, SP_MOST_BYTES);
+            bytes[o] = elements * used_bytes;
+            if (gradient && sp_can_hold_sum(&gradient->layout)) {
+                const sp_axis_set axes = sp_layout_axes(&gradient->layout, SP_PARTIAL);
+                bytes[o] += elements * sum_bytes -
+                            elements * stored_bytes / a->space->network.group[axes].size;
+            }
+            bytes[o] = sp_min(bytes[o], SP_MOST_BYTES);
+        }
+    }
+    hold(a, copy.variable, (sp_interval){0, a->space->flow->end_of_step - 1}, SP_EITHER_WAY,
+         *known);
+}
+
 static void hold_parameter_copy(accountant *a, int v, holder copy)
 {
+    if (sp_may_hold_parameters(a->space->settings))
+        hold_for_step(a, v, copy);
     const sp_value_flow *flow = &a->space->flow->values[v];
     const sp_reader *first = flow->readers.items;
     const int bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);

@@ -9,6 +9,7 @@ typedef enum sp_copy_mode {
     SP_NOT_COPIED, /* the layout stays; the gradient's may change */
     SP_COPIED,
     SP_COPIED_TWICE, /* of a parameter: freed after forward, gathered again for backward */
+    SP_HELD, /* of a parameter: gathered for the first microbatch, and kept for the others */
 } sp_copy_mode;
 
 typedef struct sp_options {

@@ -1,6 +1,7 @@
 #include "daemon/planner/shard/space/space.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/held.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include <math.h>
@@ -195,9 +196,10 @@ static void add_shared_copy(builder *b, sp_tensor_link link)
     const bool is_tracked = !sp_interval_is_empty(b->space->owners[v].shared.if_copied);
     if (value->kind == SP_VALUE_PARAMETER) {
         const bool is_cast = value->stored_dtype != value->meta->dtype;
-        const sp_options *options =
-            shared_options(b, v, is_cast ? SP_COPIED : SP_NOT_COPIED,
-                           b->space->settings->inference ? SP_COPIED : SP_COPIED_TWICE);
+        const sp_copy_mode last = sp_may_hold_parameters(b->space->settings) ? SP_HELD
+                                  : b->space->settings->inference            ? SP_COPIED
+                                                                             : SP_COPIED_TWICE;
+        const sp_options *options = shared_options(b, v, is_cast ? SP_COPIED : SP_NOT_COPIED, last);
         b->space->paths[v].shared = insert_copy(b, &link, SP_PARAMETER_COPY, -1, options);
     } else {
         const sp_options *options = shared_options(b, v, is_tracked ? SP_NOT_COPIED : SP_UNTRACKED,

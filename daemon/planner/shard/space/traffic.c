@@ -1,6 +1,7 @@
 #include "daemon/planner/shard/space/traffic.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/held.h"
 #include "daemon/planner/program/schedule.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
@@ -83,7 +84,10 @@ sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
     const double elements = elements_of(space->graph, link->value);
     pricing.is_parameter = true;
     pricing.element_bytes = bytes;
-    pricing.may_copy_twice = sp_backward_reads_parameter(space, link->value);
+    pricing.sum_bytes = sp_dtype_bytes(sp_held_sum_dtype(space->settings, value));
+    const bool holds_always = space->settings->hold_parameters == SP_ALWAYS;
+    pricing.must_hold = holds_always && sp_may_hold_parameters(space->settings);
+    pricing.may_copy_twice = !holds_always && sp_backward_reads_parameter(space, link->value);
     if (value->stored_dtype != value->meta->dtype)
         pricing.cast_bytes = bytes + sp_dtype_bytes(value->stored_dtype);
     pricing.backward = sp_prices_of(space->pairs, layout_set, reduce_bytes);
@@ -133,7 +137,15 @@ static bool pairs_can_meet(const sp_link_pricing *pricing, sp_layout_pair offere
         return stays && (mode == SP_NOT_COPIED || mode == SP_UNTRACKED);
     if (mode == SP_COPIED_TWICE)
         return !stays && pricing->may_copy_twice;
-    return mode == SP_UNTRACKED || !stays || pricing->cast_bytes;
+    if (mode == SP_HELD)
+        return !stays;
+    return mode == SP_UNTRACKED || (stays ? pricing->cast_bytes : !pricing->must_hold);
+}
+
+bool sp_reduces_once(sp_layout_pair stored, sp_layout_pair used, sp_copy_mode mode)
+{
+    return stored.layout == used.layout ||
+           (mode == SP_HELD && used.gradient && sp_can_hold_sum(&used.gradient->layout));
 }
 
 static double exposed(const sp_cluster *cluster, double seconds, double window)
@@ -172,12 +184,10 @@ static sp_link_seconds time_pair(const sp_space *space, const sp_link_pricing *p
                                ? sp_price(pricing->sharded_forward, offered.layout, wanted.layout) /
                                      pricing->sharded_members
                                : sp_price(pricing->forward, offered.layout, wanted.layout);
-    /* A parameter that is used as stored gathers its gradient over the microbatches first. */
-    const bool reduces_once = pricing->is_parameter && offered.layout == wanted.layout;
-    const double backward =
-        has_gradient && !pricing->skips_backward
-            ? gradient_seconds(pricing, reduces_once, wanted.gradient, offered.gradient)
-            : 0;
+    const double backward = has_gradient && !pricing->skips_backward
+                                ? gradient_seconds(pricing, offered.layout == wanted.layout,
+                                                   wanted.gradient, offered.gradient)
+                                : 0;
     if (isinf(forward + backward))
         return (sp_link_seconds){INFINITY, INFINITY};
     if (pricing->is_free)
@@ -193,12 +203,18 @@ static sp_link_seconds time_pair(const sp_space *space, const sp_link_pricing *p
     const bool twice = mode == SP_COPIED_TWICE && !pricing->is_ideal;
     const double unpack = packing_seconds(cluster, pricing, wanted.layout, forward);
     const double pack = packing_seconds(cluster, pricing, wanted.gradient, backward);
+    const double gathers = mode == SP_HELD ? 1 : microbatches;
+    const double reductions = sp_reduces_once(offered, wanted, mode) ? 1 : microbatches;
+    const double adding =
+        mode == SP_HELD && reductions < microbatches && has_gradient && !pricing->is_ideal
+            ? sp_memory_seconds(cluster, (double)(2 * pricing->sum_bytes + pricing->element_bytes) *
+                                             (double)wanted.layout->elements)
+            : 0;
     return (sp_link_seconds){
-        microbatches * (cast + unpack + exposed(cluster, forward, pricing->forward_window)),
-        microbatches * (cast * (has_gradient + twice) + unpack * twice) +
-            (reduces_once ? 1 : microbatches) *
-                (pack +
-                 exposed(cluster, backward + (twice ? forward : 0), pricing->backward_window))};
+        gathers * (cast + unpack + exposed(cluster, forward, pricing->forward_window)),
+        gathers * (cast * (has_gradient + twice) + unpack * twice) + (microbatches - 1) * adding +
+            reductions * (pack + exposed(cluster, backward + (twice ? forward : 0),
+                                         pricing->backward_window))};
 }
 
 void sp_time_link(const sp_space *space, const sp_link_pricing *pricing,

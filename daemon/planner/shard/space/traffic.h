@@ -22,9 +22,9 @@ sp_overlap sp_find_overlap(const sp_space *space);
 typedef struct sp_link_pricing {
     sp_route_prices *forward, *backward, *bucketed, *sharded_forward, *sharded_backward;
     int64_t kind; /* sp_link_kind */
-    int64_t is_parameter, may_copy_twice, skips_backward, is_ideal, is_free;
-    int64_t element_bytes;
-    int64_t cast_bytes; /* read and written for each element of a stored shard */
+    int64_t is_parameter, may_copy_twice, must_hold, skips_backward, is_ideal, is_free;
+    int64_t element_bytes, sum_bytes; /* as used, and in a held sum of gradients */
+    int64_t cast_bytes;               /* read and written for each element of a stored shard */
     double bucket_members, sharded_members, forward_window, backward_window;
 } sp_link_pricing;
 
@@ -35,6 +35,9 @@ sp_link_pricing sp_price_link(const sp_space *space, const sp_overlap *overlap,
 typedef struct sp_link_seconds {
     double forward, backward;
 } sp_link_seconds;
+
+/* Whether a parameter's gradient is added up on the rank, and reduced once a step. */
+bool sp_reduces_once(sp_layout_pair stored, sp_layout_pair used, sp_copy_mode mode);
 
 /* Must come before sp_time_link, which allocates nothing. */
 void sp_reserve_link_prices(const sp_space *space, const sp_link_pricing *pricing,
