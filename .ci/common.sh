@@ -6,7 +6,7 @@ VENV=${SHARDPLAN_VENV:-$ROOT/.venv}
 
 BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkgconf protobuf-c-compiler protobuf-compiler
     libcmocka-dev libgrpc-dev libprotobuf-c-dev libsodium-dev
-    libprotobuf-dev libsqlite3-dev libssl-dev libsystemd-dev libucx-dev libuv1-dev libxxhash-dev
+    libprotobuf-dev libsqlite3-dev libssl-dev libucx-dev libuv1-dev libxxhash-dev
     libyajl-dev libzip-dev zlib1g-dev)
 PYTHON_PACKAGES=(ca-certificates python3-venv)
 # torch.compile needs g++ and Python's headers.

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 typedef struct reading {
@@ -102,7 +103,7 @@ bool sp_file_write(const char *path, sp_bytes contents, sp_error *error)
 
     char resolved[PATH_MAX], temporary[PATH_MAX + 32];
     const char *target = realpath(path, resolved) ? resolved : path;
-    snprintf(temporary, sizeof temporary, "%s.%d.tmp", target, (int)gettid());
+    snprintf(temporary, sizeof temporary, "%s.%d.tmp", target, (int)syscall(SYS_gettid));
     unlink(temporary);
     const int file = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (file < 0)

@@ -1,5 +1,5 @@
-base_external = [dependency('threads'), cc.find_library('m'), dependency('libxxhash'),
-  dependency('libsodium'), dependency('yajl')]
+base_external = [dependency('threads'), cc.find_library('m'), dependency('libsodium'),
+  dependency('libxxhash', version: '>=0.8'), dependency('yajl')]
 base_lib = static_library('sp_base',
   files('arena.c', 'digest.c', 'dtype.c', 'error.c', 'intern.c', 'stop.c', 'text.c'),
   files('file.c', 'json_writer.c', 'parse.c', 'suggest.c', 'utf8.c'),

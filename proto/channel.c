@@ -14,6 +14,7 @@
 #include <grpc/grpc_posix.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { CONNECT_TIMEOUT_MS = 10000, KEEPALIVE_MS = 30000, MAX_PEM_BYTES = 16 << 20 };
@@ -278,7 +279,7 @@ static bool try_exchange(exchange *job, sp_error *error)
 static bool exchange_with_retries(exchange *job, sp_error *error)
 {
     const double give_up = sp_now() + job->channel->retry_seconds;
-    sp_random random = {(uint64_t)gettid() ^ (uint64_t)(sp_now() * 1e9)};
+    sp_random random = {(uint64_t)syscall(SYS_gettid) ^ (uint64_t)(sp_now() * 1e9)};
     for (double pause = FIRST_PAUSE; !try_exchange(job, error);) {
         if (job->failed_here || error->code != SP_EXHAUSTED || sp_now() + pause > give_up)
             return false;

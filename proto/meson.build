@@ -15,7 +15,7 @@ messages_lib = static_library('sp_messages', messages,
 messages_dep = declare_dependency(link_with: messages_lib, sources: generated_headers,
   include_directories: proto_include, dependencies: [protobuf_c, base_dep])
 
-rpc_external = [dependency('grpc'), dependency('libuv')]
+rpc_external = [dependency('grpc'), dependency('libuv', version: '>=1.44')]
 rpc_lib = static_library('sp_rpc', files('channel.c', 'core.c', 'pump.c', 'rpc.c', 'server.c'),
   dependencies: [messages_dep, rpc_external], gnu_symbol_visibility: 'hidden')
 rpc_dep = declare_dependency(link_with: rpc_lib, dependencies: [messages_dep, rpc_external])

@@ -6,6 +6,7 @@
 #include "base/stop.h"
 #include "proto/address.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -163,6 +164,23 @@ static const char *find_program(sp_arena *arena)
     return access(SP_BINDIR "/shardpland", X_OK) == 0 ? SP_BINDIR "/shardpland" : "shardpland";
 }
 
+static void leave_our_files_behind(posix_spawn_file_actions_t *files)
+{
+#if __GLIBC_PREREQ(2, 34)
+    posix_spawn_file_actions_addclosefrom_np(files, STDERR_FILENO + 1);
+    posix_spawn_file_actions_addchdir_np(files, "/");
+#else /* as on RHEL 8, where the daemon stays in our folder */
+    DIR *open_files = opendir("/proc/self/fd");
+    for (const struct dirent *entry; open_files && (entry = readdir(open_files));) {
+        const int file = (int)strtol(entry->d_name, NULL, 10);
+        if (file > STDERR_FILENO && file != dirfd(open_files))
+            posix_spawn_file_actions_addclose(files, file);
+    }
+    if (open_files)
+        closedir(open_files);
+#endif
+}
+
 /* Returns an errno. The daemon inherits no file, folder or signal mask of ours. */
 static int run_until_ready(const char *const *command, int log, bool *ready)
 {
@@ -171,8 +189,7 @@ static int run_until_ready(const char *const *command, int log, bool *ready)
     posix_spawn_file_actions_adddup2(&files, log, STDOUT_FILENO);
     posix_spawn_file_actions_adddup2(&files, log, STDERR_FILENO);
     posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-    posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
-    posix_spawn_file_actions_addchdir_np(&files, "/");
+    leave_our_files_behind(&files);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     sigset_t none;

@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "base/utf8.h"
 #include "daemon/server/listeners.h"
+#include "daemon/server/systemd.h"
 
 #include <inttypes.h>
 #include <malloc.h>
@@ -10,7 +11,6 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
-#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 static const int signals[] = {SIGTERM, SIGINT, SIGHUP};
@@ -106,7 +106,7 @@ static void drain(daemon_state *daemon, const char *reason)
         return;
     }
     sp_log(SP_LOG_INFO, "stopping (%s) with %d calls open", reason, frame->working_calls);
-    sd_notify(false, "STOPPING=1");
+    sp_systemd_notify("STOPPING=1");
     frame->draining = true;
     uv_timer_stop(&daemon->idle);
     sp_health_announce(frame);
@@ -188,9 +188,11 @@ static void on_signal(uv_signal_t *handle, int number)
     if (number != SIGHUP) {
         drain(daemon, number == SIGTERM ? "SIGTERM" : "SIGINT");
     } else if (!daemon->frame.draining) {
-        sd_notifyf(false, "RELOADING=1\nMONOTONIC_USEC=%" PRIu64, uv_hrtime() / 1000);
+        char news[64];
+        snprintf(news, sizeof news, "RELOADING=1\nMONOTONIC_USEC=%" PRIu64, uv_hrtime() / 1000);
+        sp_systemd_notify(news);
         reload(daemon);
-        sd_notify(false, "READY=1");
+        sp_systemd_notify("READY=1");
     }
 }
 
@@ -198,7 +200,7 @@ static void on_signal(uv_signal_t *handle, int number)
 static void feed_watchdog(uv_timer_t *timer)
 {
     (void)timer;
-    sd_notify(false, "WATCHDOG=1");
+    sp_systemd_notify("WATCHDOG=1");
 }
 
 static void open_handles(daemon_state *daemon)
@@ -281,13 +283,13 @@ static bool start(daemon_state *daemon, const sp_service *extra, sp_error *error
 
 static void announce(daemon_state *daemon)
 {
-    uint64_t microseconds;
-    if (sd_watchdog_enabled(false, &microseconds) > 0)
+    const uint64_t microseconds = (uint64_t)sp_systemd_watchdog_microseconds();
+    if (microseconds)
         uv_timer_start(&daemon->watchdog, feed_watchdog, 0, microseconds / 3000 + 1);
     daemon->frame.last_active = sp_now();
     start_timer(&daemon->idle, check_idle, daemon->frame.config->idle_timeout);
     sp_log(SP_LOG_INFO, "shardpland %s is ready (pid %d)", SP_VERSION, (int)getpid());
-    sd_notify(false, "READY=1");
+    sp_systemd_notify("READY=1");
 }
 
 static void complain(const sp_error *error)

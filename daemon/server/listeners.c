@@ -2,8 +2,7 @@
 
 #include "base/checked.h"
 #include "base/file.h"
-
-#include <systemd/sd-daemon.h>
+#include "daemon/server/systemd.h"
 
 enum { MAX_PEM_BYTES = 16 << 20, SPARE_BUFFER_BYTES = 64 << 20 };
 
@@ -31,8 +30,8 @@ static bool add_listener(sp_listeners *listeners, sp_listener *listener, sp_erro
 static bool inherit_sockets(sp_listeners *listeners, uv_loop_t *loop, sp_error *error)
 {
     const sp_config *config = listeners->frame->config;
-    for (int i = 0, count = sd_listen_fds(true); i < count; i++) {
-        sp_listener *listener = sp_listener_inherit(loop, SD_LISTEN_FDS_START + i, error);
+    for (int i = 0, count = sp_systemd_take_sockets(); i < count; i++) {
+        sp_listener *listener = sp_listener_inherit(loop, SP_SYSTEMD_FIRST_SOCKET + i, error);
         if (!add_listener(listeners, listener, error))
             return false;
         const sp_address *address = sp_listener_address(listener);

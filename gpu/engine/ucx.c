@@ -3,8 +3,12 @@
 #include "base/checked.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
+
+#define LIBRARY "libucp.so.0"
 
 struct sp_ucx_functions sp_ucx;
 
@@ -44,14 +48,29 @@ static void *find(void *library, const char *name)
     return function;
 }
 
+/* The system's comes first, since the one from pip cannot use InfiniBand. */
+static void *open_library(void)
+{
+    void *library = dlopen(LIBRARY, RTLD_NOW);
+    const char *folder = getenv("SHARDPLAN_UCX_FOLDER");
+    if (library || !folder || !*folder)
+        return library;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/" LIBRARY, folder);
+    return dlopen(path, RTLD_NOW);
+}
+
 static void load(void)
 {
     for (int i = 0; i < SP_COUNT_OF(settings); i++)
         setenv(settings[i][0], settings[i][1], 0);
-    void *library = dlopen("libucp.so.0", RTLD_NOW);
+    void *library = open_library();
     if (!library) {
-        sp_error_set(&load_failure, SP_UNSUPPORTED,
-                     "cannot load UCX: %s; install it (on Debian, libucx0)", dlerror());
+        sp_error_set(
+            &load_failure, SP_UNSUPPORTED,
+            "cannot load UCX: %s. Install it: `pip install libucx-cu13` beside shardplan's "
+            "Python package, conda-forge's ucx, or Debian's libucx0",
+            dlerror());
         return;
     }
 #define FIND(name) sp_ucx.name = find(library, #name);

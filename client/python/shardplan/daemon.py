@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 import grpc
 
 from shardplan.errors import DaemonUnavailableError, ShardplanError
+from shardplan.installation import find_program, program_environment
 
 Response = TypeVar("Response")
 
@@ -25,15 +25,8 @@ _CHANNEL_OPTIONS = (
 _HOW_TO_GET_A_DAEMON = (
     "no daemon: SHARDPLAN_SERVER is not set and the `shardplan` program is not on PATH. Either set "
     "SHARDPLAN_SERVER to a running shardpland (HOST:PORT or unix:PATH), or install the programs: "
-    "the Debian package, or `./dev build` in a checkout of shardplan with its build/ on PATH"
+    "shardplan's wheel or Debian package, or `./dev build` in a checkout of shardplan"
 )
-
-
-def find_program(name: str) -> str | None:
-    """One of shardplan's programs, from the wheel, on PATH, or built in this package's checkout."""
-    package = Path(__file__).resolve().parent
-    folders = (package / "programs", None, package.joinpath("../../../build").resolve())
-    return next(filter(None, (shutil.which(name, path=folder) for folder in folders)), None)
 
 
 def find_address(server: str | None = None) -> str:
@@ -45,7 +38,11 @@ def find_address(server: str | None = None) -> str:
     if program is None:
         raise DaemonUnavailableError(_HOW_TO_GET_A_DAEMON)
     started = subprocess.run(
-        [program, "daemon", "start"], capture_output=True, text=True, check=False
+        [program, "daemon", "start"],
+        capture_output=True,
+        text=True,
+        env=program_environment(),
+        check=False,
     )
     if started.returncode != 0:
         raise DaemonUnavailableError(f"cannot start a private daemon: {started.stderr.strip()}")

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import shardplan
-from shardplan.daemon import find_program
 from shardplan.gpu_check import steps
 from shardplan.gpu_check.models import ConvNet, Decoder, VisionTransformer
+from shardplan.installation import find_program
 
 # The model, its rows for each GPU, and the plan's options. All fit in 40 GB.
 _MIXED = {"compute_dtype": "bfloat16"}

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from shardplan.daemon import find_program
 from shardplan.errors import InputError, ShardplanError
+from shardplan.installation import BUNDLED, find_program, ucx_setting
 from shardplan.v1 import transfer_pb2
 
 _LIBRARY = "libshardplan-engine.so.0"
@@ -50,8 +50,9 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
 
 
 def _library_folders() -> Iterator[Path]:
-    yield Path(__file__).resolve().parents[2] / "programs"
-    if program := find_program("shardplan-worker"):
+    yield Path(BUNDLED)
+    # After `pip install -e`, the one on PATH is only a command that runs the checkout's.
+    for program in filter(None, (find_program("shardplan-worker", on) for on in (True, False))):
         folder = Path(program).resolve().parent
         yield folder / "gpu"
         yield from folder.parent.glob("lib*")
@@ -60,13 +61,14 @@ def _library_folders() -> Iterator[Path]:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    os.environ.update(ucx_setting())
     found = (path for folder in _library_folders() if (path := folder / _LIBRARY).exists())
     try:
         library = ctypes.CDLL(str(next(found, _LIBRARY)))
     except OSError as error:
         raise ShardplanError(
-            f"cannot load the transfer engine ({error}). Install shardplan's Debian package, or "
-            "run `./dev build` in a checkout of shardplan and put its build/ on PATH"
+            f"cannot load the transfer engine ({error}). Install shardplan's wheel or Debian "
+            "package, or run `./dev build` in a checkout of shardplan"
         ) from None
     for name, (result, *arguments) in _PROTOTYPES.items():
         function = getattr(library, name)
