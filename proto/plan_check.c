@@ -103,7 +103,8 @@ static bool redistributions_are_sound(const plan_message *plan)
 
 static bool boundary_is_sound(const plan_message *plan)
 {
-    bool sound = true;
+    bool sound =
+        !plan->n_recomputation_levels || plan->n_recomputation_levels == plan->n_recomputed_blocks;
     for (size_t i = 0; i < plan->n_inputs; i++)
         sound &= is_index_or_none(plan->inputs[i], plan->n_tensors);
     for (size_t i = 0; i < plan->n_outputs; i++)

@@ -1,6 +1,7 @@
 #include "base/checked.h"
 #include "client/cli/analysis/regions.h"
 #include "client/cli/planner/report.h"
+#include "client/cli/planner/report_savings.h"
 #include "client/cli/router/steps.h"
 
 typedef void tensor_writer(sp_json *json, const char *name, const char *target,
@@ -112,14 +113,11 @@ static void write_details(sp_json *json, const sp_plan_response *response)
     const char *state_dtype = sp_optimizer_state_dtype(plan);
     if (state_dtype)
         sp_json_string(json, "optimizer_state_dtype", state_dtype);
-    sp_json_begin_array(json, "recomputed_blocks");
-    for (size_t i = 0; i < plan->n_recomputed_blocks; i++)
-        sp_json_int(json, NULL, plan->recomputed_blocks[i]);
-    sp_json_end_array(json);
     int64_t held = 0;
     for (size_t r = 0; r < plan->n_redistributions; r++)
         held += plan->redistributions[r]->held;
     sp_json_int(json, "held_parameters", held);
+    sp_json_savings(json, plan);
     sp_json_begin_array(json, "guards");
     for (size_t g = 0; g < plan->n_guards; g++)
         sp_json_string(json, NULL,

@@ -1,6 +1,7 @@
 #include "base/text.h"
 #include "client/cli/analysis/regions.h"
 #include "client/cli/planner/report.h"
+#include "client/cli/planner/report_savings.h"
 #include "client/cli/table.h"
 
 enum { SHOWN_MESHES = 5, SHOWN_NAMES = 8, SHOWN_GROUPS = 60 };
@@ -80,12 +81,7 @@ static void print_memory(sp_cli *cli, const sp_plan_message *plan)
     const char *warning = sp_optimizer_state_warning(arena, plan);
     if (*warning)
         sp_cli_print(cli, "  %s\n", warning);
-    int64_t last_block = -1;
-    for (size_t n = 0; n < plan->n_nodes; n++)
-        last_block = plan->nodes[n]->block > last_block ? plan->nodes[n]->block : last_block;
-    if (plan->n_recomputed_blocks)
-        sp_cli_print(cli, "  %zu of %lld blocks are recomputed in backward\n",
-                     plan->n_recomputed_blocks, (long long)last_block + 1);
+    sp_print_savings(cli, plan);
 }
 
 static void add_time_row(sp_arena *arena, sp_table *table, const char *name, double seconds,

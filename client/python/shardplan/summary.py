@@ -61,10 +61,26 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
         },
         "recomputed_blocks": list(plan.recomputed_blocks),
         "held_parameters": sum(edge.held for edge in plan.redistributions),
+        "recomputation": _recomputation(plan),
+        "offload": _offload(plan),
+        "host_bytes": plan.host_bytes,
         "guards": [_in_callers_names(plan, guard) for guard in plan.guards],
         "cut_short": plan.cut_short,
         **({"meshes": list(map(_mesh, response.meshes))} if response.meshes else {}),
     }
+
+
+def _recomputation(plan: plan_pb2.Plan) -> dict[str, list[int]]:
+    levels = plan.recomputation_levels or ["full"] * len(plan.recomputed_blocks)
+    blocks: dict[str, list[int]] = {}
+    for block, level in zip(plan.recomputed_blocks, levels, strict=True):
+        blocks.setdefault(level, []).append(block)
+    return blocks
+
+
+def _offload(plan: plan_pb2.Plan) -> dict[str, Any]:
+    chosen = {"activations": list(plan.offloaded_blocks), "optimizer": plan.offloads_optimizer}
+    return {what: value for what, value in chosen.items() if value}
 
 
 def _mesh(tried: planner_pb2.MeshCandidate) -> dict[str, Any]:

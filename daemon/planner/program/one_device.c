@@ -27,7 +27,7 @@ sp_plan sp_one_device_plan(sp_arena *arena, const sp_graph *graph, const sp_clus
                     .outputs = no_redistributions(arena, graph->output_count),
                     .writes = no_redistributions(arena, graph->write_count),
                     .block_count = graph->block_count,
-                    .recomputed = SP_NEW(arena, bool, graph->block_count),
+                    .savings = SP_NEW(arena, sp_saving, graph->block_count),
                     .chunked = chunked};
     for (int v = 0; v < graph->value_count; v++)
         plan.tensors[v].layout = &whole;

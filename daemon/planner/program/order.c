@@ -38,9 +38,10 @@ static void add_work(sp_work_order *order, int s)
                               : step->copy ? (sp_action){SP_REDISTRIBUTE, step->copy - 1}
                                            : (sp_action){SP_RUN_NODE, step->origin},
                     .step = step,
-                    .block = block >= 0 && plan->recomputed[block] ? block : -1};
+                    .block = block >= 0 && sp_level_of(plan->savings[block]) ? block : -1};
     work.repeats =
-        work.block >= 0 && (!step->copy || plan->redistributions.items[step->copy - 1].recomputed);
+        work.block >= 0 && (step->copy ? plan->redistributions.items[step->copy - 1].recomputed
+                                       : !plan->nodes[step->origin].is_kept);
     order->work[order->work_count++] = work;
 
     const bool is_view = step->copy ? !order->slots[step->outputs[0]].conversion->forward.step_count

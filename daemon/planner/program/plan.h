@@ -48,6 +48,7 @@ typedef struct sp_plan_node {
     int *redistributions; /* by operand; -1: none */
     int block;            /* or -1 */
     int first_alternative, alternative_count;
+    bool is_kept; /* its block is recomputed, but it does not run again */
 } sp_plan_node;
 
 typedef struct sp_plan_tensor {
@@ -100,7 +101,7 @@ typedef struct sp_plan {
     SP_LIST(sp_redistribution) redistributions;
     int *outputs, *writes; /* the redistribution of each, or -1 */
     int block_count;
-    const bool *recomputed;    /* by block */
+    const sp_saving *savings;  /* by block */
     const sp_program *chunked; /* the running order and its loops, or NULL */
     sp_step_schedule schedule;
     int planner_version; /* whose figures it has; 0 if it came without a schedule */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/planner/cost/usable_memory.h"
+#include "daemon/planner/program/saving.h"
 
 /* Part of every plan's key. Raise it when the search space, cost model or search changes. */
 enum { SP_PLANNER_VERSION = 4 };
@@ -73,6 +74,8 @@ typedef struct sp_plan_settings {
     sp_pipeline_settings pipeline;
     int64_t global_batch; /* or 0 */
 
+    /* Where the options allow some of these, a block gets no other. */
+    sp_saving_set only_savings;
     bool is_rough; /* set by the search, for a quick answer: every axis follows the one before it */
 } sp_plan_settings;
 

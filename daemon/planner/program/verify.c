@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "daemon/planner/graph/symbols.h"
 #include "daemon/planner/shard/strategy/flow.h"
+#include "daemon/planner/shard/strategy/reruns.h"
 
 typedef struct verifier {
     sp_arena *arena;
@@ -127,7 +128,7 @@ static bool check_redistribution(const verifier *v, int r, sp_error *error)
     const int value = checked->value;
     arrival source;
     const int block = checked->consumer < 0 ? -1 : v->plan->nodes[checked->consumer].block;
-    if (checked->recomputed && (block < 0 || !v->plan->recomputed[block]))
+    if (checked->recomputed && (block < 0 || !sp_level_of(v->plan->savings[block])))
         return sp_fail(error, SP_INVALID, "it is recomputed, but its block is not");
     if (checked->gather_again && (v->graph->values[value].kind != SP_VALUE_PARAMETER ||
                                   checked->source >= 0 || v->plan->settings->inference))
@@ -299,23 +300,36 @@ static bool check_computed_layouts(const verifier *v, sp_error *error)
     return true;
 }
 
+/* NULL if the node does in backward what its block's level says. */
+static const char *fault_in_rerun(const verifier *v, int n)
+{
+    const sp_plan_node *node = &v->plan->nodes[n];
+    const sp_saving level = node->block < 0 ? SP_KEEP : sp_level_of(v->plan->savings[node->block]);
+    if (level == SP_KEEP)
+        return node->is_kept ? "is marked as kept outside a recomputed block" : NULL;
+    if (v->graph->nodes[n].rule->runs_once)
+        return "has side effects, so its block cannot be recomputed";
+    if (!node->is_kept)
+        return sp_may_rerun(v->graph, n, level) ? NULL : "may not run again at its block's level";
+    return level == SP_RERUN_FULL && !sp_makes_a_choice(v->graph, n)
+               ? "must run again, as its whole block does"
+               : NULL;
+}
+
 static bool check_blocks(const verifier *v, sp_error *error)
 {
     const sp_plan *plan = v->plan;
     bool *is_seen = SP_NEW(v->arena, bool, plan->block_count);
     for (int n = 0; n < v->graph->node_count; n++) {
         const int block = plan->nodes[n].block;
-        if (block < 0)
-            continue;
-        const char *fault = is_seen[block] && plan->nodes[n - 1].block != block
+        const char *fault = block >= 0 && is_seen[block] && plan->nodes[n - 1].block != block
                                 ? "is apart from the rest of its block"
-                            : plan->recomputed[block] && v->graph->nodes[n].rule->runs_once
-                                ? "has side effects, so its block cannot be recomputed"
-                                : NULL;
+                                : fault_in_rerun(v, n);
         if (fault)
             return sp_fail(error, SP_INVALID, "%s %s", sp_node_label(v->arena, &v->graph->nodes[n]),
                            fault);
-        is_seen[block] = true;
+        if (block >= 0)
+            is_seen[block] = true;
     }
     return true;
 }

@@ -98,7 +98,8 @@ static bool decode_node(const decoder *d, int n)
         is_same = message->outputs[i] == (uint32_t)node->outputs[i];
     if (!is_same)
         return sp_fail(d->error, SP_INVALID, "the plan gives it other tensors than the graph does");
-    d->plan->nodes[n] = (sp_plan_node){(int)message->strategy, redistributions, message->block};
+    d->plan->nodes[n] = (sp_plan_node){(int)message->strategy, redistributions, message->block,
+                                       .is_kept = message->kept};
     return decode_strategy(d, n, &d->plan->strategies.items[message->strategy]);
 }
 
@@ -140,6 +141,32 @@ static bool decode_redistribution(const decoder *d, const Shardplan__V1__Redistr
            decode_route(d, text->backward_steps, text->n_backward_steps, v, &conversion->backward);
 }
 
+/* SP_KEEP if there is no such level. */
+static sp_saving level_named(const char *name)
+{
+    sp_saving level = SP_RERUN_FULL;
+    while (level != SP_KEEP && strcmp(name, sp_level_name(level)) != 0)
+        level--;
+    return level;
+}
+
+static bool decode_savings(const decoder *d)
+{
+    const Shardplan__V1__Plan *message = d->message;
+    const bool has_levels = message->n_recomputation_levels > 0;
+    sp_saving *savings = SP_NEW(d->arena, sp_saving, d->plan->block_count);
+    d->plan->savings = savings;
+    for (size_t i = 0; i < message->n_recomputed_blocks; i++) {
+        const uint32_t block = message->recomputed_blocks[i];
+        if (block >= (uint32_t)d->plan->block_count)
+            return false;
+        savings[block] = has_levels ? level_named(message->recomputation_levels[i]) : SP_RERUN_FULL;
+        if (savings[block] == SP_KEEP)
+            return false;
+    }
+    return true;
+}
+
 static bool decode_boundary(const decoder *d)
 {
     const sp_graph *graph = d->graph;
@@ -158,13 +185,7 @@ static bool decode_boundary(const decoder *d)
                   message->writes[i]->source->tensor == graph->writes[i].source;
         d->plan->writes[i] = message->writes[i]->source->redistribution;
     }
-    bool *recomputed = SP_NEW(d->arena, bool, d->plan->block_count);
-    d->plan->recomputed = recomputed;
-    for (size_t i = 0; i < message->n_recomputed_blocks && is_same; i++) {
-        is_same = message->recomputed_blocks[i] < (uint32_t)d->plan->block_count;
-        if (is_same)
-            recomputed[message->recomputed_blocks[i]] = true;
-    }
+    is_same = is_same && decode_savings(d);
     return is_same || sp_fail(d->error, SP_INVALID,
                               "the plan's inputs, results, writes or blocks are not the graph's");
 }

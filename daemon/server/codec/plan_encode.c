@@ -106,6 +106,7 @@ static void encode_nodes(sp_arena *arena, const sp_plan *plan, Shardplan__V1__Pl
         encoded->n_outputs = (size_t)node->output_count;
         encoded->outputs = (uint32_t *)node->outputs;
         encoded->block = planned->block;
+        encoded->kept = planned->is_kept;
         encoded->alternatives = SP_NEW(arena, uint32_t, planned->alternative_count);
         for (int i = 0; i < planned->alternative_count; i++)
             encoded->alternatives[encoded->n_alternatives++] =
@@ -162,6 +163,20 @@ static void encode_guards(sp_arena *arena, sp_symbols *symbols, Shardplan__V1__P
             (char *)sp_guard_spell(symbols, g, SP_CANONICAL_NAMES);
 }
 
+static void encode_savings(sp_arena *arena, const sp_plan *plan, Shardplan__V1__Plan *message)
+{
+    message->recomputed_blocks = SP_NEW(arena, uint32_t, plan->block_count);
+    message->recomputation_levels = SP_NEW(arena, char *, plan->block_count);
+    for (int b = 0; b < plan->block_count; b++) {
+        if (!sp_level_of(plan->savings[b]))
+            continue;
+        message->recomputed_blocks[message->n_recomputed_blocks++] = (uint32_t)b;
+        if (plan->settings->graph_version >= 2)
+            message->recomputation_levels[message->n_recomputation_levels++] =
+                (char *)sp_level_name(plan->savings[b]);
+    }
+}
+
 static void encode_boundary(sp_arena *arena, const sp_plan *plan, Shardplan__V1__Plan *message)
 {
     const sp_graph *graph = plan->graph;
@@ -176,10 +191,7 @@ static void encode_boundary(sp_arena *arena, const sp_plan *plan, Shardplan__V1_
         message->writes[w]->source =
             *encode_operands(arena, &graph->writes[w].source, &plan->writes[w], 1);
     }
-    message->recomputed_blocks = SP_NEW(arena, uint32_t, plan->block_count);
-    for (int b = 0; b < plan->block_count; b++)
-        if (plan->recomputed[b])
-            message->recomputed_blocks[message->n_recomputed_blocks++] = (uint32_t)b;
+    encode_savings(arena, plan, message);
     encode_guards(arena, graph->symbols, message);
 }
 

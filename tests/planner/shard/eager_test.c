@@ -50,7 +50,7 @@ static void a_part_with_side_effects_is_never_recomputed(void **state)
         const sp_plan *plan =
             try_plan(*state, test_graph(*state, text, NULL), "2", "", settings, &error);
         assert_ok(plan, error);
-        assert_int_equal(plan->recomputed[0], repeatable);
+        assert_int_equal(plan->savings[0] == SP_RERUN_FULL, repeatable);
     }
 }
 

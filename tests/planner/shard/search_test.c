@@ -72,7 +72,7 @@ static const char *random_graph(sp_arena *arena, sp_random *random)
 typedef struct enumeration {
     const sp_model *model;
     int *choice;
-    const bool *recomputed;
+    const sp_saving *savings;
     int64_t best;
 } enumeration;
 
@@ -81,7 +81,7 @@ static void enumerate(enumeration *e, int variable, int64_t ticks)
 {
     const sp_space *space = e->model->space;
     if (variable == space->variables.count) {
-        if (sp_counted_peak(e->model, (sp_decisions){e->choice, e->recomputed}) <=
+        if (sp_counted_peak(e->model, (sp_decisions){e->choice, e->savings}) <=
             space->settings->memory_bytes)
             e->best = ticks;
         return;
@@ -127,7 +127,7 @@ static int64_t exhaustive_ticks(sp_arena *arena, const sp_graph *graph, const ch
 {
     const sp_model *model = model_of(arena, graph, mesh, settings);
     enumeration e = {model, SP_NEW(arena, int, model->space->variables.count),
-                     SP_NEW(arena, bool, graph->block_count), SP_FORBIDDEN};
+                     SP_NEW(arena, sp_saving, graph->block_count), SP_FORBIDDEN};
     enumerate(&e, 0, 0);
     return e.best;
 }

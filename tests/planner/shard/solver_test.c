@@ -2,6 +2,7 @@
 #include "base/checked.h"
 #include "base/random.h"
 #include "base/text.h"
+#include "daemon/planner/shard/search/pairs.h"
 #include "daemon/planner/shard/space/restrict.h"
 #include "daemon/planner/solve/elimination/search.h"
 #include "daemon/planner/solve/problem.h"
@@ -17,7 +18,7 @@ static sp_problem posed(sp_arena *arena, const sp_graph *graph, const char *mesh
     const sp_layout **no_pins = SP_NEW(arena, const sp_layout *, graph->value_count);
     const sp_model *model = sp_build_model(sp_build_space(arena, graph, &mesh, settings, no_pins));
     const sp_restriction all = {sp_allow_family(model, SP_ANY_PLAN),
-                                SP_NEW(arena, sp_policy, graph->block_count),
+                                sp_cases_of_pair(model->space, sp_widest_pair(model->space)),
                                 settings->memory_bytes};
     return *sp_pose_problem(model, &all);
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,13 +13,7 @@ import torch
 from shardplan.runtime.call import Call, Rank
 from shardplan.runtime.parameters import Bucket, ParameterEdge, ParameterFlow
 from shardplan.runtime.route import Mover, Route
-from shardplan.runtime.saving import (
-    GatheredCopies,
-    Recomputation,
-    Saved,
-    before_backward_of,
-    unpack,
-)
+from shardplan.runtime.saving import GatheredCopies
 from shardplan.runtime.strategy import LocalOp
 
 
@@ -181,52 +174,3 @@ class MarkFinish(Instruction):
 
     def run(self, frame: Frame) -> None:
         frame.flow.expect(self.bucket)
-
-
-@dataclass(kw_only=True)
-class RecomputedBlock(Instruction):
-    """Saves only what its repeating instructions read from outside."""
-
-    body: Sequence[Instruction]
-    # Buffers, which the second run must not update again.
-    buffers: set[int]
-    _second_run: list[Instruction] = field(init=False)
-    _outside: set[int] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._second_run = [dataclasses.replace(step) for step in self.body if step.repeats]
-        assign_frees(self._second_run, set())
-        computed = {slot for step in self._second_run for slot in step.outputs}
-        self._outside = {slot for step in self._second_run for slot in step.inputs} - computed
-        self.outputs = sorted(computed - {slot for step in self.body for slot in step.frees})
-
-    def run(self, frame: Frame) -> None:
-        if not torch.is_grad_enabled():
-            run_all(self.body, frame)
-            return
-        saved: dict[int, tuple[Saved, bool]] = {}
-        blank = dataclasses.replace(frame, slots={})
-
-        def restore(slot: int, get: Saved, requires_grad: bool) -> torch.Tensor:
-            value = get().clone() if slot in self.buffers else get().detach()
-            return value.requires_grad_(requires_grad)
-
-        def run_again() -> None:
-            with torch._C._DisableAutocast():
-                for step in self._second_run:
-                    # Each at its first use, so that the next is gathered meanwhile.
-                    for slot in filter(saved.__contains__, step.inputs):
-                        blank.slots[slot] = restore(slot, *saved.pop(slot))
-                    run_all([step], blank)
-
-        recomputation = Recomputation(run_again)
-        with torch.autograd.graph.saved_tensors_hooks(recomputation.pack, unpack):
-            for step in self.body:
-                for slot in step.inputs:
-                    if step.repeats and slot in self._outside and slot not in saved:
-                        value = frame.slots[slot]
-                        # A norm goes on to update its statistics, which training does not read.
-                        get = value.detach if slot in self.buffers else frame.copies.pack(value)
-                        saved[slot] = get, value.requires_grad
-                run_all([step], frame)
-        before_backward_of([frame.slots[slot] for slot in self.outputs], recomputation.recompute)

@@ -14,6 +14,7 @@ import torch
 from shardplan.capture.part import Part
 from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Shape
+from shardplan.runtime.blocks import RecomputedBlock
 from shardplan.runtime.call import Call, Rank
 from shardplan.runtime.fusing import FUSIBLE_OPS, fused
 from shardplan.runtime.instructions import (
@@ -25,7 +26,6 @@ from shardplan.runtime.instructions import (
     Instruction,
     MarkFinish,
     MarkStart,
-    RecomputedBlock,
     StartGather,
     assign_frees,
 )
@@ -171,9 +171,8 @@ class _Lowering:
     def _work(self, kind: int, subject: int, recomputed: set[int]) -> Instruction:
         plan = self._plan
         if kind == Kind.RUN_NODE:
-            return self._compute(
-                subject, plan.nodes[subject], plan.nodes[subject].block in recomputed
-            )
+            node = plan.nodes[subject]
+            return self._compute(subject, node, node.block in recomputed and not node.kept)
         if kind == Kind.REDISTRIBUTE:
             return self._convert(subject)
         if kind != Kind.RUN_LOOP:

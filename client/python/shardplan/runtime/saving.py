@@ -3,12 +3,13 @@ blocks that run again. Each is freed when autograd lets go of the last reference
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -60,6 +61,13 @@ def before_backward_of(tensors: Iterable[torch.Tensor], action: Callable[[], Any
     for tensor in tensors:
         if tensor.grad_fn is not None:
             tensor.grad_fn.register_prehook(hook_for([action]))
+
+
+def on_gradient_of(tensors: Iterable[torch.Tensor], action: Callable[[], None]) -> None:
+    """Likewise, but ahead of those actions. It may be called several times."""
+    for tensor in tensors:
+        if tensor.grad_fn is not None:
+            tensor.register_hook(lambda _: action())
 
 
 class _SecondGather:
@@ -140,17 +148,68 @@ class GatheredCopies:
         self._by_storage.clear()
 
 
+class _View(NamedTuple):
+    """How a saved tensor lies in an operand that is made again."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    operand_strides: tuple[int, ...]
+
+    def of(self, operand: torch.Tensor) -> torch.Tensor:
+        if operand.stride() != self.operand_strides:
+            operand = operand.new_empty_strided(operand.shape, self.operand_strides).copy_(operand)
+        return operand.as_strided(self.shape, self.strides, operand.storage_offset() + self.offset)
+
+
+def _is_view(tensor: torch.Tensor, of: torch.Tensor) -> bool:
+    return (
+        tensor.layout == of.layout == torch.strided
+        and (tensor.dtype, tensor.is_conj(), tensor.is_neg())
+        == (of.dtype, of.is_conj(), of.is_neg())
+        and StorageWeakRef(tensor.untyped_storage()) == StorageWeakRef(of.untyped_storage())
+    )
+
+
 class Recomputation:
-    """Drops what a block saves, and fills it in by running the block once more."""
+    """Drops what a block saves, and fills it in by running the block, or a part, once more."""
 
-    def __init__(self, run_again: Callable[[], None]) -> None:
-        self._run_again: Callable[[], None] | None = run_again
+    def __init__(
+        self, run_again: Callable[[Recomputation], None], keep: Callable[[torch.Tensor], Saved]
+    ) -> None:
+        self._run_again: Callable[[Recomputation], None] | None = run_again
+        self._keep = keep
+        # What the repeating ops save, in order.
         self._dropped: list[weakref.ref[_Dropped]] = []
+        # What the others save of their results, by slot.
+        self._views: dict[int, list[tuple[weakref.ref[_Dropped], _View]]]
+        self._views = collections.defaultdict(list)
+        self._remade_operands: Mapping[int, torch.Tensor] | None = None
 
-    def pack(self, _: torch.Tensor) -> Saved:
+    def drop_all(self) -> None:
+        self._remade_operands = None
+
+    def keep_all_but(self, remade_operands: Mapping[int, torch.Tensor]) -> None:
+        """While an op runs that does not repeat. Those are by slot."""
+        self._remade_operands = remade_operands
+
+    def pack(self, tensor: torch.Tensor) -> Saved:
         dropped = _Dropped(self)
-        self._dropped.append(weakref.ref(dropped))
-        return dropped
+        if self._remade_operands is None:
+            self._dropped.append(weakref.ref(dropped))
+            return dropped
+        for slot, operand in self._remade_operands.items():
+            if _is_view(tensor, operand):
+                offset = int(tensor.storage_offset() - operand.storage_offset())
+                view = _View(tensor.shape, tensor.stride(), offset, operand.stride())
+                self._views[slot].append((weakref.ref(dropped), view))
+                return dropped
+        return self._keep(tensor)
+
+    def fill_views(self, slot: int, remade: torch.Tensor) -> None:
+        for reference, view in self._views.pop(slot, ()):
+            if (dropped := reference()) is not None:
+                dropped.tensor = view.of(remade.detach())
 
     def recompute(self) -> None:
         run_again, self._run_again = self._run_again, None
@@ -167,7 +226,7 @@ class Recomputation:
             hooks_traced(),
             torch.autograd.graph.saved_tensors_hooks(fill, unpack),
         ):
-            run_again()
+            run_again(self)
 
 
 class _Dropped:

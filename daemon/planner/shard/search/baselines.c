@@ -1,6 +1,7 @@
 #include "daemon/planner/shard/search/baselines.h"
 
 #include "daemon/planner/shard/space/restrict.h"
+#include "daemon/planner/shard/space/savings.h"
 
 /* What a user can switch on for the whole model. */
 enum { GATHERS_AGAIN = 1, RECOMPUTES = 2, BOTH = GATHERS_AGAIN | RECOMPUTES };
@@ -44,11 +45,9 @@ static bool switch_on(const sp_plan_search *s, int switches, sp_decisions *decis
         }
         decisions->choice = choice;
     }
-    if (switches & RECOMPUTES && s->may_choose_recompute) {
-        bool *recomputed = SP_NEW(s->arena, bool, space->graph->block_count);
-        for (int b = 0; b < space->graph->block_count; b++)
-            recomputed[b] = s->recompute[b] != SP_NEVER;
-        decisions->recomputed = recomputed;
+    const sp_saving_pair widest = sp_widest_pair(space);
+    if (switches & RECOMPUTES && widest.lean != widest.fast) {
+        decisions->savings = sp_uniform_savings(s->arena, space, widest.lean);
         changes = true;
     }
     return changes;
@@ -159,7 +158,7 @@ static sp_baseline describe(sp_family family, const sp_plan *plan)
 {
     sp_baseline described = {family, plan->step_seconds, plan->peak_bytes};
     for (int b = 0; b < plan->block_count; b++)
-        described.recomputed_blocks += plan->recomputed[b];
+        described.recomputed_blocks += sp_level_of(plan->savings[b]) != SP_KEEP;
     for (int r = 0; r < plan->redistributions.count && !plan->settings->inference; r++) {
         const sp_redistribution *copy = &plan->redistributions.items[r];
         if (!copy->overlapped || !plan->conversions.items[copy->conversion].forward.step_count)

@@ -1,5 +1,6 @@
 #include "daemon/planner/shard/search/extract.h"
 
+#include "daemon/planner/shard/space/savings.h"
 #include "daemon/planner/shard/strategy/describe.h"
 
 typedef struct extractor {
@@ -10,12 +11,6 @@ typedef struct extractor {
     sp_intern_table strategies, conversions;
     int *delivered; /* by link: the redistribution whose result arrives through it, or -1 */
 } extractor;
-
-static bool is_recomputed(const extractor *e, int variable)
-{
-    const int block = e->space->variables.items[variable].block;
-    return block >= 0 && e->decisions.recomputed[block];
-}
 
 static void extract_node(extractor *e, int n)
 {
@@ -34,6 +29,8 @@ static void extract_node(extractor *e, int n)
     }
     e->plan->nodes[n] =
         (sp_plan_node){number, SP_NEW(space->arena, int, node->operand_count), node->block};
+    const sp_saving saving = sp_saving_of(space, e->decisions.savings, variable);
+    e->plan->nodes[n].is_kept = sp_level_of(saving) && !sp_has_saving(space->reruns[n], saving);
     for (int i = 0; i < node->operand_count; i++)
         e->plan->nodes[n].redistributions[i] = -1;
     e->plan->flops += node->rule->flops;
@@ -64,6 +61,29 @@ static int conversion_between(extractor *e, const sp_link_pricing *pricing, sp_l
     return number;
 }
 
+static bool only_gathers(const sp_route *route)
+{
+    for (int i = 0; i < route->step_count; i++)
+        if (route->steps[i].kind != SP_STEP_GATHER)
+            return false;
+    return route->step_count > 0;
+}
+
+/* Beyond what the solver counts, a block that keeps a tensor keeps its shard, and gathers it again.
+ */
+static bool runs_again(const extractor *e, const sp_tensor_link *link,
+                       const sp_redistribution *made)
+{
+    const sp_saving saving = sp_saving_of(e->space, e->decisions.savings, link->to);
+    if (sp_has_saving(link->reruns, saving))
+        return true;
+    if (!sp_level_of(saving) || e->space->settings->graph_version < 2 ||
+        !sp_has_saving(link->needed, saving) || e->space->owners[link->value].born < 0)
+        return false;
+    return only_gathers(&e->plan->conversions.items[made->conversion].forward) ||
+           (made->source >= 0 && e->plan->redistributions.items[made->source].recomputed);
+}
+
 /* Returns the redistribution that arrives through the link: a new one, or the one before it. */
 static int extract_link(extractor *e, const sp_tensor_link *link)
 {
@@ -79,7 +99,7 @@ static int extract_link(extractor *e, const sp_tensor_link *link)
         (!offered.gradient || !wanted.gradient || offered.gradient == wanted.gradient))
         return source;
 
-    const sp_redistribution redistribution = {
+    sp_redistribution redistribution = {
         .value = link->value,
         .source = source,
         .conversion = conversion_between(e, &pricing, offered, wanted),
@@ -87,8 +107,8 @@ static int extract_link(extractor *e, const sp_tensor_link *link)
         .operand = link->reader->operand,
         .overlapped = pricing.is_parameter,
         .gather_again = mode == SP_COPIED_TWICE,
-        .held = mode == SP_HELD,
-        .recomputed = from->block == to->block && is_recomputed(e, link->to)};
+        .held = mode == SP_HELD};
+    redistribution.recomputed = runs_again(e, link, &redistribution);
     *SP_PUSH(space->arena, &e->plan->redistributions) = redistribution;
     return e->plan->redistributions.count - 1;
 }
@@ -127,7 +147,7 @@ sp_plan *sp_extract_plan(const sp_model *model, sp_decisions decisions)
                       .nodes = SP_NEW(arena, sp_plan_node, graph->node_count),
                       .outputs = SP_NEW(arena, int, graph->output_count),
                       .writes = SP_NEW(arena, int, graph->write_count),
-                      .recomputed = decisions.recomputed};
+                      .savings = decisions.savings};
     extractor e = {
         model, space, decisions, plan, {arena}, {arena}, SP_NEW(arena, int, space->links.count)};
     for (int n = 0; n < graph->node_count; n++)

@@ -90,7 +90,7 @@ static void add_reserves(reserver *r, sp_candidate_plan over, int round)
     const sp_decisions decisions = over.outcome.decisions;
     const overflow *overflows = find_overflows(scratch, space, *over.plan);
     const int64_t *counted =
-        sp_loads_of_holds(scratch, space, &r->model->holds, decisions.choice, decisions.recomputed);
+        sp_loads_of_holds(scratch, space, &r->model->holds, decisions.choice, decisions.savings);
     sp_model *model = sp_copy(arena, r->model, 1, sizeof *model);
     sp_hold_list *holds = &model->holds;
     holds->items = sp_copy(arena, holds->items, (size_t)holds->count, sizeof *holds->items);
@@ -127,7 +127,7 @@ static bool speed_up(sp_plan_search *s, const bool *const *allowed, sp_candidate
                   sp_counted_peak(model, decisions) + s->settings->memory_bytes -
                       known.plan->peak_bytes,
                   sp_loads_of_holds(s->arena, model->space, &model->holds, decisions.choice,
-                                    decisions.recomputed),
+                                    decisions.savings),
                   SP_NEW(s->arena, int, model->space->flow->end_of_step)};
     for (int time = 0; time < model->space->flow->end_of_step; time++)
         r.spare[time] = r.limit - r.spare[time];
@@ -138,12 +138,14 @@ static bool speed_up(sp_plan_search *s, const bool *const *allowed, sp_candidate
         side.model = r.model;
         side.most_work = side.is_side_search ? sp_brief_work(s, true) : 0;
         sp_outcome found;
-        if (!sp_solve_within(&side, allowed, r.limit, (sp_outcome){.bound = fitting->bound}, &found,
+        if (!sp_solve_within(&side, allowed, r.limit,
+                             (sp_outcome){.bound = fitting->bound, .pair = fitting->pair}, &found,
                              error))
             return false;
         if (!found.fits)
             break;
         fitting->bound = found.bound;
+        fitting->pair = found.pair;
         *SP_PUSH(s->arena, &side.starts) = found.decisions;
         const sp_candidate_plan proposed = sp_simulate_outcome(s, found, true);
         sp_prefer(best, proposed, 0);

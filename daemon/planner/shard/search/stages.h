@@ -1,8 +1,8 @@
 /* The questions that a search puts to the solver. Their times and peaks are the solver's own. */
 #pragma once
 
+#include "daemon/planner/shard/search/pairs.h"
 #include "daemon/planner/shard/shard.h"
-#include "daemon/planner/shard/space/model.h"
 
 typedef SP_LIST(sp_decisions) sp_decisions_list;
 
@@ -13,9 +13,6 @@ typedef struct sp_plan_search {
     const sp_model *model;
     const sp_model *device_model; /* the first, in which the host has no share */
     sp_solver_memo *memo;
-    const sp_policy *recompute; /* by block, as the user allows; NULL if none may be */
-    const sp_policy *forced;    /* the same with only those that must be; NULL if none must */
-    bool may_choose_recompute;
     sp_decisions_list starts;
     int starts_without_limit; /* the first so many do not depend on the memory limit */
     bool is_side_search;      /* a plan is at hand, so it is not worth the general solver */
@@ -30,6 +27,8 @@ typedef struct sp_outcome {
     sp_decisions decisions;
     int64_t ticks, bound;
     bool is_limited; /* its search minded a memory limit */
+    /* If its two differ, `bound` holds only for plans with these savings. */
+    sp_saving_pair pair;
 } sp_outcome;
 
 sp_plan_search sp_search_begin(const sp_model *model, const sp_shard_request *request);

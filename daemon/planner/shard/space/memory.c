@@ -4,6 +4,7 @@
 #include "daemon/planner/program/held.h"
 #include "daemon/planner/program/temporaries.h"
 #include "daemon/planner/program/update_memory.h"
+#include "daemon/planner/shard/space/savings.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 enum { ANY_MODE = ~0 };
@@ -52,27 +53,34 @@ static const int64_t *bytes_by_option(accountant *a, holder who, int element_byt
     return bytes;
 }
 
-static void hold(accountant *a, int variable, sp_interval span, sp_hold_case when,
+static void hold(accountant *a, int variable, sp_interval span, sp_saving_set when,
                  const int64_t *bytes)
 {
-    if (!sp_interval_is_empty(span))
+    if (when && !sp_interval_is_empty(span))
         *SP_PUSH(a->space->arena, &a->holds) = (sp_hold){variable, span, when, bytes};
 }
 
-/* A recomputed block lets go of what it saved until backward comes to the block. */
-static void hold_unless_recomputed(accountant *a, int variable, sp_interval span, int forward_end,
-                                   const int64_t *bytes)
+/* A block lets go of what it makes again, until backward comes to the block. */
+static void hold_unless_remade(accountant *a, int variable, sp_interval span, int forward_end,
+                               sp_saving_set remade, const int64_t *bytes)
 {
-    const int block_backward =
-        backward_time(a, a->space->flow->block_last[variable_of(a, variable)->block]);
+    const int block = variable_of(a, variable)->block;
+    const int block_backward = backward_time(a, a->space->flow->block_last[block]);
     const sp_interval gap = {sp_max(span.start, forward_end), sp_min(span.end, block_backward)};
-    if (sp_interval_is_empty(gap)) {
+    if (sp_interval_is_empty(gap) || !(remade & a->space->savings[block])) {
         hold(a, variable, span, SP_EITHER_WAY, bytes);
         return;
     }
     hold(a, variable, (sp_interval){span.start, gap.start}, SP_EITHER_WAY, bytes);
-    hold(a, variable, gap, SP_IF_KEPT, bytes);
+    hold(a, variable, gap, (sp_saving_set)~remade, bytes);
     hold(a, variable, (sp_interval){gap.end, span.end}, SP_EITHER_WAY, bytes);
+}
+
+/* The savings under which the variable's block runs the node again. */
+static sp_saving_set reruns_for(const accountant *a, int variable, int node)
+{
+    const int block = variable_of(a, variable)->block;
+    return block >= 0 && node >= a->space->flow->block_first[block] ? a->space->reruns[node] : 0;
 }
 
 /* `born` is the node at which the memory was made. */
@@ -87,9 +95,9 @@ static void hold_activation(accountant *a, int v, holder who, sp_interval span, 
         bytes_by_option(a, who, sp_dtype_bytes(a->graph->values[v].meta->dtype), false, modes);
     const int block = variable_of(a, who.variable)->block;
     const int forward_end = flow->values[v].forward_end;
-    if (block >= 0 && born >= flow->block_first[block] &&
-        forward_end <= flow->block_last[block] + 1)
-        hold_unless_recomputed(a, who.variable, span, forward_end, bytes);
+    if (block >= 0 && forward_end <= flow->block_last[block] + 1)
+        hold_unless_remade(a, who.variable, span, forward_end, reruns_for(a, who.variable, born),
+                           bytes);
     else
         hold(a, who.variable, span, SP_EITHER_WAY, bytes);
 }
@@ -99,19 +107,47 @@ static holder end_of(const sp_tensor_link *link)
     return (holder){link->to, link->wanted};
 }
 
-/* A block that runs again keeps its inputs, whether or not it would have saved them. */
+/* Whether only a second run of `block` would keep the value beyond forward. */
+static bool is_kept_to_rerun(const accountant *a, int v, int block)
+{
+    const sp_flow *flow = a->space->flow;
+    return block >= 0 && a->space->owners[v].born >= 0 &&
+           !sp_lives_into_backward(a->graph, flow->values[v].end) &&
+           flow->values[v].forward_end <= flow->block_last[block] + 1;
+}
+
+static void hold_to_rerun(accountant *a, const sp_tensor_link *link, int until, sp_saving_set when)
+{
+    const int v = link->value, bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
+    const sp_interval span = {a->space->flow->values[v].forward_end, backward_time(a, until) + 1};
+    if (when & a->space->savings[variable_of(a, link->to)->block])
+        hold(a, link->to, span, when, bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
+}
+
+/* A whole block that runs again keeps its inputs, whether or not it would have saved them. */
 static void hold_block_input(accountant *a, const sp_tensor_link *link)
 {
-    const int block = variable_of(a, link->to)->block, v = link->value;
-    const sp_flow *flow = a->space->flow;
-    if (block < 0 || variable_of(a, link->from)->block == block || a->space->owners[v].born < 0 ||
-        sp_lives_into_backward(a->graph, flow->values[v].end) ||
-        flow->values[v].forward_end > flow->block_last[block] + 1)
-        return;
-    const int bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
-    hold(a, link->to,
-         (sp_interval){flow->values[v].forward_end, backward_time(a, flow->block_first[block]) + 1},
-         SP_IF_RECOMPUTED, bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
+    const int block = variable_of(a, link->to)->block;
+    if (variable_of(a, link->from)->block != block && is_kept_to_rerun(a, link->value, block))
+        hold_to_rerun(a, link, a->space->flow->block_first[block], sp_level_bits(SP_RERUN_FULL));
+}
+
+/* Likewise what a part of a block starts from, in the layout of the first op that runs again. */
+static void hold_start_of_rerun(accountant *a, int v)
+{
+    const sp_space *space = a->space;
+    sp_saving_set held = 0;
+    for (int r = 0; r < space->flow->values[v].readers.count; r++) {
+        const sp_tensor_link *link = &space->links.items[space->paths[v].last_links[r]];
+        const int block = variable_of(a, link->to)->block, producer = a->graph->values[v].producer;
+        if (!is_kept_to_rerun(a, v, block))
+            continue;
+        held |= producer < space->flow->block_first[block] ? sp_level_bits(SP_RERUN_FULL)
+                                                           : space->reruns[producer];
+        hold_to_rerun(a, link, space->flow->block_last[block],
+                      space->reruns[link->reader->index] & (sp_saving_set)~held);
+        held |= space->reruns[link->reader->index];
+    }
 }
 
 static void hold_copy(accountant *a, int v, int copy, sp_interval span)
@@ -193,7 +229,8 @@ static void hold_parameter_copy(accountant *a, int v, holder copy)
     const int block = variable_of(a, link->to)->block;
     if (block >= 0)
         hold(a, link->to, (sp_interval){backward_time(a, a->space->flow->block_last[block]), again},
-             SP_IF_RECOMPUTED, bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
+             a->space->reruns[link->reader->index],
+             bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
     hold(a, copy.variable, (sp_interval){flow->forward_end, again}, SP_EITHER_WAY,
          bytes_by_option(a, copy, bytes, false, 1 << SP_COPIED));
     hold(a, copy.variable, (sp_interval){again, backward_time(a, flow->forward_end - 1)},
@@ -301,8 +338,8 @@ static void hold_buffers_of_partial(accountant *a, int v, holder producer)
     hold(a, producer.variable, (sp_interval){time, time + 1}, SP_EITHER_WAY, buffers);
     /* When a block has run again up to there, it holds about what it does in backward there. */
     const int again = backward_time(a, time);
-    if (variable_of(a, producer.variable)->block >= 0)
-        hold(a, producer.variable, (sp_interval){again, again + 1}, SP_IF_RECOMPUTED, buffers);
+    hold(a, producer.variable, (sp_interval){again, again + 1},
+         reruns_for(a, producer.variable, a->graph->values[v].producer), buffers);
 }
 
 /* Readers of a shared copy sum their gradients in its layout, until the first of them is done. */
@@ -348,6 +385,7 @@ static void hold_value(accountant *a, int v)
         }
     }
     hold_for_readers(a, v);
+    hold_start_of_rerun(a, v);
 }
 
 static const int64_t *scratch_by_option(accountant *a, const sp_rule *rule,
@@ -381,7 +419,7 @@ static void hold_scratch(accountant *a, int n)
         const bool is_saved = life == SP_SCRATCH_SAVED && has_backward;
         const sp_interval span = {start, (is_saved ? backward : start) + 1};
         if (is_saved && variable_of(a, variable)->block >= 0)
-            hold_unless_recomputed(a, variable, span, n + 1, bytes);
+            hold_unless_remade(a, variable, span, n + 1, a->space->reruns[n], bytes);
         else
             hold(a, variable, span, SP_EITHER_WAY, bytes);
     }
@@ -445,13 +483,12 @@ int64_t sp_bytes_of_state(const sp_space *space, const sp_hold_list *holds, cons
 }
 
 int64_t *sp_loads_of_holds(sp_arena *arena, const sp_space *space, const sp_hold_list *holds,
-                           const int *choice, const bool *recomputed)
+                           const int *choice, const sp_saving *savings)
 {
     int64_t *change = SP_NEW(arena, int64_t, space->flow->end_of_step + 1);
     for (int h = 0; h < holds->count; h++) {
         const sp_hold *held = &holds->items[h];
-        const int block = space->variables.items[held->variable].block;
-        if (held->when == (block >= 0 && recomputed[block] ? SP_IF_KEPT : SP_IF_RECOMPUTED))
+        if (!sp_has_saving(held->when, sp_saving_of(space, savings, held->variable)))
             continue;
         change[held->span.start] += held->bytes[choice[held->variable]];
         change[held->span.end] -= held->bytes[choice[held->variable]];
@@ -462,10 +499,10 @@ int64_t *sp_loads_of_holds(sp_arena *arena, const sp_space *space, const sp_hold
 }
 
 int64_t sp_peak_of_holds(const sp_space *space, const sp_hold_list *holds, const int *choice,
-                         const bool *recomputed)
+                         const sp_saving *savings)
 {
     sp_arena *scratch = sp_arena_child(space->arena);
-    const int64_t *loads = sp_loads_of_holds(scratch, space, holds, choice, recomputed);
+    const int64_t *loads = sp_loads_of_holds(scratch, space, holds, choice, savings);
     int64_t peak = 0;
     for (int time = 0; time < space->flow->end_of_step; time++)
         peak = sp_max(peak, loads[time]);

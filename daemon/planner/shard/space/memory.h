@@ -4,12 +4,10 @@
 
 #include "daemon/planner/shard/space/space.h"
 
-typedef enum sp_hold_case { SP_EITHER_WAY, SP_IF_KEPT, SP_IF_RECOMPUTED } sp_hold_case;
-
 typedef struct sp_hold {
     int variable;
     sp_interval span;
-    sp_hold_case when;    /* by whether the variable's block is recomputed */
+    sp_saving_set when;   /* the savings of the variable's block under which it is held */
     const int64_t *bytes; /* by option; equal arrays are mostly one array */
 } sp_hold;
 
@@ -18,9 +16,9 @@ typedef SP_LIST(sp_hold) sp_hold_list;
 sp_hold_list sp_list_holds(const sp_space *space);
 /* What stored tensors, their gradients and the optimizer hold at the end of the step. */
 int64_t sp_bytes_of_state(const sp_space *space, const sp_hold_list *holds, const int *choice);
-/* What the holds add up to, by time. `recomputed` is by block. */
+/* What the holds add up to, by time. `savings` is by block. */
 int64_t *sp_loads_of_holds(sp_arena *arena, const sp_space *space, const sp_hold_list *holds,
-                           const int *choice, const bool *recomputed);
+                           const int *choice, const sp_saving *savings);
 /* The most of that. */
 int64_t sp_peak_of_holds(const sp_space *space, const sp_hold_list *holds, const int *choice,
-                         const bool *recomputed);
+                         const sp_saving *savings);

@@ -1,12 +1,24 @@
 #include "daemon/planner/shard/space/model.h"
 
 #include "base/disjoint_sets.h"
+#include "base/text.h"
+#include "daemon/planner/shard/space/savings.h"
 
 #include <math.h>
 #include <string.h>
 
 /* The kinds of array that are made once and shared. */
-enum { OWN_TICKS, LINK_TICKS, NODE_COST, REPEATED_LINK_TICKS, FREE_EDGE, USAGE, EDGES, HOLDS };
+enum {
+    OWN_TICKS,
+    LINK_TICKS,
+    NODE_COST,
+    REPEATED_LINK_TICKS,
+    FREE_EDGE,
+    USAGE,
+    CASES,
+    EDGES,
+    HOLDS
+};
 
 static const double PICOSECOND = 1e-12;
 /* Far enough under SP_FORBIDDEN for plans much slower than running unsplit. */
@@ -68,25 +80,32 @@ static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *li
     return *known;
 }
 
-/* Inside a block that is recomputed, the conversion runs again too. */
-static bool link_runs_twice(const sp_model *model, const sp_tensor_link *link,
-                            const bool *recomputed)
+static bool covers(sp_saving_set set, sp_saving_set savings)
 {
-    const int block = variable_of(model, link->from)->block;
-    return link->kind == SP_LINK_ROUTE && block >= 0 &&
-           block == variable_of(model, link->to)->block && recomputed[block];
+    return (set & savings) == savings;
 }
 
-static bool is_recomputed(const sp_variable *variable, sp_decisions decisions)
+/* These two hold under all of `savings`. */
+static bool link_runs_twice(const sp_tensor_link *link, sp_saving_set savings)
 {
-    return variable->block >= 0 && decisions.recomputed[variable->block];
+    return link->kind == SP_LINK_ROUTE && covers(link->reruns, savings);
+}
+
+static bool op_runs_twice(const sp_model *model, const sp_variable *variable, sp_saving_set savings)
+{
+    return variable->kind == SP_OP && covers(model->space->reruns[variable->subject], savings);
+}
+
+static sp_saving_set chosen_saving(const sp_model *model, sp_decisions decisions, int variable)
+{
+    return sp_saving_bit(sp_saving_of(model->space, decisions.savings, variable));
 }
 
 static sp_pass_seconds chosen_on_link(const sp_model *model, const sp_tensor_link *link,
                                       sp_decisions decisions)
 {
     const sp_link_table table = {link, sp_price_link(model->space, &model->overlap, link),
-                                 link_runs_twice(model, link, decisions.recomputed)};
+                                 link_runs_twice(link, chosen_saving(model, decisions, link->to))};
     return sp_link_table_entry(model->space, &table, &model->scale.host,
                                decisions.choice[link->from], decisions.choice[link->to]);
 }
@@ -111,9 +130,11 @@ static const sp_pass_seconds *seconds_by_part(sp_arena *arena, const sp_model *m
     const sp_space *space = model->space;
     sp_pass_seconds *times = SP_NEW(arena, sp_pass_seconds, part_count(model));
     for (int n = 0; n < space->graph->node_count; n++) {
-        const sp_variable *op = variable_of(model, space->op_variables[n]);
-        times[2 * n + 1] = option_seconds(model, op, decisions.choice[space->op_variables[n]],
-                                          is_recomputed(op, decisions));
+        const int v = space->op_variables[n];
+        const sp_variable *op = variable_of(model, v);
+        times[2 * n + 1] =
+            option_seconds(model, op, decisions.choice[v],
+                           op_runs_twice(model, op, chosen_saving(model, decisions, v)));
     }
     for (int l = 0; l < space->links.count; l++) {
         const sp_tensor_link *link = &space->links.items[l];
@@ -179,13 +200,15 @@ int64_t sp_decisions_ticks(const sp_model *model, sp_decisions decisions)
         const sp_variable *variable = variable_of(model, v);
         if (variable->options->strategies)
             sum = sum_of(sum,
-                         own_ticks(model, variable, is_recomputed(variable, decisions))[choice[v]]);
+                         own_ticks(model, variable,
+                                   op_runs_twice(model, variable,
+                                                 chosen_saving(model, decisions, v)))[choice[v]]);
     }
     for (int l = 0; l < space->links.count; l++) {
         const sp_tensor_link *link = &space->links.items[l];
         const size_t columns = (size_t)variable_of(model, link->to)->options->count;
         int64_t cost = model->edges[l].cost[choice[link->from] * columns + choice[link->to]];
-        if (cost && link_runs_twice(model, link, decisions.recomputed))
+        if (cost && link_runs_twice(link, chosen_saving(model, decisions, link->to)))
             cost = sp_ticks_of(&model->scale, chosen_on_link(model, link, decisions));
         sum = sum_of(sum, cost);
     }
@@ -278,54 +301,63 @@ typedef struct poser {
     sp_link_tables ordered;
 } poser;
 
-/* How many times the variable has each option. */
-static int cases_of(const poser *p, int variable)
+static sp_block_cases cases_in(const sp_model *model, const sp_block_cases *cases, int variable)
 {
-    return p->restriction->recompute && variable_of(p->model, variable)->block >= 0 ? 2 : 1;
+    const int block = variable_of(model, variable)->block;
+    return cases && block >= 0 ? cases[block] : (sp_block_cases){sp_saving_bit(SP_KEEP)};
+}
+
+static sp_block_cases cases_of(const poser *p, int variable)
+{
+    return cases_in(p->model, p->restriction->cases, variable);
 }
 
 static sp_problem_node pose_node(const poser *p, int variable)
 {
-    const sp_variable *posed = variable_of(p->model, variable);
-    const int count = posed->options->count, cases = cases_of(p, variable);
+    const sp_model *model = p->model;
+    const sp_variable *posed = variable_of(model, variable);
+    const sp_block_cases cases = cases_of(p, variable);
+    const int count = posed->options->count, total = cases.second ? 2 * count : count;
     const bool *allowed = p->restriction->allowed[variable];
-    const sp_policy policy = cases == 2 ? p->restriction->recompute[posed->block] : SP_NEVER;
-    const intptr_t key[] = {NODE_COST, (intptr_t)posed->options, (intptr_t)allowed, cases, policy};
-    const int number = sp_intern(p->model->arrays, key, sizeof key, NULL);
-    if (!p->model->arrays->keys.items[number].value) {
-        const int64_t *once = own_ticks(p->model, posed, false);
-        const int64_t *twice = own_ticks(p->model, posed, true);
-        void **known = &p->model->arrays->keys.items[number].value;
-        int64_t *cost = *known = SP_NEW(p->arena, int64_t, cases * count);
-        for (int o = 0; o < cases * count; o++) {
-            const bool recomputed = o >= count;
-            const bool is_open =
-                (!allowed || allowed[o % count]) && policy != (recomputed ? SP_NEVER : SP_ALWAYS);
-            cost[o] = is_open ? (recomputed ? twice : once)[o % count] : SP_FORBIDDEN;
+    const int64_t *first = own_ticks(model, posed, op_runs_twice(model, posed, cases.first));
+    const int64_t *second =
+        cases.second ? own_ticks(model, posed, op_runs_twice(model, posed, cases.second)) : NULL;
+    const intptr_t key[] = {NODE_COST, (intptr_t)first, (intptr_t)second, (intptr_t)allowed};
+    void **known = sp_intern_value(model->arrays, key, sizeof key);
+    if (!*known) {
+        int64_t *cost = *known = SP_NEW(p->arena, int64_t, total);
+        for (int o = 0; o < count; o++) {
+            const bool is_open = !allowed || allowed[o];
+            cost[o] = is_open ? first[o] : SP_FORBIDDEN;
+            if (second)
+                cost[count + o] = is_open ? second[o] : SP_FORBIDDEN;
         }
     }
-    return (sp_problem_node){cases * count, p->model->arrays->keys.items[number].value,
-                             cases == 2 ? p->groups[posed->block] : 0};
+    return (sp_problem_node){total, *known, second ? p->groups[posed->block] : 0};
 }
 
-static sp_problem_edge pose_edge(poser *p, int l)
+static const int64_t *link_ticks_under(poser *p, int l, sp_saving_set savings)
 {
     const sp_tensor_link *link = &p->model->space->links.items[l];
-    const sp_variable *from = variable_of(p->model, link->from);
-    const sp_variable *to = variable_of(p->model, link->to);
-    sp_problem_edge edge = p->model->edges[l];
-    if (from->block < 0 || from->block != to->block)
-        return edge;
-    edge.second_cost = edge.cost;
-    if (link->kind != SP_LINK_ROUTE)
-        return edge;
-    const intptr_t key[] = {REPEATED_LINK_TICKS, (intptr_t)edge.cost};
+    if (!link_runs_twice(link, savings))
+        return p->model->edges[l].cost;
+    const intptr_t key[] = {REPEATED_LINK_TICKS, (intptr_t)p->model->edges[l].cost};
     void **known = sp_intern_value(p->model->arrays, key, sizeof key);
     if (!*known)
         *known = sp_order_link_table(
             p->model->space, &p->ordered,
             (sp_link_table){link, sp_price_link(p->model->space, &p->model->overlap, link), true});
-    edge.second_cost = *known;
+    return *known;
+}
+
+static sp_problem_edge pose_edge(poser *p, int l)
+{
+    sp_problem_edge edge = p->model->edges[l];
+    if (variable_of(p->model, edge.from)->block != variable_of(p->model, edge.to)->block)
+        return edge;
+    const sp_block_cases cases = cases_of(p, edge.to);
+    edge.cost = link_ticks_under(p, l, cases.first);
+    edge.second_cost = cases.second ? link_ticks_under(p, l, cases.second) : NULL;
     return edge;
 }
 
@@ -351,7 +383,7 @@ static void tie_loose_parts(poser *p)
             parents[sp_set_root(parents, link->from)] = sp_set_root(parents, link->to);
     }
     for (int v = 0, previous = -1; v < space->variables.count; v++) {
-        if (variable_of(p->model, v)->block < 0)
+        if (!cases_of(p, v).second)
             continue;
         if (previous >= 0 &&
             variable_of(p->model, previous)->block == variable_of(p->model, v)->block &&
@@ -365,26 +397,46 @@ static void tie_loose_parts(poser *p)
 
 static const int64_t *usage_of(const poser *p, const sp_hold *hold)
 {
-    if (cases_of(p, hold->variable) == 1)
-        return hold->when == SP_IF_RECOMPUTED ? NULL : hold->bytes;
+    const sp_block_cases cases = cases_of(p, hold->variable);
+    const bool in_first = covers(hold->when, cases.first);
+    if (!cases.second)
+        return in_first ? hold->bytes : NULL;
+    const bool in_second = covers(hold->when, cases.second);
+    if (!in_first && !in_second)
+        return NULL;
     const int count = variable_of(p->model, hold->variable)->options->count;
-    const intptr_t key[] = {USAGE, (intptr_t)hold->bytes, hold->when};
+    const intptr_t key[] = {USAGE, (intptr_t)hold->bytes, in_first, in_second};
     void **known = sp_intern_value(p->model->arrays, key, sizeof key);
     if (!*known) {
         int64_t *usage = *known = SP_NEW(p->arena, int64_t, 2 * count);
-        if (hold->when != SP_IF_RECOMPUTED)
+        if (in_first)
             memcpy(usage, hold->bytes, sizeof *usage * (size_t)count);
-        if (hold->when != SP_IF_KEPT)
+        if (in_second)
             memcpy(usage + count, hold->bytes, sizeof *usage * (size_t)count);
     }
     return *known;
 }
 
-/* Those of every problem that may recompute, so they are made once. */
+/* The same for equal cases. */
+static int cases_number(const poser *p)
+{
+    const sp_block_cases *cases = p->restriction->cases;
+    if (!cases)
+        return -1;
+    sp_arena *scratch = sp_arena_child(p->arena);
+    sp_text key = {scratch};
+    sp_text_append(&key, &(intptr_t){CASES}, sizeof(intptr_t));
+    sp_text_append(&key, cases, sizeof *cases * (size_t)p->model->space->graph->block_count);
+    const int number = sp_intern(p->model->arrays, key.bytes, key.length, NULL);
+    sp_arena_destroy(scratch);
+    return number;
+}
+
+/* Those of every problem with these cases, so they are made once. */
 static const sp_problem *edges_with_cases(poser *p)
 {
     const sp_model *model = p->model;
-    const intptr_t key[] = {EDGES, (intptr_t)model->edges};
+    const intptr_t key[] = {EDGES, (intptr_t)model->edges, cases_number(p)};
     const sp_problem *known = *sp_intern_value(model->arrays, key, sizeof key);
     if (known)
         return known;
@@ -403,7 +455,7 @@ static const sp_problem *edges_with_cases(poser *p)
 static const sp_problem *posed_holds(const poser *p)
 {
     const sp_hold_list *listed = &p->model->holds;
-    const intptr_t key[] = {HOLDS, (intptr_t)listed->items, !p->restriction->recompute};
+    const intptr_t key[] = {HOLDS, (intptr_t)listed->items, cases_number(p)};
     const sp_problem *known = *sp_intern_value(p->model->arrays, key, sizeof key);
     if (known)
         return known;
@@ -432,7 +484,7 @@ const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *r
         nodes[v] = pose_node(&p, v);
     }
     sp_problem problem = {.edge_count = space->links.count, .edges = model->edges};
-    if (restriction->recompute)
+    if (restriction->cases)
         problem = *edges_with_cases(&p);
     problem.node_count = space->variables.count;
     problem.nodes = nodes;
@@ -445,28 +497,33 @@ const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *r
     return sp_copy(p.arena, &problem, 1, sizeof problem);
 }
 
-sp_decisions sp_read_choice(const sp_model *model, const int *choice)
+sp_decisions sp_read_choice(const sp_model *model, const sp_block_cases *cases, const int *choice)
 {
     const sp_space *space = model->space;
     int *options = SP_NEW(space->arena, int, space->variables.count);
-    bool *recomputed = SP_NEW(space->arena, bool, space->graph->block_count);
+    sp_saving *savings = SP_NEW(space->arena, sp_saving, space->graph->block_count);
     for (int v = 0; v < space->variables.count; v++) {
         const sp_variable *variable = variable_of(model, v);
+        const sp_block_cases own = cases_in(model, cases, v);
         options[v] = choice[v] % variable->options->count;
-        if (choice[v] >= variable->options->count)
-            recomputed[variable->block] = true;
+        if (variable->block >= 0)
+            savings[variable->block] =
+                sp_fastest_saving(choice[v] == options[v] ? own.first : own.second);
     }
-    return (sp_decisions){options, recomputed};
+    return (sp_decisions){options, savings};
 }
 
-const int *sp_write_choice(const sp_model *model, sp_decisions decisions)
+const int *sp_write_choice(const sp_model *model, const sp_block_cases *cases,
+                           sp_decisions decisions)
 {
     const sp_space *space = model->space;
     int *choice = SP_NEW(space->arena, int, space->variables.count);
     for (int v = 0; v < space->variables.count; v++) {
-        const sp_variable *variable = variable_of(model, v);
-        const bool recomputed = variable->block >= 0 && decisions.recomputed[variable->block];
-        choice[v] = decisions.choice[v] + (recomputed ? variable->options->count : 0);
+        const sp_block_cases own = cases_in(model, cases, v);
+        const sp_saving saving = sp_saving_of(space, decisions.savings, v);
+        const bool is_second = own.second && (sp_has_saving(own.second, saving) ||
+                                              saving > sp_leanest_saving(own.first));
+        choice[v] = decisions.choice[v] + (is_second ? variable_of(model, v)->options->count : 0);
     }
     return choice;
 }

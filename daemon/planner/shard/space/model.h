@@ -16,14 +16,20 @@ typedef struct sp_model {
 
 /* A point of the space. */
 typedef struct sp_decisions {
-    const int *choice;      /* by variable */
-    const bool *recomputed; /* by block */
+    const int *choice;        /* by variable */
+    const sp_saving *savings; /* by block */
 } sp_decisions;
+
+/* The one or two ways in which a problem offers a block. A set of several savings stands for the
+ * best of each: it takes the least time of them, and holds only what all of them hold. */
+typedef struct sp_block_cases {
+    sp_saving_set first, second; /* the second may be empty */
+} sp_block_cases;
 
 /* A part of the space. */
 typedef struct sp_restriction {
-    const bool *const *allowed; /* by variable, NULL for all of its options */
-    const sp_policy *recompute; /* by block; NULL: never */
+    const bool *const *allowed;  /* by variable, NULL for all of its options */
+    const sp_block_cases *cases; /* by block; NULL: all keep what they save */
     int64_t memory_bytes;
 } sp_restriction;
 
@@ -35,11 +41,14 @@ const sp_model *sp_model_with_shares(const sp_model *model, sp_host_shares share
 /* NULL if `stop` calls for giving up first. */
 const sp_model *sp_build_model_until(const sp_space *space, int threads, const sp_stop *stop);
 
-/* Where blocks may be recomputed, their variables are a group of the solver's: they have each
- * option twice, kept and then recomputed. */
+/* The variables of a block with two cases are a group of the solver's: they have each option twice.
+ */
 const sp_problem *sp_pose_problem(const sp_model *model, const sp_restriction *restriction);
-sp_decisions sp_read_choice(const sp_model *model, const int *choice);
-const int *sp_write_choice(const sp_model *model, sp_decisions decisions);
+sp_decisions sp_read_choice(const sp_model *model, const sp_block_cases *cases, const int *choice);
+/* A saving that is in neither case becomes the first if it is faster than that, or else the last.
+ */
+const int *sp_write_choice(const sp_model *model, const sp_block_cases *cases,
+                           sp_decisions decisions);
 
 /* What its objective is a mean of. */
 sp_pass_seconds sp_decisions_seconds(const sp_model *model, sp_decisions decisions);

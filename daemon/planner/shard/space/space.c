@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/program/held.h"
+#include "daemon/planner/shard/space/savings.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include <math.h>
@@ -343,5 +344,6 @@ const sp_space *sp_build_space(sp_arena *arena, const sp_graph *graph, const sp_
     for (int n = 0; n < graph->node_count; n++)
         add_node(&b, n);
     add_results(&b);
+    sp_mark_savings(space);
     return space;
 }

@@ -34,6 +34,8 @@ typedef struct sp_tensor_link {
     sp_link_kind kind;
     int value;
     const sp_reader *reader; /* the first that it serves */
+    /* The savings of `to`'s block under which backward reads its result, and runs it again. */
+    sp_saving_set needed, reruns;
 } sp_tensor_link;
 
 /* The variables along one value's way. */
@@ -57,7 +59,9 @@ typedef struct sp_space {
     SP_LIST(sp_variable) variables;
     SP_LIST(sp_tensor_link) links;
     sp_value_path *paths;
-    int *op_variables; /* by node */
+    int *op_variables;            /* by node */
+    const sp_saving_set *reruns;  /* by node: those of its block under which it runs again */
+    const sp_saving_set *savings; /* by block: those that it may have */
 } sp_space;
 
 const sp_space *sp_build_space(sp_arena *arena, const sp_graph *graph, const sp_mesh *mesh,
