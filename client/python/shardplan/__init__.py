@@ -11,6 +11,7 @@ from shardplan.errors import DaemonUnavailableError, InputError, MismatchError, 
 if TYPE_CHECKING:
     from shardplan.checking import check
     from shardplan.chunking import chunk
+    from shardplan.integrations.loading import load_pretrained
     from shardplan.layout import Layout
     from shardplan.meta import Meta, infer_meta
     from shardplan.options import Options
@@ -30,6 +31,7 @@ _MODULE_OF = {
     "Plan": "plans",
     "check": "checking",
     "infer_meta": "meta",
+    "load_pretrained": "integrations.loading",
     "parallelize": "parallel",
     "plan": "planning",
     "redistribute": "transport.ucx.redistribution",
@@ -52,6 +54,7 @@ __all__ = [
     "check",
     "chunk",
     "infer_meta",
+    "load_pretrained",
     "parallelize",
     "partition",
     "plan",

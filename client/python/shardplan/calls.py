@@ -170,8 +170,11 @@ class LocalCaller(Caller):
             raise InputError(call.padding_problem)
         if variant not in self._seen:
             self._seen.add(variant)
-            warn_of_summed_loss(variant.capture, call)
+            self.warn_of(variant, call)
         return variant, execution
+
+    def warn_of(self, variant: Variant, call: LocalCall) -> None:
+        warn_of_summed_loss(variant.capture, call)
 
     def _cuts_for(self, variant: Variant, call: LocalCall) -> list[Cut] | str:
         known, key = self._cuts.setdefault(variant, {}), (call.shapes, call.own_shapes)

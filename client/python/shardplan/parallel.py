@@ -18,7 +18,9 @@ from shardplan.capture.tracer import without_collections
 from shardplan.cards import check_room_for, describe_cards
 from shardplan.compiling import Compilation
 from shardplan.copying import HOOK_TABLES, copy_model
+from shardplan.ddp_calls import DdpCaller
 from shardplan.errors import InputError
+from shardplan.integrations.methods import attribute_of
 from shardplan.lending import local_of
 from shardplan.local_batches import LocalBatches, check_pad_values
 from shardplan.options import Options, Pins, plan_request
@@ -54,7 +56,7 @@ def parallelize(
     plan: PlanSource | None = None,
     eval_plan: PlanSource | None = None,
     dynamic_shapes: Any = None,
-    batch: Literal["global", "local"] = "global",
+    batch: Literal["global", "local", "ddp"] = "global",
     pad_values: Mapping[str, float] | None = None,
     **options: Unpack[Options],
 ) -> ParallelModule:
@@ -62,14 +64,14 @@ def parallelize(
     call this together, with the same arguments. See docs/launcher.md."""
     if not isinstance(mesh, DeviceMesh):
         raise InputError(f"mesh must be a DeviceMesh from init_device_mesh, not {mesh!r}")
-    server, local = options.get("server"), batch == "local"
+    server, local = options.get("server"), batch != "global"
     mover, board = open_transport(transport, mesh, server), Board(mesh)
 
     def prepare() -> tuple[Caller, ModelCopy, Plan | None]:
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be an nn.Module, not {type(model).__name__}")
-        if batch not in ("global", "local"):
-            raise InputError(f'batch must be "global" or "local", not {batch!r}')
+        if batch not in ("global", "local", "ddp"):
+            raise InputError(f'batch must be "global", "local" or "ddp", not {batch!r}')
         request = plan_request(mesh.shape, memory, pins, options)
         signature, given = Signature(model, as_arguments(args), kwargs or {}), load_plan(plan)
         leaves, form = signature.flatten(as_arguments(args), kwargs or {}, strict=True)
@@ -86,7 +88,9 @@ def parallelize(
         if local:
             varying = [(names[place], dim) for place, dim in dynamic]
             batches = LocalBatches(model, signature, mover, pads, varying)
-            caller = LocalCaller(variants, signature, board, batches)
+            caller = (DdpCaller if batch == "ddp" else LocalCaller)(
+                variants, signature, board, batches
+            )
         caller.dynamic, caller.whole_batches = dynamic, WholeBatches(names, leaves, form, dynamic)
         return caller, model_copy, given
 
@@ -195,6 +199,9 @@ class ParallelModule(ModelWrapper):
         for hook in self._load_state_dict_pre_hooks.values():
             hook(*args, **kwargs)
         self._model._load_from_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return attribute_of(self, name, super().__getattr__)
 
     def __getitem__(self, key: Any) -> Any:
         return self._model[key]  # type: ignore[index]

@@ -250,7 +250,7 @@ class Unset:
     def warn(self) -> None:
         if self._tensors:
             warnings.warn(
-                f"shardplan: no reset_parameters() sets {_listed(list(self._tensors))}; load them "
+                f"shardplan: no reset_parameters() sets {listed(list(self._tensors))}; load them "
                 "before the first call",
                 stacklevel=4,
             )
@@ -269,12 +269,12 @@ class Unset:
         everywhere = untouched.intersection(*gather_objects(self._mesh, untouched))
         if names := [name for name in self._tensors if name in everywhere]:
             raise InputError(
-                f"the values of {_listed(names)} are unknown: the model was built on the meta "
+                f"the values of {listed(names)} are unknown: the model was built on the meta "
                 "device, and no reset_parameters() repeats what set them. Load or fill them before "
                 "the first call, or set them in reset_parameters()"
             )
         self._tensors.clear()
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMED]) + (" and more" if len(names) > _NAMED else "")

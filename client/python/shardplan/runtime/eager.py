@@ -77,9 +77,9 @@ class EagerRunner(Lender):
         self._in_forward = self._will_finish = self._trains = False
         self.calls = 0
 
-    def forward(self, arguments: Any) -> tuple[Any, torch.Tensor]:
+    def forward(self, arguments: Any, method: Any = None) -> tuple[Any, torch.Tensor]:
         """The result, and a token that its tensors must depend on. With local batches, the caller
-        must then `meet` the other ranks."""
+        must then `meet` the other ranks. `method` is one of the model's, to run in its place."""
         options, subject, is_bare = self.plan.options, self._subject, self.whole.habits.is_bare
         with contextlib.ExitStack() as stack:
             if options.inference:
@@ -103,7 +103,7 @@ class EagerRunner(Lender):
             token = _Leave.apply(self, token)
             try:
                 with lent_outright(subject.model, self) if is_bare else lending(self):
-                    result = subject.model(*arguments[0], **arguments[1])
+                    result = (method or subject.model)(*arguments[0], **arguments[1])
             except BaseException as error:
                 if self._is_local and not isinstance(error, OtherRankFailed):
                     self._requests.exchange(Request.FAILED)

@@ -105,6 +105,14 @@ def run_own_rows(
     return trees.unflatten(found, found_form)
 
 
+def run_alone(runner: EagerRunner, leaves: Sequence[Any], form: trees.Form) -> Any:
+    """As under DDP: scalars too are the rank's own."""
+    result, token = runner.forward(trees.unflatten(leaves, form))
+    runner.meet()
+    found, found_form = trees.flatten(result)
+    return trees.unflatten([_begun(x, token, runner.begin_backward) for x in found], found_form)
+
+
 def _on_all_ranks(runner: EagerRunner, exchange: RowExchange, paths: list[Any]) -> list[Any]:
     """Those that all ranks have, in one order."""
     marks = runner.meet(numbers=[derive_seed(paths) >> 12])

@@ -1,0 +1,135 @@
+"""accelerate's Accelerator, which shards the models that it prepares by a plan."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import accelerate
+from accelerate.state import AcceleratorState
+from accelerate.utils import convert_to_fp32, get_mixed_precision_context_manager
+from torch import nn
+
+from shardplan.errors import InputError
+from shardplan.integrations.in_place import (
+    InPlace,
+    Sharding,
+    checked_options,
+    mesh_of,
+    shard_at_first_call,
+)
+from shardplan.integrations.whole_state import (
+    giving_whole_states,
+    sharded_optimizer_state,
+    unwrapped,
+    whole_state_dict,
+)
+from shardplan.parallel import ParallelModule
+
+__all__ = ["Accelerator"]
+
+# What a model that is only evaluated, such as DPO's reference, shares with the one that trains.
+_COMMON_OPTIONS = ("batch", "pad_values", "transport", "cluster", "server", "time_limit")
+
+
+class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+    """`shardplan` has `mesh`, and the other options of `parallelize`."""
+
+    def __init__(
+        self, *args: Any, shardplan: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._configure(checked_options(shardplan))
+
+    @classmethod
+    def replace(cls, stock: accelerate.Accelerator, options: dict[str, Any]) -> None:
+        """For one that a library has made."""
+        stock.__class__ = cls
+        stock._configure(options)
+
+    def _configure(self, options: dict[str, Any]) -> None:
+        self._plan_options = options
+        others = {
+            "FSDP": getattr(self.state, "fsdp_plugin", None),
+            "DeepSpeed": getattr(self.state, "deepspeed_plugin", None),
+            "Megatron-LM": getattr(self.state, "megatron_lm_plugin", None),
+            "parallelism_config": self.parallelism_config,
+            "torch.compile": self.state.dynamo_plugin.backend != "NO",
+            "fp8": self.mixed_precision == "fp8",
+        }
+        if name := next((name for name, is_on in others.items() if is_on), None):
+            raise InputError(f"a model that shardplan shards cannot also use {name}; turn that off")
+
+    def sharding(self, *, trains: bool = True) -> Sharding:
+        options = dict(self._plan_options)
+        per_host = int(os.environ.get("LOCAL_WORLD_SIZE", self.num_processes))
+        mesh = mesh_of(options.pop("mesh", None), self.device, per_host)
+        if trains:
+            options.setdefault("microbatches", self.gradient_accumulation_steps)
+        else:
+            # The other model's plan has not left room for it, so it takes the least.
+            options = {name: options[name] for name in _COMMON_OPTIONS if name in options}
+            options |= {"inference": True, "baseline": "fsdp"}
+        return Sharding(mesh, options, _in_mixed_precision(self.native_amp, self.autocast_handler))
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        is_left_alone = self.num_processes == 1 or next(model.parameters(), None) is None
+        if not isinstance(model, InPlace) and (is_left_alone or isinstance(model, ParallelModule)):
+            return super().prepare_model(model, device_placement, evaluation_mode)
+        if not isinstance(model, InPlace):
+            trains = not evaluation_mode and any(p.requires_grad for p in model.parameters())
+            sharding = self.sharding(trains=trains)
+            # Gradients may still flow through a frozen model.
+            sharding.options["inference"] = evaluation_mode
+            shard_at_first_call(model, sharding)
+        if not any(known is model for known in self._models):
+            self._models.append(model)
+        return model
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """All ranks call it. It is whole on those that save, and empty on the others."""
+        return whole_state_dict(model, keep=self._saves)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        with giving_whole_states(self._optimizers, keep=self._saves):
+            folder = super().save_state(*args, **kwargs)
+        self.wait_for_everyone()
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        if any(p.is_meta for model in self._models for p in model.parameters()):
+            raise InputError(
+                "load_state cannot fill a model on the meta device before its first call"
+            )
+        with contextlib.ExitStack() as stack:
+            for optimizer in map(unwrapped, self._optimizers):
+                hook = optimizer.register_load_state_dict_pre_hook(sharded_optimizer_state)
+                stack.enter_context(hook)
+            super().load_state(*args, **kwargs)
+
+    @property
+    def _saves(self) -> bool:
+        each_node = self.project_configuration.save_on_each_node
+        return bool(self.is_local_main_process if each_node else self.is_main_process)
+
+
+def _in_mixed_precision(is_on: bool, handler: Any) -> Callable[..., Callable[..., Any]]:
+    def around(function: Callable[..., Any]) -> Callable[..., Any]:
+        def mixed(*args: Any, **kwargs: Any) -> Any:
+            with get_mixed_precision_context_manager(is_on, handler):
+                return convert_to_fp32(function(*args, **kwargs))
+
+        return mixed if is_on else function
+
+    return around
+
+
+def adopt(model: ParallelModule) -> None:
+    """What the stock `prepare` does to a model besides wrapping it in DDP."""
+    is_mixed = AcceleratorState._shared_state.get("_mixed_precision", "no") in ("fp16", "bf16")
+    forward = _in_mixed_precision(is_mixed, None)(model.forward)
+    vars(model).update(forward=forward, _is_accelerate_prepared=True)

@@ -1,0 +1,137 @@
+"""The methods of Hugging Face models that a sharded one has too. All ranks call them together."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardplan.agreement import together
+from shardplan.calls import LocalCaller
+from shardplan.capture.whole import WholeModel, units_of
+from shardplan.errors import ShardplanError
+from shardplan.integrations.whole_state import gathered
+from shardplan.lending import lending
+from shardplan.randomness import first_ranks_numbers
+from shardplan.runtime.boundary import layout_of
+from shardplan.runtime.eager import EagerRunner
+from shardplan.transport.groups import local_device
+from shardplan.variants import whole_of
+
+if TYPE_CHECKING:
+    from shardplan.parallel import ParallelModule
+
+
+def generate(model: ParallelModule, *args: Any, **kwargs: Any) -> Any:
+    """With whole batches, every rank samples what the mesh's first would."""
+    is_local, mesh = isinstance(model._caller, LocalCaller), model._transport.mesh
+    with contextlib.nullcontext() if is_local else first_ranks_numbers(mesh, ()):
+        return run_unplanned(model, model._model.generate, args, kwargs)  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+@lending(None)
+def run_unplanned(
+    model: ParallelModule, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
+) -> Any:
+    """Runs the model's own code on each rank's arguments, with its parameters gathered a block at a
+    time. A rank that is done serves the others."""
+    transport, subject = model._transport, model._caller.variants.planner.subject
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, DTensor):
+            return whole_of(value, transport)
+        return value.to(local_device(transport.mesh)) if isinstance(value, torch.Tensor) else value
+
+    model._unset.require_loaded(subject.model)
+    subject.survey()
+    whole = WholeModel("it is not called by its plan", units_of(subject))
+    runner = _WholeBuffers(model.plan.message, transport, subject, whole, is_local=True)
+    given = list(map(plain, args)), {name: plain(value) for name, value in kwargs.items()}
+    runner.gathered = {
+        id(buffer): plain(buffer)
+        for buffer in subject.model.buffers()
+        if layout_of(buffer, transport.mesh).split_axes
+    }
+    result, _ = runner.forward(given, function)
+    runner.meet()
+    return result
+
+
+class _WholeBuffers(EagerRunner):
+    """The plan may have split some."""
+
+    gathered: dict[int, torch.Tensor]
+
+    def lend(self, stored: torch.Tensor) -> torch.Tensor:
+        return self.gathered[id(stored)] if id(stored) in self.gathered else super().lend(stored)
+
+
+@lending(None)
+def save_pretrained(
+    model: ParallelModule, save_directory: str | os.PathLike[str], *args: Any, **options: Any
+) -> None:
+    """The first rank gathers the weights in its host's memory, and the model's own method writes
+    them. Given a whole `state_dict`, a rank needs no other."""
+    inner: Any = model._model
+    state, mesh = options.pop("state_dict", None), model._transport.mesh
+    if state is not None and not any(isinstance(value, DTensor) for value in state.values()):
+        if state:
+            inner.save_pretrained(save_directory, *args, state_dict=state, **options)
+        return
+    model._unset.require_loaded(inner)
+    is_first = not any(model._transport.position.coordinates)
+    whole = gathered(state or saved_state(inner), keep=is_first)
+
+    def write() -> None:
+        try:
+            if os.path.isfile(save_directory):
+                raise NotADirectoryError("it is a file, not a folder")
+            if is_first:
+                inner.save_pretrained(save_directory, *args, state_dict=whole, **options)
+        except Exception as error:
+            raise ShardplanError(f"cannot save to {os.fspath(save_directory)}: {error}") from error
+
+    together(mesh, write)
+
+
+def saved_state(model: Any) -> dict[str, Any]:
+    """Without the frozen weights under adapters, which peft would not write."""
+    state: dict[str, Any] = model.state_dict(keep_vars=True)
+    if not hasattr(model, "peft_config"):
+        return state
+    getters = (getattr(model, f"get_{side}_embeddings", None) for side in ("input", "output"))
+    embeddings = [module for get in getters if get and (module := get()) is not None]
+    wanted = {id(tensor) for module in embeddings for tensor in module.parameters()}
+    return {
+        name: value
+        for name, value in state.items()
+        if not isinstance(value, nn.Parameter)
+        or value.requires_grad
+        or id(value) in wanted
+        or name.endswith("bias")
+        or not set(model.peft_config).isdisjoint(name.split("."))
+    }
+
+
+def attribute_of(model: ParallelModule, name: str, of_inner: Callable[[str], Any]) -> Any:
+    """One that the sharded module lacks itself."""
+    if name == "_is_accelerate_prepared":
+        # Accelerator.prepare asks for this, and would wrap a model without it in DDP.
+        from shardplan.integrations.accelerate import adopt
+
+        adopt(model)
+        return True
+    found = of_inner(name)
+    method = _METHODS.get(name) if inspect.ismethod(found) else None
+    return found if method is None else functools.partial(method, model)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {"generate": generate, "save_pretrained": save_pretrained}
