@@ -60,7 +60,7 @@ static double keys_up_to(double end, double keys)
 }
 
 /* A band is widest for the first queries, the middle ones or the last. */
-static double busiest_share(const sp_band *band, double length, double queries)
+double sp_busiest_share(const sp_band *band, double length, double queries)
 {
     double most = 0;
     for (int place = 0; place <= 2; place++) {
@@ -75,8 +75,8 @@ static double busiest_share(const sp_band *band, double length, double queries)
 
 double sp_band_share(const sp_rule *rule, int64_t queries)
 {
-    return busiest_share(rule->band, (double)rule->factors[rule->band->queries].size.value,
-                         (double)queries);
+    return sp_busiest_share(rule->band, (double)rule->factors[rule->band->queries].size.value,
+                            (double)queries);
 }
 
 /* Kernels skip the keys outside a band, except the one that holds all scores. */
@@ -95,7 +95,45 @@ static void describe_band(sp_builder *b, const sp_attention *a, sp_attention_ker
                           .slices_need_mask = !skips || b->call->device == SP_ANY_DEVICE,
                           .slices_are_merged = skips && b->call->device != SP_GPU};
     b->rule->band = sp_copy(b->arena, &band, 1, sizeof band);
-    b->rule->flop_share = busiest_share(&band, length, length);
+    b->rule->flop_share = sp_busiest_share(&band, length, length);
+}
+
+/* Blocks of keys are merged by our own backward, which knows bands and vectors only. */
+static const char *obstacle_to_splitting_keys(const sp_builder *b, const sp_attention *a)
+{
+    if (a->caller != SP_CALLS_PYTORCHS_OP && a->caller != SP_CALLS_OUR_OP)
+        return "it calls one kernel by its name";
+    if (a->drops)
+        return "it has dropout";
+    if (a->mask)
+        return "its mask is dense";
+    if (sp_arg_given(b, "scale") && !(sp_arg_real(b, "scale") > 0))
+        return "its scale is not positive";
+    const sp_size *q = a->q->size, *k = a->k->size, *v = a->v->size;
+    bool is_usual = a->q->rank == 4 && a->k->rank == 4 && a->v->rank == 4 &&
+                    sp_size_same(q[SP_BATCH_DIM], k[SP_BATCH_DIM]) &&
+                    (a->is_grouped || sp_size_same(q[SP_HEADS_DIM], k[SP_HEADS_DIM]));
+    for (int d = 0; d < SP_WIDTH_DIM && is_usual; d++)
+        is_usual = sp_size_same(k[d], v[d]);
+    return is_usual ? NULL : "its operands are not all batch x heads x sequence x width";
+}
+
+static void describe_sequence(sp_builder *b, const sp_attention *a)
+{
+    sp_sequence *sequence = SP_NEW(b->arena, sp_sequence, 1);
+    b->rule->sequence = sequence;
+    *sequence = (sp_sequence){a->length, a->keys, obstacle_to_splitting_keys(b, a)};
+    if (sequence->obstacle)
+        return;
+    const int64_t length = a->q->size[SP_SEQUENCE_DIM].value;
+    const int64_t keys = a->k->size[SP_SEQUENCE_DIM].value;
+    sequence->lowest = a->has_lowest ? sp_min(sp_max(a->lowest.value, -length), keys) : -length;
+    sequence->highest = a->has_highest ? sp_min(sp_max(a->highest.value, -length), keys) : keys;
+    sp_attention ours = *a;
+    ours.caller = SP_CALLS_OUR_OP;
+    sequence->kernel = sp_attention_kernel_of(b, &ours);
+    /* Only short documents run in tiles, and those take less than a long one. */
+    sequence->runs_in_tiles = a->has_lowest && sequence->kernel != SP_ATTENTION_FLASH;
 }
 
 /* Batch x keys, where the batch may be 1. */
@@ -226,6 +264,7 @@ static void attention_rule(sp_builder *b)
     }
     if (a.drops)
         sp_rule_rewrite(b, SP_REWRITE_RANDOM, a.rows);
+    describe_sequence(b, &a);
     sp_attention_account_memory(b, &a, kernel);
 }
 
@@ -263,6 +302,7 @@ static void flex_rule(sp_builder *b)
     }
     for (int i = 0; i < b->call->operand_count; i++)
         sp_rule_save(&b->operands[i]);
+    describe_sequence(b, &a);
     sp_attention_account_memory(b, &a, sp_attention_kernel_of(b, &a));
 }
 

@@ -2,9 +2,7 @@
 #pragma once
 
 #include "daemon/planner/ops/builder.h"
-
-/* The queries that a mask is built for at a time. The runtime's attention.py has the same. */
-enum { SP_QUERY_TILE = 512 };
+#include "daemon/planner/ops/sequence.h"
 
 typedef enum sp_attention_caller {
     SP_CALLS_PYTORCHS_OP,
@@ -16,14 +14,6 @@ typedef enum sp_attention_caller {
     SP_CALLS_EFFICIENT_KERNEL,
     SP_CALLS_CUDNN_KERNEL,
 } sp_attention_caller;
-
-typedef enum sp_attention_kernel {
-    SP_ATTENTION_MATH, /* holds all the scores */
-    SP_ATTENTION_CPU_FLASH,
-    SP_ATTENTION_FLASH, /* or cuDNN's, which needs about as much */
-    SP_ATTENTION_EFFICIENT,
-    SP_ATTENTION_UNFUSED_FLEX, /* holds all the scores, but does not save them */
-} sp_attention_kernel;
 
 typedef struct sp_attention {
     sp_tensor *q, *k, *v, *y;

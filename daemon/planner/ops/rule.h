@@ -187,6 +187,7 @@ typedef struct sp_rule {
     double flops;
     double flop_share;   /* the part of them that kernels really do: 0.5 under a causal mask */
     const sp_band *band; /* of attention that skips keys by their place; else NULL */
+    const struct sp_sequence *sequence; /* of any attention; else NULL */
 
     /* Its backward is the user's code, which may clip, so it needs the whole gradient. */
     bool backward_may_be_nonlinear;

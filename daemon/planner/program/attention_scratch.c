@@ -4,7 +4,8 @@
 
 static const sp_band *band_of_slice(const sp_instruction *step)
 {
-    const sp_band *band = step->rule->band;
+    /* A strategy with scratch of its own has counted all this. */
+    const sp_band *band = step->scratch_bytes ? NULL : step->rule->band;
     return band && step->shifted >> band->queries & 1 ? band : NULL;
 }
 

@@ -1,6 +1,7 @@
 #include "daemon/planner/program/expand.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/context.h"
 #include "daemon/planner/program/held.h"
 #include "daemon/planner/program/memory.h"
 #include "daemon/planner/program/temporaries.h"
@@ -66,13 +67,19 @@ static double seconds_of(const sp_step *steps, int count)
     return seconds;
 }
 
-/* `seconds` includes the exchanges. */
-static void add_exchanges(expander *x, sp_instruction *kernel, double seconds,
-                          const sp_step *exchanges, int count)
+/* A strategy's seconds include its exchanges. */
+static void add_exchanges(expander *x, sp_instruction *kernel, const sp_plan_strategy *strategy)
 {
-    kernel->seconds = fmax(0, seconds - seconds_of(exchanges, count));
-    for (int i = 0; i < count; i++)
-        sp_emit_exchange(&x->e, &exchanges[i]);
+    if (strategy->split_attention) {
+        sp_emit_split_attention(&x->e, kernel, strategy);
+        return;
+    }
+    const bool is_backward = x->e.pass == SP_BACKWARD;
+    const sp_step_list exchanges = is_backward ? strategy->backward_exchanges : strategy->exchanges;
+    const double seconds = is_backward ? strategy->backward_seconds : strategy->forward_seconds;
+    kernel->seconds = fmax(0, seconds - seconds_of(exchanges.items, exchanges.count));
+    for (int i = 0; i < exchanges.count; i++)
+        sp_emit_exchange(&x->e, &exchanges.items[i]);
 }
 
 /* The template's kernel or loop, on the slots' tensors of now. */
@@ -89,6 +96,7 @@ static sp_instruction *run_on_slots(expander *x, const sp_instruction *template)
     step->rule = template->rule;
     step->factor_sizes = template->factor_sizes;
     step->shifted = template->shifted;
+    step->scratch_bytes = template->scratch_bytes;
     step->on_gpu = template->on_gpu;
     step->loop = template->loop;
     return step;
@@ -97,8 +105,7 @@ static sp_instruction *run_on_slots(expander *x, const sp_instruction *template)
 static void run_node(expander *x, const sp_instruction *template)
 {
     const sp_plan_strategy *strategy = sp_strategy_of_node(x->plan, template->origin);
-    add_exchanges(x, run_on_slots(x, template), strategy->forward_seconds,
-                  strategy->exchanges.items, strategy->exchanges.count);
+    add_exchanges(x, run_on_slots(x, template), strategy);
     const int64_t saved = sp_site_has_backward(&x->plan->flow->sites[template->origin])
                               ? sp_step_scratch_bytes(template, SP_SCRATCH_SAVED)
                               : 0;
@@ -244,8 +251,7 @@ static void run_node_backward(expander *x, const sp_work *work)
     kernel->aliases = views_gradient;
     kernel->temporary_bytes =
         sp_backward_temporary_bytes(&x->order->local, template, site->operand_gradient);
-    add_exchanges(x, kernel, strategy->backward_seconds, strategy->backward_exchanges.items,
-                  strategy->backward_exchanges.count);
+    add_exchanges(x, kernel, strategy);
     for (int i = 0; i < template->operand_count; i++) {
         const int slot = template->operands[i];
         if (site->operand_gradient[i])

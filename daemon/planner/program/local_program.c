@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/shard/strategy/layout_pair.h"
+#include "daemon/planner/shard/strategy/split_attention_cost.h"
 
 typedef struct localiser {
     sp_arena *arena;
@@ -97,6 +98,8 @@ static void add_node(localiser *l, sp_instruction step)
     step.factor_sizes =
         sp_copy(l->arena, step.factor_sizes, (size_t)step.rule->factor_count, sizeof(int64_t));
     split_factors(l->plan, strategy, &step);
+    if (strategy->split_attention)
+        step.scratch_bytes = strategy->split_attention->scratch_bytes;
     step.barrier |=
         (strategy->sync || strategy->exchanges.count > 0) && !is_plain_class_loss(&step);
     step.startup_seconds =

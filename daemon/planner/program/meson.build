@@ -1,5 +1,6 @@
 program_sources = files(
   'attention_scratch.c',
+  'context.c',
   'cut.c',
   'emit.c',
   'expand.c',

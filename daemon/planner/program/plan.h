@@ -23,6 +23,8 @@ typedef struct sp_split {
     int axis_count, axes[SP_MAX_AXES];
 } sp_split;
 
+typedef SP_LIST(sp_step) sp_step_list;
+
 typedef struct sp_plan_strategy {
     int node; /* the first that has it */
     const char *name;
@@ -32,9 +34,13 @@ typedef struct sp_plan_strategy {
     int split_count;
     const sp_split *splits;
     bool sync;
-    SP_LIST(sp_step) exchanges, backward_exchanges;
+    sp_step_list exchanges, backward_exchanges;
     double forward_seconds, backward_seconds;
     int64_t output_bytes, saved_bytes;
+    /* Of attention that splits its keys; else SP_ATTENTION_AUTO and NULL. */
+    sp_attention_way attention;
+    bool is_balanced;
+    const struct sp_split_attention *split_attention;
 } sp_plan_strategy;
 
 typedef struct sp_alternative {

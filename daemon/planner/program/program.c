@@ -51,6 +51,8 @@ void sp_loop_resize(sp_loop *loop, int64_t chunk_size)
 
 int64_t sp_step_scratch_bytes(const sp_instruction *step, int life)
 {
+    if (step->scratch_bytes)
+        return step->scratch_bytes[life];
     int64_t total = 0;
     for (int s = 0; s < step->rule->scratch_count; s++) {
         const sp_scratch *scratch = &step->rule->scratch[s];

@@ -88,6 +88,8 @@ typedef struct sp_instruction {
     bool on_gpu;            /* it runs CUDA's kernel; in a graph without a plan, the CPU's counts */
     bool barrier;           /* never runs in a loop */
     bool ordered;           /* a barrier that keeps its order among others so marked */
+    /* By life, where its strategy has other scratch than its rule; else NULL. */
+    const int64_t *scratch_bytes;
     sp_loop *loop;
     /* In a loop's body: what the loop slices, and the step as it is outside the loop. */
     sp_factor_piece piece;
@@ -97,6 +99,7 @@ typedef struct sp_instruction {
     sp_action action; /* that it is a part of */
     sp_pass pass;
     double seconds;          /* on the compute stream */
+    double host_seconds;     /* besides what its action takes */
     int64_t temporary_bytes; /* where there is no rule to tell */
     bool aliases;            /* its outputs lie in operand 0's memory */
     const sp_collective *starts, *awaits;

@@ -125,6 +125,7 @@ static void replay(simulator *s, const sp_work_order *order)
         const double before = s->stream;
         if (begins_action(program, step))
             keep_host_busy(s, step, sp_action_host_seconds(s->plan, step));
+        keep_host_busy(s, step, step->host_seconds);
         if (step->starts)
             start_collective(s, step);
         else if (step->awaits)

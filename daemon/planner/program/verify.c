@@ -3,6 +3,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/program/context.h"
 #include "daemon/planner/shard/strategy/flow.h"
 #include "daemon/planner/shard/strategy/reruns.h"
 
@@ -181,6 +182,8 @@ static bool check_strategy(verifier *v, int n, sp_error *error)
     for (int i = 0; i < node->operand_count; i++)
         if (!strategy->inputs[i] && !node->rule->operands[i].meta_only)
             return sp_fail(error, SP_INVALID, "its strategy lacks a layout");
+    if (strategy->attention && !sp_verify_split_attention(v->plan, strategy, error))
+        return false;
     for (int a = 0; a < v->plan->mesh.axis_count; a++)
         if (!sp_axis_follows_rule(v->arena, v->plan, node, strategy, a))
             return sp_fail(error, SP_INVALID, "%s cannot run as '%s' on mesh axis %d",

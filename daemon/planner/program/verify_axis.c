@@ -1,6 +1,8 @@
 /* What one mesh axis does at one op must be something that the op's rule allows. */
 #include "daemon/planner/program/verify.h"
 
+#include "daemon/planner/shard/strategy/split_attention.h"
+
 #include <string.h>
 
 /* Where an axis cuts, in a form that is the same for a dimension and for a factor inside it. */
@@ -159,6 +161,11 @@ static inspection inspect(sp_arena *arena, const sp_plan *plan, const sp_node *n
         const int value = output < 0 ? node->operands[t] : node->outputs[output];
         layouts[t] = output < 0 ? strategy->inputs[t] : strategy->outputs[output];
         shapes[t] = &plan->graph->values[value].meta->shape;
+    }
+    /* sp_verify_split_attention answers for how key and value are split along the sequence. */
+    for (int t = 1; t <= 2 && strategy->attention; t++) {
+        const sp_layout gathered = sp_with_whole_sequence(*layouts[t]);
+        layouts[t] = sp_copy(arena, &gathered, 1, sizeof gathered);
     }
     return (inspection){node->rule, &plan->mesh, axis, layouts, shapes};
 }

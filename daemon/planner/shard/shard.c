@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "daemon/planner/program/verify.h"
 #include "daemon/planner/shard/search/choice.h"
+#include "daemon/planner/shard/space/attention_request.h"
 
 #include <math.h>
 
@@ -70,9 +71,11 @@ static bool explain_no_fit(const sp_space *space, const sp_choice *choice, int64
 bool sp_shard_once(sp_arena *arena, const sp_shard_request *request, const sp_plan **plan,
                    sp_error *error)
 {
-    const sp_model *model = sp_build_model_until(
-        sp_build_space(arena, request->graph, &request->mesh, request->settings, request->pins),
-        request->threads, &request->stop);
+    const sp_space *space =
+        sp_build_space(arena, request->graph, &request->mesh, request->settings, request->pins);
+    if (!sp_space_attends_as_asked(space, error))
+        return false;
+    const sp_model *model = sp_build_model_until(space, request->threads, &request->stop);
     if (!model)
         return sp_fail(error, sp_stop_cancelled(&request->stop) ? SP_CANCELLED : SP_DEADLINE,
                        "the search was stopped");

@@ -1,4 +1,5 @@
 #include "daemon/planner/shard/strategy/layout_pair.h"
+#include "daemon/planner/shard/strategy/split_attention.h"
 #include "daemon/server/codec/plan_codec.h"
 #include "proto/plan_check.h"
 
@@ -50,6 +51,20 @@ static sp_step decode_step(const Shardplan__V1__Step *message)
     return step;
 }
 
+static bool decode_attention(const decoder *d, const Shardplan__V1__Strategy *message,
+                             sp_plan_strategy *strategy)
+{
+    strategy->is_balanced = message->balanced;
+    for (sp_attention_way way = SP_ATTENTION_HEADS; way <= SP_ATTENTION_RING; way++)
+        if (strcmp(message->attention, sp_attention_way_name(way)) == 0)
+            strategy->attention = way;
+    if (strategy->attention ? d->message->format_version >= 3
+                            : !*message->attention && !message->balanced)
+        return true;
+    return sp_fail(d->error, SP_INVALID,
+                   "its strategy's attention is not heads, gather or ring in a plan of format 3");
+}
+
 static bool decode_strategy(const decoder *d, int n, sp_plan_strategy *strategy)
 {
     const sp_node *node = &d->graph->nodes[n];
@@ -79,7 +94,7 @@ static bool decode_strategy(const decoder *d, int n, sp_plan_strategy *strategy)
     for (int i = 0; i < node->output_count; i++)
         if (!parse_layout(d, message->outputs[i], node->outputs[i], &strategy->outputs[i]))
             return false;
-    return true;
+    return decode_attention(d, message, strategy);
 }
 
 static bool decode_node(const decoder *d, int n)

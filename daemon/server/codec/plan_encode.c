@@ -1,6 +1,8 @@
 #include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/program/context.h"
 #include "daemon/planner/shard/shard.h"
 #include "daemon/planner/shard/strategy/layout_pair.h"
+#include "daemon/planner/shard/strategy/split_attention.h"
 #include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/codec/plan_codec.h"
 #include "daemon/server/codec/program_codec.h"
@@ -264,6 +266,22 @@ static void encode_comparisons(sp_arena *arena, const sp_plan *plan, Shardplan__
     }
 }
 
+static void encode_attention(sp_arena *arena, const sp_plan *plan, Shardplan__V1__Plan *message)
+{
+    const sp_attention_uses uses = sp_find_attention_uses(arena, plan);
+    message->n_attention = (size_t)uses.count;
+    message->attention =
+        sp_messages_new(arena, &shardplan__v1__attention_use__descriptor, message->n_attention);
+    for (int u = 0; u < uses.count; u++) {
+        Shardplan__V1__AttentionUse *use = message->attention[u];
+        use->way = (char *)sp_attention_way_name(uses.items[u].way);
+        use->calls = (uint32_t)uses.items[u].calls;
+        use->axes = SP_NEW(arena, uint32_t, SP_MAX_AXES);
+        SP_EACH_AXIS (axis, uses.items[u].axes)
+            use->axes[use->n_axes++] = (uint32_t)axis;
+    }
+}
+
 Shardplan__V1__Plan *sp_plan_encode(sp_arena *arena, const sp_plan *plan)
 {
     Shardplan__V1__Plan *message = sp_message_new(arena, &shardplan__v1__plan__descriptor);
@@ -278,6 +296,8 @@ Shardplan__V1__Plan *sp_plan_encode(sp_arena *arena, const sp_plan *plan)
     message->program = sp_program_encode(arena, plan);
     encode_figures(arena, plan, message);
     encode_comparisons(arena, plan, message);
+    if (plan->settings->graph_version >= 2)
+        encode_attention(arena, plan, message);
     const sp_planned_step step = {plan->graph, plan->settings->microbatches, &plan, 1};
     sp_summary_encode(arena, &step, message);
     return message;

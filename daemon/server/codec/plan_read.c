@@ -9,6 +9,7 @@
 #include "proto/message.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/context.h"
 
 #include <math.h>
 #include <string.h>
@@ -189,6 +190,8 @@ static bool check_strategy(const reader *r, int s)
     const Shardplan__V1__Strategy *message = r->message->strategies[s];
     const sp_node *node = &r->plan->graph->nodes[strategy->node];
     sp_recover_splits(r->arena, r->plan, strategy);
+    if (strategy->attention && !sp_recover_split_attention(r->arena, r->plan, strategy, r->error))
+        return false;
     const char *other = !same_arguments(r, node, message)                   ? "arguments"
                         : (bool)message->grad_enabled != node->grad_enabled ? "grad_enabled"
                         : !same_rewrites(r, node->rule, strategy, message)  ? "rewrites"

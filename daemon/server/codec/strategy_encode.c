@@ -1,3 +1,4 @@
+#include "daemon/planner/shard/strategy/split_attention.h"
 #include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/codec/graph_decode.h"
 #include "daemon/server/codec/plan_codec.h"
@@ -79,6 +80,8 @@ Shardplan__V1__Strategy *sp_strategy_encode(sp_arena *arena, const sp_graph *gra
             message->rewrites[message->n_rewrites++] = rewrite;
     }
     message->sync = strategy->sync;
+    message->attention = (char *)sp_attention_way_name(strategy->attention);
+    message->balanced = strategy->is_balanced;
     message->exchanges = encode_exchanges(arena, strategy->exchanges.items,
                                           strategy->exchanges.count, &message->n_exchanges);
     message->backward_exchanges =

@@ -175,33 +175,37 @@ def test_the_peak_is_that_of_the_kernel_that_runs(null_gpu, name):
 
 
 class Causal(nn.Module):
-    def __init__(self, mask=None):
+    def __init__(self, mask=None, dropout=0.0):
         super().__init__()
-        self.mask, self.scale = mask, nn.Parameter(torch.ones(()))
+        self.mask, self.dropout, self.scale = mask, dropout, nn.Parameter(torch.ones(()))
 
     def forward(self, q, k):
         mask = self.mask and self.mask(torch.arange(q.shape[2], device=q.device))
         for _ in range(3):
             q = functional.scaled_dot_product_attention(
-                q * self.scale, k, k, mask, is_causal=mask is None
+                q * self.scale, k, k, mask, self.dropout, is_causal=mask is None
             )
         return q
 
 
-def causal_plan(daemon, mask=None, mesh=1, **options):
+def causal_plan(daemon, mask=None, mesh=1, dropout=0.0, **options):
     x = torch.empty(1, 8, 32768, 128, dtype=HALF, device="meta")
-    return shardplan.plan(Causal(mask).to(HALF), (x, x), mesh, server=daemon.address, **options)
+    return shardplan.plan(
+        Causal(mask, dropout).to(HALF), (x, x), mesh, server=daemon.address, **options
+    )
 
 
 def attention_of(plan):
     return next(s for s in plan.message.strategies if "attention" in s.op)
 
 
-def test_a_split_sequence_is_priced_as_its_last_rank_runs(daemon):
-    whole = causal_plan(daemon)
-    split = causal_plan(daemon, mesh=4, **SEQUENCE)
+@pytest.mark.parametrize(("dropout", "share"), [(0.1, 7 / 16), (0, 1 / 4)])
+def test_a_split_sequence_is_priced_as_its_busiest_rank_runs(daemon, dropout, share):
+    """With dropout the ranks' work is not balanced. The rest of the time is traffic."""
+    whole = causal_plan(daemon, dropout=dropout)
+    split = causal_plan(daemon, mesh=4, dropout=dropout, **SEQUENCE)
     seconds = [attention_of(plan).forward_seconds for plan in (split, whole)]
-    assert seconds[0] / seconds[1] == pytest.approx(7 / 16, rel=0.05)
+    assert share * 0.95 < seconds[0] / seconds[1] < share + 0.08
     assert split.message.peak_bytes < 8192 * 32768 * 2
 
 

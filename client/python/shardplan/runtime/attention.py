@@ -17,6 +17,13 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
+from shardplan.runtime.attention_kernels import (
+    BOTTOM_RIGHT,
+    CPU_FLASH,
+    CPU_FLASH_BACKWARD,
+    FLASH_ALIGNMENT,
+    TOP_LEFT,
+)
 from shardplan.runtime.masks import (
     Documents,
     Mask,
@@ -31,12 +38,9 @@ OP = "shardplan.attention.default"
 QUERY_TILE = 512
 
 _aten = torch.ops.aten
-_FLASH_ALIGNMENT = 8
 # Flash's backward pads each document by this many rows, and its grid has room for only so many.
 _DOCUMENT_PADDING, _MOST_DOCUMENTS = 128, 65535
 _WIDEST_WINDOWED_HEAD = 128
-# The efficient kernel's custom_mask_type.
-_TOP_LEFT, _BOTTOM_RIGHT = 1, 2
 
 
 def attention(
@@ -208,7 +212,7 @@ class _Run:
             or mask.key_mask is not None
             or (documents and (diagonal or len(documents.bounds) - 1 > room))
             or (has_window and torch.version.hip)
-            or q.shape[-1] % _FLASH_ALIGNMENT
+            or q.shape[-1] % FLASH_ALIGNMENT
             or not self._suits_flash(q, k, v)
         ):
             return None
@@ -234,7 +238,7 @@ class _Run:
     ) -> torch.Tensor | None:
         """Its causal mask starts at the top left or ends at the bottom right, and its window counts
         back from there."""
-        alignments = {mask.keys - mask.queries: _BOTTOM_RIGHT, 0: _TOP_LEFT}
+        alignments = {mask.keys - mask.queries: BOTTOM_RIGHT, 0: TOP_LEFT}
         window = mask.highest - mask.lowest + 1 if mask.hides_earlier else None
         if mask.highest < 0 or mask.highest not in alignments:
             return None
@@ -269,7 +273,7 @@ class _Run:
         y: torch.Tensor | None = None
         if mask.highest == 0:
             bias = self._bias_of_keys(mask, q.dtype)
-            y = _CPU_FLASH(q, k, v, 0.0, True, attn_mask=bias, scale=self._scale)[0]
+            y = CPU_FLASH(q, k, v, 0.0, True, attn_mask=bias, scale=self._scale)[0]
         elif mask.key_mask is None:
             y = _LaterQueries.apply(q, k, v, mask.highest, self._scale)
         return y
@@ -318,10 +322,6 @@ class _Efficient(torch.autograd.Function):
         return *gradients[:3], None, None
 
 
-_CPU_FLASH = _aten._scaled_dot_product_flash_attention_for_cpu.default
-_CPU_FLASH_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-
-
 class _LaterQueries(torch.autograd.Function):
     """Causal attention on the CPU for queries that start at key `offset`. All see the keys before
     that, and the rest is causal as the kernel knows it. The two results are weighed by their sums
@@ -334,7 +334,7 @@ class _LaterQueries(torch.autograd.Function):
         ctx.parts = [(slice(offset), False), (slice(offset, None), True)]
         ctx.scale = scale
         (y, log_sum), (later, later_log_sum) = (
-            _CPU_FLASH(q, k[:, :, part], v[:, :, part], 0.0, is_causal, scale=scale)
+            CPU_FLASH(q, k[:, :, part], v[:, :, part], 0.0, is_causal, scale=scale)
             for part, is_causal in ctx.parts
         )
         y.lerp_(later, (later_log_sum - log_sum).sigmoid_().to(y.dtype)[..., None])
@@ -347,7 +347,7 @@ class _LaterQueries(torch.autograd.Function):
         q, k, v, y, log_sum = ctx.saved_tensors
         for_q, for_k, for_v = zip(
             *(
-                _CPU_FLASH_BACKWARD(
+                CPU_FLASH_BACKWARD(
                     grad, q, k[:, :, p], v[:, :, p], y, log_sum, 0.0, is_causal, scale=ctx.scale
                 )
                 for p, is_causal in ctx.parts

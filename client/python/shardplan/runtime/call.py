@@ -9,6 +9,7 @@ import torch
 from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Position, Shape
 from shardplan.sizes import evaluate
+from shardplan.transport import Transport
 from shardplan.v1 import graph_pb2, plan_pb2
 
 # (tensor, mesh axes, "sum" | "max" | "min") -> a new tensor, without a gradient.
@@ -38,6 +39,8 @@ class Rank:
     # For the op about to run, if it draws random numbers. The same on every rank.
     # None leaves the generator as it is: on one device, and while only shapes are traced.
     seed: int | None = 0
+    # For ops that move more than sums.
+    transport: Transport | None = None
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ class Documents(NamedTuple):
     longest: int
     # Where each starts, and then where the last ends; on the device.
     bounds: torch.Tensor
+    bounds_on_host: list[int]
 
 
 @_remembered
@@ -59,7 +60,7 @@ def documents_in(segments: torch.Tensor, batch: int) -> Documents | None:
     starts[:, 1:] = steps[:, 1:] != steps[:, :-1]
     bounds = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten()
     longest = int(bounds.diff().max())
-    return Documents(longest, bounds.int().to(segments.device, non_blocking=True))
+    return Documents(longest, bounds.int().to(segments.device, non_blocking=True), bounds.tolist())
 
 
 def as_bias(seen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -97,20 +98,24 @@ class Mask:
         """With only the keys that the band lets those see, but one at least."""
         first = min(max(0, start + self.lowest), self.keys - 1)
         keys = slice(first, max(first + 1, min(self.keys, stop + self.highest)))
+        return self.part(slice(None), range(start, stop), range(first, keys.stop)), keys
 
-        def cut(vector: torch.Tensor | None, part: slice) -> torch.Tensor | None:
-            is_whole = vector is None or vector.shape[1] == part.stop - part.start
-            return vector if is_whole or vector is None else vector[:, part]
+    def part(self, rows: slice, queries: range, keys: range) -> Mask:
+        def cut(vector: torch.Tensor | None, places: range) -> torch.Tensor | None:
+            if vector is not None and len(vector) > 1 and rows != slice(None):
+                vector = vector[rows]
+            is_whole = vector is None or vector.shape[1] == len(places)
+            return vector if is_whole or vector is None else vector[:, places.start : places.stop]
 
         return Mask(
-            queries=stop - start,
-            keys=keys.stop - first,
-            lowest=self.lowest + start - first,
-            highest=self.highest + start - first,
+            queries=len(queries),
+            keys=len(keys),
+            lowest=self.lowest + queries.start - keys.start,
+            highest=self.highest + queries.start - keys.start,
             key_mask=cut(self.key_mask, keys),
-            query_segments=cut(self.query_segments, slice(start, stop)),
+            query_segments=cut(self.query_segments, queries),
             key_segments=cut(self.key_segments, keys),
-        ), keys
+        )
 
     def without_segments(self) -> Mask:
         return dataclasses.replace(self, query_segments=None, key_segments=None)

@@ -140,6 +140,7 @@ class Runner:
     def _lower(self, symbols: tuple[tuple[str, int], ...]) -> Program:
         transport = self.transport
         rank = Rank(transport.position, transport.all_reduce, self.device, dict(symbols))
+        rank.transport = transport
         return lower(self.plan, rank, self._parts)
 
     def _initial_slots(

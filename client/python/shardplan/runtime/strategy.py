@@ -10,6 +10,7 @@ from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Shape
 from shardplan.runtime import rewrites, synchronised
 from shardplan.runtime.call import Arguments, Call, OperandIndex, PlainKernel, Rank
+from shardplan.runtime.split_attention import split_attention
 from shardplan.runtime.splits import Chunk, Rewrite, rewrites_of
 from shardplan.runtime.symbols import tensor_shape
 from shardplan.v1 import chunk_pb2, plan_pb2
@@ -67,6 +68,9 @@ def bind_strategy(
     if any(rewrite.kind not in _REWRITES for rewrite in needed):
         raise ShardplanError(f"{strategy.op}: the plan needs a newer shardplan package")
     call = Call(strategy, rank, input_shapes, output_shapes)
+    if strategy.attention:
+        split_attention(call)
+        return _with_operands(call)
     for kind, apply in _REWRITES.items():
         for rewrite in needed:
             if rewrite.kind == kind:

@@ -307,6 +307,29 @@ class Exchange(Collective):
         return part.to(self._dtype, copy=is_view).contiguous()
 
 
+class Passing(Collective):
+    """One whole tensor to one member, and one from another, with no copy on either side."""
+
+    def __init__(self, group: Group, cargo: Cargo) -> None:
+        super().__init__(group, cargo)
+        (steps,) = cargo.schedules
+        sides = steps.receives, steps.sends
+        self._counts = [[pieces[member].elements for member in group.members] for pieces in sides]
+        self.elements_sent = sum(steps.sends[member].elements for member in group.others)
+
+    def start(self, sources: Tensors) -> Wait:
+        outgoing = sources[0].contiguous().view(-1)
+        incoming = torch.empty_like(outgoing)
+        buffers = [_as_sent(incoming), _as_sent(outgoing)]
+        call = _Call(dist.all_to_all_single, buffers, *self._counts, self._group.handle)
+
+        def wait() -> list[torch.Tensor]:
+            call.wait()
+            return [incoming.view(self._shapes[0])]
+
+        return wait
+
+
 def padding_is_small(columns: Sequence[Column], dtype: torch.dtype) -> bool:
     """Under an eighth of the data, or too little to take as long as a call to each member."""
     real = sum(math.prod(shape) for column in columns for shape in column.shapes)

@@ -13,6 +13,7 @@ from shardplan.transport import Transport, Wait, collectives
 from shardplan.transport.collectives import Cargo, Collective, Group
 from shardplan.transport.groups import axis_sets, group_ranks, process_group
 from shardplan.transport.move import Move, schedule
+from shardplan.transport.permutation import Permutation
 from shardplan.v1 import plan_pb2
 
 _KEPT_BATCHES = 4096
@@ -116,7 +117,10 @@ class ProcessGroupTransport(Transport):
             sources = [carrier if dtype in _WIDENED else given[index] for index in indices]
             schedules = [schedule(moves[index], self.position) for index in indices]
             cargo = Cargo(schedules, sources, carrier, reduction)
-            collective = _choose(kind, self._groups[axes], cargo, plain)(self._groups[axes], cargo)
+            group = self._groups[axes]
+            passes = len(indices) == 1 and isinstance(moves[indices[0]], Permutation)
+            chosen = collectives.Passing if passes else _choose(kind, group, cargo, plain)
+            collective = chosen(group, cargo)
             parts.append(_Part(indices, collective, dtype, carrier, reduction is not None))
         return parts
 

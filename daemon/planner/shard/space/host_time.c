@@ -2,6 +2,7 @@
 
 #include "daemon/planner/program/host.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
+#include "daemon/planner/shard/strategy/split_attention_cost.h"
 
 /* With a bucket of one member. */
 static double action_seconds(const sp_space *space, sp_action_kind kind)
@@ -36,6 +37,10 @@ sp_link_seconds sp_op_on_host(const sp_space *space, int node, const sp_strategy
         if (sp_axes_splitting(strategy, exchange->when_split) &&
             (!exchange->backward || sp_site_has_backward(site)))
             seconds[exchange->backward] += sp_collective_host_seconds(cluster, SP_STEP_ALL_REDUCE);
+    }
+    if (strategy->split_attention) {
+        seconds[0] += strategy->split_attention->forward.host_seconds;
+        seconds[1] += strategy->split_attention->backward.host_seconds;
     }
     const double microbatches = space->settings->microbatches;
     return (sp_link_seconds){microbatches * seconds[0], microbatches * seconds[1]};

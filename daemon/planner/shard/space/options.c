@@ -1,6 +1,7 @@
 #include "daemon/planner/shard/space/options.h"
 
 #include "base/text.h"
+#include "daemon/planner/shard/strategy/split_attention.h"
 
 sp_option_lists *sp_option_lists_create(sp_pair_table *pairs, const sp_flow *flow,
                                         sp_breadth breadth)
@@ -86,6 +87,7 @@ const sp_options *sp_op_options(sp_option_lists *lists, int n, const sp_placed *
         sp_list_strategies(lists->pairs, site, lists->breadth, &list);
         if (is_pinned)
             add_pinned_strategies(lists, n, pinned, &list);
+        sp_list_split_attention(lists->pairs, site, lists->breadth, is_pinned, &list);
         *known = (void *)options_of_strategies(lists, site->rule, &list);
     }
     return *known;

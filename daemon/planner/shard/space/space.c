@@ -324,6 +324,8 @@ const sp_space *sp_build_space(sp_arena *arena, const sp_graph *graph, const sp_
     sp_breadth breadth = {.tied_axes =
                               following_axes(arena, space->flow, mesh, settings->is_rough, &work)};
     breadth.exhaustive = settings->random_seed && work < BRIEF_COPY_WORK;
+    breadth.splits_attention = settings->graph_version >= 2;
+    breadth.attention = settings->attention;
     builder b = {space, sp_option_lists_create(space->pairs, space->flow, breadth),
                  SP_NEW(arena, const sp_options *, graph->node_count),
                  SP_NEW(arena, bool, graph->block_count), SP_NEW(arena, int, graph->value_count)};

@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "base/text.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
+#include "daemon/planner/shard/strategy/split_attention_cost.h"
 
 static void append_layout(sp_text *text, const sp_rule *rule, const sp_placed *placed)
 {
@@ -35,7 +36,10 @@ const char *sp_strategy_name(sp_arena *arena, const sp_rule *rule, const sp_stra
         sp_text_puts(&text, i ? " x " : " = ");
         append_layout(&text, rule, strategy->operands[i].layout);
     }
-    if (strategy->sync)
+    static const char *const ways[] = {[SP_ATTENTION_HEADS] = "HEADS", "GATHER", "RING"};
+    if (strategy->split_attention)
+        sp_text_printf(&text, " WITH %s", ways[strategy->split_attention->way]);
+    else if (strategy->sync)
         sp_text_printf(&text, " WITH %s", rule->sync_name ? rule->sync_name : "SYNC");
     return sp_text_string(&text);
 }
@@ -97,6 +101,13 @@ sp_plan_strategy sp_describe_strategy(sp_arena *arena, const sp_network *network
         .output_bytes = sp_output_bytes(site, strategy),
         .saved_bytes = sp_saved_bytes(site, strategy, &network->mesh)};
     described.computed_outputs = described.outputs;
+    const sp_split_attention *attention = described.split_attention = strategy->split_attention;
+    if (attention) {
+        described.attention = attention->way;
+        described.is_balanced = attention->is_balanced;
+        described.exchanges = sp_attention_steps(arena, attention, &attention->forward);
+        described.backward_exchanges = sp_attention_steps(arena, attention, &attention->backward);
+    }
     for (int i = 0; i < rule->exchange_count; i++) {
         sp_step step;
         if (!sp_exchange_step(network, rule, strategy, &rule->exchanges[i], &step))

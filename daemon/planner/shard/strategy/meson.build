@@ -1,2 +1,2 @@
 shard_sources += files('describe.c', 'flow.c', 'inner_factors.c', 'layout_pair.c', 'op_cost.c', 'op_traffic.c',
-  'propagate.c', 'reruns.c', 'strategy.c')
+  'propagate.c', 'reruns.c', 'split_attention.c', 'split_attention_cost.c', 'strategy.c')

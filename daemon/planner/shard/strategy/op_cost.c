@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/shard/strategy/op_traffic.h"
+#include "daemon/planner/shard/strategy/split_attention_cost.h"
 
 #include <math.h>
 
@@ -21,6 +22,8 @@ int64_t sp_local_bytes(const sp_placed *placed, sp_dtype dtype)
 int64_t sp_scratch_bytes(const sp_rule *rule, const sp_strategy *strategy, const sp_mesh *mesh,
                          int life)
 {
+    if (strategy->split_attention)
+        return strategy->split_attention->scratch_bytes[life];
     int64_t bytes = 0;
     for (int i = 0; i < rule->scratch_count; i++) {
         const sp_scratch *scratch = &rule->scratch[i];

@@ -13,6 +13,7 @@ typedef struct sp_strategy {
     bool sync;
     double forward_seconds, backward_seconds; /* with the exchanges inside the op */
     double exchange_seconds;
+    const struct sp_split_attention *split_attention; /* if it splits attention's keys; or NULL */
 } sp_strategy;
 
 /* How much of all that is possible to list. */
@@ -23,6 +24,9 @@ typedef struct sp_breadth {
     /* Bit a: axis a does what axis a - 1 does, as far as that helps. It keeps meshes of many axes
      * tractable. */
     sp_axis_set tied_axes;
+    /* For sp_list_split_attention: whether the caller can run those, and the one way it wants. */
+    bool splits_attention;
+    sp_attention_way attention;
 } sp_breadth;
 
 /* One call, and what the graph around it allows. */
