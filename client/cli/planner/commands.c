@@ -7,7 +7,8 @@ static const sp_option plan_options[] = {
     {"devices", "N", "in place of --mesh: search the meshes of N devices"},
     {"memory", "SIZE", "what a device may use, as in 40GiB (default: what a job can use)"},
     {"inference", NULL, "forward only, without gradients"},
-    {"pin", "GLOB=LAYOUT", "fix the layout of parameters, inputs or nodes", .repeated = true},
+    {"pin", "GLOB=LAYOUT", "fix layouts (S0R, or 'Shard(0),Replicate()') or a node's strategy",
+     .repeated = true},
     {"recompute", "WHEN", "run ops again in backward: auto, never, selective or always"},
     {"gather-again", "WHEN", "free gathered parameters until backward: auto, never or always"},
     {"no-chunks", NULL, "never run regions in slices to save memory"},
@@ -47,7 +48,7 @@ static const sp_option strategies_options[] = {
 };
 
 static const sp_option explain_options[] = {
-    {"node", "NAME", "explain this node (default: the plan, and its costliest nodes)"},
+    {"node", "NAME", "a node or a module's path (default: the plan, and its costliest nodes)"},
     {0},
 };
 
@@ -64,7 +65,8 @@ const sp_command sp_planner_commands[] = {
      sp_run_strategies,
      strategies_options,
      {sp_cluster_options, sp_graph_cli_options}},
-    {"explain", "PLAN", "Say why a node got its strategy", sp_run_explain, explain_options},
+    {"explain", "PLAN [NAME]", "Say why a node or a module got its strategies", sp_run_explain,
+     explain_options},
     {"diff", "PLAN PLAN", "Compare two plan files", sp_run_diff},
     {"verify",
      "GRAPH PLAN",

@@ -6,6 +6,7 @@
 #include "client/cli/planner/runners.h"
 #include "client/cli/table.h"
 
+#include <fnmatch.h>
 #include <math.h>
 #include <string.h>
 
@@ -22,26 +23,59 @@ static bool reads(const sp_plan_message *plan, size_t node, const char *name)
     return false;
 }
 
-static bool find_node(sp_arena *arena, const sp_plan_message *plan, const char *name, size_t *node,
-                      sp_error *error)
+typedef SP_LIST(size_t) node_list;
+
+static bool is_named(const sp_plan_message *plan, size_t node, const char *name)
+{
+    bool matches = strcmp(plan->names->nodes[node], name) == 0;
+    for (size_t i = 0; i < plan->nodes[node]->n_outputs; i++)
+        matches |= strcmp(plan->names->tensors[plan->nodes[node]->outputs[i]], name) == 0;
+    return matches;
+}
+
+/* Whether `path`, which may be a glob, is that of the module or of one around it. */
+static bool is_within(sp_arena *arena, const char *module, const char *path)
+{
+    for (char *outer = sp_strdup(arena, module), *dot; *outer; *(dot ? dot : outer) = '\0') {
+        if (strcmp(path, outer) == 0 || fnmatch(path, outer, 0) == 0)
+            return true;
+        dot = strrchr(outer, '.');
+    }
+    return false;
+}
+
+static bool explain_no_node(sp_arena *arena, const sp_plan_message *plan, const char *name,
+                            sp_error *error)
 {
     sp_suggestion suggestion = {name};
-    for (*node = 0; *node < plan->n_nodes; ++*node) {
-        bool matches = strcmp(plan->names->nodes[*node], name) == 0;
-        for (size_t i = 0; i < plan->nodes[*node]->n_outputs; i++)
-            matches |= strcmp(plan->names->tensors[plan->nodes[*node]->outputs[i]], name) == 0;
-        if (matches)
-            return true;
-        sp_suggestion_offer(&suggestion, plan->names->nodes[*node]);
-    }
-    for (size_t n = 0; n < plan->n_nodes; n++)
+    for (size_t n = 0; n < plan->n_nodes; n++) {
         if (reads(plan, n, name))
             return sp_fail(error, SP_INVALID,
                            "'%s' is an input or a parameter, and only ops have strategies; name a "
                            "node that reads it, such as '%s'",
                            name, plan->names->nodes[n]);
-    return sp_fail(error, SP_INVALID, "the plan has no node '%s'%s", name,
+        sp_suggestion_offer(&suggestion, plan->names->nodes[n]);
+    }
+    for (size_t m = 0; m < plan->names->n_modules; m++)
+        if (*plan->names->modules[m])
+            sp_suggestion_offer(&suggestion, plan->names->modules[m]);
+    return sp_fail(error, SP_INVALID, "the plan has no node '%s', and no such module%s", name,
                    sp_suggestion_text(arena, &suggestion));
+}
+
+/* A node's name comes before a module's path. */
+static node_list find_nodes(sp_arena *arena, const sp_plan_message *plan, const char *name)
+{
+    node_list found = {0};
+    for (size_t n = 0; n < plan->n_nodes; n++)
+        if (is_named(plan, n, name)) {
+            *SP_PUSH(arena, &found) = n;
+            return found;
+        }
+    for (size_t n = 0; n < plan->n_nodes; n++)
+        if (is_within(arena, sp_module_of(plan, n), name))
+            *SP_PUSH(arena, &found) = n;
+    return found;
 }
 
 static double extra_seconds(const Shardplan__V1__Alternative *alternative)
@@ -221,25 +255,72 @@ static void explain_plan(sp_cli *cli, const sp_plan_response *response)
         sp_table_cell(table, "%s", sp_module_of(plan, n));
     }
     sp_print_plan(cli, response);
-    sp_cli_print(cli, "\nThe costliest nodes (--node NAME explains one)\n");
+    sp_cli_print(cli, "\nThe costliest nodes (--node NAME explains one, or a module)\n");
     sp_table_print(table, 2);
+}
+
+static void print_module(sp_cli *cli, const sp_plan_message *plan, node_list nodes)
+{
+    sp_arena *arena = sp_cli_arena(cli);
+    sp_table *table = sp_table_create(cli, "node|>compute|strategy|module");
+    size_t costliest = 0;
+    double total = 0, most = -1;
+    for (int i = 0; i < nodes.count; i++) {
+        const size_t n = nodes.items[i];
+        const Shardplan__V1__Strategy *strategy = sp_strategy_of(plan, n);
+        const double seconds = strategy->forward_seconds + strategy->backward_seconds;
+        sp_table_cell(table, "%s", plan->names->nodes[n]);
+        sp_table_cell(table, "%s", sp_seconds_text(arena, seconds));
+        sp_table_cell(table, "%s", strategy->name);
+        sp_table_cell(table, "%s", sp_module_of(plan, n));
+        costliest = seconds > most ? n : costliest;
+        most = fmax(most, seconds);
+        total += seconds;
+    }
+    sp_cli_print(cli, "%d nodes, which compute for %s\n", nodes.count,
+                 sp_seconds_text(arena, total));
+    sp_table_print(table, 2);
+    sp_cli_print(cli, "\nThe costliest is ");
+    print_node(cli, plan, costliest);
+}
+
+static void explain_nodes(sp_cli *cli, const sp_plan_message *plan, node_list nodes)
+{
+    sp_json *json = sp_cli_json(cli);
+    if (json && nodes.count == 1) {
+        write_node(json, plan, nodes.items[0]);
+    } else if (json) {
+        sp_json_begin_array(json, NULL);
+        for (int i = 0; i < nodes.count; i++)
+            write_node(json, plan, nodes.items[i]);
+        sp_json_end_array(json);
+    } else {
+        if (nodes.count == 1)
+            print_node(cli, plan, nodes.items[0]);
+        else
+            print_module(cli, plan, nodes);
+        sp_print_legend(cli, plan);
+    }
 }
 
 bool sp_run_explain(sp_cli *cli, sp_error *error)
 {
     sp_arena *arena = sp_cli_arena(cli);
+    if (sp_cli_argument(cli, 1) && sp_cli_has(cli, "node"))
+        return sp_cli_misused(cli, error, "give either a NAME or --node");
     sp_plan_file file;
     if (!sp_plan_file_read(cli, sp_cli_argument(cli, 0), &file, error))
         return false;
-    const sp_plan_message *plan = file.response.plan;
-    size_t node;
-    if (!sp_cli_has(cli, "node"))
+    const char *typed =
+        sp_cli_has(cli, "node") ? sp_cli_value(cli, "node") : sp_cli_argument(cli, 1);
+    if (!typed) {
         explain_plan(cli, &file.response);
-    else if (!find_node(arena, plan, sp_trimmed(arena, sp_cli_value(cli, "node")), &node, error))
-        return false;
-    else if (sp_cli_json(cli))
-        write_node(sp_cli_json(cli), plan, node);
-    else
-        print_node(cli, plan, node);
+        return true;
+    }
+    const char *name = sp_trimmed(arena, typed);
+    const node_list nodes = find_nodes(arena, file.response.plan, name);
+    if (!nodes.count)
+        return explain_no_node(arena, file.response.plan, name, error);
+    explain_nodes(cli, file.response.plan, nodes);
     return true;
 }

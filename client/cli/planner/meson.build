@@ -1,2 +1,3 @@
-cli_sources += files('commands.c', 'diff.c', 'explain.c', 'plan.c', 'plan_file.c', 'report_html.c',
+cli_sources += files('commands.c', 'diff.c', 'explain.c', 'headline.c',
+  'plan.c', 'plan_file.c', 'report_html.c',
   'report_json.c', 'report_savings.c', 'report_text.c', 'strategies.c', 'verify.c', 'view.c')

@@ -1,6 +1,7 @@
 /* The page has no scripts and loads nothing. Whatever the plan holds goes through `escaped`. */
 #include "base/text.h"
 #include "base/utf8.h"
+#include "client/cli/planner/headline.h"
 #include "client/cli/planner/report.h"
 
 #include <math.h>
@@ -43,26 +44,57 @@ static const char *escaped(const page *p, const char *text)
     return sp_text_string(&safe);
 }
 
+static void write_card(page *p, const char *figure, const char *label)
+{
+    sp_text_printf(&p->html, "<div><b>%s</b>%s</div>", escaped(p, figure), escaped(p, label));
+}
+
+static void write_cards(page *p)
+{
+    const sp_plan_message *plan = p->plan;
+    const Shardplan__V1__Summary *summary = plan->summary;
+    const Shardplan__V1__Baseline *best = sp_best_baseline(plan);
+    sp_arena *arena = p->arena;
+    sp_text_puts(&p->html, "<div class=cards>");
+    if (summary && summary->length)
+        write_card(p, sp_count_text(arena, summary->tokens_per_second), "tokens a second");
+    if (summary && summary->useful_flops > 0)
+        write_card(p, sp_format(arena, "%.1f%%", 100 * summary->mfu), "MFU");
+    if (best)
+        write_card(p, sp_format(arena, "%.1f%%", 100 * sp_gain_over(plan, best)),
+                   sp_format(arena, "gain over %s", best->name));
+    write_card(p, sp_seconds_text(arena, plan->step_seconds), "predicted step");
+    write_card(
+        p, sp_bytes_text(arena, plan->peak_bytes),
+        sp_format(arena, "peak memory, of %s", sp_bytes_text(arena, plan->options->memory_bytes)));
+    write_card(p, sp_seconds_text(arena, plan->exposed_traffic_seconds), "exposed traffic");
+    write_card(p, sp_format(arena, "%.2f%%", 100 * sp_plan_gap(plan)), "search gap");
+    sp_text_puts(&p->html, "</div>\n");
+}
+
 static void write_head(page *p, const char *title)
 {
     const sp_plan_message *plan = p->plan;
+    const char *batch = sp_batch_text(p->arena, plan);
     sp_text_printf(&p->html,
                    "<!DOCTYPE html>\n<html lang=en><meta charset=utf-8>"
                    "<meta name=viewport content='width=device-width,initial-scale=1'>"
                    "<title>%s: sharding plan</title><style>%s</style>\n"
-                   "<h1>%s</h1><p class=dim>%zu nodes on %s</p>\n",
-                   escaped(p, title), STYLE, escaped(p, title), plan->n_nodes,
+                   "<h1>%s</h1><p><b>%s</b></p><p class=dim>%s%s%zu nodes on %s</p>\n",
+                   escaped(p, title), STYLE, escaped(p, title), escaped(p, sp_scheme_of(plan)),
+                   batch, *batch ? "; " : "", plan->names->n_nodes,
                    escaped(p, sp_plan_setting_text(p->arena, plan)));
-    sp_text_printf(&p->html,
-                   "<div class=cards><div><b>%s</b>predicted step</div>"
-                   "<div><b>%.2f%%</b>search gap</div>"
-                   "<div><b>%s</b>peak memory, of %s</div><div><b>%s</b>exposed traffic</div>"
-                   "<div><b>%zu</b>recomputed blocks</div></div>\n",
-                   sp_seconds_text(p->arena, plan->step_seconds), 100 * sp_plan_gap(plan),
-                   sp_bytes_text(p->arena, plan->peak_bytes),
-                   sp_bytes_text(p->arena, plan->options->memory_bytes),
-                   sp_seconds_text(p->arena, plan->exposed_traffic_seconds),
-                   plan->n_recomputed_blocks);
+    write_cards(p);
+}
+
+static void write_legend(page *p)
+{
+    const sp_legend legend = sp_plan_legend(p->arena, p->plan);
+    sp_text_puts(&p->html, "<h2>Legend</h2><table>\n");
+    for (int i = 0; i < legend.count; i++)
+        sp_text_printf(&p->html, "<tr><td><code>%s</code><td>%s\n",
+                       escaped(p, legend.items[i].term), escaped(p, legend.items[i].meaning));
+    sp_text_puts(&p->html, "</table>\n");
 }
 
 static double height_of(double bytes, double scale)
@@ -153,7 +185,9 @@ static void write_traffic(page *p)
     sp_text_puts(&p->html, "<div><h2>Traffic in a step</h2><table>"
                            "<tr><th>mesh axis<th>into a device<th>link time<th>\n");
     for (size_t a = 0; a < plan->n_traffic; a++)
-        write_bar_row(p, sp_format(p->arena, "%zu (%lld devices)", a, (long long)plan->mesh[a]),
+        write_bar_row(p,
+                      sp_format(p->arena, "%s, %lld devices", sp_axis_label(p->arena, plan, a),
+                                (long long)plan->mesh[a]),
                       sp_bytes_text(p->arena, plan->traffic[a]->bytes), plan->traffic[a]->seconds,
                       longest, true);
     sp_text_puts(&p->html, "</table></div>\n");
@@ -268,6 +302,7 @@ const char *sp_plan_html(sp_arena *arena, const sp_plan_message *plan, const cha
     write_traffic(&p);
     sp_text_puts(&p.html, "</div>\n");
     write_parameters(&p);
+    write_legend(&p);
     write_modules(&p);
     sp_text_puts(&p.html, "</html>\n");
     return sp_text_string(&p.html);

@@ -137,6 +137,8 @@ static void write_summary(sp_json *json, const Shardplan__V1__Summary *summary)
 {
     if (!summary)
         return;
+    sp_json_string(json, "scheme", summary->scheme);
+    sp_json_strings(json, "axis_roles", summary->axis_roles, summary->n_axis_roles);
     sp_json_double(json, "useful_flops", summary->useful_flops);
     sp_json_double(json, "mfu", summary->mfu);
     if (summary->length)

@@ -1,10 +1,41 @@
 #include "base/text.h"
 #include "client/cli/analysis/regions.h"
+#include "client/cli/planner/headline.h"
 #include "client/cli/planner/report.h"
 #include "client/cli/planner/report_savings.h"
 #include "client/cli/table.h"
 
 enum { SHOWN_MESHES = 5, SHOWN_NAMES = 8, SHOWN_GROUPS = 60 };
+
+static void print_headline(sp_cli *cli, const sp_plan_response *response)
+{
+    const sp_plan_message *plan = response->plan;
+    sp_arena *arena = sp_cli_arena(cli);
+    const char *batch = sp_batch_text(arena, plan), *gain = sp_gain_text(arena, plan);
+    sp_cli_print(cli, "%s\n", sp_scheme_of(plan));
+    if (*batch)
+        sp_cli_print(cli, "  Batch: %s\n", batch);
+    sp_cli_print(cli, "  Predicted: %s\n", sp_speed_text(arena, plan));
+    if (*gain)
+        sp_cli_print(cli, "  %s\n", gain);
+    sp_cli_print(cli, "\nPlan %.12s: %zu nodes on %s\n", plan->key, plan->names->n_nodes,
+                 sp_plan_setting_text(arena, plan));
+    if (response->planning_seconds > 0)
+        sp_cli_print(cli, "%s in %s\n", response->cached ? "Answered from the cache" : "Planned",
+                     sp_seconds_text(arena, response->planning_seconds));
+}
+
+void sp_print_legend(sp_cli *cli, const sp_plan_message *plan)
+{
+    const sp_legend legend = sp_plan_legend(sp_cli_arena(cli), plan);
+    sp_table *table = sp_table_create(cli, "|");
+    for (int i = 0; i < legend.count; i++) {
+        sp_table_cell(table, "%s", legend.items[i].term);
+        sp_table_cell(table, "%s", legend.items[i].meaning);
+    }
+    sp_cli_print(cli, "\nLegend\n");
+    sp_table_print(table, 2);
+}
 
 static void print_meshes(sp_cli *cli, const sp_plan_response *response)
 {
@@ -35,7 +66,7 @@ static void print_parameters(sp_cli *cli, const sp_plan_message *plan)
         sp_table_cell(table, "%s", group->stored);
         sp_table_cell(table, "%s", group->used);
     }
-    sp_cli_print(cli, "\nParameters (per dimension: R whole, S01 split over mesh axes 0 and 1)\n");
+    sp_cli_print(cli, "\nParameters\n");
     sp_table_print(table, 2);
     if (groups.count > SHOWN_GROUPS)
         sp_cli_print(cli, "  and %d more rows; --json lists them all\n",
@@ -59,7 +90,7 @@ static void print_traffic(sp_cli *cli, const sp_plan_message *plan)
     sp_arena *arena = sp_cli_arena(cli);
     sp_table *table = sp_table_create(cli, "mesh axis|>devices|>into a device|>link time");
     for (size_t a = 0; a < plan->n_traffic; a++) {
-        sp_table_cell(table, "%zu", a);
+        sp_table_cell(table, "%s", sp_axis_label(arena, plan, a));
         sp_table_cell(table, "%lld", (long long)plan->mesh[a]);
         sp_table_cell(table, "%s", sp_bytes_text(arena, plan->traffic[a]->bytes));
         sp_table_cell(table, "%s", sp_seconds_text(arena, plan->traffic[a]->seconds));
@@ -116,9 +147,6 @@ static void print_times(sp_cli *cli, const sp_plan_message *plan)
     }
     sp_cli_print(cli, "\nPredicted step time\n");
     sp_table_print(table, 2);
-    const char *gain = sp_gain_text(arena, plan);
-    if (*gain)
-        sp_cli_print(cli, "  %s\n", gain);
     if (plan->update_seconds > 0)
         sp_cli_print(cli, "  The optimizer's update takes %s more.\n",
                      sp_seconds_text(arena, plan->update_seconds));
@@ -160,12 +188,7 @@ static void print_caveats(sp_cli *cli, const sp_plan_message *plan)
 void sp_print_plan(sp_cli *cli, const sp_plan_response *response)
 {
     const sp_plan_message *plan = response->plan;
-    sp_arena *arena = sp_cli_arena(cli);
-    sp_cli_print(cli, "Plan %.12s: %zu nodes on %s\n", plan->key, plan->n_nodes,
-                 sp_plan_setting_text(arena, plan));
-    if (response->planning_seconds > 0)
-        sp_cli_print(cli, "%s in %s\n", response->cached ? "Answered from the cache" : "Planned",
-                     sp_seconds_text(arena, response->planning_seconds));
+    print_headline(cli, response);
     if (response->n_meshes)
         print_meshes(cli, response);
     print_inputs(cli, plan);
@@ -179,4 +202,5 @@ void sp_print_plan(sp_cli *cli, const sp_plan_response *response)
     print_times(cli, plan);
     print_opaque_parts(cli, plan);
     print_caveats(cli, plan);
+    sp_print_legend(cli, plan);
 }

@@ -140,11 +140,26 @@ const char *sp_guard_in_callers_names(sp_arena *arena, const sp_plan_message *pl
     return sp_text_string(&text);
 }
 
+const char *sp_axis_role_of(const sp_plan_message *plan, size_t axis)
+{
+    return plan->summary && axis < plan->summary->n_axis_roles ? plan->summary->axis_roles[axis]
+                                                               : "";
+}
+
 const char *sp_plan_setting_text(sp_arena *arena, const sp_plan_message *plan)
 {
     const Shardplan__V1__PlanOptions *options = plan->options;
-    return sp_format(arena, "mesh %s of %s, %s%s", sp_sizes_text(arena, plan->mesh, plan->n_mesh),
-                     plan->cluster->profile, options->inference ? "inference" : "training with ",
+    sp_text roles = {arena};
+    bool has_roles = false;
+    for (size_t axis = 0; axis < plan->n_mesh; axis++) {
+        const char *role = sp_axis_role_of(plan, axis);
+        sp_text_printf(&roles, "%s%s%s", axis ? ", " : " (", *role ? role : "-",
+                       axis + 1 < plan->n_mesh ? "" : ")");
+        has_roles |= *role != '\0';
+    }
+    return sp_format(arena, "mesh %s%s of %s, %s%s", sp_sizes_text(arena, plan->mesh, plan->n_mesh),
+                     has_roles ? sp_text_string(&roles) : "", plan->cluster->profile,
+                     options->inference ? "inference" : "training with ",
                      options->inference ? "" : options->optimizer);
 }
 

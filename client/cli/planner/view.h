@@ -39,7 +39,9 @@ const char *sp_redistribution_text(sp_arena *arena, const sp_plan_message *plan,
 /* A plan calls its symbols s0, s1, ...; the graph has names of its own for them. */
 const char *sp_guard_in_callers_names(sp_arena *arena, const sp_plan_message *plan,
                                       const char *guard);
-/* "mesh 2x4 of h100, training with adamw" */
+/* "dp", "dp+ep", or "" */
+const char *sp_axis_role_of(const sp_plan_message *plan, size_t axis);
+/* "mesh 2x4 (dp, tp) of h100, training with adamw" */
 const char *sp_plan_setting_text(sp_arena *arena, const sp_plan_message *plan);
 /* The solver's, as a share. */
 double sp_plan_gap(const sp_plan_message *plan);

@@ -94,6 +94,8 @@ def _summary(plan: plan_pb2.Plan) -> dict[str, Any]:
         return {}
     summary = plan.summary
     return {
+        "scheme": summary.scheme,
+        "axis_roles": list(summary.axis_roles),
         "useful_flops": summary.useful_flops,
         "mfu": summary.mfu,
         "tokens_per_second": summary.tokens_per_second if summary.length else None,

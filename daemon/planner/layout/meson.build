@@ -1,2 +1,2 @@
 layout_sources = files('cells.c', 'cut.c', 'indices.c', 'layout.c', 'lower.c', 'mesh.c', 'notation.c',
-  'route.c', 'traffic.c')
+  'placements.c', 'route.c', 'traffic.c')

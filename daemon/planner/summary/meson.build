@@ -1,1 +1,1 @@
-summary_sources = files('work.c')
+summary_sources = files('batch_dims.c', 'roles.c', 'scheme.c', 'work.c')

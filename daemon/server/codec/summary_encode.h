@@ -11,5 +11,5 @@ typedef struct sp_planned_step {
     int plan_count;
 } sp_planned_step;
 
-/* `message` has its mesh and its times. */
+/* `message` has its mesh, its times and offloads_optimizer. */
 void sp_summary_encode(sp_arena *arena, const sp_planned_step *step, Shardplan__V1__Plan *message);
