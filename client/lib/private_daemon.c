@@ -10,7 +10,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <linux/magic.h>
 #include <pwd.h>
 #include <signal.h>
 #include <spawn.h>
@@ -72,16 +71,18 @@ static bool make_private_folder(const char *path, bool may_be_link, sp_error *er
 /* Hosts that share a home can share neither a socket nor a write-ahead log. */
 static bool is_shared_between_hosts(const char *path)
 {
-    enum { LUSTRE = 0x0bd00bd0, GPFS = 0x47504653, BEEGFS = 0x19830326 };
-    static const unsigned kinds[] = {NFS_SUPER_MAGIC,
-                                     CEPH_SUPER_MAGIC,
-                                     CIFS_SUPER_MAGIC,
-                                     SMB2_SUPER_MAGIC,
-                                     FUSE_SUPER_MAGIC,
-                                     V9FS_MAGIC,
-                                     LUSTRE,
-                                     GPFS,
-                                     BEEGFS};
+    /* <linux/magic.h> lacks some of these, and more before Linux 5.17. */
+    static const unsigned kinds[] = {
+        0x00006969, /* NFS */
+        0x00c36400, /* Ceph */
+        0xff534d42, /* CIFS */
+        0xfe534d42, /* SMB2 */
+        0x65735546, /* FUSE */
+        0x01021997, /* 9P */
+        0x0bd00bd0, /* Lustre */
+        0x47504653, /* GPFS */
+        0x19830326, /* BeeGFS */
+    };
     struct statfs disk;
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds && statfs(path, &disk) == 0; i++)
         if ((unsigned)disk.f_type == kinds[i])

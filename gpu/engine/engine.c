@@ -114,8 +114,7 @@ static void tend(sp_engine *engine)
     clock_gettime(CLOCK_MONOTONIC, &until);
     const int64_t nanoseconds = until.tv_nsec + engine->pause_ms * 1000000L;
     until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
-    if (pthread_cond_clockwait(&engine->run_unattended, &engine->lock, CLOCK_MONOTONIC, &until) ==
-        0)
+    if (pthread_cond_timedwait(&engine->run_unattended, &engine->lock, &until) == 0)
         return;
     if (!engine->driven && !engine->breakage.code && sp_fabric_progress(engine->fabric))
         engine->pause_ms = FIRST_PAUSE_MS;
@@ -295,8 +294,12 @@ sp_engine *sp_engine_open(sp_device_maker *make_device, int number, size_t stagi
     *engine = (sp_engine){.wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                           .pause_ms = FIRST_PAUSE_MS,
                           .lock = PTHREAD_MUTEX_INITIALIZER,
-                          .run_ended = PTHREAD_COND_INITIALIZER,
-                          .run_unattended = PTHREAD_COND_INITIALIZER};
+                          .run_ended = PTHREAD_COND_INITIALIZER};
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&engine->run_unattended, &monotonic);
+    pthread_condattr_destroy(&monotonic);
     STAILQ_INIT(&engine->queue);
     if (engine->wake < 0)
         sp_error_set(error, SP_EXHAUSTED, "cannot create an eventfd: %s", strerror(errno));

@@ -18,6 +18,7 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define OPEN_FOLDER (O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)
@@ -33,7 +34,7 @@ static void remove_folder(const char *path)
         if (folder < 0)
             return;
         _Alignas(struct dirent64) char entries[4096];
-        for (ssize_t size; (size = getdents64(folder, entries, sizeof entries)) > 0;) {
+        for (ssize_t size; (size = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0;) {
             for (ssize_t at = 0; at < size;) {
                 const struct dirent64 *entry = (const struct dirent64 *)(entries + at);
                 unlinkat(folder, entry->d_name, 0);
