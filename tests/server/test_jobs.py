@@ -366,6 +366,33 @@ def test_bad_files_get_clear_errors(daemon, workers, tmp_path):
     assert "in2 is cut off" in job.failure(statuses, StatusCode.DATA_LOSS)
 
 
+def test_a_failure_names_its_cause_even_if_a_bystander_reports_and_ends_first(daemon, tmp_path):
+    outboxes, commands = [queue.SimpleQueue(), queue.SimpleQueue()], []
+    try:
+        for outbox in outboxes:
+            registration = pb.Registration(peer=pb.Peer(host="h"), folders=[str(tmp_path)])
+            outbox.put(pb.WorkerMessage(registration=registration))
+            commands.append(daemon.call("Transfers/RegisterWorker", iter(outbox.get, None)))
+            assert next(commands[-1]).worker_id
+        job = short_job(tmp_path)
+        statuses = daemon.call("Transfers/RunJob", job.job)
+        (number,) = {next(each).job for each in commands}
+
+        def fail_and_release(rank, code, message):
+            result = pb.WorkerMessage.Result(code=code.value[0], message=message)
+            outboxes[rank].put(pb.WorkerMessage(job=number, result=result))
+            assert next(commands[rank]).HasField("end")
+            outboxes[rank].put(pb.WorkerMessage(job=number, released=True))
+
+        fail_and_release(0, StatusCode.ABORTED, "rank 1 failed")
+        wait_until(lambda: not all(each.job for each in daemon.status().workers), "a release")
+        fail_and_release(1, StatusCode.DATA_LOSS, "in2 is cut off")
+        assert "in2 is cut off" in job.failure(statuses, StatusCode.DATA_LOSS)
+    finally:
+        for outbox in outboxes:
+            outbox.put(None)
+
+
 def test_a_full_disk_fails_the_job_and_leaves_nothing(daemon, workers, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"]).returncode:
         pytest.skip("this user cannot create namespaces")

@@ -277,7 +277,12 @@ void sp_job_hear(sp_worker *worker, const Shardplan__V1__WorkerMessage *message)
             hear_success(job, place);
         break;
     case SHARDPLAN__V1__WORKER_MESSAGE__KIND_RELEASED:
-        sp_job_lose(worker); /* no failure, if it was told to */
+        if (job->phase < SP_JOB_ENDING) {
+            sp_job_lose(worker);
+        } else { /* as it was told to: that must not pass for the cause of a failure */
+            vacate(place);
+            finish_if_released(job);
+        }
         break;
     default:
         break;
