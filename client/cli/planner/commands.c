@@ -34,6 +34,8 @@ static const sp_option plan_options[] = {
     {"random-seed", "N", "a random valid plan, for testing runtimes"},
     {"time-limit", "SECONDS", "answer by then with the best plan so far"},
     {"no-cache", NULL, "neither read nor write the cache"},
+    {"flags-for", "TRAINER", "also print the best flags for torchtitan, megatron or deepspeed",
+     .repeated = true},
     {"output", "FILE", "save the plan", 'o'},
     {"html", "FILE", "write the plan as a web page"},
     {"trace", "FILE", "write the simulated step, for Perfetto"},

@@ -4,6 +4,7 @@
 #include "client/cli/planner/plan_file.h"
 #include "client/cli/planner/report.h"
 #include "client/cli/planner/runners.h"
+#include "client/cli/planner/trainers/report.h"
 #include "client/cli/router/cluster.h"
 #include "proto/plan_check.h"
 
@@ -12,6 +13,15 @@
 #include <string.h>
 #include <unistd.h>
 
+/* A strategy's name and "Shard(dim=0)" hold an '=' too, and so may a parameter's name. */
+static char *find_end_of_glob(char *pin)
+{
+    for (char *at = strchr(pin, '='); at; at = strchr(at + 1, '='))
+        if (strchr("RSP[(_+", at[1 + strspn(at + 1, " ")]) && !strchr(at, '.'))
+            return at;
+    return strrchr(pin, '=');
+}
+
 static bool read_pins(sp_cli *cli, Shardplan__V1__PlanOptions *options, sp_error *error)
 {
     sp_arena *arena = sp_cli_arena(cli);
@@ -19,7 +29,7 @@ static bool read_pins(sp_cli *cli, Shardplan__V1__PlanOptions *options, sp_error
     options->pins =
         sp_messages_new(arena, &shardplan__v1__plan_options__pin__descriptor, options->n_pins);
     for (size_t p = 0; p < options->n_pins; p++) {
-        char *equals = strrchr(pins[p], '=');
+        char *equals = find_end_of_glob(pins[p]);
         if (!equals)
             return sp_cli_misused(cli, error, "--pin '%s': write GLOB=LAYOUT, as in '*.weight=S0R'",
                                   pins[p]);
@@ -182,11 +192,15 @@ bool sp_run_plan(sp_cli *cli, sp_error *error)
     if (printed_files + sp_cli_has(cli, "json") > 1)
         return sp_cli_misused(cli, error,
                               "only one of --json, -o, --html and --trace can go to stdout");
-    if (!read_request(cli, &request, error))
+    if (printed_files && sp_cli_has(cli, "flags-for"))
+        return sp_cli_misused(cli, error, "--flags-for prints to stdout, so no file can go there");
+    sp_trainer_advice_list trainers = {0};
+    if (!sp_read_trainers(cli, &trainers, error) || !read_request(cli, &request, error))
         return false;
     const sp_plan_response *response = ask(cli, &request, error);
     if (!response || !sp_plan_check_indices(response->plan, error) ||
-        !write_files(cli, response, error))
+        !write_files(cli, response, error) ||
+        !sp_advise_trainers(cli, &request, response->plan, &trainers, error))
         return false;
     for (size_t w = 0; w < response->plan->names->n_warnings; w++)
         sp_cli_warn(cli, "%s", response->plan->names->warnings[w]);
@@ -194,9 +208,11 @@ bool sp_run_plan(sp_cli *cli, sp_error *error)
     if (json) {
         sp_json_begin_object(json, NULL);
         sp_json_plan_keys(json, response);
+        sp_json_trainers(json, response->plan, &trainers);
         sp_json_end_object(json);
     } else if (!printed_files) {
         sp_print_plan(cli, response);
+        sp_print_trainers(cli, response->plan, &trainers);
     }
     return true;
 }

@@ -9,13 +9,14 @@ from typing import Literal, TypedDict
 
 import torch
 from google.protobuf import json_format
+from torch.distributed.tensor import Placement
 
 from shardplan.errors import InputError
 from shardplan.layout import Layout
 from shardplan.sizes import parse_bytes
 from shardplan.v1 import cluster_pb2, planner_pb2
 
-Pins = Mapping[str, str | Layout]
+Pins = Mapping[str, str | Layout | Placement | Sequence[Placement]]
 # Module path or glob -> how it treats the rows of its arguments; or just the paths.
 Opaque = Mapping[str, Literal["auto", "rows", "whole"]] | Sequence[str]
 Choice = Literal["auto", "never", "always"]
@@ -67,7 +68,8 @@ def plan_request(
     if not isinstance(pins, Mapping | None):
         raise InputError('pins must be a dict from glob to layout, such as {"*.weight": "S0R"}')
     for glob, layout in (pins or {}).items():
-        request.options.pins.add(glob=glob, layout=str(layout))
+        text = repr(layout) if isinstance(layout, Placement) else str(layout)
+        request.options.pins.add(glob=glob, layout=text)
     for name, value in options.items():
         if name not in Options.__annotations__:
             nearest = difflib.get_close_matches(name, Options.__annotations__, n=1, cutoff=0)

@@ -117,4 +117,5 @@ void sp_shard_hash(const sp_shard_request *request, sp_hasher *hasher)
             sp_hash_bytes(hasher, request->pins[v], sizeof(sp_layout));
         }
     sp_hash_int(hasher, -1);
+    sp_strategy_pins_hash(settings, hasher);
 }

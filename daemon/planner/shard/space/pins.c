@@ -1,8 +1,10 @@
 #include "daemon/planner/shard/space/pins.h"
 
 #include "daemon/planner/graph/symbols.h"
-#include "daemon/planner/shard/strategy/layout_pair.h"
+#include "daemon/planner/layout/placements.h"
+#include "daemon/planner/shard/strategy/describe.h"
 
+#include <ctype.h>
 #include <fnmatch.h>
 #include <string.h>
 
@@ -10,8 +12,12 @@ typedef struct resolver {
     sp_arena *arena;
     const sp_graph *graph;
     const sp_mesh *mesh;
-    const sp_layout **pinned;
-    int *numbers, number;
+    const sp_plan_settings *settings;
+    const sp_layout **pinned; /* by value, like `numbers` */
+    int *numbers;
+    const char **strategies; /* by node */
+
+    int number;
     const sp_pin *pin;
     bool has_wildcard;
     int applied;
@@ -25,6 +31,24 @@ static bool matches(const resolver *r, const char *name)
                     (r->has_wildcard && fnmatch(r->pin->glob, name, 0) == 0));
 }
 
+static void pin_value(resolver *r, int v, const sp_layout *layout)
+{
+    r->pinned[v] = sp_copy(r->arena, layout, 1, sizeof *layout);
+    r->numbers[v] = r->number;
+    r->applied++;
+    if (r->graph->values[v].producer >= 0)
+        r->strategies[r->graph->values[v].producer] = NULL;
+}
+
+static bool parse(const resolver *r, const sp_extents *shape, sp_layout *layout, sp_error *error)
+{
+    const char *text = r->pin->layout;
+    if (!strpbrk(text, "(,"))
+        return sp_layout_parse(text, shape, r->mesh, layout, error);
+    const bool has_stages = r->settings->pipeline.depth != SP_NO_PIPELINE;
+    return sp_placements_parse(text, shape, r->mesh, has_stages, layout, error);
+}
+
 /* A glob may match weights and biases alike: it applies to those whose shape suits its layout. */
 static void apply(resolver *r, int v)
 {
@@ -32,7 +56,7 @@ static void apply(resolver *r, int v)
     const sp_extents shape = sp_extents_of(&value->meta->shape);
     sp_layout layout;
     sp_error why;
-    bool suits = sp_layout_parse(r->pin->layout, &shape, r->mesh, &layout, &why);
+    bool suits = parse(r, &shape, &layout, &why);
     if (suits && value->kind != SP_VALUE_COMPUTED && !sp_layout_is_storable(&layout))
         suits = sp_fail(&why, SP_INVALID,
                         "a parameter, buffer or input is held as one box a rank, so it cannot be "
@@ -44,9 +68,7 @@ static void apply(resolver *r, int v)
                             "the data decides the size of dimension %d, so it cannot be split",
                             layout.axis[a].dim);
     if (suits) {
-        r->pinned[v] = sp_copy(r->arena, &layout, 1, sizeof layout);
-        r->numbers[v] = r->number;
-        r->applied++;
+        pin_value(r, v, &layout);
     } else if (!r->refusal.code) {
         r->refusal = why;
         sp_error_prefix(&r->refusal, "'%s'", value->target ? value->target : value->name);
@@ -85,7 +107,73 @@ static bool explain_no_match(const resolver *r, sp_error *error)
                    any_parameter(graph, last_star ? last_star + 1 : r->pin->glob));
 }
 
-static bool resolve(resolver *r, sp_error *error)
+/* As in "S0R = S0R x RR", but not "Shard(dim=0)". */
+static bool names_strategy(const sp_pin *pin)
+{
+    int depth = 0;
+    for (const char *at = pin->layout; *at; at++) {
+        depth += (*at == '(') - (*at == ')');
+        if (*at == '=' && !depth)
+            return true;
+    }
+    return false;
+}
+
+/* But for spaces and letter case. */
+static bool reads_alike(const char *a, const char *b)
+{
+    for (;; a++, b++) {
+        a += strspn(a, " \t");
+        b += strspn(b, " \t");
+        if (!*a || tolower((unsigned char)*a) != tolower((unsigned char)*b))
+            return !*a && !*b;
+    }
+}
+
+/* One of those that `shardplan strategies` lists, or NULL. */
+static const sp_plan_strategy *find_strategy(resolver *r, int n)
+{
+    const sp_strategy_listing listed =
+        sp_list_node_strategies(r->arena, r->graph, n, r->mesh, &r->settings->cluster);
+    for (int s = 0; s < listed.count; s++)
+        if (reads_alike(listed.items[s].name, r->pin->layout))
+            return &listed.items[s];
+    if (!r->refusal.code)
+        sp_error_set(&r->refusal, SP_INVALID,
+                     "%s has no such strategy; `shardplan strategies` lists those that it has, "
+                     "such as '%s'",
+                     sp_node_label(r->arena, &r->graph->nodes[n]),
+                     listed.items[listed.count > 1].name);
+    return NULL;
+}
+
+/* It applies to the nodes that have such a strategy, by their names or their modules' paths. */
+static bool resolve_strategy(resolver *r, sp_error *error)
+{
+    const sp_graph *graph = r->graph;
+    bool *is_listed = SP_NEW(r->arena, bool, graph->signature_count);
+    const sp_plan_strategy **found =
+        SP_NEW(r->arena, const sp_plan_strategy *, graph->signature_count);
+    for (int n = 0; n < graph->node_count; n++) {
+        const sp_node *node = &graph->nodes[n];
+        if (!matches(r, node->name) && !matches(r, node->module))
+            continue;
+        if (!is_listed[node->signature])
+            found[node->signature] = find_strategy(r, n);
+        is_listed[node->signature] = true;
+        const sp_plan_strategy *strategy = found[node->signature];
+        for (int i = 0; strategy && i < node->output_count; i++)
+            pin_value(r, node->outputs[i], strategy->outputs[i]);
+        if (strategy)
+            r->strategies[n] = strategy->name;
+    }
+    return r->applied ||
+           sp_fail(error, SP_INVALID, "%s",
+                   r->refusal.code ? r->refusal.message
+                                   : "it matches no node or module, and only ops have strategies");
+}
+
+static bool resolve_layout(resolver *r, sp_error *error)
 {
     const sp_graph *graph = r->graph;
     for (int v = 0; v < graph->value_count; v++) {
@@ -102,21 +190,76 @@ static bool resolve(resolver *r, sp_error *error)
     return r->applied || explain_no_match(r, error);
 }
 
+static resolver start(sp_arena *arena, const sp_graph *graph, const sp_mesh *mesh,
+                      const sp_plan_settings *settings)
+{
+    return (resolver){arena,
+                      graph,
+                      mesh,
+                      settings,
+                      .pinned = SP_NEW(arena, const sp_layout *, graph->value_count),
+                      .numbers = SP_NEW(arena, int, graph->value_count),
+                      .strategies = SP_NEW(arena, const char *, graph->node_count)};
+}
+
+static bool resolve(resolver r, int p, sp_error *error)
+{
+    r.number = p + 1;
+    r.pin = &r.settings->pins[p];
+    r.has_wildcard = strpbrk(r.pin->glob, "*?[") != NULL;
+    return (names_strategy(r.pin) ? resolve_strategy(&r, error) : resolve_layout(&r, error)) ||
+           sp_fail_in(error, "pin '%s=%s'", r.pin->glob, r.pin->layout);
+}
+
 const sp_layout *const *sp_resolve_pins(sp_arena *arena, const sp_graph *graph, const sp_mesh *mesh,
                                         const sp_plan_settings *settings, const int **numbers,
                                         sp_error *error)
 {
-    int *applying = SP_NEW(arena, int, graph->value_count);
-    *numbers = applying;
-    const sp_layout **pinned = SP_NEW(arena, const sp_layout *, graph->value_count);
-    for (int p = 0; p < settings->pin_count; p++) {
-        const sp_pin *pin = &settings->pins[p];
-        resolver r = {arena,    graph, mesh, pinned,
-                      applying, p + 1, pin,  strpbrk(pin->glob, "*?[") != NULL};
-        if (!resolve(&r, error)) {
-            sp_error_prefix(error, "pin '%s=%s'", pin->glob, pin->layout);
+    const resolver r = start(arena, graph, mesh, settings);
+    *numbers = r.numbers;
+    for (int p = 0; p < settings->pin_count; p++)
+        if (!resolve(r, p, error))
             return NULL;
-        }
+    return r.pinned;
+}
+
+static int first_strategy_pin(const sp_plan_settings *settings)
+{
+    int first = 0;
+    while (first < settings->pin_count && !names_strategy(&settings->pins[first]))
+        first++;
+    return first;
+}
+
+const char *const *sp_pinned_strategies(sp_arena *arena, const sp_graph *graph, const sp_mesh *mesh,
+                                        const sp_plan_settings *settings)
+{
+    const int first = first_strategy_pin(settings);
+    if (first == settings->pin_count)
+        return NULL;
+    const resolver r = start(arena, graph, mesh, settings);
+    /* They have passed on the whole graph. In a part of it, some match nothing. */
+    sp_error unmatched;
+    for (int p = first; p < settings->pin_count; p++)
+        resolve(r, p, &unmatched);
+    return r.strategies;
+}
+
+bool sp_strategy_keeps_pin(sp_arena *arena, const sp_rule *rule, const sp_strategy *strategy,
+                           const char *pinned_name)
+{
+    sp_arena *scratch = sp_arena_child(arena);
+    const char *name = sp_strategy_name(scratch, rule, strategy);
+    const bool keeps =
+        strcmp(name + strcspn(name, "="), pinned_name + strcspn(pinned_name, "=")) == 0;
+    sp_arena_destroy(scratch);
+    return keeps;
+}
+
+void sp_strategy_pins_hash(const sp_plan_settings *settings, sp_hasher *hasher)
+{
+    for (int p = first_strategy_pin(settings); p < settings->pin_count; p++) {
+        sp_hash_string(hasher, settings->pins[p].glob);
+        sp_hash_string(hasher, settings->pins[p].layout);
     }
-    return pinned;
 }

@@ -316,6 +316,7 @@ const sp_space *sp_build_space(sp_arena *arena, const sp_graph *graph, const sp_
                         .settings = settings,
                         .network = sp_network_make(&settings->cluster, mesh),
                         .pinned = SP_NEW(arena, const sp_placed *, graph->value_count),
+                        .pinned_strategies = sp_pinned_strategies(arena, graph, mesh, settings),
                         .paths = SP_NEW(arena, sp_value_path, graph->value_count),
                         .pinned_by_copy = SP_NEW(arena, bool, graph->value_count),
                         .op_variables = SP_NEW(arena, int, graph->node_count)};

@@ -5,6 +5,7 @@
 #include "daemon/planner/program/settings.h"
 #include "daemon/planner/shard/space/memory_owners.h"
 #include "daemon/planner/shard/space/options.h"
+#include "daemon/planner/shard/space/pins.h"
 
 typedef enum sp_variable_kind {
     SP_STORED,         /* the layout of a parameter, buffer, constant or input */
@@ -54,8 +55,9 @@ typedef struct sp_space {
     const sp_plan_settings *settings;
     sp_network network;
     sp_pair_table *pairs;
-    const sp_placed **pinned; /* by value */
-    bool *pinned_by_copy;     /* by value: no strategy gives its pin, so its shared copy does */
+    const sp_placed **pinned;             /* by value */
+    const char *const *pinned_strategies; /* from sp_pinned_strategies */
+    bool *pinned_by_copy; /* by value: no strategy gives its pin, so its shared copy does */
     SP_LIST(sp_variable) variables;
     SP_LIST(sp_tensor_link) links;
     sp_value_path *paths;
