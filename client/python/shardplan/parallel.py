@@ -23,6 +23,7 @@ from shardplan.errors import InputError
 from shardplan.integrations.methods import attribute_of
 from shardplan.lending import local_of
 from shardplan.local_batches import LocalBatches, check_pad_values
+from shardplan.optimizer_state import watch_optimizers_of
 from shardplan.options import Options, Pins, plan_request
 from shardplan.planning import Planner, PlanSource, declared_opacity, load_plan
 from shardplan.plans import Plan
@@ -140,6 +141,7 @@ class ParallelModule(ModelWrapper):
         if isinstance(caller, LocalCaller) and not hasattr(model, "module"):
             vars(self)["module"] = model  # as under DDP
         del vars(self)["training"]
+        watch_optimizers_of(self)
 
     _caller: Caller
     _transport: Transport

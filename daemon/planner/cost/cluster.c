@@ -6,7 +6,7 @@ typedef struct figure {
 } figure;
 
 typedef struct figures {
-    figure of[24]; /* the last has no key */
+    figure of[26]; /* the last has no key */
 } figures;
 
 /* The ranges keep every predicted time finite, and catch figures given in GB or microseconds. */
@@ -31,6 +31,8 @@ static figures figures_of(const sp_cluster *c)
         {"within_host.latency_seconds", c->within_host.latency_seconds, 0, 0.5},
         {"within_host.efficiency", c->within_host.efficiency, 1e-3, 1},
         {"between_hosts.efficiency", c->between_hosts.efficiency, 1e-3, 1},
+        {"offload_bytes_per_second", c->offload_bytes_per_second, 1e4, 1e24},
+        {"host_memory_bytes", (double)c->host_memory_bytes, 1024, 1e18},
         {"switch_reduction", c->switch_reduction, 0, 1},
         {"between_hosts.bytes_per_second", c->between_hosts.bytes_per_second, 1e4, 1e24},
         {"between_hosts.latency_seconds", c->between_hosts.latency_seconds, 0, 0.5},

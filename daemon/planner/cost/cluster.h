@@ -31,6 +31,10 @@ typedef struct sp_cluster {
     /* An all-reduce's bytes a second where a host's switch adds them up, as a share of its link's;
      * or 0. */
     double switch_reduction;
+    /* For offload: the peak between a device and its host's memory, each way, and its share there.
+     */
+    double offload_bytes_per_second;
+    int64_t host_memory_bytes;
 } sp_cluster;
 
 /* A built-in profile, by its name in any letter case. */

@@ -13,13 +13,15 @@
     .host_op_seconds = 20e-6, .host_collective_seconds = 100e-6, .collective_seconds = 25e-6,      \
     .overlap = 0.7
 #define LINKS(near, far) .within_host = {near, 2e-6, 0.68}, .between_hosts = {far, 14e-6, 0.85}
+#define PCIE_4 .offload_bytes_per_second = 32e9, .host_memory_bytes = 65536 * MIB
+#define PCIE_5 .offload_bytes_per_second = 64e9, .host_memory_bytes = 131072 * MIB
 #define HOPPER                                                                                     \
     .float16_flops = 989e12, .float32_flops = 67e12, .float64_flops = 67e12,                       \
     .flops_efficiency = 0.65, .attention_efficiency = 0.46, .switch_reduction = 0.6,               \
-    LINKS(450e9, 50e9), GPU
+    LINKS(450e9, 50e9), PCIE_5, GPU
 #define AMPERE                                                                                     \
     .float16_flops = 312e12, .float32_flops = 19.5e12, .float64_flops = 19.5e12,                   \
-    .flops_efficiency = 0.76, .attention_efficiency = 0.8, LINKS(300e9, 25e9), GPU
+    .flops_efficiency = 0.76, .attention_efficiency = 0.8, LINKS(300e9, 25e9), PCIE_4, GPU
 
 static const sp_cluster BUILTIN[] = {
     {.name = "h100", .memory_bytes = 81079 * MIB, .memory_bytes_per_second = 3350e9, HOPPER},
@@ -34,6 +36,7 @@ static const sp_cluster BUILTIN[] = {
      .attention_efficiency = 0.5,
      .switch_reduction = 0.53,
      LINKS(900e9, 50e9),
+     PCIE_5,
      GPU},
     {.name = "a100", .memory_bytes = 81050 * MIB, .memory_bytes_per_second = 2039e9, AMPERE},
     {.name = "a100-40gb", .memory_bytes = 40326 * MIB, .memory_bytes_per_second = 1555e9, AMPERE},
@@ -46,6 +49,7 @@ static const sp_cluster BUILTIN[] = {
      .flops_efficiency = 0.6,
      .attention_efficiency = 0.8,
      LINKS(32e9, 12.5e9),
+     PCIE_4,
      GPU},
     {.name = "mi300x",
      .memory_bytes = 196592 * MIB,
@@ -56,6 +60,7 @@ static const sp_cluster BUILTIN[] = {
      .flops_efficiency = 0.45,
      .attention_efficiency = 0.5,
      LINKS(448e9, 50e9),
+     PCIE_5,
      GPU},
     /* A device is an eighth of a 64-core server, and the collectives are gloo's. */
     {.name = "cpu",
@@ -71,6 +76,8 @@ static const sp_cluster BUILTIN[] = {
      .launch_seconds = 5e-6,
      .collective_seconds = 100e-6,
      .overlap = 0.5,
+     .offload_bytes_per_second = 12.8e9,
+     .host_memory_bytes = 32768 * MIB,
      .within_host = {2.5e9, 50e-6, 0.8},
      .between_hosts = {1.5625e9, 100e-6, 0.8}},
 };

@@ -523,7 +523,8 @@ static sp_memory held_throughout(const expander *x)
             continue;
         if (settings->microbatches > 1 && !x->has_held_sum[slot])
             hold(&held, SP_GRADIENTS, elements, sp_dtype_bytes(dtype));
-        hold(&held, SP_OPTIMIZER, elements, sp_state_element_bytes(settings, dtype));
+        if (!x->plan->offloads_optimizer)
+            hold(&held, SP_OPTIMIZER, elements, sp_state_element_bytes(settings, dtype));
     }
     hold(&held, SP_TEMPORARIES, sp_blas_workspace_bytes(x->plan), 1);
     return held;

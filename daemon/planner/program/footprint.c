@@ -20,7 +20,8 @@ const char *sp_memory_kind_name(sp_memory_kind kind)
     return names[kind];
 }
 
-sp_memory *sp_follow_memory(sp_arena *arena, const sp_cluster *cluster, sp_expansion *expanded)
+sp_memory *sp_follow_memory(sp_arena *arena, const sp_plan *plan, sp_expansion *expanded,
+                            sp_host_copies *copies)
 {
     sp_program *program = &expanded->program;
     sp_memory *memory = SP_NEW(arena, sp_memory, program->step_count + 2);
@@ -29,7 +30,7 @@ sp_memory *sp_follow_memory(sp_arena *arena, const sp_cluster *cluster, sp_expan
         memory[0].bytes[SP_ACTIVATIONS] = SP_MOST_BYTES;
         return memory;
     }
-    const sp_usage usage = sp_program_measure(arena, cluster, program);
+    const sp_usage usage = sp_program_measure(arena, &plan->settings->cluster, program);
     for (int t = 0; t < program->tensor_count; t++)
         if (program->tensors[t].kind == SP_GRADIENTS)
             program->tensors[usage.tensors[t].storage].kind = SP_GRADIENTS;
@@ -40,6 +41,7 @@ sp_memory *sp_follow_memory(sp_arena *arena, const sp_cluster *cluster, sp_expan
         memory[tensor->producer].bytes[program->tensors[t].kind] += tensor->storage_bytes;
         memory[tensor->storage_end + 1].bytes[program->tensors[t].kind] -= tensor->storage_bytes;
     }
+    *copies = sp_offload_activations(arena, plan, program, &usage, memory);
     for (int s = 1; s <= program->step_count; s++)
         for (int kind = 0; kind < SP_MEMORY_KINDS; kind++)
             memory[s].bytes[kind] += memory[s - 1].bytes[kind];

@@ -14,6 +14,8 @@ static const op_weight VIEW = {0.3, 0.8}, POINTWISE = {1, 1.8}, NORM = {1.8, 3},
                        LIBRARY_CALL = {2, 5};
 /* For each member of a bucket. */
 static const double GATHER = 1, REDUCTION = 3;
+/* For each tensor that goes to the host's memory, or comes back: a few pieces, and a view. */
+static const double OFFLOAD = 4;
 /* For each tensor in the list of a foreach op. */
 static const double LIST_MEMBER = 0.3;
 
@@ -77,6 +79,11 @@ double sp_action_host_seconds(const sp_plan *plan, const sp_instruction *first)
 double sp_update_host_seconds(const sp_cluster *cluster, double members)
 {
     return cluster->host_op_seconds * LIST_MEMBER * members;
+}
+
+double sp_offload_host_seconds(const sp_cluster *cluster, int tensors)
+{
+    return cluster->host_op_seconds * OFFLOAD * tensors;
 }
 
 /* An all-reduce works in place. The others have a second buffer, which is packed or unpacked. */

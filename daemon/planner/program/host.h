@@ -11,3 +11,4 @@ double sp_action_host_seconds(const sp_plan *plan, const sp_instruction *first);
 /* Of the optimizer's ops, which take lists: `members` is the sum of the lists' lengths. */
 double sp_update_host_seconds(const sp_cluster *cluster, double members);
 double sp_collective_host_seconds(const sp_cluster *cluster, sp_step_kind kind);
+double sp_offload_host_seconds(const sp_cluster *cluster, int tensors);

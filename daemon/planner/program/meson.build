@@ -11,6 +11,7 @@ program_sources = files(
   'host.c',
   'local_program.c',
   'memory.c',
+  'offload.c',
   'one_device.c',
   'order.c',
   'program.c',

@@ -79,6 +79,7 @@ typedef struct sp_baseline {
     double step_seconds;
     int64_t peak_bytes;
     int recomputed_blocks, parameters_kept, parameters_gathered_again;
+    bool exceeds_host;
 } sp_baseline;
 
 typedef struct sp_axis_traffic {
@@ -107,7 +108,8 @@ typedef struct sp_plan {
     SP_LIST(sp_redistribution) redistributions;
     int *outputs, *writes; /* the redistribution of each, or -1 */
     int block_count;
-    const sp_saving *savings;  /* by block */
+    const sp_saving *savings; /* by block */
+    bool offloads_optimizer;
     const sp_program *chunked; /* the running order and its loops, or NULL */
     sp_step_schedule schedule;
     int planner_version; /* whose figures it has; 0 if it came without a schedule */
@@ -119,11 +121,13 @@ typedef struct sp_plan {
     /* Of one microbatch: all else, which parameters can travel beside. */
     double busy_forward_seconds, busy_backward_seconds;
     int64_t peak_bytes, traffic_bytes;
+    int64_t host_bytes, offloaded_bytes; /* in the host's memory; of those, activations */
     sp_memory memory_at_peak;
     SP_LIST(sp_memory) memory_timeline;
     sp_axis_traffic traffic[SP_MAX_AXES];
 
     double flops, lower_bound_seconds, search_seconds, search_gap;
+    bool limit_binds;   /* the fastest plan did not fit */
     bool keeps_earlier; /* it has the layouts of a plan for other sizes */
     SP_LIST(sp_baseline) baselines;
     SP_LIST(sp_alternative) alternatives;

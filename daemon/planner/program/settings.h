@@ -76,6 +76,9 @@ typedef struct sp_plan_settings {
 
     /* Where the options allow some of these, a block gets no other. */
     sp_saving_set only_savings;
+    /* Set by the search, as `offload` allows. Blocks count from the first. */
+    int offloadable_blocks;
+    bool offloads_optimizer;
     bool is_rough; /* set by the search, for a quick answer: every axis follows the one before it */
 } sp_plan_settings;
 

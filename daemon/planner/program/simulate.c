@@ -18,6 +18,9 @@ typedef struct simulator {
     /* When each is free, from the start of the microbatch. */
     double host, stream, links[SP_MAX_AXES];
     double *arrivals; /* by collective */
+    sp_host_copies copies;
+    int copy_turns; /* each copy takes two: it starts, and it finishes */
+    double copy_arrival;
 } simulator;
 
 static sp_event *record(simulator *s, const sp_instruction *step, sp_track track, double start,
@@ -101,6 +104,40 @@ static void await_collective(simulator *s, const sp_instruction *step)
         s->plan->bucket_wait_seconds += s->repeats * exposed;
 }
 
+static void record_copy(simulator *s, const sp_instruction *step, sp_track track, double seconds)
+{
+    sp_event *event = record(s, step, track, s->stream, seconds);
+    if (event) {
+        event->collective = (sp_collective){0};
+        event->copy =
+            sp_copy(s->arena, &s->copies.items[s->copy_turns / 2], 1, sizeof *event->copy);
+    }
+}
+
+/* Those that start or finish before instruction `i`. They overlap as well as collectives do. */
+static void copy_to_and_from_host(simulator *s, const sp_instruction *step, int i)
+{
+    const sp_cluster *cluster = &s->plan->settings->cluster;
+    for (; s->copy_turns < 2 * s->copies.count; s->copy_turns++) {
+        const sp_host_copy *copy = &s->copies.items[s->copy_turns / 2];
+        const bool finishes = s->copy_turns % 2;
+        if ((finishes ? copy->finish : copy->start) > i)
+            return;
+        const double seconds = sp_host_copy_seconds(cluster, (double)copy->bytes);
+        s->host += finishes ? 0 : sp_offload_host_seconds(cluster, copy->tensor_count);
+        wait_for_host(s);
+        if (!finishes) {
+            s->copy_arrival = s->stream + seconds;
+            record_copy(s, step, SP_HOST_LINK, seconds);
+            continue;
+        }
+        const double exposed = fmax(0, s->copy_arrival - s->stream);
+        const double lost = exposed + (1 - cluster->overlap) * (seconds - exposed);
+        record_copy(s, step, SP_COMPUTE, lost);
+        s->stream += lost;
+    }
+}
+
 static bool begins_action(const sp_program *program, const sp_instruction *step)
 {
     return step == program->steps || step->pass != step[-1].pass ||
@@ -115,13 +152,18 @@ static void replay(simulator *s, const sp_work_order *order)
     sp_expansion expanded =
         sp_expand(scratch, order, &s->plan->schedule, (sp_microbatch){s->microbatch == 0, is_last});
     const sp_program *program = &expanded.program;
-    const sp_memory *memory = sp_follow_memory(scratch, &s->plan->settings->cluster, &expanded);
+    const sp_memory *memory = sp_follow_memory(scratch, s->plan, &expanded, &s->copies);
     sp_summarise_memory(s->arena, s->plan, memory, program->step_count);
+    /* Half of the copies go out. */
+    s->plan->offloaded_bytes = 0;
+    for (int c = 0; c < s->copies.count / 2; c++)
+        s->plan->offloaded_bytes += s->copies.items[c].bytes;
     s->arrivals = SP_NEW(scratch, double, expanded.collective_count);
     for (int i = 0; i < program->step_count; i++) {
         const sp_instruction *step = &program->steps[i];
         if (s->events && (!i || sp_memory_total(&memory[i]) != sp_memory_total(&memory[i - 1])))
             record(s, step, SP_MEMORY, s->stream, 0)->memory = memory[i];
+        copy_to_and_from_host(s, step, i);
         const double before = s->stream;
         if (begins_action(program, step))
             keep_host_busy(s, step, sp_action_host_seconds(s->plan, step));
@@ -172,7 +214,9 @@ void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_
     plan->step_seconds = plan->compute_seconds = plan->bucket_wait_seconds = 0;
     plan->busy_forward_seconds = plan->busy_backward_seconds = 0;
     plan->host_wait_seconds = 0;
-    plan->update_seconds = update_seconds(order, plan->settings);
+    const int64_t state_bytes = sp_offloaded_state_bytes(order);
+    plan->update_seconds = update_seconds(order, plan->settings) +
+                           2 * sp_host_copy_seconds(&plan->settings->cluster, (double)state_bytes);
     plan->peak_bytes = -1;
     plan->traffic_bytes = 0;
     for (int axis = 0; axis < SP_MAX_AXES; axis++)
@@ -188,4 +232,5 @@ void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_
     if (last > like_first)
         replay(&(simulator){arena, plan, .microbatch = 1, .repeats = last - like_first}, order);
     replay(&(simulator){arena, plan, events, .microbatch = last, .repeats = 1}, order);
+    plan->host_bytes = state_bytes + plan->offloaded_bytes;
 }

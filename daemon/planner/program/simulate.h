@@ -2,9 +2,9 @@
  * mesh axis. Every time and peak that a plan reports comes from here. See docs/cost-model.md. */
 #pragma once
 
-#include "daemon/planner/program/order.h"
+#include "daemon/planner/program/offload.h"
 
-typedef enum sp_track { SP_HOST, SP_COMPUTE, SP_LINKS, SP_MEMORY } sp_track;
+typedef enum sp_track { SP_HOST, SP_COMPUTE, SP_LINKS, SP_MEMORY, SP_HOST_LINK } sp_track;
 
 typedef struct sp_event {
     sp_track track;
@@ -13,6 +13,7 @@ typedef struct sp_event {
     int microbatch;
     double start, seconds;
     sp_collective collective; /* on the links; on the compute stream, one that is waited for */
+    const sp_host_copy *copy; /* likewise, of the host's link */
     sp_memory memory;         /* of SP_MEMORY */
 } sp_event;
 

@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "daemon/planner/graph/symbols.h"
 #include "daemon/planner/program/context.h"
+#include "daemon/planner/program/offload.h"
 #include "daemon/planner/shard/strategy/flow.h"
 #include "daemon/planner/shard/strategy/reruns.h"
 
@@ -394,5 +395,6 @@ bool sp_verify_plan(sp_arena *arena, const sp_plan *plan, const sp_layout *const
             return sp_fail_in(error, "redistribution %d, of '%s'", r,
                               graph->values[plan->redistributions.items[r].value].name);
     return check_computed_layouts(&v, error) && check_blocks(&v, error) &&
-           check_tensors(&v, pins, error) && check_figures(plan, error);
+           sp_verify_offload(plan, error) && check_tensors(&v, pins, error) &&
+           check_figures(plan, error);
 }

@@ -241,6 +241,12 @@ bool sp_verify_figures(sp_arena *arena, const sp_work_order *order, int64_t *pea
                        sp_bytes_text(arena, plan->peak_bytes),
                        sp_bytes_text(arena, simulated.peak_bytes),
                        fullest_node(arena, &simulated, &events));
+    if (!is_near((double)plan->host_bytes, (double)simulated.host_bytes))
+        return sp_fail(error, SP_INVALID, "its host_bytes is %s, but it keeps %s on the host",
+                       sp_bytes_text(arena, plan->host_bytes),
+                       sp_bytes_text(arena, simulated.host_bytes));
+    if (plan->host_bytes > sp_host_limit(plan->settings))
+        return sp_fail(error, SP_INVALID, "its host_bytes is over its limit");
     if (!is_near(plan->step_seconds, simulated.step_seconds))
         return sp_fail(error, SP_INVALID, "its step_seconds is %s, but its program takes %s",
                        sp_seconds_text(arena, plan->step_seconds),

@@ -31,6 +31,9 @@ bool sp_cluster_decode(const Shardplan__V1__Cluster *message, sp_cluster *cluste
     if (message->memory_bytes)
         cluster->memory_bytes = message->memory_bytes;
     replace_if_given(&cluster->memory_bytes_per_second, message->memory_bytes_per_second);
+    if (message->host_memory_bytes)
+        cluster->host_memory_bytes = message->host_memory_bytes;
+    replace_if_given(&cluster->offload_bytes_per_second, message->offload_bytes_per_second);
     replace_if_given(&cluster->float16_flops, message->float16_flops);
     replace_if_given(&cluster->float32_flops, message->float32_flops);
     replace_if_given(&cluster->float64_flops, message->float64_flops);
@@ -80,6 +83,8 @@ Shardplan__V1__Cluster *sp_cluster_encode(sp_arena *arena, const sp_cluster *clu
     message->overlap_if_given_case = SHARDPLAN__V1__CLUSTER__OVERLAP_IF_GIVEN_OVERLAP;
     message->overlap = cluster->overlap;
     message->switch_reduction = cluster->switch_reduction;
+    message->offload_bytes_per_second = cluster->offload_bytes_per_second;
+    message->host_memory_bytes = cluster->host_memory_bytes;
     message->within_host = encode_link(arena, &cluster->within_host);
     message->between_hosts = encode_link(arena, &cluster->between_hosts);
     return message;

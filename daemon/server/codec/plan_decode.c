@@ -179,6 +179,13 @@ static bool decode_savings(const decoder *d)
         if (savings[block] == SP_KEEP)
             return false;
     }
+    for (size_t i = 0; i < message->n_offloaded_blocks; i++) {
+        if (message->offloaded_blocks[i] >= (uint32_t)d->plan->block_count)
+            return false;
+        savings[message->offloaded_blocks[i]] |= SP_OFFLOADED;
+    }
+    d->plan->offloads_optimizer = message->offloads_optimizer;
+    d->plan->host_bytes = message->host_bytes;
     return true;
 }
 

@@ -169,7 +169,12 @@ static void encode_savings(sp_arena *arena, const sp_plan *plan, Shardplan__V1__
 {
     message->recomputed_blocks = SP_NEW(arena, uint32_t, plan->block_count);
     message->recomputation_levels = SP_NEW(arena, char *, plan->block_count);
+    message->offloaded_blocks = SP_NEW(arena, uint32_t, plan->block_count);
+    message->offloads_optimizer = plan->offloads_optimizer;
+    message->host_bytes = plan->host_bytes;
     for (int b = 0; b < plan->block_count; b++) {
+        if (sp_is_offloaded(plan->savings[b]))
+            message->offloaded_blocks[message->n_offloaded_blocks++] = (uint32_t)b;
         if (!sp_level_of(plan->savings[b]))
             continue;
         message->recomputed_blocks[message->n_recomputed_blocks++] = (uint32_t)b;
@@ -248,7 +253,8 @@ static void encode_comparisons(sp_arena *arena, const sp_plan *plan, Shardplan__
         message->baselines[b]->name = (char *)sp_family_name(baseline->family);
         message->baselines[b]->step_seconds = baseline->step_seconds;
         message->baselines[b]->peak_bytes = baseline->peak_bytes;
-        message->baselines[b]->fits = baseline->peak_bytes <= plan->memory_bytes;
+        message->baselines[b]->fits =
+            baseline->peak_bytes <= plan->memory_bytes && !baseline->exceeds_host;
         message->baselines[b]->recomputed_blocks = (uint32_t)baseline->recomputed_blocks;
         message->baselines[b]->parameters_kept = (uint32_t)baseline->parameters_kept;
         message->baselines[b]->parameters_gathered_again =

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "daemon/planner/program/simulate.h"
 
+enum { HOST_LINK_THREAD = SP_LINKS + SP_MAX_AXES };
 static const double MICROSECONDS = 1e6;
 static const char *const PASSES[] = {"forward", "backward", "recompute"};
 static const char *const COLLECTIVES[] = {
@@ -89,6 +90,22 @@ static void write_span(sp_json *json, const sp_work_order *order, const sp_event
     end_event(json);
 }
 
+static void write_host_copy(sp_json *json, const sp_event *event)
+{
+    const bool waits = event->track == SP_COMPUTE;
+    begin_event(json, "X",
+                sp_format(sp_json_arena(json), "%soffload: block %d", waits ? "wait for " : "",
+                          event->copy->block),
+                waits ? SP_COMPUTE : HOST_LINK_THREAD);
+    sp_json_string(json, "cat", "offload");
+    sp_json_double(json, "ts", event->start * MICROSECONDS);
+    sp_json_double(json, "dur", event->seconds * MICROSECONDS);
+    sp_json_begin_object(json, "args");
+    sp_json_int(json, "microbatch", event->microbatch);
+    sp_json_int(json, "bytes", event->copy->bytes);
+    end_event(json);
+}
+
 const char *sp_trace_encode(sp_arena *arena, const sp_work_order *order)
 {
     sp_plan plan = *order->plan;
@@ -102,9 +119,13 @@ const char *sp_trace_encode(sp_arena *arena, const sp_work_order *order)
     name_thread(json, SP_COMPUTE, "compute");
     for (int axis = 0; axis < plan.mesh.axis_count; axis++)
         name_thread(json, SP_LINKS + axis, sp_format(arena, "links of mesh axis %d", axis));
+    if (plan.offloaded_bytes)
+        name_thread(json, HOST_LINK_THREAD, "link to the host's memory");
     for (const sp_event *event = events.items; event < events.items + events.count; event++) {
         if (event->track == SP_MEMORY)
             write_memory(json, event);
+        else if (event->copy)
+            write_host_copy(json, event);
         else if (event->seconds > 0 || event->track == SP_LINKS)
             write_span(json, order, event);
     }

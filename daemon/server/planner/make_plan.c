@@ -59,6 +59,11 @@ static sp_bytes pack_body(sp_arena *arena, const planning *p, const sp_plan *pla
     message->key = SP_NEW(arena, char, SP_DIGEST_HEX_SIZE);
     sp_digest_to_hex(&p->key, message->key);
     message->cluster = sp_cluster_encode(arena, &p->options.settings.cluster);
+    /* Older programs refuse a plan file with keys that they do not know. */
+    if (p->options.settings.graph_version < 2) {
+        message->cluster->offload_bytes_per_second = 0;
+        message->cluster->host_memory_bytes = 0;
+    }
     message->options = p->options.normal;
     message->options->memory_bytes = plan->memory_bytes;
     return sp_message_pack(arena, message);

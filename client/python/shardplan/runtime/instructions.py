@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardplan.runtime.call import Call, Rank
+from shardplan.runtime.offloading import Offload
 from shardplan.runtime.parameters import Bucket, ParameterEdge, ParameterFlow
 from shardplan.runtime.route import Mover, Route
 from shardplan.runtime.saving import GatheredCopies
@@ -36,6 +37,8 @@ class Frame:
     data_shapes: dict[int, list[torch.Size]] = field(default_factory=dict)
     # A part with side effects has run, so the pass cannot start again.
     has_effects: bool = False
+    # The block before this one's saved tensors, on their way to the host.
+    leaving: Offload | None = None
 
 
 @dataclass(kw_only=True)

@@ -14,7 +14,7 @@ import torch
 from shardplan.capture.part import Part
 from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Shape
-from shardplan.runtime.blocks import RecomputedBlock
+from shardplan.runtime.blocks import as_block
 from shardplan.runtime.call import Call, Rank
 from shardplan.runtime.fusing import FUSIBLE_OPS, fused
 from shardplan.runtime.instructions import (
@@ -80,14 +80,12 @@ def lower(plan: plan_pb2.Plan, rank: Rank, parts: Mapping[str, Part]) -> Program
     stretches = list(lowering.stretches())
     readers = collections.Counter(results)
     readers.update(slot for _, steps in stretches for step in steps for slot in step.inputs)
-    stretches = [(recomputed, list(fused(steps, readers))) for recomputed, steps in stretches]
+    stretches = [(block, list(fused(steps, readers))) for block, steps in stretches]
     everything = [step for _, steps in stretches for step in steps]
     assign_frees(everything, results)
     instructions: list[Instruction] = []
-    for recomputed, steps in stretches:
-        instructions += (
-            [RecomputedBlock(body=steps, buffers=lowering.buffers)] if recomputed else steps
-        )
+    for block, steps in stretches:
+        instructions += as_block(plan, block, steps, lowering.buffers)
     draws = any(getattr(step, "is_random", False) for step in everything)
     return Program(instructions, lowering.backward_gathers, draws)
 
@@ -129,8 +127,8 @@ class _Lowering:
         self.backward_gathers = [tuple(map(self._edge, slots)) for slots in again]
         self._fetched: set[int] = set()
 
-    def stretches(self) -> Iterator[tuple[bool, list[Instruction]]]:
-        """The instructions in order. Each stretch says whether it is a recomputed block."""
+    def stretches(self) -> Iterator[tuple[int, list[Instruction]]]:
+        """The instructions in order. Each stretch comes with its block, or -1."""
         plan, recomputed, marks = self._plan, set(self._plan.recomputed_blocks), self._marks()
         stretch: list[Instruction] = []
         # What follows a node goes with the next.
@@ -147,13 +145,13 @@ class _Lowering:
                 waiting += [*marks.pop(), *self._fetches(work.inputs), work]
                 if kind == Kind.RUN_NODE:
                     if plan.nodes[subject].block != block:
-                        yield block in recomputed, stretch
+                        yield block, stretch
                         stretch, block = [], plan.nodes[subject].block
                     stretch += waiting
                     waiting = []
-        yield block in recomputed, stretch
+        yield block, stretch
         waiting += marks.pop()
-        yield False, [*waiting, *self._fetches([operand_slot(plan, o) for o in results_of(plan)])]
+        yield -1, [*waiting, *self._fetches([operand_slot(plan, o) for o in results_of(plan)])]
 
     def _marks(self) -> list[list[Instruction]]:
         """What goes between forward's nodes and redistributions, last first. Autograd runs the

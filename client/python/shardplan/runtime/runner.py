@@ -60,7 +60,8 @@ class Runner:
 
     @property
     def can_be_compiled(self) -> bool:
-        return not (self._parts or self._from_data or self.trace.value_guards)
+        offloads = bool(self.plan.offloaded_blocks)
+        return not (self._parts or self._from_data or self.trace.value_guards or offloads)
 
     def run(self, values: Sequence[torch.Tensor], arguments: Sequence[Any]) -> list[DTensor]:
         """The results that are tensors. `values` are those of `self.state`, in its order."""

@@ -128,7 +128,7 @@ class GatheredCopies:
     def note_use(self, slot: int, outputs: Iterable[torch.Tensor]) -> None:
         before_backward_of(outputs, self._by_slot[slot].get)
 
-    def pack(self, tensor: torch.Tensor) -> Saved:
+    def pack(self, tensor: torch.Tensor, keep: Callable[[torch.Tensor], Saved] = keep) -> Saved:
         tracked = self._by_storage and tensor.layout == torch.strided
         found = self._by_storage.get(StorageWeakRef(tensor.untyped_storage())) if tracked else None
         if found is None:

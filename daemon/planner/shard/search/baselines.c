@@ -1,5 +1,6 @@
 #include "daemon/planner/shard/search/baselines.h"
 
+#include "daemon/planner/program/offload.h"
 #include "daemon/planner/shard/space/restrict.h"
 #include "daemon/planner/shard/space/savings.h"
 
@@ -157,6 +158,7 @@ bool sp_price_baselines(sp_plan_search *s, sp_priced_baseline baselines[SP_FAMIL
 static sp_baseline describe(sp_family family, const sp_plan *plan)
 {
     sp_baseline described = {family, plan->step_seconds, plan->peak_bytes};
+    described.exceeds_host = plan->host_bytes > sp_host_limit(plan->settings);
     for (int b = 0; b < plan->block_count; b++)
         described.recomputed_blocks += sp_level_of(plan->savings[b]) != SP_KEEP;
     for (int r = 0; r < plan->redistributions.count && !plan->settings->inference; r++) {

@@ -86,12 +86,18 @@ bool sp_waits_for_host(const sp_plan *plan)
     return plan->host_wait_seconds > NOTICEABLE_WAIT * plan->step_seconds;
 }
 
+/* Layouts make much of a difference to an update only if its state travels. */
+static double compared_seconds(const sp_plan *plan)
+{
+    return plan->step_seconds + (plan->offloads_optimizer ? plan->update_seconds : 0);
+}
+
 bool sp_prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowance)
 {
     if (!other.plan || !sp_plan_fits(other))
         return false;
     const bool wins = !best->plan || !sp_plan_fits(*best) ||
-                      other.plan->step_seconds < best->plan->step_seconds * (1 + allowance);
+                      compared_seconds(other.plan) < compared_seconds(best->plan) * (1 + allowance);
     if (wins)
         *best = other;
     return wins;

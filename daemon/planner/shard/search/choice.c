@@ -310,6 +310,7 @@ static bool finish(chooser *c, sp_candidate_plan chosen, sp_error *error)
     if (!sp_report_baselines(s, c->baselines, plan, error))
         return false;
     plan->cut_short = s->cut_short;
+    plan->limit_binds = c->limit_binds;
     sp_find_alternatives(s->model, chosen.outcome.decisions, plan);
     sp_guard_plan(plan);
     return true;

@@ -147,7 +147,8 @@ sp_plan *sp_extract_plan(const sp_model *model, sp_decisions decisions)
                       .nodes = SP_NEW(arena, sp_plan_node, graph->node_count),
                       .outputs = SP_NEW(arena, int, graph->output_count),
                       .writes = SP_NEW(arena, int, graph->write_count),
-                      .savings = decisions.savings};
+                      .savings = decisions.savings,
+                      .offloads_optimizer = space->settings->offloads_optimizer};
     extractor e = {
         model, space, decisions, plan, {arena}, {arena}, SP_NEW(arena, int, space->links.count)};
     for (int n = 0; n < graph->node_count; n++)

@@ -3,35 +3,15 @@
  */
 #include "daemon/planner/shard/shard.h"
 
-#include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/shard/search/attempt.h"
+#include "daemon/planner/shard/search/offload.h"
 
 #include <math.h>
 
 /* Past this, the rough search ends at its first plan that fits, or after a little more work. */
 static const double ROUGH_SHARE = 0.2, MOST_ROUGH_SECONDS = 0.2;
 
-typedef struct attempt {
-    sp_arena *arena;
-    const sp_plan *plan; /* or NULL, and then an error */
-    sp_error error;
-    int64_t smallest_peak; /* INT64_MAX if the error gives none */
-    sp_guard_list guards;
-} attempt;
-
-static attempt try_once(sp_arena *arena, sp_shard_request request)
-{
-    attempt made = {sp_arena_child(arena), .smallest_peak = INT64_MAX};
-    const int graph_guards = sp_guard_count(request.graph->symbols);
-    request.smallest_peak = &made.smallest_peak;
-    if (request.stop.is_strict && sp_stop_due(&request.stop))
-        sp_error_set(&made.error, SP_DEADLINE, "no time was left for the search");
-    else
-        sp_shard_once(made.arena, &request, &made.plan, &made.error);
-    made.guards = sp_guards_take(request.graph->symbols, graph_guards);
-    return made;
-}
-
-static attempt try_roughly(sp_arena *arena, sp_shard_request request)
+static sp_attempt try_roughly(sp_arena *arena, sp_shard_request request)
 {
     sp_plan_settings *settings = sp_copy(arena, request.settings, 1, sizeof *settings);
     settings->is_rough = true;
@@ -41,10 +21,10 @@ static attempt try_roughly(sp_arena *arena, sp_shard_request request)
     const double now = sp_now();
     request.stop.deadline =
         now + fmin((request.stop.deadline - now) * ROUGH_SHARE, MOST_ROUGH_SECONDS);
-    return try_once(arena, request);
+    return sp_attempt_plan(arena, request, sp_shard_with_offload);
 }
 
-static bool is_better(const attempt *a, const attempt *b)
+static bool is_better(const sp_attempt *a, const sp_attempt *b)
 {
     if (a->plan && b->plan)
         return a->plan->step_seconds < b->plan->step_seconds;
@@ -52,7 +32,7 @@ static bool is_better(const attempt *a, const attempt *b)
 }
 
 /* The rough space's bound says nothing of the whole. */
-static const sp_plan *as_stand_in(const attempt *rough, const attempt *whole)
+static const sp_plan *as_stand_in(const sp_attempt *rough, const sp_attempt *whole)
 {
     sp_plan *plan = sp_copy(rough->arena, rough->plan, 1, sizeof *plan);
     plan->lower_bound_seconds = whole->plan ? whole->plan->lower_bound_seconds : 0;
@@ -65,11 +45,11 @@ bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **
               sp_error *error)
 {
     if (request->stop.deadline == 0)
-        return sp_shard_once(arena, request, plan, error);
-    const attempt rough = try_roughly(arena, *request);
+        return sp_shard_with_offload(arena, request, plan, error);
+    const sp_attempt rough = try_roughly(arena, *request);
     sp_shard_request real = *request;
     real.stop.is_strict = rough.plan || rough.smallest_peak < INT64_MAX;
-    attempt answer = try_once(arena, real);
+    sp_attempt answer = sp_attempt_plan(arena, real, sp_shard_with_offload);
     const bool is_cut_short =
         answer.plan ? answer.plan->cut_short : answer.error.code == SP_DEADLINE;
     if (is_cut_short && is_better(&rough, &answer)) {
@@ -80,13 +60,5 @@ bool sp_shard(sp_arena *arena, const sp_shard_request *request, const sp_plan **
     } else {
         sp_arena_destroy(rough.arena);
     }
-    if (!answer.plan) {
-        *error = answer.error;
-        if (request->smallest_peak)
-            *request->smallest_peak = answer.smallest_peak;
-        return false;
-    }
-    sp_guards_restore(request->graph->symbols, answer.guards);
-    *plan = answer.plan;
-    return true;
+    return sp_accept_attempt(request, &answer, plan, error);
 }

@@ -60,6 +60,24 @@ static void hold(accountant *a, int variable, sp_interval span, sp_saving_set wh
         *SP_PUSH(a->space->arena, &a->holds) = (sp_hold){variable, span, when, bytes};
 }
 
+/* An offloaded block's saved tensors are away while the blocks after the next run. */
+static void hold_unless_offloaded(accountant *a, int variable, sp_interval span, sp_saving_set when,
+                                  const int64_t *bytes)
+{
+    const int block = variable_of(a, variable)->block;
+    const int next_last =
+        a->space->savings[block] & SP_ON_HOST ? a->space->flow->block_last[block + 1] : -1;
+    const sp_interval away = {next_last + 1, backward_time(a, next_last)};
+    if (!when || away.start < span.start || away.end > span.end) {
+        hold(a, variable, span, when, bytes);
+        return;
+    }
+    hold(a, variable, (sp_interval){span.start, away.start}, when, bytes);
+    *SP_PUSH(a->space->arena, &a->holds) =
+        (sp_hold){variable, away, when & SP_ON_DEVICE, bytes, .can_be_offloaded = true};
+    hold(a, variable, (sp_interval){away.end, span.end}, when, bytes);
+}
+
 /* A block lets go of what it makes again, until backward comes to the block. */
 static void hold_unless_remade(accountant *a, int variable, sp_interval span, int forward_end,
                                sp_saving_set remade, const int64_t *bytes)
@@ -68,11 +86,11 @@ static void hold_unless_remade(accountant *a, int variable, sp_interval span, in
     const int block_backward = backward_time(a, a->space->flow->block_last[block]);
     const sp_interval gap = {sp_max(span.start, forward_end), sp_min(span.end, block_backward)};
     if (sp_interval_is_empty(gap) || !(remade & a->space->savings[block])) {
-        hold(a, variable, span, SP_EITHER_WAY, bytes);
+        hold_unless_offloaded(a, variable, span, SP_EITHER_WAY, bytes);
         return;
     }
     hold(a, variable, (sp_interval){span.start, gap.start}, SP_EITHER_WAY, bytes);
-    hold(a, variable, gap, (sp_saving_set)~remade, bytes);
+    hold_unless_offloaded(a, variable, gap, (sp_saving_set)~remade, bytes);
     hold(a, variable, (sp_interval){gap.end, span.end}, SP_EITHER_WAY, bytes);
 }
 
@@ -121,7 +139,8 @@ static void hold_to_rerun(accountant *a, const sp_tensor_link *link, int until, 
     const int v = link->value, bytes = sp_dtype_bytes(a->graph->values[v].meta->dtype);
     const sp_interval span = {a->space->flow->values[v].forward_end, backward_time(a, until) + 1};
     if (when & a->space->savings[variable_of(a, link->to)->block])
-        hold(a, link->to, span, when, bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
+        hold_unless_offloaded(a, link->to, span, when,
+                              bytes_by_option(a, end_of(link), bytes, false, ANY_MODE));
 }
 
 /* A whole block that runs again keeps its inputs, whether or not it would have saved them. */
@@ -280,7 +299,7 @@ static void hold_stored(accountant *a, int v, holder stored)
         return;
     const int since = settings->microbatches > 1 ? 0 : first_gradient_time(a, v) + 1;
     hold(a, stored.variable, (sp_interval){since, step.end}, SP_EITHER_WAY, shard);
-    if (!is_parameter)
+    if (!is_parameter || settings->offloads_optimizer)
         return;
     const int state_bytes = sp_state_element_bytes(settings, value->stored_dtype);
     const int update_bytes = sp_update_element_bytes(settings, value->stored_dtype);

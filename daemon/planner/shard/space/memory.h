@@ -7,8 +7,9 @@
 typedef struct sp_hold {
     int variable;
     sp_interval span;
-    sp_saving_set when;   /* the savings of the variable's block under which it is held */
-    const int64_t *bytes; /* by option; equal arrays are mostly one array */
+    sp_saving_set when;    /* the savings of the variable's block under which it is held */
+    const int64_t *bytes;  /* by option; equal arrays are mostly one array */
+    bool can_be_offloaded; /* it lies on the host instead if the block is offloaded */
 } sp_hold;
 
 typedef SP_LIST(sp_hold) sp_hold_list;

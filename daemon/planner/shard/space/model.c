@@ -34,35 +34,78 @@ static const sp_variable *variable_of(const sp_model *model, int variable)
     return &model->space->variables.items[variable];
 }
 
-static sp_pass_seconds option_seconds(const sp_model *model, const sp_variable *variable,
-                                      int option, bool runs_twice)
+static bool covers(sp_saving_set set, sp_saving_set savings)
 {
-    if (!variable->options->strategies)
-        return (sp_pass_seconds){0};
-    const sp_strategy *strategy = &variable->options->strategies[option];
-    const double microbatches = model->space->settings->microbatches;
-    const sp_pass_seconds times = {
-        {microbatches * strategy->forward_seconds, microbatches * strategy->backward_seconds},
-        sp_op_on_host(model->space, variable->subject, strategy)};
-    return runs_twice ? sp_with_forward_again(times) : times;
+    return (set & savings) == savings;
+}
+
+/* Under all of `savings`. */
+static bool link_runs_twice(const sp_tensor_link *link, sp_saving_set savings)
+{
+    return link->kind == SP_LINK_ROUTE && covers(link->reruns, savings);
+}
+
+static sp_saving_set chosen_saving(const sp_model *model, sp_decisions decisions, int variable)
+{
+    return sp_saving_bit(sp_saving_of(model->space, decisions.savings, variable));
+}
+
+/* What a variable's block adds to its time. */
+typedef struct surcharge {
+    bool runs_twice;
+    const sp_link_seconds *copies; /* by option, or NULL */
+} surcharge;
+
+/* A set of several savings is only posed with ideal overlap, under which copies are free. */
+static surcharge surcharge_of(const sp_model *model, int v, sp_saving_set savings)
+{
+    const sp_variable *variable = variable_of(model, v);
+    return (surcharge){variable->kind == SP_OP &&
+                           covers(model->space->reruns[variable->subject], savings),
+                       model->overlap.is_ideal || !model->offload
+                           ? NULL
+                           : sp_offload_seconds(model->offload, v, sp_fastest_saving(savings))};
+}
+
+static sp_pass_seconds option_seconds(const sp_model *model, const sp_variable *variable,
+                                      int option, surcharge added)
+{
+    sp_pass_seconds times = {0};
+    if (variable->options->strategies) {
+        const sp_strategy *strategy = &variable->options->strategies[option];
+        const double microbatches = model->space->settings->microbatches;
+        times = (sp_pass_seconds){
+            {microbatches * strategy->forward_seconds, microbatches * strategy->backward_seconds},
+            sp_op_on_host(model->space, variable->subject, strategy)};
+    }
+    if (added.runs_twice)
+        times = sp_with_forward_again(times);
+    if (added.copies) {
+        times.device.forward += added.copies[option].forward;
+        times.device.backward += added.copies[option].backward;
+    }
+    return times;
 }
 
 /* Nodes with one list of options are alike on the host too. */
-static const int64_t *own_ticks(const sp_model *model, const sp_variable *variable, bool runs_twice)
+static const int64_t *own_ticks(const sp_model *model, int v, sp_saving_set savings)
 {
-    const intptr_t key[] = {OWN_TICKS, (intptr_t)variable->options, runs_twice};
+    const sp_variable *variable = variable_of(model, v);
+    const surcharge added = surcharge_of(model, v, savings);
+    const intptr_t key[] = {OWN_TICKS, (intptr_t)variable->options, added.runs_twice,
+                            (intptr_t)added.copies};
     void **known = sp_intern_value(model->arrays, key, sizeof key);
     if (*known)
         return *known;
     int64_t *cost = *known = SP_NEW(model->space->arena, int64_t, variable->options->count);
     for (int o = 0; o < variable->options->count; o++)
-        cost[o] = sp_ticks_of(&model->scale, option_seconds(model, variable, o, runs_twice));
+        cost[o] = sp_ticks_of(&model->scale, option_seconds(model, variable, o, added));
     return cost;
 }
 
 const int64_t *sp_variable_ticks(const sp_model *model, int variable)
 {
-    return own_ticks(model, variable_of(model, variable), false);
+    return own_ticks(model, variable, sp_saving_bit(SP_KEEP));
 }
 
 static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *link,
@@ -78,27 +121,6 @@ static const int64_t *link_ticks(const sp_model *model, const sp_tensor_link *li
     if (!*known)
         *known = sp_order_link_table(model->space, ordered, (sp_link_table){link, key.pricing});
     return *known;
-}
-
-static bool covers(sp_saving_set set, sp_saving_set savings)
-{
-    return (set & savings) == savings;
-}
-
-/* These two hold under all of `savings`. */
-static bool link_runs_twice(const sp_tensor_link *link, sp_saving_set savings)
-{
-    return link->kind == SP_LINK_ROUTE && covers(link->reruns, savings);
-}
-
-static bool op_runs_twice(const sp_model *model, const sp_variable *variable, sp_saving_set savings)
-{
-    return variable->kind == SP_OP && covers(model->space->reruns[variable->subject], savings);
-}
-
-static sp_saving_set chosen_saving(const sp_model *model, sp_decisions decisions, int variable)
-{
-    return sp_saving_bit(sp_saving_of(model->space, decisions.savings, variable));
 }
 
 static sp_pass_seconds chosen_on_link(const sp_model *model, const sp_tensor_link *link,
@@ -129,12 +151,14 @@ static const sp_pass_seconds *seconds_by_part(sp_arena *arena, const sp_model *m
 {
     const sp_space *space = model->space;
     sp_pass_seconds *times = SP_NEW(arena, sp_pass_seconds, part_count(model));
-    for (int n = 0; n < space->graph->node_count; n++) {
-        const int v = space->op_variables[n];
-        const sp_variable *op = variable_of(model, v);
-        times[2 * n + 1] =
-            option_seconds(model, op, decisions.choice[v],
-                           op_runs_twice(model, op, chosen_saving(model, decisions, v)));
+    /* Other variables go with the op before them. An optimizer's state travels after the step. */
+    for (int v = 0, part = 0; v < space->variables.count; v++) {
+        const sp_variable *variable = variable_of(model, v);
+        part = variable->kind == SP_OP ? 2 * variable->subject + 1 : part;
+        if (variable->kind != SP_STORED)
+            add_seconds(&times[part],
+                        option_seconds(model, variable, decisions.choice[v],
+                                       surcharge_of(model, v, chosen_saving(model, decisions, v))));
     }
     for (int l = 0; l < space->links.count; l++) {
         const sp_tensor_link *link = &space->links.items[l];
@@ -196,14 +220,9 @@ int64_t sp_decisions_ticks(const sp_model *model, sp_decisions decisions)
     const sp_space *space = model->space;
     const int *choice = decisions.choice;
     int64_t sum = 0;
-    for (int v = 0; v < space->variables.count; v++) {
-        const sp_variable *variable = variable_of(model, v);
-        if (variable->options->strategies)
-            sum = sum_of(sum,
-                         own_ticks(model, variable,
-                                   op_runs_twice(model, variable,
-                                                 chosen_saving(model, decisions, v)))[choice[v]]);
-    }
+    for (int v = 0; v < space->variables.count; v++)
+        if (variable_of(model, v)->options->strategies || model->offload)
+            sum = sum_of(sum, own_ticks(model, v, chosen_saving(model, decisions, v))[choice[v]]);
     for (int l = 0; l < space->links.count; l++) {
         const sp_tensor_link *link = &space->links.items[l];
         const size_t columns = (size_t)variable_of(model, link->to)->options->count;
@@ -260,6 +279,7 @@ const sp_model *sp_build_model_until(const sp_space *space, int threads, const s
                         .scale = {tick_seconds, .host = sp_find_host_prices(space)},
                         .threads = threads,
                         .arrays = no_arrays(space->arena)};
+    model->offload = sp_time_offload(space, &model->holds);
     return price_edges(model, stop) ? model : NULL;
 }
 
@@ -319,9 +339,8 @@ static sp_problem_node pose_node(const poser *p, int variable)
     const sp_block_cases cases = cases_of(p, variable);
     const int count = posed->options->count, total = cases.second ? 2 * count : count;
     const bool *allowed = p->restriction->allowed[variable];
-    const int64_t *first = own_ticks(model, posed, op_runs_twice(model, posed, cases.first));
-    const int64_t *second =
-        cases.second ? own_ticks(model, posed, op_runs_twice(model, posed, cases.second)) : NULL;
+    const int64_t *first = own_ticks(model, variable, cases.first);
+    const int64_t *second = cases.second ? own_ticks(model, variable, cases.second) : NULL;
     const intptr_t key[] = {NODE_COST, (intptr_t)first, (intptr_t)second, (intptr_t)allowed};
     void **known = sp_intern_value(model->arrays, key, sizeof key);
     if (!*known) {

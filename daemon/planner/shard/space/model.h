@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/planner/shard/space/link_tables.h"
-#include "daemon/planner/shard/space/memory.h"
+#include "daemon/planner/shard/space/offload_time.h"
 
 typedef struct sp_model {
     const sp_space *space;
@@ -12,6 +12,7 @@ typedef struct sp_model {
     int threads;
     sp_intern_table *arrays;
     const sp_problem_edge *edges; /* by link, when no block is recomputed */
+    const sp_offload_times *offload;
 } sp_model;
 
 /* A point of the space. */

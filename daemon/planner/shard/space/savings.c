@@ -19,7 +19,10 @@ static sp_saving_set allowed_levels(const sp_space *space, int block)
 
 static sp_saving_set allowed_savings(const sp_space *space, int block)
 {
-    const sp_saving_set allowed = allowed_levels(space, block) & SP_ON_DEVICE;
+    const sp_saving_set places = block >= space->settings->offloadable_blocks  ? SP_ON_DEVICE
+                                 : space->settings->offload == SP_OFFLOAD_AUTO ? SP_EITHER_WAY
+                                                                               : SP_ON_HOST;
+    const sp_saving_set allowed = allowed_levels(space, block) & places;
     const sp_saving_set narrowed = allowed & space->settings->only_savings;
     return narrowed ? narrowed : allowed;
 }
@@ -79,6 +82,9 @@ sp_saving_set sp_possible_savings(const sp_space *space)
     sp_saving_set open = 0, fixed = 0;
     for (int b = 0; b < space->graph->block_count; b++)
         *(__builtin_popcount(space->savings[b]) > 1 ? &open : &fixed) |= space->savings[b];
+    /* The last block follows the others' levels, on the device. */
+    if (space->settings->offload == SP_OFFLOAD_ACTIVATIONS && open & SP_ON_HOST)
+        return open & SP_ON_HOST;
     return open ? open : sp_saving_bit(fixed ? sp_leanest_saving(fixed) : SP_KEEP);
 }
 
