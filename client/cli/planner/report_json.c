@@ -132,6 +132,32 @@ static void write_details(sp_json *json, const sp_plan_response *response)
     sp_json_end_array(json);
 }
 
+static void write_axes(sp_json *json, const char *key, const uint32_t *axes, size_t count)
+{
+    sp_json_begin_array(json, key);
+    for (size_t i = 0; i < count; i++)
+        sp_json_int(json, NULL, axes[i]);
+    sp_json_end_array(json);
+}
+
+static void write_experts(sp_json *json, const Shardplan__V1__Summary *summary)
+{
+    sp_json_begin_array(json, "experts");
+    for (size_t i = 0; i < summary->n_experts; i++) {
+        const Shardplan__V1__ExpertLayers *layers = summary->experts[i];
+        sp_json_begin_object(json, NULL);
+        sp_json_int(json, "layers", layers->layers);
+        sp_json_int(json, "experts", layers->experts);
+        sp_json_int(json, "ranks", layers->ranks);
+        sp_json_double(json, "imbalance", layers->imbalance);
+        write_axes(json, "axes", layers->axes, layers->n_axes);
+        write_axes(json, "routed_axes", layers->routed_axes, layers->n_routed_axes);
+        write_axes(json, "width_axes", layers->width_axes, layers->n_width_axes);
+        sp_json_end_object(json);
+    }
+    sp_json_end_array(json);
+}
+
 /* A plan from an earlier version has no summary. */
 static void write_summary(sp_json *json, const Shardplan__V1__Summary *summary)
 {
@@ -141,6 +167,7 @@ static void write_summary(sp_json *json, const Shardplan__V1__Summary *summary)
     sp_json_strings(json, "axis_roles", summary->axis_roles, summary->n_axis_roles);
     sp_json_double(json, "useful_flops", summary->useful_flops);
     sp_json_double(json, "mfu", summary->mfu);
+    write_experts(json, summary);
     if (summary->length)
         sp_json_double(json, "tokens_per_second", summary->tokens_per_second);
     else

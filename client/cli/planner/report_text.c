@@ -113,6 +113,14 @@ static void print_memory(sp_cli *cli, const sp_plan_message *plan)
     if (*warning)
         sp_cli_print(cli, "  %s\n", warning);
     sp_print_savings(cli, plan);
+    for (size_t i = 0; plan->summary && i < plan->summary->n_experts; i++) {
+        const Shardplan__V1__ExpertLayers *layers = plan->summary->experts[i];
+        sp_cli_print(cli,
+                     "  in %u layers, %lld experts lie on %lld ranks; %s, at an imbalance of %g\n",
+                     layers->layers, (long long)layers->experts, (long long)layers->ranks,
+                     layers->n_routed_axes ? "tokens are routed" : "each rank sees all tokens",
+                     layers->imbalance);
+    }
 }
 
 static void add_time_row(sp_arena *arena, sp_table *table, const char *name, double seconds,

@@ -99,7 +99,14 @@ def _summary(plan: plan_pb2.Plan) -> dict[str, Any]:
         "useful_flops": summary.useful_flops,
         "mfu": summary.mfu,
         "tokens_per_second": summary.tokens_per_second if summary.length else None,
+        "experts": list(map(_expert_layers, summary.experts)),
     }
+
+
+def _expert_layers(layers: plan_pb2.ExpertLayers) -> dict[str, Any]:
+    numbers = {key: getattr(layers, key) for key in ("layers", "experts", "ranks", "imbalance")}
+    axes = {key: list(getattr(layers, key)) for key in ("axes", "routed_axes", "width_axes")}
+    return numbers | axes
 
 
 def _gain(plan: plan_pb2.Plan) -> dict[str, Any]:

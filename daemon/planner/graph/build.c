@@ -9,6 +9,7 @@
 #include "daemon/planner/graph/build_in_place.h"
 #include "daemon/planner/graph/build_inputs.h"
 #include "daemon/planner/graph/build_numbers.h"
+#include "daemon/planner/graph/build_routing.h"
 #include "daemon/planner/graph/build_writes.h"
 
 #include <string.h>
@@ -70,7 +71,7 @@ static bool build_call(sp_graph_builder *builder, sp_scope *scope, const sp_sour
     sp_draft_call call = {op};
     if (!sp_build_read_call(builder, scope, source, &call) ||
         !sp_build_simplify_attention(builder, &call) || !sp_build_fuse_experts(builder, &call) ||
-        !sp_build_autocast(builder, &call))
+        !sp_build_route_experts(builder, &call) || !sp_build_autocast(builder, &call))
         return false;
     const sp_argument *number = NULL;
     const sp_node *node = sp_build_emit(builder, &call, &number);
@@ -329,7 +330,7 @@ bool sp_graph_build(sp_arena *arena, const sp_source *source, const sp_graph_opt
                        (build_body(&builder, &builder.main_scope, source->bodies) ||
                         blame_static_sizes(&builder)) &&
                        collect_outputs(&builder) && collect_writes(&builder) &&
-                       sp_build_check_bindings(&builder);
+                       sp_build_check_bindings(&builder) && sp_build_check_experts(&builder);
     if (built)
         *graph = sp_build_finish(&builder);
     sp_arena_destroy(builder.scratch);

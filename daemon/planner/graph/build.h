@@ -36,8 +36,10 @@ typedef struct sp_graph_options {
     sp_dtype compute_dtype;   /* the whole graph runs under autocast to it */
     /* Masks are recognised and keys are not repeated. Not every runtime can run the result. */
     bool simplifies_attention;
-    bool fuses_experts; /* see build_experts.h */
-    int version;        /* see PlanOptions.graph_version */
+    bool fuses_experts;      /* see build_experts.h */
+    int version;             /* see PlanOptions.graph_version */
+    double expert_imbalance; /* that routed experts are priced at; 0: the default */
+    bool needs_experts;      /* it is an error if none are recognised */
     sp_device_kind device;
     /* The graph is for its metas and will not run. Bound symbols become constants, and control
      * flow is a fallback instead of an error. */

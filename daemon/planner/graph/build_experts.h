@@ -4,5 +4,8 @@
 
 #include "daemon/planner/graph/build_calls.h"
 
-/* Makes such a loop a product in bfloat16, whose result is cast back. Leaves other calls alone. */
+/* That loop or the kernel, of rows, matrices and the groups' ends. */
+bool sp_is_grouped_product(const sp_node *node);
+/* Makes such a loop a product in bfloat16, as autocast does a linear layer's. Graph version 1 casts
+ * the result back. Leaves other calls alone. */
 bool sp_build_fuse_experts(sp_graph_builder *builder, sp_draft_call *call);

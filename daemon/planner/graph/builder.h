@@ -1,8 +1,8 @@
 /* The draft that the build_*.c files work on while they turn a source into a graph. Each of them
  * calls only those before it:
  *
- *     names, metas, numbers, calls, writes, arguments, in_place, attention, experts, inputs,
- *     finish */
+ *     names, metas, numbers, calls, writes, arguments, in_place, attention, experts, routing,
+ *     inputs, finish */
 #pragma once
 
 #include "base/intern.h"

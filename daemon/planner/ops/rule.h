@@ -150,6 +150,7 @@ typedef enum sp_rewrite_kind {
     SP_REWRITE_RESHAPE = 14,
     SP_REWRITE_SYNC_MOMENTS = 15,
     SP_REWRITE_GROUP_ENDS = 16,
+    SP_REWRITE_LOCAL_EXPERTS = 100,
 } sp_rewrite_kind;
 
 typedef struct sp_rewrite {
@@ -188,6 +189,8 @@ typedef struct sp_rule {
     double flop_share;   /* the part of them that kernels really do: 0.5 under a causal mask */
     const sp_band *band; /* of attention that skips keys by their place; else NULL */
     const struct sp_sequence *sequence; /* of any attention; else NULL */
+
+    const struct sp_routing *routing; /* of a mixture's experts (routed.h); else NULL */
 
     /* Its backward is the user's code, which may clip, so it needs the whole gradient. */
     bool backward_may_be_nonlinear;

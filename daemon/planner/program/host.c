@@ -2,6 +2,7 @@
 #include "daemon/planner/program/host.h"
 
 #include "base/checked.h"
+#include "daemon/planner/ops/routed.h"
 #include "daemon/planner/shard/strategy/flow.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 #include "daemon/planner/shard/strategy/op_traffic.h"
@@ -19,8 +20,24 @@ static const double OFFLOAD = 4;
 /* For each tensor in the list of a foreach op. */
 static const double LIST_MEMBER = 0.3;
 
+/* For the sorting, gathering and summing around a mixture's experts. */
+static const op_weight ROUTING = {14, 12};
+
+static op_weight experts_weight(const sp_expert_body *body)
+{
+    op_weight weight = ROUTING;
+    for (int k = 0; k < body->kernel_count; k++) {
+        const op_weight step = body->kernels[k].matrices < 0 ? POINTWISE : PRODUCT;
+        weight.forward += step.forward;
+        weight.backward += step.backward;
+    }
+    return weight;
+}
+
 static op_weight weight_of(const sp_op_site *site)
 {
+    if (site->rule->routing)
+        return experts_weight(site->rule->routing->body);
     if (site->is_view)
         return VIEW;
     switch (site->rule->kernel) {
@@ -74,6 +91,12 @@ double sp_action_host_seconds(const sp_plan *plan, const sp_instruction *first)
     default:
         return 0;
     }
+}
+
+bool sp_host_reads_counts(const sp_instruction *step)
+{
+    const sp_routing *routing = step->rule ? step->rule->routing : NULL;
+    return routing && (step->shifted >> routing->experts & 1 || routing->loops_on_gpu);
 }
 
 double sp_update_host_seconds(const sp_cluster *cluster, double members)

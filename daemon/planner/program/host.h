@@ -12,3 +12,5 @@ double sp_action_host_seconds(const sp_plan *plan, const sp_instruction *first);
 double sp_update_host_seconds(const sp_cluster *cluster, double members);
 double sp_collective_host_seconds(const sp_cluster *cluster, sp_step_kind kind);
 double sp_offload_host_seconds(const sp_cluster *cluster, int tensors);
+/* Whether the host waits for the device first, to learn how many rows each expert has. */
+bool sp_host_reads_counts(const sp_instruction *step);

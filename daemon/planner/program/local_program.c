@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/shard/strategy/layout_pair.h"
+#include "daemon/planner/shard/strategy/routed_cost.h"
 #include "daemon/planner/shard/strategy/split_attention_cost.h"
 
 typedef struct localiser {
@@ -100,6 +101,11 @@ static void add_node(localiser *l, sp_instruction step)
     split_factors(l->plan, strategy, &step);
     if (strategy->split_attention)
         step.scratch_bytes = strategy->split_attention->scratch_bytes;
+    if (step.rule->routing)
+        step.routed_ranks =
+            sp_mesh_group_size(&l->plan->mesh,
+                               sp_routed_axes(step.rule, strategy->splits, strategy->split_count)) -
+            1;
     step.barrier |=
         (strategy->sync || strategy->exchanges.count > 0) && !is_plain_class_loss(&step);
     step.startup_seconds =

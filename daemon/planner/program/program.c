@@ -1,6 +1,7 @@
 #include "daemon/planner/program/program.h"
 
 #include "base/checked.h"
+#include "daemon/planner/ops/routed.h"
 
 int64_t sp_local_elements(const sp_local_tensor *tensor)
 {
@@ -49,11 +50,22 @@ void sp_loop_resize(sp_loop *loop, int64_t chunk_size)
     }
 }
 
+static int64_t routed_scratch_bytes(const sp_instruction *step, int life)
+{
+    const sp_routing *routing = step->rule->routing;
+    const sp_routed_shard shard = {.tokens = step->factor_sizes[routing->tokens],
+                                   .experts = step->factor_sizes[routing->experts],
+                                   .width =
+                                       routing->width < 0 ? 0 : step->factor_sizes[routing->width],
+                                   .ranks = 1 + step->routed_ranks};
+    return sp_routed_scratch_bytes(step->rule, shard, life);
+}
+
 int64_t sp_step_scratch_bytes(const sp_instruction *step, int life)
 {
     if (step->scratch_bytes)
         return step->scratch_bytes[life];
-    int64_t total = 0;
+    int64_t total = step->rule->routing ? routed_scratch_bytes(step, life) : 0;
     for (int s = 0; s < step->rule->scratch_count; s++) {
         const sp_scratch *scratch = &step->rule->scratch[s];
         int64_t bytes = (int)scratch->life == life ? scratch->element_bytes : 0;

@@ -90,6 +90,7 @@ typedef struct sp_instruction {
     bool ordered;           /* a barrier that keeps its order among others so marked */
     /* By life, where its strategy has other scratch than its rule; else NULL. */
     const int64_t *scratch_bytes;
+    int routed_ranks; /* of a mixture's experts: how many other ranks send them rows */
     sp_loop *loop;
     /* In a loop's body: what the loop slices, and the step as it is outside the loop. */
     sp_factor_piece piece;

@@ -165,6 +165,8 @@ static void replay(simulator *s, const sp_work_order *order)
             record(s, step, SP_MEMORY, s->stream, 0)->memory = memory[i];
         copy_to_and_from_host(s, step, i);
         const double before = s->stream;
+        if (sp_host_reads_counts(step))
+            s->host = fmax(s->host, s->stream);
         if (begins_action(program, step))
             keep_host_busy(s, step, sp_action_host_seconds(s->plan, step));
         keep_host_busy(s, step, step->host_seconds);

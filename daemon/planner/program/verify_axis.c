@@ -1,4 +1,5 @@
 /* What one mesh axis does at one op must be something that the op's rule allows. */
+#include "daemon/planner/ops/routed.h"
 #include "daemon/planner/program/verify.h"
 
 #include "daemon/planner/shard/strategy/split_attention.h"
@@ -104,7 +105,8 @@ static bool same_sections(const sp_layout *a, const sp_layout *b)
                   : a == b;
 }
 
-static bool splits_factor(const inspection *in, int factor, cut *how)
+/* The axis splits `partner` too, unless that is -1. The two have no tensor in common. */
+static bool splits_factor(const inspection *in, int factor, int partner, cut *how)
 {
     const sp_rule *rule = in->rule;
     const sp_factor *split = &rule->factors[factor];
@@ -112,7 +114,7 @@ static bool splits_factor(const inspection *in, int factor, cut *how)
     const sp_layout *first_sections = NULL;
     for (int t = 0; t < rule->operand_count + rule->output_count; t++) {
         int64_t outer;
-        if (!in->layouts[t])
+        if (!in->layouts[t] || find_factor(rule, tensor_of(rule, t), partner, &outer) >= 0)
             continue;
         if (find_factor(rule, tensor_of(rule, t), factor, &outer) < 0) {
             const sp_placement *placement = &in->layouts[t]->axis[in->axis];
@@ -174,9 +176,17 @@ static inspection inspect(sp_arena *arena, const sp_plan *plan, const sp_node *n
 static int find_split(const inspection *in, cut *how)
 {
     for (int f = 0; f < in->rule->factor_count; f++)
-        if (sp_factor_may_split(&in->rule->factors[f]) && splits_factor(in, f, how))
+        if (sp_factor_may_split(&in->rule->factors[f]) && splits_factor(in, f, -1, how))
             return f;
     return -1;
+}
+
+static bool routes_tokens(const inspection *in, cut *tokens, cut *experts)
+{
+    const sp_routing *routing = in->rule->routing;
+    return routing && sp_factor_may_split(&in->rule->factors[routing->tokens]) &&
+           splits_factor(in, routing->tokens, routing->experts, tokens) &&
+           splits_factor(in, routing->experts, routing->tokens, experts);
 }
 
 bool sp_axis_follows_rule(sp_arena *arena, const sp_plan *plan, const sp_node *node,
@@ -186,8 +196,8 @@ bool sp_axis_follows_rule(sp_arena *arena, const sp_plan *plan, const sp_node *n
     bool explained = passes_partials(&in, 0);
     for (int i = 0; i < in.rule->linear_count && !explained; i++)
         explained = passes_partials(&in, in.rule->linear[i]);
-    cut how;
-    return explained || find_split(&in, &how) >= 0;
+    cut how, experts;
+    return explained || find_split(&in, &how) >= 0 || routes_tokens(&in, &how, &experts);
 }
 
 typedef struct axis_split {
@@ -203,20 +213,30 @@ static bool comes_before(const axis_split *a, const axis_split *b)
                                         : a->how.uneven_before < b->how.uneven_before;
 }
 
+static void insert_in_order(axis_split *sorted, int *count, axis_split found)
+{
+    int at = (*count)++;
+    for (; at > 0 && comes_before(&found, &sorted[at - 1]); at--)
+        sorted[at] = sorted[at - 1];
+    sorted[at] = found;
+}
+
 void sp_recover_splits(sp_arena *arena, const sp_plan *plan, sp_plan_strategy *strategy)
 {
-    axis_split sorted[SP_MAX_AXES];
+    axis_split sorted[2 * SP_MAX_AXES];
     int count = 0;
     for (int axis = 0; axis < plan->mesh.axis_count; axis++) {
         const inspection in =
             inspect(arena, plan, &plan->graph->nodes[strategy->node], strategy, axis);
-        axis_split found = {axis};
-        if ((found.factor = find_split(&in, &found.how)) < 0)
-            continue;
-        int at = count++;
-        for (; at > 0 && comes_before(&found, &sorted[at - 1]); at--)
-            sorted[at] = sorted[at - 1];
-        sorted[at] = found;
+        cut how, experts;
+        const int factor = find_split(&in, &how);
+        if (factor >= 0) {
+            insert_in_order(sorted, &count, (axis_split){axis, factor, how});
+        } else if (routes_tokens(&in, &how, &experts)) {
+            const sp_routing *routing = in.rule->routing;
+            insert_in_order(sorted, &count, (axis_split){axis, routing->tokens, how});
+            insert_in_order(sorted, &count, (axis_split){axis, routing->experts, experts});
+        }
     }
     sp_split *splits = SP_NEW(arena, sp_split, count);
     strategy->splits = splits;

@@ -163,6 +163,9 @@ static bool decode_version_2(sp_arena *arena, Shardplan__V1__PlanOptions *option
         !(options->expert_imbalance >= 1 && options->expert_imbalance <= 1e6))
         return sp_fail(error, SP_INVALID,
                        "expert_imbalance is the busiest rank's rows over the mean: from 1 to 1e6");
+    if (experts == SP_ALWAYS && options->compiled)
+        return sp_fail(error, SP_INVALID,
+                       "experts: routed ones run eagerly, so they cannot be priced as compiled");
     if (options->host_memory_bytes < 0)
         return sp_fail(error, SP_INVALID, "host_memory_bytes is negative; 0 means the cluster's");
     if (options->global_batch < 0)
@@ -252,6 +255,8 @@ bool sp_options_decode(sp_arena *arena, const Shardplan__V1__PlanOptions *option
     if (graph.simplifies_attention)
         graph.device = hardware.is_gpu ? SP_GPU : SP_CPU;
     graph.fuses_experts = normal->graph_version > 0 && graph.compute_dtype == SP_BFLOAT16;
+    graph.expert_imbalance = settings.expert_imbalance;
+    graph.needs_experts = settings.route_experts == SP_ALWAYS;
     *decoded = (sp_decoded_options){settings, graph, normal};
     return true;
 }

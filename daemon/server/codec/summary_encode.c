@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "daemon/planner/summary/scheme.h"
 #include "daemon/planner/summary/work.h"
+#include "daemon/server/codec/experts_encode.h"
 #include "proto/message.h"
 
 static void encode_rates(sp_arena *arena, const sp_planned_step *step, Shardplan__V1__Plan *message)
@@ -58,4 +59,5 @@ void sp_summary_encode(sp_arena *arena, const sp_planned_step *step, Shardplan__
     message->summary = sp_message_new(arena, &shardplan__v1__summary__descriptor);
     encode_rates(arena, step, message);
     encode_scheme(arena, step, message);
+    sp_experts_encode(arena, step, message->summary);
 }

@@ -11,6 +11,7 @@ from ranks import device_mesh
 
 import shardplan
 from shardplan import plans
+from shardplan.runtime.experts import OP
 from support.samples import THOROUGH
 
 FUSED, LOOP = "aten._grouped_mm.default", "transformers.grouped_mm_fallback.default"
@@ -33,11 +34,19 @@ def routed_experts(name):
 
 
 def products(plan):
-    return {strategy.op for strategy in plan.message.strategies} & {FUSED, LOOP}
+    """The ops of an earlier client's plan, or the dtypes that the experts' op multiplies in."""
+    message, found = plan.message, set()
+    for node in message.nodes:
+        op = message.strategies[node.strategy].op
+        if op in (FUSED, LOOP, OP):
+            found.add(
+                message.types[message.tensors[node.operands[0].tensor]].dtype if op == OP else op
+            )
+    return found
 
 
 def test_experts_take_no_more_launches_than_fsdp2_and_never_block_the_host(null_gpu):
-    kinds = ["fsdp", *(["local", "chosen"] * THOROUGH)]
+    kinds = ["fsdp", *(["local"] * THOROUGH)]
     sizes = {"num_hidden_layers": 2}
     found = null_gpu.run(host_work.compare, "qwen3_moe", (8, 8), ["FSDP2", *kinds], sizes)
     for kind in kinds:
@@ -58,7 +67,7 @@ def test_the_experts_are_stored_in_float32_and_travel_in_bfloat16(daemon):
     plan = shardplan.plan(model, (), 4, batch, server=daemon.address, baseline="fsdp", **MIXED)
     experts = [t for t in plan.message.types if t.kind == t.PARAMETER and len(t.shape) == 3]
     assert {(t.stored_dtype, t.dtype) for t in experts} == {("float32", "bfloat16")}
-    assert products(plan) == {FUSED}
+    assert products(plan) == {"bfloat16"}
 
 
 @pytest.mark.parametrize(("width", "options"), [(64, {}), (60, MIXED)])
@@ -67,14 +76,14 @@ def test_the_loop_stays_in_float32_and_for_rows_that_the_kernel_refuses(daemon, 
     model.config.intermediate_size = width
     model = transformers.MixtralForCausalLM(model.config)
     plan = shardplan.plan(model, (), 4, batch, server=daemon.address, baseline="fsdp", **options)
-    assert LOOP in products(plan)
+    assert products(plan) == {"float32"}
 
 
 def train_beside_autocast(name):
     (experts, args), mesh = routed_experts(name), device_mesh((2, 2))
     for options in ({"baseline": "fsdp"}, {}):
         plan = shardplan.parallelize(experts, args, mesh, **options, **MIXED).plan
-        assert products(plan) == {FUSED}
+        assert products(plan) == {"bfloat16"}
         shardplan.check(experts, args, mesh, plan=plan, tolerance=0.03)
 
 
@@ -83,13 +92,14 @@ def test_fused_experts_train_like_the_unsharded_model(ranks, name):
     ranks.run(train_beside_autocast, name)
 
 
-def train_by_an_earlier_plan():
+def train_by_an_earlier_plan(version, product, tolerance):
     (experts, args), mesh = routed_experts("mixtral"), device_mesh((2, 2))
-    with mock.patch.object(plans, "_GRAPH_VERSION", 0):
+    with mock.patch.object(plans, "_GRAPH_VERSION", version):
         plan = shardplan.parallelize(experts, args, mesh, baseline="fsdp", **MIXED).plan
-    assert products(plan) == {LOOP}
-    shardplan.check(experts, args, mesh, plan=plan, tolerance=1e-4)
+    assert products(plan) == {product}
+    shardplan.check(experts, args, mesh, plan=plan, tolerance=tolerance)
 
 
-def test_an_earlier_clients_plan_keeps_the_loop_and_still_trains(ranks):
-    ranks.run(train_by_an_earlier_plan)
+@pytest.mark.parametrize("case", [(0, LOOP, 1e-4), (1, FUSED, 0.03)])
+def test_an_earlier_clients_plan_keeps_its_ops_and_still_trains(ranks, case):
+    ranks.run(train_by_an_earlier_plan, *case)

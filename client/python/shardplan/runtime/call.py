@@ -18,6 +18,9 @@ AllReduce = Callable[[torch.Tensor, Sequence[int], str], torch.Tensor]
 Arguments = dict[Any, Any]
 Kernel = Callable[[Arguments], Any]
 
+# Of the plans' ops that PyTorch's dispatcher does not know. Their modules add them.
+OWN_KERNELS: dict[str, Kernel] = {}
+
 # A shard's strides are not those that the export saw, and in a functional graph a copy will do.
 _VIEWS_THAT_NEED_STRIDES = {"aten.view.default", "aten._unsafe_view.default"}
 # Only these have a derivative.
@@ -129,6 +132,8 @@ def _kernel(name: str, arguments: Arguments) -> Kernel:
         return lambda given: write(**given | {"self": given["self"].clone()})
     if name == "aten.view_as.default":
         return lambda given: given["self"].reshape_as(given["other"])
+    if name in OWN_KERNELS:
+        return OWN_KERNELS[name]
     op = find_op(name)
     if name == "aten.native_group_norm.default":  # it refuses a shard that is a view
         return lambda given: op(**given | {"input": given["input"].contiguous()})

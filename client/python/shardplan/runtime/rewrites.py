@@ -7,10 +7,12 @@ import torch
 
 from shardplan.errors import ShardplanError
 from shardplan.randomness import derive_seed, seeded, torch_generators
-from shardplan.runtime import attention, flex
+from shardplan.runtime import attention, experts, flex
 from shardplan.runtime.call import Arguments, Call, find_op
 from shardplan.runtime.splits import Rewrite
 from shardplan.v1 import plan_pb2
+
+_OUR_OPS = (attention.OP, experts.OP, flex.OP)
 
 
 def _result_shape(call: Call, rewrite: Rewrite) -> list[int]:
@@ -132,7 +134,7 @@ def may_draw_unannounced(strategy: plan_pb2.Strategy) -> bool:
     ours are known not to."""
     if any(rewrite.kind == rewrite.RANDOM for rewrite in strategy.rewrites):
         return False
-    if not strategy.op.startswith("aten.") and strategy.op not in (attention.OP, flex.OP):
+    if not strategy.op.startswith("aten.") and strategy.op not in _OUR_OPS:
         return True
     return strategy.fallback and torch.Tag.nondeterministic_seeded in find_op(strategy.op).tags
 

@@ -61,7 +61,9 @@ class Runner:
     @property
     def can_be_compiled(self) -> bool:
         offloads = bool(self.plan.offloaded_blocks)
-        return not (self._parts or self._from_data or self.trace.value_guards or offloads)
+        kinds = {rewrite.kind for strategy in self.plan.strategies for rewrite in strategy.rewrites}
+        has_data_sizes = self._from_data or plan_pb2.Rewrite.LOCAL_EXPERTS in kinds
+        return not (self._parts or has_data_sizes or self.trace.value_guards or offloads)
 
     def run(self, values: Sequence[torch.Tensor], arguments: Sequence[Any]) -> list[DTensor]:
         """The results that are tensors. `values` are those of `self.state`, in its order."""

@@ -8,7 +8,7 @@ import torch
 
 from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Shape
-from shardplan.runtime import rewrites, synchronised
+from shardplan.runtime import experts, rewrites, synchronised
 from shardplan.runtime.call import Arguments, Call, OperandIndex, PlainKernel, Rank
 from shardplan.runtime.split_attention import split_attention
 from shardplan.runtime.splits import Chunk, Rewrite, rewrites_of
@@ -29,6 +29,7 @@ _REWRITES: dict[int, Callable[[Call, Rewrite], None]] = {
     plan_pb2.Rewrite.SYNC_EXTREME: synchronised.extreme,
     plan_pb2.Rewrite.SYNC_MOMENTS: synchronised.moments,
     plan_pb2.Rewrite.CLASS_LOSS: synchronised.class_loss,
+    plan_pb2.Rewrite.LOCAL_EXPERTS: experts.local_experts,
     plan_pb2.Rewrite.CAUSAL_OFFSET: rewrites.causal_offset,
     plan_pb2.Rewrite.MASKED_LOOKUP: rewrites.masked_lookup,
     plan_pb2.Rewrite.GROUP_ENDS: rewrites.group_ends,

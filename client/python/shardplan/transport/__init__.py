@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
-from shardplan.errors import InputError
+from shardplan.errors import InputError, ShardplanError
 from shardplan.layout import Position
 from shardplan.transport.copies import cast_all
+from shardplan.transport.groups import has_simulated_peers
 from shardplan.transport.move import Move, run_local
 
 if TYPE_CHECKING:
@@ -60,6 +62,18 @@ class Transport(abc.ABC):
         if self.position.group_size(axes) == 1:
             return local
         return self.run([Move.all_reduce(local.shape, axes, reduction)], local)
+
+    def exchange_rows(
+        self, rows: torch.Tensor, axes: Sequence[int], sent: Sequence[int], received: Sequence[int]
+    ) -> torch.Tensor:
+        """An all-to-all whose sizes the data decides. Member m of the group over `axes`, row-major,
+        gets the next `sent[m]` rows; the result has `received[m]` from each in turn."""
+        raise ShardplanError(f"{type(self).__name__} cannot exchange rows")
+
+    @functools.cached_property
+    def is_simulated(self) -> bool:
+        """The other ranks do not exist, so what comes from them has no values."""
+        return has_simulated_peers(self.mesh)
 
 
 class Transfer:

@@ -10,6 +10,8 @@ from shardplan.transport.move import Move
 
 
 class Alone(Transport):
+    is_simulated = False
+
     def __init__(self) -> None:
         self.position, self.bytes_sent = Position((1,), (0,)), 0.0
 

@@ -330,6 +330,23 @@ class Passing(Collective):
         return wait
 
 
+def exchange_rows(
+    group: Group, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+) -> torch.Tensor:
+    """The counts are by member, and the process group may have those in another order."""
+    is_in_order = group.members == sorted(group.members)
+    if not is_in_order:
+        parts = rows.split_with_sizes(sent)
+        rows = torch.cat([parts[member] for member in group.members])
+    counts = [[by_member[member] for member in group.members] for by_member in (received, sent)]
+    incoming = rows.new_empty(sum(received), *rows.shape[1:])
+    _Call(dist.all_to_all_single, [incoming, rows.contiguous()], *counts, group.handle).wait()
+    if is_in_order:
+        return incoming
+    by_member = dict(zip(group.members, incoming.split_with_sizes(counts[0]), strict=True))
+    return torch.cat([by_member[member] for member in sorted(by_member)])
+
+
 def padding_is_small(columns: Sequence[Column], dtype: torch.dtype) -> bool:
     """Under an eighth of the data, or too little to take as long as a call to each member."""
     real = sum(math.prod(shape) for column in columns for shape in column.shapes)

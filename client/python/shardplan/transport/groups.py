@@ -128,6 +128,10 @@ def _between_hosts(channel: _Channel, ranks: list[int]) -> _Channel:
     return channel._replace(group=group, order=[dist.get_group_rank(group, r) for r in ranks])
 
 
+def has_simulated_peers(mesh: DeviceMesh) -> bool:
+    return mesh.size() > 1 and not _channel(mesh).has_peers
+
+
 def gather_objects(mesh: DeviceMesh, value: Value) -> list[Value]:
     """Every rank's value, row-major."""
     return _channel(mesh).gather(value)

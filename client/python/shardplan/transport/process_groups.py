@@ -1,6 +1,7 @@
 """The transport on the launcher's own process groups (NCCL, gloo)."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -99,6 +100,13 @@ class ProcessGroupTransport(Transport):
             return [results[index] for index in range(len(results))]
 
         return wait
+
+    def exchange_rows(
+        self, rows: torch.Tensor, axes: Sequence[int], sent: Sequence[int], received: Sequence[int]
+    ) -> torch.Tensor:
+        group = self._groups[tuple(sorted(axes))]
+        self.bytes_sent += (sum(sent) - sent[group.own]) * math.prod(rows.shape[1:]) * rows.itemsize
+        return collectives.exchange_rows(group, rows.detach(), sent, received)
 
     def _find_parts(
         self,

@@ -9,6 +9,7 @@
 #include "daemon/planner/shard/search/extract.h"
 #include "daemon/planner/shard/search/host_share.h"
 #include "daemon/planner/shard/search/smallest.h"
+#include "daemon/planner/shard/space/expert_policy.h"
 #include "daemon/planner/shard/space/restrict.h"
 
 #include <math.h>
@@ -325,6 +326,8 @@ bool sp_choose_plan(const sp_model *model, const sp_shard_request *request, sp_c
                        "the %s baseline does not apply to this graph on mesh %s; hsdp needs two "
                        "mesh axes, tp a matrix parameter, and all but ddp several devices",
                        sp_family_name(family), sp_mesh_text(model->space->arena, &request->mesh));
+    if (!sp_check_expert_policy(model->space, error))
+        return false;
     chooser c = {sp_search_begin(model, request), sp_allow_family(model, family)};
     sp_candidate_plan best;
     double gap = 0;

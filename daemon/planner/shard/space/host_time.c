@@ -2,6 +2,7 @@
 
 #include "daemon/planner/program/host.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
+#include "daemon/planner/shard/strategy/routed_cost.h"
 #include "daemon/planner/shard/strategy/split_attention_cost.h"
 
 /* With a bucket of one member. */
@@ -41,6 +42,11 @@ sp_link_seconds sp_op_on_host(const sp_space *space, int node, const sp_strategy
     if (strategy->split_attention) {
         seconds[0] += strategy->split_attention->forward.host_seconds;
         seconds[1] += strategy->split_attention->backward.host_seconds;
+    }
+    for (int pass = 0; site->rule->routing && pass < 2; pass++) {
+        sp_step steps[SP_MOST_ROUTED_EXCHANGES];
+        seconds[pass] += sp_routed_exchanges(&space->network, site, strategy, pass, steps) *
+                         sp_collective_host_seconds(cluster, SP_STEP_ALL_TO_ALL);
     }
     const double microbatches = space->settings->microbatches;
     return (sp_link_seconds){microbatches * seconds[0], microbatches * seconds[1]};

@@ -1,6 +1,7 @@
 #include "daemon/planner/shard/space/restrict.h"
 
 #include "base/checked.h"
+#include "daemon/planner/shard/space/expert_policy.h"
 
 /* An option's score says how well it suits; the best-scored options are allowed. */
 enum { REFUSED = -1 };
@@ -82,12 +83,26 @@ static int score_parameter_copy(const judge *j, const sp_variable *variable, int
            (is_matrix && split & j->axes.tensor ? SP_MAX_AXES : 0);
 }
 
+/* Experts may lie on any axis, and the family's other axes shard them further. */
+static int score_stored_experts(const sp_layout *layout, sp_axis_set axes)
+{
+    int score = 1;
+    SP_EACH_AXIS (axis, sp_layout_axes(layout, SP_SPLIT)) {
+        if (!sp_axis_in(axes, axis) && layout->axis[axis].dim)
+            return 0;
+        score += sp_axis_in(axes, axis);
+    }
+    return score;
+}
+
 static int score_in_family(const judge *j, const sp_variable *variable, int option)
 {
     if (j->family == SP_ANY_PLAN)
         return 0;
     if (variable->kind == SP_PARAMETER_COPY)
-        return j->stored_only ? 0 : score_parameter_copy(j, variable, option);
+        return j->stored_only || sp_must_lie_by_expert(j->space, variable->subject)
+                   ? 0
+                   : score_parameter_copy(j, variable, option);
     if (variable->kind != SP_STORED)
         return 0;
     const sp_layout *layout = &variable->options->outputs[0][option].layout->layout;
@@ -95,6 +110,8 @@ static int score_in_family(const judge *j, const sp_variable *variable, int opti
     case SP_VALUE_INPUT:
         return score_stored(layout, j->axes.data, 0, 0);
     case SP_VALUE_PARAMETER:
+        if (sp_must_lie_by_expert(j->space, variable->subject))
+            return score_stored_experts(layout, j->axes.shard | j->axes.tensor);
         return score_stored(layout, j->axes.shard, j->axes.tensor, j->axes.tensor ? 3 : 2);
     default:
         return score_stored(layout, 0, j->axes.tensor, 0);
@@ -197,7 +214,8 @@ static int score(const judge *j, const sp_variable *variable, int option)
         (j->with_pins && !suits_pins(j->space, variable, option)) ||
         (variable->kind == SP_PARAMETER_COPY && !suits_gather_policy(j, variable, option)))
         return REFUSED;
-    return score_in_family(j, variable, option);
+    return sp_is_experts_op(j->space, variable) ? sp_score_experts(j->space, variable, option)
+                                                : score_in_family(j, variable, option);
 }
 
 static bool is_judged_by_name(const judge *j)
@@ -212,6 +230,8 @@ static int kind_of(const judge *j, sp_intern_table *kinds, int v, bool *is_new)
     const sp_variable *variable = &space->variables.items[v];
     intptr_t key[6] = {(intptr_t)variable->options, variable->kind, j->like ? j->like[v] : 0,
                        is_judged_by_name(j) ? v : 0};
+    if (variable->kind == SP_STORED || variable->kind == SP_PARAMETER_COPY)
+        key[1] += (intptr_t)sp_must_lie_by_expert(space, variable->subject) << 8;
     if (variable->kind == SP_STORED)
         key[4] = space->graph->values[variable->subject].kind;
     if (variable->kind == SP_PARAMETER_COPY) {
@@ -236,7 +256,7 @@ static const bool *const *allow(const sp_model *model, const judge *j)
         const sp_variable *variable = &space->variables.items[v];
         const int count = variable->options->count;
         if (variable->kind != SP_STORED && variable->kind != SP_PARAMETER_COPY && !j->like &&
-            !is_judged_by_name(j))
+            !is_judged_by_name(j) && !sp_is_experts_op(space, variable))
             continue;
         bool is_new;
         const int kind = kind_of(j, &kinds, v, &is_new);

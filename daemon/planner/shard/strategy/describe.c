@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "base/text.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
+#include "daemon/planner/shard/strategy/routed_cost.h"
 #include "daemon/planner/shard/strategy/split_attention_cost.h"
 
 static void append_layout(sp_text *text, const sp_rule *rule, const sp_placed *placed)
@@ -116,6 +117,13 @@ sp_plan_strategy sp_describe_strategy(sp_arena *arena, const sp_network *network
             *SP_PUSH(arena, &described.exchanges) = step;
         else if (sp_site_has_backward(site))
             *SP_PUSH(arena, &described.backward_exchanges) = step;
+    }
+    for (int is_backward = 0; rule->routing && is_backward < 2; is_backward++) {
+        sp_step steps[SP_MOST_ROUTED_EXCHANGES];
+        const int count = sp_routed_exchanges(network, site, strategy, is_backward, steps);
+        for (int i = 0; i < count; i++)
+            *(is_backward ? SP_PUSH(arena, &described.backward_exchanges)
+                          : SP_PUSH(arena, &described.exchanges)) = steps[i];
     }
     return described;
 }

@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/shard/strategy/op_traffic.h"
+#include "daemon/planner/shard/strategy/routed_cost.h"
 #include "daemon/planner/shard/strategy/split_attention_cost.h"
 
 #include <math.h>
@@ -24,7 +25,10 @@ int64_t sp_scratch_bytes(const sp_rule *rule, const sp_strategy *strategy, const
 {
     if (strategy->split_attention)
         return strategy->split_attention->scratch_bytes[life];
-    int64_t bytes = 0;
+    int64_t bytes =
+        rule->routing
+            ? sp_routed_scratch_bytes(rule, sp_routed_shard_of(rule, strategy, mesh), life)
+            : 0;
     for (int i = 0; i < rule->scratch_count; i++) {
         const sp_scratch *scratch = &rule->scratch[i];
         const int64_t points = sp_local_points(rule, strategy, mesh, scratch->factors);
@@ -139,6 +143,10 @@ static bool hands_gradient_on(const sp_op_site *site, const sp_strategy *strateg
 void sp_cost_strategy(const sp_network *network, const sp_op_site *site, sp_strategy *strategy)
 {
     const sp_rule *rule = site->rule;
+    if (rule->routing) {
+        sp_cost_routed(network, site, strategy);
+        return;
+    }
     const bool has_backward = sp_site_has_backward(site);
     const sp_op_traffic moved = sp_count_traffic(network, site, strategy);
 

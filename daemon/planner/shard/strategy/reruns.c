@@ -10,6 +10,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/ops/routed.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include <string.h>
@@ -90,7 +91,8 @@ static int64_t bytes_to_keep(const finder *f, int v, int last_node)
 
 static int64_t saved_scratch_bytes(const sp_rule *rule)
 {
-    int64_t sum = 0;
+    int64_t sum =
+        rule->routing ? sp_routed_scratch_bytes(rule, sp_unsplit_shard(rule), SP_SCRATCH_SAVED) : 0;
     for (const sp_scratch *s = rule->scratch; s < rule->scratch + rule->scratch_count; s++) {
         int64_t bytes = s->life == SP_SCRATCH_SAVED ? s->element_bytes : 0;
         for (int i = 0; i < rule->factor_count; i++)

@@ -1,6 +1,7 @@
 #include "daemon/planner/shard/strategy/strategy.h"
 
 #include "base/checked.h"
+#include "daemon/planner/ops/routed.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include <string.h>
@@ -16,7 +17,8 @@ typedef struct piece {
 } piece;
 
 typedef struct role {
-    enum { REPEAT, CUT, PASS_PARTIAL, PASS_GRADIENT } kind;
+    /* ROUTE cuts a piece of the tokens, and the experts too. */
+    enum { REPEAT, CUT, ROUTE, PASS_PARTIAL, PASS_GRADIENT } kind;
     int index; /* of the piece, or of the rule's linear set */
 } role;
 
@@ -28,6 +30,7 @@ typedef struct lister {
     sp_shape_layouts **layout_sets; /* operands, then outputs */
     SP_LIST(piece) pieces;
     SP_LIST(role) roles;
+    int experts; /* their piece, where there is a role ROUTE */
     role chosen[SP_MAX_AXES];
     int order[SP_MAX_AXES]; /* the axes, in the order in which they cut */
     sp_layout_pair *pairs;
@@ -79,6 +82,18 @@ static void list_pieces(lister *l)
     }
 }
 
+static void list_routes(lister *l)
+{
+    const sp_routing *routing = l->site->rule->routing;
+    l->experts = -1;
+    for (int p = 0; routing && p < l->pieces.count; p++)
+        if (l->pieces.items[p].factor == routing->experts)
+            l->experts = p;
+    for (int p = 0; routing && l->experts >= 0 && p < l->pieces.count; p++)
+        if (l->pieces.items[p].factor == routing->tokens)
+            *SP_PUSH(l->table->arena, &l->roles) = (role){ROUTE, p};
+}
+
 static void list_roles(lister *l)
 {
     const sp_op_site *site = l->site;
@@ -86,6 +101,7 @@ static void list_roles(lister *l)
     *SP_PUSH(arena, &l->roles) = (role){REPEAT};
     for (int p = 0; p < l->pieces.count; p++)
         *SP_PUSH(arena, &l->roles) = (role){CUT, p};
+    list_routes(l);
     for (int i = 0; i < site->rule->linear_count; i++)
         if (sp_rule_passes_partials(site->rule, i, site->may_be_partial) &&
             (l->breadth.exhaustive || site->rule->flops == 0))
@@ -99,6 +115,18 @@ static bool same_role(role a, role b)
     return a.kind == b.kind && a.index == b.index;
 }
 
+static bool cuts_something(role now)
+{
+    return now.kind == CUT || now.kind == ROUTE;
+}
+
+static bool cuts_piece(const lister *l, int axis, int index)
+{
+    const role now = l->chosen[axis];
+    return (cuts_something(now) && now.index == index) ||
+           (now.kind == ROUTE && index == l->experts);
+}
+
 /* Follows the cuts of one piece by the first `axis_count` axes. False if one is not allowed. */
 static bool cuts_are_allowed(const lister *l, int index, int axis_count)
 {
@@ -107,7 +135,7 @@ static bool cuts_are_allowed(const lister *l, int index, int axis_count)
     int64_t largest = cut->size, smallest = cut->size;
     for (int i = 0; i < axis_count; i++) {
         const int a = l->order[i], parts = l->mesh->size[a];
-        if (!same_role(l->chosen[a], (role){CUT, index}))
+        if (!cuts_piece(l, a, index))
             continue;
         if ((factor->even_only || cut->form == BY_SECTION) && largest % parts)
             return false;
@@ -130,13 +158,14 @@ static bool role_fits(const lister *l, int depth)
     const role last = l->chosen[l->order[depth]];
     for (int i = 0; i < depth; i++) {
         const role other = l->chosen[l->order[i]];
-        if (last.kind != CUT || other.kind != CUT)
+        if (!cuts_something(last) || !cuts_something(other))
             continue;
         const piece *a = &l->pieces.items[last.index], *b = &l->pieces.items[other.index];
         if (a->factor == b->factor && a->form != b->form)
             return false;
     }
-    return last.kind != CUT || cuts_are_allowed(l, last.index, depth + 1);
+    return (!cuts_something(last) || cuts_are_allowed(l, last.index, depth + 1)) &&
+           (last.kind != ROUTE || cuts_are_allowed(l, l->experts, depth + 1));
 }
 
 static bool set_sections(sp_layout *layout, int dim, int count, const int64_t *sections)
@@ -151,10 +180,10 @@ static bool set_sections(sp_layout *layout, int dim, int count, const int64_t *s
 
 typedef enum cut_result { LACKS_FACTOR, WAS_CUT, CANNOT_CUT } cut_result;
 
-static cut_result cut_tensor(const lister *l, const sp_rule_tensor *tensor, int axis,
+static cut_result cut_tensor(const lister *l, const sp_rule_tensor *tensor, int index, int axis,
                              sp_layout *layout)
 {
-    const piece *cut = &l->pieces.items[l->chosen[axis].index];
+    const piece *cut = &l->pieces.items[index];
     const sp_factor *factors = l->site->rule->factors;
     cut_result result = LACKS_FACTOR;
     for (int d = 0; d < tensor->rank; d++) {
@@ -198,8 +227,12 @@ static bool make_pair(lister *l, int t, sp_layout_pair *pair)
     for (int i = 0; i < l->mesh->axis_count; i++) {
         const int a = l->order[i];
         const role now = l->chosen[a];
-        if (now.kind == CUT) {
-            const cut_result result = cut_tensor(l, tensor, a, &layout);
+        if (now.kind == ROUTE) {
+            if (cut_tensor(l, tensor, now.index, a, &layout) == CANNOT_CUT ||
+                cut_tensor(l, tensor, l->experts, a, &layout) == CANNOT_CUT)
+                return false;
+        } else if (now.kind == CUT) {
+            const cut_result result = cut_tensor(l, tensor, now.index, a, &layout);
             const sp_factor *factor = &rule->factors[l->pieces.items[now.index].factor];
             if (result == CANNOT_CUT)
                 return false;
@@ -228,7 +261,7 @@ static void record_splits(const lister *l, sp_strategy *strategy)
         sp_split split = {cut->factor,
                           cut->form == ALL_OF_IT ? factor->size : sp_constant(cut->size)};
         for (int i = 0; i < l->mesh->axis_count; i++)
-            if (same_role(l->chosen[l->order[i]], (role){CUT, p}))
+            if (cuts_piece(l, l->order[i], p))
                 split.axes[split.axis_count++] = l->order[i];
         if (split.axis_count) {
             strategy->splits[strategy->split_count++] = split;

@@ -1,5 +1,5 @@
 /* Strategies: the ways to run one op on a mesh, derived from its rule. Each mesh axis splits a
- * factor, passes partial sums through, or repeats the work. */
+ * factor, passes partial sums through, or repeats the work; or it routes tokens to experts. */
 #pragma once
 
 #include "daemon/planner/program/plan.h"
@@ -9,7 +9,7 @@
 typedef struct sp_strategy {
     const sp_layout_pair *operands, *outputs;
     int split_count;
-    sp_split splits[SP_MAX_AXES];
+    sp_split splits[SP_MAX_AXES + 1]; /* an axis that routes also splits the experts */
     bool sync;
     double forward_seconds, backward_seconds; /* with the exchanges inside the op */
     double exchange_seconds;

@@ -11,7 +11,7 @@ from shardplan.layout import Position, Shape
 from shardplan.transport import Transport, Wait
 from shardplan.transport.move import Move, run_local, schedule
 from shardplan.transport.ucx.engine import Batch, plain_memory
-from shardplan.transport.ucx.lists import move_list
+from shardplan.transport.ucx.lists import move_list, rows_list
 from shardplan.transport.ucx.worker import worker_of
 from shardplan.v1 import transfer_pb2
 
@@ -48,6 +48,24 @@ class UcxTransport(Transport):
                 self._engine.run(batch, shards)
                 local = shards[1]
         return local
+
+    def exchange_rows(
+        self, rows: torch.Tensor, axes: Sequence[int], sent: Sequence[int], received: Sequence[int]
+    ) -> torch.Tensor:
+        """Its sizes seldom come again, so its list is not kept."""
+        rows = plain_memory(rows.detach())
+        incoming = rows.new_empty(sum(received), *rows.shape[1:])
+        processes = list(map(self._process_of, self.position.group(sorted(axes))))
+        message, shards = rows_list(
+            self._process_of(self.position),
+            dict(zip(processes, rows.split_with_sizes(sent), strict=True)),
+            dict(zip(processes, incoming.split_with_sizes(received), strict=True)),
+        )
+        if shards:
+            batch = self._engine.prepare(transfer_pb2.TransferBatch(tensors=[message]))
+            self.bytes_sent += batch.sent_bytes
+            self._engine.run(batch, shards)
+        return incoming
 
     def _stage(
         self, moves: Sequence[Move], tensors: Sequence[torch.Tensor]

@@ -2,7 +2,7 @@
 transport sends too, so that a step with new sizes does not have to ask the daemon."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -82,6 +82,22 @@ def move_list(
             for sender, box in row:
                 made.add(sources[sender], targets[sent.receiver], box, terms)
     return made.message
+
+
+def rows_list(
+    own: int, outgoing: Mapping[int, torch.Tensor], incoming: Mapping[int, torch.Tensor]
+) -> tuple[transfer_pb2.TensorTransfers, list[torch.Tensor]]:
+    """Both are by process. Each part is a shard of its own, so no process needs to know where its
+    rows land in another's tensor. Also gives this process's shards."""
+    made, shards = _List(outgoing[own].dtype, None), []
+    pairs = sorted({pair for peer in outgoing for pair in ((own, peer), (peer, own))})
+    for sender, receiver in pairs:
+        parts = [outgoing[receiver]] * (sender == own) + [incoming[sender]] * (receiver == own)
+        if size := parts[0].numel():
+            source, target = made.add_shard(sender, [size]), made.add_shard(receiver, [size])
+            made.add(source, target, ([0], [0], [size]))
+            shards += parts
+    return made.message, shards
 
 
 def _boxes(piece: Piece) -> Iterator[_Box]:

@@ -1,0 +1,12 @@
+/* What the option `experts` asks of a plan. */
+#pragma once
+
+#include "daemon/planner/shard/space/space.h"
+
+bool sp_is_experts_op(const sp_space *space, const sp_variable *variable);
+/* For such a variable: only the options with the best score are allowed. */
+int sp_score_experts(const sp_space *space, const sp_variable *variable, int option);
+/* Whether it is a parameter with a row for each expert, and experts must be routed. */
+bool sp_must_lie_by_expert(const sp_space *space, int value);
+/* Fails if experts must be routed, and cannot be on this mesh. */
+bool sp_check_expert_policy(const sp_space *space, sp_error *error);
