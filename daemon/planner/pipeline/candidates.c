@@ -1,0 +1,269 @@
+#include "daemon/planner/pipeline/candidates.h"
+
+#include "base/checked.h"
+#include "daemon/planner/pipeline/pipeline.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* Experts may be spread over more hosts than any other inner axis would span. */
+enum { INNER_AXIS_HOSTS = 8 };
+/* Of a transformer's block: its collectives on an axis that does not split the batch, and what it
+ * saves for backward, in tensors like its input. The host's work for a node, in its units. */
+static const double COLLECTIVES_OF_A_BLOCK = 8, SAVED_BY_A_BLOCK = 16, HOST_WORK_OF_A_NODE = 3;
+
+static void add_shape(sp_arena *arena, const sp_microbatch_model *model, sp_pipeline_shape shape,
+                      sp_pipeline_shapes *shapes, sp_error *why)
+{
+    const sp_pipeline_settings *asked = &model->settings.pipeline;
+    if (!sp_check_pipeline_shape(&shape, why))
+        return;
+    if (asked->cut_count && sp_count_chunks(&shape) != asked->cut_count + 1)
+        sp_error_set(why, SP_INVALID,
+                     "%d cuts make %d chunks, but %d stages with %d on each have %d",
+                     asked->cut_count, asked->cut_count + 1, shape.stages, shape.stage_chunks,
+                     sp_count_chunks(&shape));
+    else if (sp_count_chunks(&shape) > model->units.count)
+        sp_error_set(why, SP_INFEASIBLE,
+                     "%d stages with %d chunk%s on each need %d parts, and the model has only %d: "
+                     "its blocks, and what has parameters before and after them. Use fewer stages "
+                     "or chunks, or name the cuts.",
+                     shape.stages, shape.stage_chunks, shape.stage_chunks == 1 ? "" : "s",
+                     sp_count_chunks(&shape), model->units.count);
+    else
+        *SP_PUSH(arena, shapes) = shape;
+}
+
+sp_pipeline_shapes sp_list_shapes(sp_arena *arena, const sp_microbatch_model *model, int depth,
+                                  sp_error *why)
+{
+    const sp_pipeline_settings *asked = &model->settings.pipeline;
+    const int given = asked->stage_chunks ? asked->stage_chunks
+                      : asked->cut_count  ? (int)sp_ceil_div(asked->cut_count + 1, depth)
+                                          : 0;
+    const int most = given ? given : (int)sp_max(model->units.count / depth, 2);
+    sp_pipeline_shape shape = {.stages = depth,
+                               .microbatches = model->settings.microbatches,
+                               .forward_only = model->settings.inference};
+    sp_pipeline_shapes shapes = {0};
+    /* The simplest comes last, so that `why` is about it. */
+    for (shape.schedule = SP_SCHEDULE_ZBV; shape.schedule > SP_SCHEDULE_AUTO; shape.schedule--) {
+        const int own = shape.schedule == SP_SCHEDULE_ZBV ? 2 : shape.schedule == SP_SCHEDULE_1F1B;
+        const bool suits = !given || (own ? given == own : given > 1);
+        if (asked->schedule ? asked->schedule != shape.schedule : !suits)
+            continue;
+        shape.stage_chunks = given ? given : own ? own : most;
+        add_shape(arena, model, shape, &shapes, why);
+        while (!given && !own && shape.stage_chunks > 2) {
+            shape.stage_chunks = shape.stage_chunks > 4 ? (shape.stage_chunks + 1) / 2
+                                                        : shape.stage_chunks - 1;
+            add_shape(arena, model, shape, &shapes, why);
+        }
+    }
+    return shapes;
+}
+
+static int descending(const void *a, const void *b)
+{
+    const double first = *(const double *)a, second = *(const double *)b;
+    return (first < second) - (first > second);
+}
+
+/* However the weights are dealt out, some stage has j + 1 of the j * depth + 1 heaviest. */
+static double least_load(double *weights, int count, int depth)
+{
+    qsort(weights, (size_t)count, sizeof *weights, descending);
+    double load = 0;
+    for (int u = 0; u < count; u++)
+        load += weights[u] / depth;
+    for (int j = 0; j * depth < count; j++)
+        load = fmax(load, (j + 1) * weights[(ptrdiff_t)j * depth]);
+    return load;
+}
+
+double sp_rough_step_seconds(sp_arena *arena, const sp_microbatch_model *model, int depth,
+                             double microbatch_seconds, double once_seconds)
+{
+    sp_arena *scratch = sp_arena_child(arena);
+    double *shares = SP_NEW(scratch, double, model->units.count);
+    for (int u = 0; u < model->units.count; u++)
+        shares[u] = model->sizes[u].seconds / model->total.seconds;
+    const double load = least_load(shares, model->units.count, depth);
+    const sp_pipeline_shapes shapes = sp_list_shapes(scratch, model, depth, &(sp_error){0});
+    const int microbatches = model->settings.microbatches;
+    double best = INFINITY;
+    for (const sp_pipeline_shape *shape = shapes.items; shape < shapes.items + shapes.count;
+         shape++) {
+        const bool defers = shape->schedule == SP_SCHEDULE_ZBV;
+        const double chunk = load / shape->stage_chunks;
+        const double filled = microbatches * load + (depth - 1) * chunk * (defers ? 1.0 / 3 : 1);
+        const double unfilled = (defers ? 0.75 : 1) + (microbatches - 1) * chunk;
+        best = fmin(best, microbatch_seconds * fmax(filled, unfilled) +
+                              once_seconds / shape->stage_chunks);
+    }
+    sp_arena_destroy(scratch);
+    return best;
+}
+
+/* From the flops alone. Stage s has nothing to do until a microbatch has passed s units, and, unless
+ * it defers the weights' gradients, nothing while the last one goes back through them. */
+static double lower_bound(sp_arena *arena, const sp_job_layout *layout)
+{
+    const sp_microbatch_model *model = layout->model;
+    const int depth = layout->depth, microbatches = model->settings.microbatches;
+    const sp_pipeline_settings *asked = &model->settings.pipeline;
+    const bool may_defer = depth > 1 && 2 * depth <= model->units.count &&
+                           (!asked->schedule || asked->schedule == SP_SCHEDULE_ZBV) &&
+                           (!asked->stage_chunks || asked->stage_chunks == 2);
+    sp_arena *scratch = sp_arena_child(arena);
+    double *weights = SP_NEW(scratch, double, model->units.count);
+    double idle = 0, before = 0, path = 0, all = 0;
+    for (int u = 0; u < model->units.count; u++) {
+        const sp_unit_size *size = &model->sizes[u];
+        weights[u] = size->least_forward_seconds + size->least_backward_seconds;
+        all += weights[u];
+        idle += u < depth ? before : 0;
+        before += may_defer ? size->least_forward_seconds : weights[u];
+        path += weights[u] - (may_defer ? size->least_weight_seconds : 0);
+    }
+    const double busiest = microbatches * least_load(weights, model->units.count, depth);
+    sp_arena_destroy(scratch);
+    const double seconds = fmax(busiest, (microbatches * all + (model->is_chain ? idle : 0)) / depth);
+    return fmax(seconds, model->is_chain ? path : 0) * depth / sp_mesh_devices(&layout->mesh);
+}
+
+/* As if the model were a transformer. Axes that the batch cannot fill split the sequence, but for
+ * `tensor_axis`, which splits the weights; it may be -1. */
+static double guess_with(sp_arena *arena, const sp_job_layout *layout, const sp_network *network,
+                         int tensor_axis)
+{
+    const sp_microbatch_model *model = layout->model;
+    const sp_mesh *mesh = &network->mesh;
+    const double devices = sp_mesh_devices(mesh), limit = (double)model->settings.memory_bytes;
+    const double shard = model->cut_bytes / devices;
+    double traffic = 0, weights = model->total.parameter_bytes / layout->depth;
+    sp_axis_set others = 0;
+    int64_t rows = model->rows;
+    for (int axis = 0; axis < mesh->axis_count; axis++) {
+        const struct sp_group *group = &network->group[1U << axis];
+        if (axis == tensor_axis) {
+            traffic += group->latency_seconds + shard * (group->size - 1) / group->bytes_per_second;
+            weights /= group->size;
+            continue;
+        }
+        others |= 1U << axis;
+        if (rows % group->size)
+            traffic += group->latency_seconds + shard / group->all_to_all_bytes_per_second;
+        else
+            rows /= group->size;
+    }
+    const struct sp_group *sharers = &network->group[others];
+    const double moving = weights * (sharers->size - 1) / sharers->size / sharers->bytes_per_second;
+    const bool is_held = 3 * weights < limit && model->settings.microbatches > 1;
+    const double inputs = shard * model->total.block_count *
+                          (double)sp_min(model->settings.microbatches, layout->depth) /
+                          layout->depth;
+    double seconds = model->total.seconds / devices +
+                     COLLECTIVES_OF_A_BLOCK * model->total.block_count * traffic;
+    if (!model->settings.inference)
+        seconds *= inputs > limit ? 10 : 1 + fmin(1, SAVED_BY_A_BLOCK * inputs / (8 * limit)) / 3;
+    seconds = fmax(seconds, HOST_WORK_OF_A_NODE * model->units.graph->node_count *
+                                model->settings.cluster.host_op_seconds);
+    seconds = fmax(seconds, is_held ? 0 : 3 * moving * layout->depth);
+    return layout->depth == 1
+               ? model->settings.microbatches * seconds + is_held * moving
+               : sp_rough_step_seconds(arena, model, layout->depth, seconds, is_held * 2 * moving);
+}
+
+static void add_layout(sp_arena *arena, sp_microbatch_model *model, int depth, sp_mesh mesh,
+                       sp_job_layouts *layouts)
+{
+    sp_job_layout layout = {model, depth, mesh};
+    const sp_mesh own = depth > 1 ? sp_stage_mesh(mesh) : mesh;
+    const sp_network network = sp_network_make(&model->settings.cluster, &own);
+    layout.lower_bound_seconds = lower_bound(arena, &layout);
+    layout.guessed_seconds = fmin(guess_with(arena, &layout, &network, -1),
+                                  guess_with(arena, &layout, &network, own.axis_count - 1));
+    layout.least_bytes = model->settings.offload ? 0 : model->total.state_bytes / sp_mesh_devices(&mesh);
+    *SP_PUSH(arena, layouts) = layout;
+}
+
+static void add_axes(sp_arena *arena, sp_microbatch_model *model, int depth, const int sizes[3],
+                     sp_job_layouts *layouts)
+{
+    sp_mesh mesh = {depth > 1, {depth}};
+    for (int i = 0; i < 3; i++)
+        if (sizes[i] > 1)
+            mesh.size[mesh.axis_count++] = sizes[i];
+    mesh.axis_count = (int)sp_max(mesh.axis_count, 1);
+    add_layout(arena, model, depth, mesh, layouts);
+}
+
+/* One axis, two, and three where the outermost has a row for each rank. */
+static void add_meshes(sp_arena *arena, sp_microbatch_model *model, int depth, int devices,
+                       sp_job_layouts *layouts)
+{
+    const int64_t longest = (int64_t)model->settings.cluster.devices_per_host * INNER_AXIS_HOSTS;
+    for (int inner = 1; inner == 1 || (inner < devices && inner <= longest); inner++) {
+        const int outer = devices / inner;
+        if (devices % inner)
+            continue;
+        add_axes(arena, model, depth, (int[]){1, outer, inner}, layouts);
+        if (inner > 1 && model->rows > 1 && model->rows < outer && outer % model->rows == 0)
+            add_axes(arena, model, depth, (int[]){(int)model->rows, outer / (int)model->rows, inner},
+                     layouts);
+    }
+}
+
+static int first_pin_on_axis_0(const sp_microbatch_model *model)
+{
+    for (int v = 0; v < model->units.graph->value_count; v++)
+        if (model->pins[v] && model->pins[v]->axis[0].kind != SP_WHOLE)
+            return v;
+    return -1;
+}
+
+static bool allows_depth(sp_arena *arena, const sp_microbatch_model *model, int depth,
+                         sp_error *why)
+{
+    const sp_pipeline_settings *asked = &model->settings.pipeline;
+    if (depth == 1)
+        return !(asked->schedule || asked->stage_chunks || asked->cut_count) ||
+               sp_fail(why, SP_INVALID, "schedule, stage_chunks and cut need two stages or more");
+    const int pinned = first_pin_on_axis_0(model);
+    if (pinned >= 0)
+        return sp_fail(why, SP_INVALID,
+                       "the pin on '%s' names mesh axis 0, along which the stages lie; the axes "
+                       "within a stage are numbered from 1",
+                       model->units.graph->values[pinned].name);
+    return sp_list_shapes(arena, model, depth, why).count > 0;
+}
+
+void sp_list_job_layouts(sp_arena *arena, sp_microbatch_model *model, const sp_mesh *mesh,
+                         int devices, sp_job_layouts *layouts, sp_error *why)
+{
+    const int asked = model->settings.pipeline.depth == SP_NO_PIPELINE
+                          ? 1
+                          : model->settings.pipeline.depth;
+    if (asked > 1 && (devices ? devices % asked : mesh->size[0] != asked)) {
+        if (devices)
+            sp_error_set(why, SP_INVALID, "%d stages cannot share %d devices evenly", asked, devices);
+        else
+            sp_error_set(why, SP_INVALID,
+                         "the stages lie along mesh axis 0, so %d stages need a mesh that starts "
+                         "with %d, not %s",
+                         asked, asked, sp_mesh_text(arena, mesh));
+        return;
+    }
+    const int deepest = devices ? devices : mesh->size[0];
+    for (int depth = 1; depth <= deepest; depth++) {
+        const bool is_possible = devices ? devices % depth == 0 : depth == 1 || depth == deepest;
+        if (!is_possible || (asked != SP_ANY_DEPTH && depth != asked) ||
+            !allows_depth(arena, model, depth, why))
+            continue;
+        if (devices)
+            add_meshes(arena, model, depth, devices / depth, layouts);
+        else
+            add_layout(arena, model, depth, *mesh, layouts);
+    }
+}

@@ -1,0 +1,31 @@
+/* The ways to lay a job out that the search weighs, and what arithmetic alone says of each. */
+#pragma once
+
+#include "daemon/planner/pipeline/microbatch.h"
+#include "daemon/planner/pipeline/schedule.h"
+
+/* A size of microbatch, a depth and a mesh. */
+typedef struct sp_job_layout {
+    sp_microbatch_model *model;
+    int depth;    /* 1: no pipeline */
+    sp_mesh mesh; /* with a pipeline, its stages are axis 0 */
+    double lower_bound_seconds;
+    double guessed_seconds; /* only orders the trials */
+    double least_bytes;     /* on the fullest device */
+} sp_job_layout;
+
+typedef SP_LIST(sp_job_layout) sp_job_layouts;
+
+/* Adds those on `mesh`, or on any mesh of `devices` if that is not 0, that the options allow. If it
+ * adds none, `why` says so. */
+void sp_list_job_layouts(sp_arena *arena, sp_microbatch_model *model, const sp_mesh *mesh,
+                         int devices, sp_job_layouts *layouts, sp_error *why);
+
+typedef SP_LIST(sp_pipeline_shape) sp_pipeline_shapes;
+sp_pipeline_shapes sp_list_shapes(sp_arena *arena, const sp_microbatch_model *model, int depth,
+                                  sp_error *why);
+
+/* A pipeline's step, roughly. The first time is of one microbatch through all of the model, and the
+ * second of what one stage does once a step. */
+double sp_rough_step_seconds(sp_arena *arena, const sp_microbatch_model *model, int depth,
+                             double microbatch_seconds, double once_seconds);
