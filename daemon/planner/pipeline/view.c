@@ -47,7 +47,7 @@ static void add_nodes(sp_arena *arena, const sp_pipeline_chunk *chunk, offsets a
         for (int i = 0; i < count; i++)
             node->redistributions[i] = moved(plan->nodes[n].redistributions[i], at);
         if (block >= 0 && node->block >= 0)
-            ((bool *)view->recomputed)[node->block] = plan->recomputed[block];
+            ((sp_saving *)view->savings)[node->block] = plan->savings[block];
     }
 }
 
@@ -193,7 +193,7 @@ sp_plan *sp_view_pipeline(sp_arena *arena, const sp_pipeline *p)
                       .outputs = SP_NEW(arena, int, graph->output_count),
                       .writes = SP_NEW(arena, int, graph->write_count),
                       .block_count = graph->block_count,
-                      .recomputed = SP_NEW(arena, bool, graph->block_count),
+                      .savings = SP_NEW(arena, sp_saving, graph->block_count),
                       .planner_version = SP_PLANNER_VERSION};
     for (int i = 0; i < graph->output_count; i++)
         view->outputs[i] = -1;

@@ -1,11 +1,14 @@
 /* The RPCs that look at a graph or a plan without searching. */
+#include "base/checked.h"
 #include "base/suggest.h"
 #include "daemon/planner/program/guards.h"
 #include "daemon/planner/shard/strategy/describe.h"
 #include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/codec/graph_decode.h"
 #include "daemon/server/codec/options.h"
+#include "daemon/server/codec/pipeline_codec.h"
 #include "daemon/server/codec/plan_codec.h"
+#include "daemon/server/planner/batch.h"
 #include "daemon/server/planner/handlers.h"
 #include "proto/plan_check.h"
 
@@ -59,24 +62,51 @@ bool sp_handle_list_strategies(sp_request *request, const void *message, sp_erro
     return true;
 }
 
-/* Unless the caller binds symbols, they get the values that the plan was made for. */
+/* Unless the caller binds symbols, they get the values that the plan was made for. A batch that the
+ * search chose always does. */
 static bool parse_as_planned(sp_arena *arena, sp_bytes packed, const sp_graph_options *options,
-                             const Shardplan__V1__PlanNames *names, const sp_graph **graph,
+                             const Shardplan__V1__Plan *plan, const sp_graph **graph,
                              sp_error *error)
 {
-    if (!sp_graph_parse(arena, packed, options, graph, error))
+    sp_source source;
+    if (!sp_source_parse(arena, packed, &source, error) ||
+        !sp_graph_build(arena, &source, options, graph, error))
         return false;
-    if (options->binding_count || !names)
-        return true;
-    sp_binding *bindings = SP_NEW(arena, sp_binding, names->n_symbols);
+    const int named = options->binding_count || !plan->names ? 0 : (int)plan->names->n_symbols;
+    sp_binding *bindings = SP_NEW(arena, sp_binding, named);
     sp_graph_options bound = *options;
-    bound.bindings = bindings;
-    for (int i = 0; i < (int)names->n_symbols && i < sp_symbol_count((*graph)->symbols); i++) {
+    bound.bindings = named ? bindings : options->bindings;
+    for (int i = 0; i < named && i < sp_symbol_count((*graph)->symbols); i++) {
         const sp_symbol *symbol = sp_symbol_at((*graph)->symbols, i);
-        if (symbol->has_hint && symbol->hint != names->symbols[i]->value)
-            bindings[bound.binding_count++] = (sp_binding){symbol->name, names->symbols[i]->value};
+        const int64_t planned = plan->names->symbols[i]->value;
+        if (symbol->has_hint && symbol->hint != planned)
+            bindings[bound.binding_count++] = (sp_binding){symbol->name, planned};
     }
-    return !bound.binding_count || sp_graph_parse(arena, packed, &bound, graph, error);
+    sp_batched_source batched;
+    if (plan->microbatch_size)
+        return sp_find_batch(arena, &source, &bound, *graph, &batched, error) &&
+               sp_graph_of_rows(arena, &batched, plan->microbatch_size, graph, error);
+    return bound.binding_count == options->binding_count ||
+           sp_graph_build(arena, &source, &bound, graph, error);
+}
+
+static bool check_plan(sp_arena *arena, const Shardplan__V1__Plan *plan, const sp_graph *graph,
+                       const sp_plan_settings *settings, int64_t *peak_bytes, sp_error *error)
+{
+    int64_t rows;
+    if (settings->global_batch &&
+        (!sp_checked_mul(plan->microbatch_size, settings->microbatches, &rows) ||
+         rows != settings->global_batch))
+        return sp_fail(error, SP_INVALID, "its microbatches do not add up to its global batch");
+    if (plan->pipeline) {
+        const sp_pipeline *pipeline = sp_pipeline_read(arena, plan, graph, settings, error);
+        *peak_bytes = pipeline ? pipeline->peak_bytes : 0;
+        return pipeline != NULL;
+    }
+    const sp_work_order *order = sp_plan_read(arena, plan, graph, settings, peak_bytes, error);
+    /* Other versions have other rules, and spell guards otherwise. */
+    return order && (order->plan->planner_version != SP_PLANNER_VERSION ||
+                     sp_verify_guards(arena, order->plan, plan->guards, (int)plan->n_guards, error));
 }
 
 static bool verify_plan(sp_request *request, const void *message, sp_error *error)
@@ -93,15 +123,10 @@ static bool verify_plan(sp_request *request, const void *message, sp_error *erro
     if (!sp_plan_check_indices(asked->plan, error) ||
         !sp_options_decode(arena, asked->plan->options, asked->graph_options, asked->plan->cluster,
                            &options, error) ||
-        !parse_as_planned(arena, packed_graph, &options.graph, asked->plan->names, &graph, error))
+        !parse_as_planned(arena, packed_graph, &options.graph, asked->plan, &graph, error))
         return false;
     Shardplan__V1__VerifyResponse response = SHARDPLAN__V1__VERIFY_RESPONSE__INIT;
-    const sp_work_order *order = sp_plan_read(arena, asked->plan, graph, &options.settings,
-                                              &response.simulated_peak_bytes, error);
-    /* Other versions have other rules, and spell guards otherwise. */
-    if (!order || (order->plan->planner_version == SP_PLANNER_VERSION &&
-                   !sp_verify_guards(arena, order->plan, asked->plan->guards,
-                                     (int)asked->plan->n_guards, error)))
+    if (!check_plan(arena, asked->plan, graph, &options.settings, &response.simulated_peak_bytes, error))
         return false;
     response.nodes = (uint32_t)graph->node_count;
     response.redistributions = (uint32_t)asked->plan->n_redistributions;

@@ -5,8 +5,10 @@
 #include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/codec/graph_decode.h"
 #include "daemon/server/codec/options.h"
+#include "daemon/server/codec/pipeline_codec.h"
 #include "daemon/server/codec/plan_codec.h"
 #include "daemon/server/codec/trace_encode.h"
+#include "daemon/server/planner/batch.h"
 #include "daemon/server/planner/handlers.h"
 #include "daemon/server/planner/reuse.h"
 
@@ -22,6 +24,9 @@ typedef struct planning {
     sp_decoded_options options;
     sp_shard_request shard;
     const int *pin_numbers;
+    sp_batched_source batched; /* under a global batch */
+    const int *cuts;           /* the nodes that the options' cuts come before */
+    sp_arena *arena;
     sp_digest key;
     double deadline;
     sp_bytes found; /* the stored plan, while its answer waits for the bulk lane */
@@ -37,6 +42,8 @@ static sp_digest key_of(sp_arena *arena, const planning *p, bool with_sizes)
     const sp_bytes options = sp_message_pack(arena, p->options.normal);
     sp_hash_bytes(&hasher, options.data, options.length);
     sp_hash_int(&hasher, p->asked->devices);
+    for (int c = 0; c < p->options.settings.pipeline.cut_count; c++)
+        sp_hash_int(&hasher, p->cuts[c]);
     return sp_hasher_finish(&hasher);
 }
 
@@ -53,8 +60,9 @@ static ProtobufCBinaryData binary(sp_bytes bytes)
     return (ProtobufCBinaryData){bytes.length, (uint8_t *)bytes.data};
 }
 
-static sp_bytes pack_body(sp_arena *arena, const planning *p, const sp_plan *plan)
+static sp_bytes pack_body(sp_arena *arena, const planning *p, const sp_job_plan *job)
 {
+    const sp_plan *plan = job->plan;
     Shardplan__V1__Plan *message = sp_plan_encode(arena, plan);
     message->key = SP_NEW(arena, char, SP_DIGEST_HEX_SIZE);
     sp_digest_to_hex(&p->key, message->key);
@@ -66,6 +74,11 @@ static sp_bytes pack_body(sp_arena *arena, const planning *p, const sp_plan *pla
     }
     message->options = p->options.normal;
     message->options->memory_bytes = plan->memory_bytes;
+    message->options->microbatches = (uint32_t)plan->settings->microbatches;
+    if (job->pipeline)
+        sp_pipeline_encode(arena, job->pipeline, message);
+    if (job->candidates.count)
+        sp_job_candidates_encode(arena, job, message);
     return sp_message_pack(arena, message);
 }
 
@@ -80,12 +93,8 @@ static void send_progress(void *request, double step_seconds, double lower_bound
     sp_request_progress(request, &event);
 }
 
-static bool search_meshes(sp_arena *arena, const planning *p, const sp_plan **plan,
-                          Shardplan__V1__StoredPlan *stored, sp_error *error)
+static void encode_meshes(sp_arena *arena, sp_mesh_trials trials, Shardplan__V1__StoredPlan *stored)
 {
-    sp_mesh_trials trials;
-    if (!sp_search_meshes(arena, &p->shard, (int)p->asked->devices, plan, &trials, error))
-        return false;
     stored->n_meshes = (size_t)trials.count;
     stored->meshes =
         sp_messages_new(arena, &shardplan__v1__mesh_candidate__descriptor, stored->n_meshes);
@@ -96,6 +105,66 @@ static bool search_meshes(sp_arena *arena, const planning *p, const sp_plan **pl
         candidate->step_seconds = trials.items[i].step_seconds;
         candidate->peak_bytes = trials.items[i].peak_bytes;
     }
+}
+
+static bool search_meshes(sp_arena *arena, const planning *p, const sp_plan **plan,
+                          Shardplan__V1__StoredPlan *stored, sp_error *error)
+{
+    sp_mesh_trials trials;
+    if (!sp_search_meshes(arena, &p->shard, (int)p->asked->devices, plan, &trials, error))
+        return false;
+    encode_meshes(arena, trials, stored);
+    return true;
+}
+
+/* Makes the request's graph and pins those of a microbatch with so many rows. */
+static bool take_rows(sp_arena *arena, planning *p, int64_t rows, sp_error *error)
+{
+    if (!sp_graph_of_rows(arena, &p->batched, rows, &p->shard.graph, error))
+        return false;
+    p->shard.pins = sp_resolve_pins(arena, p->shard.graph, &p->shard.mesh, p->shard.settings,
+                                    &p->pin_numbers, error);
+    return p->shard.pins != NULL;
+}
+
+static bool resize(void *context, int64_t rows, const sp_graph **graph,
+                   const sp_layout *const **pins, sp_error *error)
+{
+    planning resized = *(const planning *)context;
+    const bool done = take_rows(resized.arena, &resized, rows, error);
+    *graph = resized.shard.graph;
+    *pins = resized.shard.pins;
+    return done;
+}
+
+/* The best that was planned in full on each mesh. */
+static sp_mesh_trials meshes_of(sp_arena *arena, const sp_job_plan *job)
+{
+    sp_mesh_trials trials = {0};
+    sp_intern_table seen = {arena};
+    for (int i = 0; i < job->candidates.count; i++) {
+        const sp_job_candidate *candidate = &job->candidates.items[i];
+        const bool fits = candidate->verdict == SP_JOB_SIMULATED;
+        bool is_new = false;
+        if (candidate->verdict != SP_JOB_ESTIMATED)
+            sp_intern(&seen, &candidate->mesh, sizeof candidate->mesh, &is_new);
+        if (is_new)
+            *SP_PUSH(arena, &trials) = (sp_mesh_trial){candidate->mesh, fits, candidate->seconds,
+                                                       fits ? candidate->peak_bytes : 0};
+    }
+    return trials;
+}
+
+static bool search_job(sp_arena *arena, planning *p, sp_job_plan *job,
+                       Shardplan__V1__StoredPlan *stored, sp_error *error)
+{
+    p->arena = arena;
+    const sp_job_request request = {p->shard, (int)p->asked->devices, resize, p};
+    if (!sp_plan_job(arena, &request, job, error))
+        return false;
+    if (p->asked->devices)
+        encode_meshes(arena, meshes_of(arena, job), stored);
+    stored->microbatch_size = p->options.settings.global_batch ? job->rows : 0;
     return true;
 }
 
@@ -127,14 +196,19 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
     p->shard.progress_context = request;
 
     Shardplan__V1__StoredPlan stored = SHARDPLAN__V1__STORED_PLAN__INIT;
-    const sp_plan *plan;
-    if (!(p->asked->devices ? search_meshes(arena, p, &plan, &stored, error)
-                            : search_or_reuse(request, p, &plan, &stored, error)))
+    sp_job_plan job = {0};
+    if (!(sp_is_whole_job(p->shard.settings) ? search_job(arena, p, &job, &stored, error)
+          : p->asked->devices                ? search_meshes(arena, p, &job.plan, &stored, error)
+                                             : search_or_reuse(request, p, &job.plan, &stored, error)))
         return false;
     sp_request_mark(request, "search");
-    stored.body = binary(pack_body(arena, p, plan));
+    const sp_plan *plan = job.plan;
+    stored.body = binary(pack_body(arena, p, &job));
     stored.least_format_version = p->options.settings.graph_version < 2 ? 0 : 3;
-    stored.names = binary(pack_names(arena, p));
+    planning chosen = *p;
+    if (stored.microbatch_size && !take_rows(arena, &chosen, stored.microbatch_size, error))
+        return false;
+    stored.names = binary(pack_names(arena, &chosen));
     *result = (sp_result){sp_message_pack(arena, &stored),
                           sp_format(arena, "%d nodes on %s, %s a step", plan->graph->node_count,
                                     sp_mesh_text(arena, &plan->mesh),
@@ -156,9 +230,17 @@ static const char *trace_of(sp_arena *arena, const planning *p, sp_bytes body, s
 {
     const Shardplan__V1__Plan *message =
         sp_message_unpack(arena, &shardplan__v1__plan__descriptor, body, error);
-    const sp_work_order *order = message ? sp_plan_read(arena, message, p->shard.graph,
-                                                        p->shard.settings, &(int64_t){0}, error)
-                                         : NULL;
+    if (!message)
+        return NULL;
+    sp_plan_settings settings = *p->shard.settings;
+    settings.microbatches = (int)message->options->microbatches;
+    if (message->pipeline) {
+        const sp_pipeline *pipeline =
+            sp_pipeline_read(arena, message, p->shard.graph, &settings, error);
+        return pipeline ? sp_pipeline_trace_encode(arena, pipeline) : NULL;
+    }
+    const sp_work_order *order =
+        sp_plan_read(arena, message, p->shard.graph, &settings, &(int64_t){0}, error);
     return order ? sp_trace_encode(arena, order) : NULL;
 }
 
@@ -171,6 +253,12 @@ static bool send_plan(sp_request *request, sp_bytes contents, const planning *p,
         sp_message_unpack(arena, &shardplan__v1__stored_plan__descriptor, contents, error);
     if (!stored || !stored->body.len)
         return sp_fail(error, SP_DAMAGED, "the cached plan is damaged; ask for it with its graph");
+    if (p && stored->microbatch_size) {
+        planning *chosen = sp_copy(arena, p, 1, sizeof *p);
+        if (!take_rows(arena, chosen, stored->microbatch_size, error))
+            return false;
+        p = chosen;
+    }
     const sp_bytes body = {stored->body.data, stored->body.len};
     const sp_bytes names =
         p ? pack_names(arena, p) : (sp_bytes){stored->names.data, stored->names.len};
@@ -201,7 +289,7 @@ static double guess_search_seconds(const planning *p)
     for (int axis = 0; axis < p->shard.mesh.axis_count; axis++)
         axes += p->shard.mesh.size[axis] > 1;
     return (p->shard.graph->node_count + 1) *
-           SECONDS_A_NODE[p->asked->devices ? SP_MAX_AXES : axes];
+           SECONDS_A_NODE[p->asked->devices || p->options.settings.global_batch ? SP_MAX_AXES : axes];
 }
 
 static bool send_found(sp_request *request, const void *context, sp_error *error)
@@ -234,6 +322,40 @@ static bool decode_mesh(const Shardplan__V1__PlanRequest *asked, sp_mesh *mesh, 
     return sp_mesh_make(&(int64_t){asked->devices}, 1, mesh, error);
 }
 
+static bool read_batch(sp_arena *arena, planning *p, const sp_source *source, sp_error *error)
+{
+    const sp_graph_options *options = &p->options.graph;
+    if (!p->options.settings.global_batch)
+        return true;
+    if (!sp_find_batch(arena, source, options, p->shard.graph, &p->batched, error))
+        return false;
+    for (int i = 0; i < options->binding_count; i++)
+        if (sp_is_batch_symbol(&p->batched, options->bindings[i].symbol))
+            return sp_fail(error, SP_INVALID,
+                           "global_batch chooses '%s', the batch, so it cannot be bound too; to fix "
+                           "its size, give microbatches",
+                           options->bindings[i].symbol);
+    return true;
+}
+
+/* Cuts have the caller's names, and the key has none. */
+static bool read_cuts(sp_arena *arena, planning *p, sp_error *error)
+{
+    const sp_pipeline_settings *pipeline = &p->options.settings.pipeline;
+    if (!pipeline->cut_count)
+        return true;
+    const sp_units units = sp_find_units(arena, p->shard.graph);
+    return sp_resolve_cuts(arena, &units, pipeline->cuts, pipeline->cut_count, &p->cuts, error);
+}
+
+static bool read_graph(sp_arena *arena, planning *p, sp_bytes packed, sp_error *error)
+{
+    sp_source source;
+    return sp_source_parse(arena, packed, &source, error) &&
+           sp_graph_build(arena, &source, &p->options.graph, &p->shard.graph, error) &&
+           read_batch(arena, p, &source, error) && read_cuts(arena, p, error);
+}
+
 static bool make_plan(sp_request *request, const sp_bytes *message, bool streams, sp_error *error)
 {
     sp_arena *arena = sp_request_arena(request);
@@ -251,7 +373,7 @@ static bool make_plan(sp_request *request, const sp_bytes *message, bool streams
     if (!decode_mesh(asked, &p->shard.mesh, error) ||
         !sp_options_decode(arena, asked->options, asked->graph_options, asked->cluster, &p->options,
                            error) ||
-        !sp_graph_parse(arena, graph, &p->options.graph, &p->shard.graph, error))
+        !read_graph(arena, p, graph, error))
         return false;
     p->shard.pins = sp_resolve_pins(arena, p->shard.graph, &p->shard.mesh, p->shard.settings,
                                     &p->pin_numbers, error);

@@ -1,1 +1,1 @@
-server_sources += files('inspect.c', 'make_plan.c', 'reuse.c', 'service.c')
+server_sources += files('batch.c', 'inspect.c', 'make_plan.c', 'reuse.c', 'service.c')
