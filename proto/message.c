@@ -45,10 +45,14 @@ static bool fail_malformed(const ProtobufCMessageDescriptor *type, sp_error *err
                    type->name);
 }
 
-/* On the wire, since a string's length is lost once it is unpacked. The schema has no recursion,
- * so it bounds the depth. */
-static bool check_strings(const ProtobufCMessageDescriptor *type, sp_bytes message, sp_error *error)
+/* On the wire, since a string's length is lost once it is unpacked. A plan holds plans, and
+ * protobuf-c follows any depth, so that is checked too. */
+static bool check_strings(const ProtobufCMessageDescriptor *type, sp_bytes message, int depth,
+                          sp_error *error)
 {
+    enum { MOST_DEPTH = 32 };
+    if (depth == MOST_DEPTH)
+        return sp_fail(error, SP_TOO_LARGE, "messages are nested more than %d deep", MOST_DEPTH);
     sp_wire wire = sp_wire_of(message);
     while (sp_wire_next(&wire)) {
         const ProtobufCFieldDescriptor *field =
@@ -60,7 +64,7 @@ static bool check_strings(const ProtobufCMessageDescriptor *type, sp_bytes messa
             return sp_fail(error, SP_INVALID, "%s.%s must be UTF-8 text without NULs",
                            type->short_name, field->name);
         if (field->type == PROTOBUF_C_TYPE_MESSAGE &&
-            !check_strings(field->descriptor, wire.contents, error))
+            !check_strings(field->descriptor, wire.contents, depth + 1, error))
             return false;
     }
     return !wire.malformed || fail_malformed(type, error);
@@ -80,7 +84,7 @@ void *sp_message_unpack(sp_arena *arena, const ProtobufCMessageDescriptor *type,
                         sp_error *error)
 {
     const uint8_t *start = bytes.length ? bytes.data : (const uint8_t *)"";
-    if (!check_strings(type, bytes, error))
+    if (!check_strings(type, bytes, 0, error))
         return NULL;
     ProtobufCAllocator allocator = {allocate, leave, arena};
     void *message = protobuf_c_message_unpack(type, &allocator, bytes.length, start);

@@ -128,6 +128,28 @@ static bool names_are_sound(const plan_message *plan)
     return sound;
 }
 
+static const char *unsound_part(const plan_message *plan);
+
+static bool pipeline_is_sound(const plan_message *plan)
+{
+    const Shardplan__V1__Pipeline *pipeline = plan->pipeline;
+    if (!pipeline)
+        return !plan->n_chunk_plans;
+    bool sound =
+        plan->format_version > 2 && !plan->program && pipeline->n_stages && pipeline->n_chunks;
+    for (size_t i = 0; i < plan->n_chunk_plans && sound; i++) {
+        const plan_message *own = plan->chunk_plans[i];
+        sound = !own->pipeline && own->program && !unsound_part(own);
+    }
+    for (size_t c = 0; c < pipeline->n_chunks && sound; c++) {
+        const Shardplan__V1__PipelineChunk *chunk = pipeline->chunks[c];
+        sound = chunk->stage < pipeline->n_stages && chunk->plan < plan->n_chunk_plans &&
+                all_below(chunk->tensors, chunk->n_tensors, plan->n_tensors) &&
+                all_below(chunk->nodes, chunk->n_nodes, plan->n_nodes);
+    }
+    return sound;
+}
+
 static const char *unsound_part(const plan_message *plan)
 {
     if (!plan->n_mesh || plan->n_mesh > MOST_AXES || plan->n_traffic != plan->n_mesh)
@@ -140,10 +162,12 @@ static const char *unsound_part(const plan_message *plan)
         return "nodes";
     if (!strategies_are_sound(plan))
         return "strategies";
-    if (plan->format_version > 1 && !plan->program)
+    if (plan->format_version > 1 && !plan->program && !plan->pipeline)
         return "program";
     if (!redistributions_are_sound(plan))
         return "redistributions";
+    if (!pipeline_is_sound(plan))
+        return "pipeline";
     if (!boundary_is_sound(plan))
         return "inputs, outputs or writes";
     return plan->names && !names_are_sound(plan) ? "names" : NULL;

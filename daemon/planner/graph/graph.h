@@ -78,6 +78,9 @@ typedef struct sp_graph {
     const sp_write *writes;
     const sp_other_name *other_names;
     const sp_unused *unused;
+    /* Only in a pipeline's chunk, by result: whether backward gets a gradient for it. Nobody keeps
+     * such a graph's results. */
+    const bool *starts_backward;
 } sp_graph;
 
 /* Hashes everything but names. Without hints, graphs that differ only in the values bound to

@@ -119,7 +119,8 @@ int *sp_balance_cut(sp_arena *arena, const double *weights, int unit_count,
 int sp_count_cuts(int unit_count, int chunk_count, int most)
 {
     int64_t count = 1;
-    const int64_t places = unit_count - 1, chosen = sp_min(chunk_count - 1, unit_count - chunk_count);
+    const int64_t places = unit_count - 1,
+                  chosen = sp_min(chunk_count - 1, unit_count - chunk_count);
     for (int i = 1; i <= chosen && count < most; i++)
         count = count * (places - chosen + i) / i;
     return (int)sp_min(count, most);

@@ -159,7 +159,8 @@ static bool fix_tied(fixer *f, int v, sp_error *error)
         const int unit = f->unit_of[value->uses[value->use_count - 1].node];
         sp_stage_load load = sp_even_load(f->model, f->planner->mesh.size[0], unit, unit + 1);
         const sp_extents shape = sp_extents_of(&value->meta->shape);
-        const double bytes = (double)sp_extents_elements(&shape) * sp_dtype_bytes(value->meta->dtype);
+        const double bytes =
+            (double)sp_extents_elements(&shape) * sp_dtype_bytes(value->meta->dtype);
         /* The unit's size leaves out a parameter that an earlier one reads first. */
         load.copies = 1 + f->model->total.parameter_bytes / f->planner->mesh.size[0] /
                               (bytes + f->model->sizes[unit].parameter_bytes + 1);

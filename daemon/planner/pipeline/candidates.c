@@ -55,8 +55,8 @@ sp_pipeline_shapes sp_list_shapes(sp_arena *arena, const sp_microbatch_model *mo
         shape.stage_chunks = given ? given : own ? own : most;
         add_shape(arena, model, shape, &shapes, why);
         while (!given && !own && shape.stage_chunks > 2) {
-            shape.stage_chunks = shape.stage_chunks > 4 ? (shape.stage_chunks + 1) / 2
-                                                        : shape.stage_chunks - 1;
+            shape.stage_chunks =
+                shape.stage_chunks > 4 ? (shape.stage_chunks + 1) / 2 : shape.stage_chunks - 1;
             add_shape(arena, model, shape, &shapes, why);
         }
     }
@@ -105,8 +105,8 @@ double sp_rough_step_seconds(sp_arena *arena, const sp_microbatch_model *model, 
     return best;
 }
 
-/* From the flops alone. Stage s has nothing to do until a microbatch has passed s units, and, unless
- * it defers the weights' gradients, nothing while the last one goes back through them. */
+/* From the flops alone. Stage s has nothing to do until a microbatch has passed s units, and,
+ * unless it defers the weights' gradients, nothing while the last one goes back through them. */
 static double lower_bound(sp_arena *arena, const sp_job_layout *layout)
 {
     const sp_microbatch_model *model = layout->model;
@@ -128,7 +128,8 @@ static double lower_bound(sp_arena *arena, const sp_job_layout *layout)
     }
     const double busiest = microbatches * least_load(weights, model->units.count, depth);
     sp_arena_destroy(scratch);
-    const double seconds = fmax(busiest, (microbatches * all + (model->is_chain ? idle : 0)) / depth);
+    const double seconds =
+        fmax(busiest, (microbatches * all + (model->is_chain ? idle : 0)) / depth);
     return fmax(seconds, model->is_chain ? path : 0) * depth / sp_mesh_devices(&layout->mesh);
 }
 
@@ -184,7 +185,8 @@ static void add_layout(sp_arena *arena, sp_microbatch_model *model, int depth, s
     layout.lower_bound_seconds = lower_bound(arena, &layout);
     layout.guessed_seconds = fmin(guess_with(arena, &layout, &network, -1),
                                   guess_with(arena, &layout, &network, own.axis_count - 1));
-    layout.least_bytes = model->settings.offload ? 0 : model->total.state_bytes / sp_mesh_devices(&mesh);
+    layout.least_bytes =
+        model->settings.offload ? 0 : model->total.state_bytes / sp_mesh_devices(&mesh);
     *SP_PUSH(arena, layouts) = layout;
 }
 
@@ -210,8 +212,8 @@ static void add_meshes(sp_arena *arena, sp_microbatch_model *model, int depth, i
             continue;
         add_axes(arena, model, depth, (int[]){1, outer, inner}, layouts);
         if (inner > 1 && model->rows > 1 && model->rows < outer && outer % model->rows == 0)
-            add_axes(arena, model, depth, (int[]){(int)model->rows, outer / (int)model->rows, inner},
-                     layouts);
+            add_axes(arena, model, depth,
+                     (int[]){(int)model->rows, outer / (int)model->rows, inner}, layouts);
     }
 }
 
@@ -230,6 +232,9 @@ static bool allows_depth(sp_arena *arena, const sp_microbatch_model *model, int 
     if (depth == 1)
         return !(asked->schedule || asked->stage_chunks || asked->cut_count) ||
                sp_fail(why, SP_INVALID, "schedule, stage_chunks and cut need two stages or more");
+    if (model->settings.offload)
+        return sp_fail(why, SP_UNSUPPORTED,
+                       "offload does not work within a pipeline; leave one out");
     const int pinned = first_pin_on_axis_0(model);
     if (pinned >= 0)
         return sp_fail(why, SP_INVALID,
@@ -242,12 +247,12 @@ static bool allows_depth(sp_arena *arena, const sp_microbatch_model *model, int 
 void sp_list_job_layouts(sp_arena *arena, sp_microbatch_model *model, const sp_mesh *mesh,
                          int devices, sp_job_layouts *layouts, sp_error *why)
 {
-    const int asked = model->settings.pipeline.depth == SP_NO_PIPELINE
-                          ? 1
-                          : model->settings.pipeline.depth;
+    const int asked =
+        model->settings.pipeline.depth == SP_NO_PIPELINE ? 1 : model->settings.pipeline.depth;
     if (asked > 1 && (devices ? devices % asked : mesh->size[0] != asked)) {
         if (devices)
-            sp_error_set(why, SP_INVALID, "%d stages cannot share %d devices evenly", asked, devices);
+            sp_error_set(why, SP_INVALID, "%d stages cannot share %d devices evenly", asked,
+                         devices);
         else
             sp_error_set(why, SP_INVALID,
                          "the stages lie along mesh axis 0, so %d stages need a mesh that starts "

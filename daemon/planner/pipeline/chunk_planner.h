@@ -19,7 +19,7 @@ double sp_search_work(const sp_graph *graph, const sp_mesh *mesh);
 
 /* The answer of one search. */
 typedef struct sp_part_plan {
-    const sp_plan *plan; /* NULL: none fits */
+    const sp_plan *plan;   /* NULL: none fits */
     int64_t smallest_peak; /* then; INT64_MAX if memory is not the reason */
     sp_guard_list guards;
 } sp_part_plan;

@@ -129,7 +129,8 @@ static sp_stage_load load_of(const fitter *f, int c)
         resident += shrinks ? bytes : 0;
         saved += shrinks ? saved_bytes(f, d) : 0;
         others += shrinks ? 0 : bytes + saved_bytes(f, d);
-        passing = fmax(passing, f->kinds[d] == f->kinds[c] ? 0 : passing_bytes(f->chunks[d].planned));
+        passing =
+            fmax(passing, f->kinds[d] == f->kinds[c] ? 0 : passing_bytes(f->chunks[d].planned));
     }
     others += fmax(0, passing - passing_bytes(own));
     others = fmax(others, f->end_rest - (double)own->memory.workspace);
@@ -155,7 +156,8 @@ static bool plan_for_stage(fitter *f, bool with_blocks, sp_error *error)
         /* As lean as it gets, in case the stage's other chunks can make up the rest. */
         load.memory_bytes = kind->smallest_peak;
         if (kind->refused.count > refused && f->shape->stage_chunks > 1 &&
-            (double)load.memory_bytes < 2 * f->limit && !sp_plan_kind(f->planner, kind, load, error))
+            (double)load.memory_bytes < 2 * f->limit &&
+            !sp_plan_kind(f->planner, kind, load, error))
             return false;
     }
     return true;
@@ -165,11 +167,13 @@ static bool plan_for_stage(fitter *f, bool with_blocks, sp_error *error)
 static bool fit_stage(fitter *f, double most_work, bool *changed, sp_error *error)
 {
     /* A stage with one chunk cannot mix the plans that other stages got. */
-    const bool deserves_search = f->shape->stage_chunks == 1 && f->planner->effort->work < most_work;
+    const bool deserves_search =
+        f->shape->stage_chunks == 1 && f->planner->effort->work < most_work;
     if (deserves_search && !plan_for_stage(f, has_blocks(f, chunk_at(f, 0)), error))
         return false;
     *changed |= change_plans(f);
-    for (int with_blocks = 1; with_blocks >= 0 && excess(f) > 0 && !deserves_search; with_blocks--) {
+    for (int with_blocks = 1; with_blocks >= 0 && excess(f) > 0 && !deserves_search;
+         with_blocks--) {
         if (!plan_for_stage(f, with_blocks, error))
             return false;
         *changed |= change_plans(f);
@@ -177,7 +181,8 @@ static bool fit_stage(fitter *f, double most_work, bool *changed, sp_error *erro
     return true;
 }
 
-/* The fullest first, since its plans may serve the others. `*changed` is false if one cannot fit. */
+/* The fullest first, since its plans may serve the others. `*changed` is false if one cannot fit.
+ */
 static bool fit_stages(sp_arena *arena, fitter *f, const sp_pipeline *measured, double most_work,
                        bool *changed, sp_error *error)
 {

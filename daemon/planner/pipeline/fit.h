@@ -3,7 +3,8 @@
 
 #include "daemon/planner/pipeline/chunk_planner.h"
 
-/* `*pipeline` is in `arena`, and may be over the limit. It is NULL if some chunk has no plan at all;
+/* `*pipeline` is in `arena`, and may be over the limit. It is NULL if some chunk has no plan at
+ * all;
  * `*smallest_peak` is then what that chunk needs. Past `most_work`, only stages that would not fit
  * otherwise get searches of their own. */
 bool sp_fit_pipeline(sp_arena *arena, sp_chunk_planner *planner, const sp_pipeline_shape *shape,

@@ -25,7 +25,7 @@ static const double WORTH_ANY_WORK = 0.05;
 typedef struct entry {
     sp_job_layout layout;
     int number;
-    double estimate; /* INFINITY if its sample did not fit, or was not tried */
+    double estimate;     /* INFINITY if its sample did not fit, or was not tried */
     int64_t sample_peak; /* if it did not fit */
     bool is_sampled, is_planned;
 } entry;
@@ -72,8 +72,9 @@ static bool list_entries(job_search *s, sp_error *error)
     const int64_t batch = settings->global_batch;
     sp_error why = {0};
     if (batch % settings->microbatches)
-        return sp_fail(error, SP_INVALID, "a global batch of %lld rows is not %d equal microbatches",
-                       (long long)batch, settings->microbatches);
+        return sp_fail(error, SP_INVALID,
+                       "a global batch of %lld rows is not %d equal microbatches", (long long)batch,
+                       settings->microbatches);
     const bool is_free = batch && settings->microbatches == 1;
     for (int count = is_free ? (int)sp_min(batch, MOST_MICROBATCHES) : settings->microbatches;
          count >= settings->microbatches; count--)
@@ -123,8 +124,8 @@ static sp_microbatch_model *model_of_one_row(const job_search *s)
 
 /* Three axes are dear. Where the outermost has a row for each rank, the other two stand in for
  * them with one row, and with the optimizer's state taken to be spread thin. */
-static bool plan_sample(job_search *s, sp_arena *arena, const sp_job_layout *layout, bool may_stand_in,
-                        sp_part_plan *sample, sp_error *error)
+static bool plan_sample(job_search *s, sp_arena *arena, const sp_job_layout *layout,
+                        bool may_stand_in, sp_part_plan *sample, sp_error *error)
 {
     sp_microbatch_model *model = layout->model;
     sp_plan_settings settings =
@@ -133,10 +134,9 @@ static bool plan_sample(job_search *s, sp_arena *arena, const sp_job_layout *lay
         sp_even_load(model, layout->depth, model->sample_first, model->sample_end);
     sp_mesh mesh = mesh_within(layout);
     const int outer = layout->depth > 1;
-    sp_microbatch_model *one_row = may_stand_in && s->request->devices &&
-                                           mesh.axis_count - outer == 3
-                                       ? model_of_one_row(s)
-                                       : NULL;
+    sp_microbatch_model *one_row =
+        may_stand_in && s->request->devices && mesh.axis_count - outer == 3 ? model_of_one_row(s)
+                                                                            : NULL;
     if (one_row && one_row->units.count == model->units.count) {
         mesh.size[outer] = 1;
         settings.optimizer_states = settings.update_temporaries = 0;
@@ -209,7 +209,8 @@ static void record(job_search *s, sp_job_candidate candidate)
     int place = 0;
     for (; place < all->count; place++) {
         const sp_job_candidate *known = &all->items[place];
-        bool is_same = known->rows == candidate.rows && known->shape.stages == candidate.shape.stages &&
+        bool is_same = known->rows == candidate.rows &&
+                       known->shape.stages == candidate.shape.stages &&
                        known->shape.schedule == candidate.shape.schedule &&
                        known->shape.stage_chunks == candidate.shape.stage_chunks &&
                        known->mesh.axis_count == candidate.mesh.axis_count;
@@ -292,7 +293,8 @@ static bool plan_cut(job_search *s, sp_chunk_planner *planner, const entry *e, s
                              &candidate.peak_bytes, error))
             return false;
         candidate.shape = cut.shape;
-        *fits = pipeline && (pipeline->peak_bytes <= settings->memory_bytes || settings->random_seed);
+        *fits =
+            pipeline && (pipeline->peak_bytes <= settings->memory_bytes || settings->random_seed);
         if (*fits) {
             candidate.verdict = SP_JOB_SIMULATED;
             candidate.seconds = pipeline->step_seconds;
@@ -320,7 +322,8 @@ static bool plan_pipelines(job_search *s, sp_arena *arena, const entry *e, sp_er
     if (!plan_sample(s, scratch, &e->layout, false, &sample, error) ||
         !sp_fix_boundaries(planner, sample.plan, error))
         return false;
-    const sp_chunk_plan priced = sample.plan ? sp_price_chunk(scratch, sample.plan) : (sp_chunk_plan){0};
+    const sp_chunk_plan priced =
+        sample.plan ? sp_price_chunk(scratch, sample.plan) : (sp_chunk_plan){0};
     sp_arena_destroy(scratch);
     sp_proposed_cuts cuts;
     if (!sp_propose_cuts(planner, sample.plan ? &priced : NULL, &cuts, error))
@@ -329,8 +332,10 @@ static bool plan_pipelines(job_search *s, sp_arena *arena, const entry *e, sp_er
         s->entries.count == 1 ? ALL_WORK : fmin(s->effort.work + LAYOUT_WORK, ALL_WORK);
     bool any_fits = false;
     for (int i = 0; i < cuts.count && cuts.items[i].seconds < s->seconds * (1 + UNIT_ERROR); i++) {
-        const bool is_promising = !any_fits && cuts.items[i].seconds < s->seconds * (1 - WORTH_ANY_WORK);
-        if (i && (s->effort.work > (is_promising ? DESPERATE_WORK : most_work) || is_out_of_time(s)))
+        const bool is_promising =
+            !any_fits && cuts.items[i].seconds < s->seconds * (1 - WORTH_ANY_WORK);
+        if (i &&
+            (s->effort.work > (is_promising ? DESPERATE_WORK : most_work) || is_out_of_time(s)))
             break;
         bool fits;
         if (!plan_cut(s, planner, e, cuts.items[i], most_work, &fits, error))
@@ -355,7 +360,8 @@ static bool deserves_plans(const job_search *s, const entry *e)
 {
     if (!s->winner)
         return s->effort.work < DESPERATE_WORK || e == s->entries.items;
-    if (e->layout.lower_bound_seconds >= s->seconds || e->estimate > s->seconds * (1 + SAMPLE_ERROR))
+    if (e->layout.lower_bound_seconds >= s->seconds ||
+        e->estimate > s->seconds * (1 + SAMPLE_ERROR))
         return false;
     /* Estimates err alike, so the winner's counts too. */
     const bool is_promising =
@@ -410,15 +416,15 @@ static bool explain_no_plan(const job_search *s, sp_error *error)
         *error = s->effort.refusal;
         return false;
     }
-    return sp_fail(error, s->effort.cut_short ? SP_DEADLINE : SP_INFEASIBLE,
-                   "no plan%s fits %s; the smallest peak found is %s, on mesh %s with %d stage%s and "
-                   "%d microbatch%s of %lld. Use more devices, or smaller microbatches.",
-                   s->effort.cut_short ? " that was found within the time limit" : "",
-                   sp_bytes_text(s->arena, s->request->shard.settings->memory_bytes),
-                   sp_bytes_text(s->arena, nearest->peak_bytes),
-                   sp_mesh_text(s->arena, &nearest->mesh), nearest->shape.stages,
-                   nearest->shape.stages == 1 ? "" : "s", nearest->shape.microbatches,
-                   nearest->shape.microbatches == 1 ? "" : "es", (long long)nearest->rows);
+    return sp_fail(
+        error, s->effort.cut_short ? SP_DEADLINE : SP_INFEASIBLE,
+        "no plan%s fits %s; the smallest peak found is %s, on mesh %s with %d stage%s and "
+        "%d microbatch%s of %lld. Use more devices, or smaller microbatches.",
+        s->effort.cut_short ? " that was found within the time limit" : "",
+        sp_bytes_text(s->arena, s->request->shard.settings->memory_bytes),
+        sp_bytes_text(s->arena, nearest->peak_bytes), sp_mesh_text(s->arena, &nearest->mesh),
+        nearest->shape.stages, nearest->shape.stages == 1 ? "" : "s", nearest->shape.microbatches,
+        nearest->shape.microbatches == 1 ? "" : "es", (long long)nearest->rows);
 }
 
 static bool finish(job_search *s, sp_error *error)
@@ -434,13 +440,14 @@ static bool finish(job_search *s, sp_error *error)
         sp_guards_restore(symbols, pipeline->chunks[c].planned->guards);
     if (!pipeline)
         sp_guards_restore(symbols, s->guards);
-    sp_plan *plan =
-        pipeline ? sp_view_pipeline(s->arena, pipeline) : sp_copy(s->arena, job->plan, 1, sizeof *plan);
+    sp_plan *plan = pipeline ? sp_view_pipeline(s->arena, pipeline)
+                             : sp_copy(s->arena, job->plan, 1, sizeof *plan);
     plan->cut_short |= s->effort.cut_short;
     plan->lower_bound_seconds = INFINITY;
     for (const entry *e = s->entries.items; e < s->entries.items + s->entries.count; e++)
         if (!is_too_full(&e->layout) || e == s->winner)
-            plan->lower_bound_seconds = fmin(plan->lower_bound_seconds, e->layout.lower_bound_seconds);
+            plan->lower_bound_seconds =
+                fmin(plan->lower_bound_seconds, e->layout.lower_bound_seconds);
     job->plan = plan;
     job->rows = s->winner->layout.model->rows;
     return s->winner->layout.lower_bound_seconds <= plan->step_seconds ||

@@ -1,2 +1,19 @@
-pipeline_sources = files('schedule_memory.c', 'schedule_order.c', 'schedule_simulate.c',
-  'schedule_verify.c')
+pipeline_sources = files(
+  'balance.c',
+  'boundaries.c',
+  'candidates.c',
+  'chunk_planner.c',
+  'chunk_price.c',
+  'cuts.c',
+  'fit.c',
+  'job.c',
+  'microbatch.c',
+  'pipeline.c',
+  'schedule_memory.c',
+  'schedule_order.c',
+  'schedule_simulate.c',
+  'schedule_verify.c',
+  'subgraph.c',
+  'units.c',
+  'view.c',
+)

@@ -53,7 +53,8 @@ static void add_parameters(const sp_microbatch_model *model, int n, sp_unit_size
     for (int i = 0; i < graph->nodes[n].operand_count; i++) {
         const int v = graph->nodes[n].operands[i];
         const sp_value *value = &graph->values[v];
-        if (value->kind != SP_VALUE_PARAMETER || value->uses->node != n || value->uses->operand != i)
+        if (value->kind != SP_VALUE_PARAMETER || value->uses->node != n ||
+            value->uses->operand != i)
             continue;
         const int stored = sp_dtype_bytes(value->stored_dtype);
         const bool is_trained = model->units.flow->values[v].has_gradient;
@@ -118,7 +119,8 @@ static bool is_chain(const sp_microbatch_model *model)
         is = false;
         for (int n = units->first[u]; n < units->first[u + 1] && !is; n++)
             for (int i = 0; i < units->graph->nodes[n].operand_count; i++) {
-                const int producer = units->graph->values[units->graph->nodes[n].operands[i]].producer;
+                const int producer =
+                    units->graph->values[units->graph->nodes[n].operands[i]].producer;
                 is |= producer >= units->first[u - 1] && producer < units->first[u] &&
                       !units->is_repeatable[producer] &&
                       (units->flow->sites[n].operand_gradient[i] ||
@@ -136,8 +138,8 @@ static void choose_sample(sp_microbatch_model *model)
     for (int u = 0; u < count; u++)
         rest += model->sizes[u].block_count ? model->sizes[u].seconds / 2 : 0;
     int middle = 0;
-    while (middle + 1 < count && (!model->sizes[middle].block_count ||
-                                  (rest -= model->sizes[middle].seconds) > 0))
+    while (middle + 1 < count &&
+           (!model->sizes[middle].block_count || (rest -= model->sizes[middle].seconds) > 0))
         middle++;
     const bool has_next = middle + 1 < count && model->sizes[middle + 1].block_count;
     model->sample_first = has_next || !middle ? middle : middle - 1;

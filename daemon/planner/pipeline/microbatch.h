@@ -23,7 +23,8 @@ typedef struct sp_microbatch_model {
     const int *asked_cut; /* or NULL */
     const sp_unit_size *sizes;
     sp_unit_size total;
-    bool is_chain; /* each unit reads from the one before it, and sends a gradient back if any does */
+    bool is_chain; /* each unit reads from the one before it, and sends a gradient back if any does
+                    */
     /* The units that stand for all in a trial: two typical ones, if there are two. */
     int sample_first, sample_end;
     double cut_bytes; /* of the largest tensor that the first of them hands on */

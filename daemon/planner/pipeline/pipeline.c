@@ -109,10 +109,9 @@ static void list_links(sp_arena *arena, sp_pipeline *p)
         const int to = sp_stage_of_chunk(&p->shape, link->to);
         const sp_cluster *cluster = &p->settings->cluster;
         link->seconds = sp_send_seconds(cluster, &p->mesh, from, to, (double)link->bytes);
-        link->gradient_seconds =
-            link->has_gradient
-                ? sp_send_seconds(cluster, &p->mesh, from, to, (double)link->gradient_bytes)
-                : 0;
+        link->gradient_seconds = link->has_gradient ? sp_send_seconds(cluster, &p->mesh, from, to,
+                                                                      (double)link->gradient_bytes)
+                                                    : 0;
     }
     p->costs.links = links.items;
     p->costs.link_count = links.count;
@@ -145,7 +144,8 @@ static tied_bytes bytes_of_tie(const sp_pipeline *p, const sp_tie *tie, int hold
     if (!plan->flow->values[own].has_gradient)
         return (tied_bytes){bytes};
     return (tied_bytes){bytes + elements * sp_state_element_bytes(p->settings, value->stored_dtype),
-                        bytes, elements * sp_update_element_bytes(p->settings, value->stored_dtype)};
+                        bytes,
+                        elements * sp_update_element_bytes(p->settings, value->stored_dtype)};
 }
 
 /* A stage stores a tied tensor once, and the stages add up its gradients in a ring. */

@@ -1,6 +1,5 @@
 #include "daemon/planner/pipeline/subgraph.h"
 
-
 typedef SP_LIST(int) int_list;
 
 typedef struct cutter {
@@ -182,7 +181,8 @@ static void list_results(cutter *c)
     int_list outputs = {0};
     SP_LIST(bool) starts_backward = {0};
     for (int i = 0; i < whole->output_count; i++) {
-        const int v = whole->outputs[i] >= 0 && is_ours(c, whole->outputs[i]) ? whole->outputs[i] : -1;
+        const int v =
+            whole->outputs[i] >= 0 && is_ours(c, whole->outputs[i]) ? whole->outputs[i] : -1;
         *SP_PUSH(c->arena, &outputs) = v < 0 ? -1 : number(c, v);
         *SP_PUSH(c->arena, &starts_backward) = v >= 0 && gets_gradient(c, v, true);
     }

@@ -7,7 +7,8 @@
 typedef struct sp_units {
     const sp_graph *graph;
     const sp_flow *flow;
-    /* By node: any chunk can compute it for itself, from inputs, constants and unchanged buffers. */
+    /* By node: any chunk can compute it for itself, from inputs, constants and unchanged buffers.
+     */
     const bool *is_repeatable;
     const bool *may_cut; /* by node: just before it */
     int count;
@@ -16,8 +17,8 @@ typedef struct sp_units {
 
 sp_units sp_find_units(sp_arena *arena, const sp_graph *graph);
 
-/* The nodes before which `names` cut: modules or parameters, in the order of forward. Each cut moves
- * back to the start of a unit if that changes no parameter's side. */
+/* The nodes before which `names` cut: modules or parameters, in the order of forward. Each cut
+ * moves back to the start of a unit if that changes no parameter's side. */
 bool sp_resolve_cuts(sp_arena *arena, const sp_units *units, const char *const *names, int count,
                      const int **nodes, sp_error *error);
 

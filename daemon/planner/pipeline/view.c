@@ -69,10 +69,10 @@ static void add_chunk(sp_arena *arena, const sp_pipeline_chunk *chunk, offsets a
         /* An input that a chunk keeps only for its sizes may lie there in any way. */
         sp_plan_tensor *tensor = &view->tensors[part->values[v]];
         const sp_value *value = &view->graph->values[part->values[v]];
-        const bool reads_first = value->kind == SP_VALUE_INPUT && value->use_count &&
-                                 plan->graph->values[v].use_count &&
-                                 part->nodes[plan->graph->values[v].uses->node] == value->uses->node &&
-                                 value->uses->node >= part->first_node;
+        const bool reads_first =
+            value->kind == SP_VALUE_INPUT && value->use_count && plan->graph->values[v].use_count &&
+            part->nodes[plan->graph->values[v].uses->node] == value->uses->node &&
+            value->uses->node >= part->first_node;
         if (!tensor->layout || reads_first)
             *tensor = plan->tensors[v];
     }

@@ -35,7 +35,7 @@ static void measure_step_end(sp_arena *arena, const sp_work_order *order,
                              const sp_step_schedule *schedule, sp_chunk_memory *chunk)
 {
     sp_expansion last = sp_expand(arena, order, schedule, LAST);
-    const sp_memory *memory = sp_follow_memory(arena, &order->plan->settings->cluster, &last);
+    const sp_memory *memory = sp_follow_memory(arena, order->plan, &last, &(sp_host_copies){0});
     const int64_t besides = sp_memory_total(&chunk->resident) + chunk->workspace;
     for (int i = 0; i < last.program.step_count; i++)
         if (is_reduction(last.program.steps[i].action) && i + 1 < last.program.step_count)
@@ -52,7 +52,7 @@ sp_chunk_memory sp_measure_chunk_memory(sp_arena *arena, const sp_work_order *or
 {
     sp_arena *scratch = sp_arena_child(arena);
     sp_expansion middle = sp_expand(scratch, order, schedule, MIDDLE);
-    const sp_memory *memory = sp_follow_memory(scratch, &order->plan->settings->cluster, &middle);
+    const sp_memory *memory = sp_follow_memory(scratch, order->plan, &middle, &(sp_host_copies){0});
     /* The first instruction takes over what is held. */
     sp_chunk_memory chunk = {.resident = holds_parameters(order) ? memory[0] : middle.held,
                              .workspace = sp_blas_workspace_bytes(order->plan)};

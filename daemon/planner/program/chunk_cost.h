@@ -10,7 +10,6 @@ typedef struct sp_chunk_terms {
     /* The limit is for so many chunks like it, which together hold so many microbatches. Neither is
      * below 1. */
     double copies, in_flight;
-    bool is_trial; /* only its step and its peak will be read */
 } sp_chunk_terms;
 
 /* On the fullest device. No part has the libraries' workspace, which chunks share. */

@@ -414,7 +414,11 @@ static const int *hand_out_results(expander *x)
 {
     for (int i = 0; i < x->order->results.count; i++)
         will_read(x, x->current[x->order->results.items[i]]);
-    return emit(x)->operands;
+    const int *results = emit(x)->operands;
+    /* A chunk's results leave, so here it holds only what it saved. */
+    if (x->plan->graph->starts_backward)
+        emit(x);
+    return results;
 }
 
 static bool holds_sum_as_tensor(const expander *x, int slot)
@@ -470,7 +474,8 @@ static void end_microbatch(expander *x, const int *results)
     for (int v = 0; v < graph->value_count; v++)
         if (graph->values[v].kind == SP_VALUE_INPUT && x->gradient[v] >= 0)
             keep_gradient(x, x->gradient[v]);
-    sp_emit(&x->e, results, x->order->results.count - graph->write_count, NULL, 0);
+    const int kept = graph->starts_backward ? 0 : x->order->results.count - graph->write_count;
+    sp_emit(&x->e, results, kept, NULL, 0);
     if (x->microbatch.is_last)
         emit(x)->temporary_bytes = sp_update_bytes(x->order);
     else

@@ -1,5 +1,6 @@
 program_sources = files(
   'attention_scratch.c',
+  'chunk_cost.c',
   'context.c',
   'cut.c',
   'emit.c',

@@ -79,6 +79,7 @@ typedef struct sp_plan_settings {
     /* Set by the search, as `offload` allows. Blocks count from the first. */
     int offloadable_blocks;
     bool offloads_optimizer;
+    const struct sp_chunk_terms *chunk; /* set by the search for a part of a pipeline, or NULL */
     bool is_rough; /* set by the search, for a quick answer: every axis follows the one before it */
 } sp_plan_settings;
 

@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/program/chunk_cost.h"
 #include "daemon/planner/program/expand.h"
 #include "daemon/planner/program/footprint.h"
 #include "daemon/planner/program/host.h"
@@ -18,6 +19,7 @@ typedef struct simulator {
     /* When each is free, from the start of the microbatch. */
     double host, stream, links[SP_MAX_AXES];
     double *arrivals; /* by collective */
+    double forward_end;
     sp_host_copies copies;
     int copy_turns; /* each copy takes two: it starts, and it finishes */
     double copy_arrival;
@@ -176,6 +178,8 @@ static void replay(simulator *s, const sp_work_order *order)
             await_collective(s, step);
         else if (step->seconds > 0)
             run_kernel(s, program, step);
+        if (step->pass == SP_FORWARD)
+            s->forward_end = fmax(s->host, s->stream);
         if (is_last && step->action.kind < SP_START_GATHER)
             *(step->pass == SP_FORWARD ? &s->plan->busy_forward_seconds
                                        : &s->plan->busy_backward_seconds) += s->stream - before;
@@ -235,4 +239,18 @@ void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_
         replay(&(simulator){arena, plan, .microbatch = 1, .repeats = last - like_first}, order);
     replay(&(simulator){arena, plan, events, .microbatch = last, .repeats = 1}, order);
     plan->host_bytes = state_bytes + plan->offloaded_bytes;
+    sp_add_stage_memory(arena, order, plan, events);
+}
+
+void sp_time_middle_microbatch(sp_arena *arena, const sp_work_order *order, double *forward_seconds,
+                               double *backward_seconds)
+{
+    sp_plan_settings settings = *order->plan->settings;
+    settings.microbatches = 3;
+    sp_plan plan = *order->plan;
+    plan.settings = &settings;
+    simulator s = {arena, &plan, .microbatch = 1, .repeats = 1};
+    replay(&s, order);
+    *forward_seconds = s.forward_end;
+    *backward_seconds = s.stream - s.forward_end;
 }

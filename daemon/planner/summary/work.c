@@ -4,8 +4,7 @@
 #include "daemon/planner/shard/strategy/flow.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
-/* Forward, and as much again for each side that gets a gradient. A bias's costs nothing. */
-static int passes(const sp_op_site *site)
+int sp_passes_of(const sp_op_site *site)
 {
     const sp_rule *rule = site->rule;
     const bool *gradient = site->operand_gradient;
@@ -78,7 +77,7 @@ sp_useful_work sp_count_useful_work(sp_arena *arena, const sp_graph *graph,
         const sp_op_site *site = &flow->sites[n];
         if (!(site->rule->flops > 0) || !site->rule->output_count)
             continue;
-        const double flops = site->rule->flops * site->rule->flop_share * passes(site);
+        const double flops = site->rule->flops * site->rule->flop_share * sp_passes_of(site);
         const sp_dtype dtype = site->outputs[0]->dtype;
         work.flops += flops;
         by_dtype[dtype] += flops;

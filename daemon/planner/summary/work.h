@@ -18,3 +18,7 @@ sp_useful_work sp_count_useful_work(sp_arena *arena, const sp_graph *graph,
 /* The input whose first dimension is the batch: the tokens, or else the first that has one. -1 if
  * there is none. */
 int sp_batch_input(const sp_graph *graph);
+
+/* Forward, and as much again for each side that gets a gradient. A bias's costs nothing. */
+struct sp_op_site;
+int sp_passes_of(const struct sp_op_site *site);

@@ -9,7 +9,8 @@ void sp_pipeline_encode(sp_arena *arena, const sp_pipeline *pipeline, Shardplan_
 /* Plan.pipeline alone. `plans` gives each chunk's index into Plan.chunk_plans. */
 Shardplan__V1__Pipeline *sp_pipeline_parts_encode(sp_arena *arena, const sp_pipeline *pipeline,
                                                   const int *plans);
-void sp_job_candidates_encode(sp_arena *arena, const sp_job_plan *job, Shardplan__V1__Plan *message);
+void sp_job_candidates_encode(sp_arena *arena, const sp_job_plan *job,
+                              Shardplan__V1__Plan *message);
 
 /* Cuts `graph` as the message says, and checks all that a runtime follows, and the figures. */
 const sp_pipeline *sp_pipeline_read(sp_arena *arena, const Shardplan__V1__Plan *message,

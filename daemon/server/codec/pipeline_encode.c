@@ -79,7 +79,8 @@ static void encode_joints(sp_arena *arena, const sp_pipeline *pipeline,
         encoded->bytes = transfer->bytes;
     }
     message->n_ties = (size_t)pipeline->ties.count;
-    message->ties = sp_messages_new(arena, &shardplan__v1__pipeline_tie__descriptor, message->n_ties);
+    message->ties =
+        sp_messages_new(arena, &shardplan__v1__pipeline_tie__descriptor, message->n_ties);
     for (int t = 0; t < pipeline->ties.count; t++) {
         const sp_tie *tie = &pipeline->ties.items[t];
         message->ties[t]->tensor = (uint32_t)tie->value;
@@ -148,11 +149,13 @@ void sp_pipeline_encode(sp_arena *arena, const sp_pipeline *pipeline, Shardplan_
     message->program = NULL;
     message->exposed_traffic_seconds =
         fmax(0, message->exposed_traffic_seconds - pipeline->bubble_seconds);
-    const sp_planned_step step = {pipeline->units->graph, pipeline->shape.microbatches, plans, count};
+    const sp_planned_step step = {pipeline->units->graph, pipeline->shape.microbatches, plans,
+                                  count};
     sp_summary_encode(arena, &step, message);
 }
 
-static const char *reason_of(sp_arena *arena, const sp_job_candidate *candidate, const sp_plan *plan)
+static const char *reason_of(sp_arena *arena, const sp_job_candidate *candidate,
+                             const sp_plan *plan)
 {
     const double percent = 100 * (candidate->seconds / plan->step_seconds - 1);
     if (candidate->verdict == SP_JOB_SIMULATED)
@@ -246,7 +249,8 @@ const char *sp_pipeline_trace_encode(sp_arena *arena, const sp_pipeline *pipelin
         }
     /* Of a very long step, the microbatches at both ends. */
     const int64_t microbatches = pipeline->shape.microbatches;
-    const int64_t at_each_end = sp_ceil_div(microbatches * MOST_TRACED_ACTIONS, 2 * events.count + 1);
+    const int64_t at_each_end =
+        sp_ceil_div(microbatches * MOST_TRACED_ACTIONS, 2 * events.count + 1);
     for (const sp_stage_event *event = events.items; event < events.items + events.count; event++)
         if (event->seconds > 0 && (event->action.microbatch < at_each_end ||
                                    event->action.microbatch >= microbatches - at_each_end))

@@ -22,7 +22,8 @@ static bool read_shape(const reader *r)
     sp_pipeline *p = r->pipeline;
     if (!sp_mesh_make(r->message->mesh, r->message->n_mesh, &p->mesh, r->error))
         return false;
-    if (r->stated->n_stages != (size_t)p->mesh.size[0] || r->stated->n_chunks % r->stated->n_stages ||
+    if (r->stated->n_stages != (size_t)p->mesh.size[0] ||
+        r->stated->n_chunks % r->stated->n_stages ||
         r->stated->n_chunks > (size_t)p->units->graph->node_count)
         return sp_fail(r->error, SP_INVALID, "its %zu stages and %zu chunks do not suit mesh %s",
                        r->stated->n_stages, r->stated->n_chunks, sp_mesh_text(r->arena, &p->mesh));
@@ -111,21 +112,24 @@ static bool check_parts(const reader *r)
     int *plans = SP_NEW(r->arena, int, stated->n_chunks);
     for (size_t c = 0; c < stated->n_chunks; c++)
         plans[c] = (int)stated->chunks[c]->plan;
-    const Shardplan__V1__Pipeline *expected = sp_pipeline_parts_encode(r->arena, r->pipeline, plans);
+    const Shardplan__V1__Pipeline *expected =
+        sp_pipeline_parts_encode(r->arena, r->pipeline, plans);
     for (size_t c = 0; c < stated->n_chunks; c++) {
         Shardplan__V1__PipelineChunk *chunk = expected->chunks[c];
         chunk->forward_seconds = stated->chunks[c]->forward_seconds;
         chunk->backward_seconds = stated->chunks[c]->backward_seconds;
         chunk->weight_seconds = stated->chunks[c]->weight_seconds;
         if (!sp_messages_equal(r->arena, chunk, stated->chunks[c]))
-            return sp_fail(r->error, SP_INVALID,
-                           "chunk %zu has another stage, or other tensors, nodes or microbatches in "
-                           "flight, than its cut gives it",
-                           c);
+            return sp_fail(
+                r->error, SP_INVALID,
+                "chunk %zu has another stage, or other tensors, nodes or microbatches in "
+                "flight, than its cut gives it",
+                c);
     }
     if (!lists_are_equal(r->arena, (void *const *)expected->transfers, expected->n_transfers,
                          (void *const *)stated->transfers, stated->n_transfers))
-        return sp_fail(r->error, SP_INVALID, "its transfers are not the tensors that cross its cuts");
+        return sp_fail(r->error, SP_INVALID,
+                       "its transfers are not the tensors that cross its cuts");
     return lists_are_equal(r->arena, (void *const *)expected->ties, expected->n_ties,
                            (void *const *)stated->ties, stated->n_ties) ||
            sp_fail(r->error, SP_INVALID, "its ties are not the tensors that its chunks share");

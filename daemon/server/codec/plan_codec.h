@@ -23,6 +23,9 @@ Shardplan__V1__TensorType *sp_type_encode(sp_arena *arena, sp_symbols *symbols, 
 /* Reads the decisions and figures, against `graph`, but checks only that they are in range. */
 bool sp_plan_decode(sp_arena *arena, const Shardplan__V1__Plan *message, const sp_graph *graph,
                     sp_plan *plan, sp_error *error);
+/* Whether a decoded plan's tensors have the graph's types and attributes. */
+bool sp_plan_check_tensors(sp_arena *arena, const Shardplan__V1__Plan *message, sp_plan *plan,
+                           sp_error *error);
 /* Reads all of it, and checks it. Returns its order, or NULL. A plan without a program gets one.
  * `*peak_bytes` is as simulated, or 0. */
 const sp_work_order *sp_plan_read(sp_arena *arena, const Shardplan__V1__Plan *message,

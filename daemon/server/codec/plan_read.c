@@ -62,6 +62,13 @@ static bool check_targets(const reader *r)
                    graph->values[differing].target, r->message->names->targets[differing]);
 }
 
+bool sp_plan_check_tensors(sp_arena *arena, const Shardplan__V1__Plan *message, sp_plan *plan,
+                           sp_error *error)
+{
+    const reader r = {arena, message, plan, error};
+    return check_types(&r) && check_targets(&r);
+}
+
 static bool same_arguments(const reader *r, const sp_node *node,
                            const Shardplan__V1__Strategy *strategy)
 {
@@ -252,8 +259,8 @@ const sp_work_order *sp_plan_read(sp_arena *arena, const Shardplan__V1__Plan *me
         return NULL;
     r.plan->settings = settings;
     r.plan->flow = sp_trace_flow(arena, graph);
-    if (!check_types(&r) || !check_targets(&r) || !sp_verify_plan(arena, r.plan, NULL, error) ||
-        !check_strategies(&r))
+    if (!sp_plan_check_tensors(arena, message, r.plan, error) ||
+        !sp_verify_plan(arena, r.plan, NULL, error) || !check_strategies(&r))
         return NULL;
     const sp_work_order *order = read_program(&r);
     /* Loops of format 1 do not say where they slice, so they can be neither checked nor simulated.

@@ -36,7 +36,8 @@ bool sp_find_batch(sp_arena *arena, const sp_source *source, const sp_graph_opti
     *batched = (sp_batched_source){*source, *options};
     /* Inputs may each have a symbol of their own for it. */
     for (int i = 0; i < graph->input_count; i++) {
-        const sp_shape *shape = graph->inputs[i] < 0 ? NULL : &graph->values[graph->inputs[i]].meta->shape;
+        const sp_shape *shape =
+            graph->inputs[i] < 0 ? NULL : &graph->values[graph->inputs[i]].meta->shape;
         const sp_symbol *symbol = shape && shape->rank && shape->dim[0].value == rows.value
                                       ? symbol_that_is(graph->symbols, shape->dim[0])
                                       : NULL;

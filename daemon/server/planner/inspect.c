@@ -105,8 +105,9 @@ static bool check_plan(sp_arena *arena, const Shardplan__V1__Plan *plan, const s
     }
     const sp_work_order *order = sp_plan_read(arena, plan, graph, settings, peak_bytes, error);
     /* Other versions have other rules, and spell guards otherwise. */
-    return order && (order->plan->planner_version != SP_PLANNER_VERSION ||
-                     sp_verify_guards(arena, order->plan, plan->guards, (int)plan->n_guards, error));
+    return order &&
+           (order->plan->planner_version != SP_PLANNER_VERSION ||
+            sp_verify_guards(arena, order->plan, plan->guards, (int)plan->n_guards, error));
 }
 
 static bool verify_plan(sp_request *request, const void *message, sp_error *error)
@@ -126,7 +127,8 @@ static bool verify_plan(sp_request *request, const void *message, sp_error *erro
         !parse_as_planned(arena, packed_graph, &options.graph, asked->plan, &graph, error))
         return false;
     Shardplan__V1__VerifyResponse response = SHARDPLAN__V1__VERIFY_RESPONSE__INIT;
-    if (!check_plan(arena, asked->plan, graph, &options.settings, &response.simulated_peak_bytes, error))
+    if (!check_plan(arena, asked->plan, graph, &options.settings, &response.simulated_peak_bytes,
+                    error))
         return false;
     response.nodes = (uint32_t)graph->node_count;
     response.redistributions = (uint32_t)asked->plan->n_redistributions;

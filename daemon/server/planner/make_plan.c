@@ -199,7 +199,7 @@ static bool compute(sp_request *request, void *context, sp_result *result, sp_er
     sp_job_plan job = {0};
     if (!(sp_is_whole_job(p->shard.settings) ? search_job(arena, p, &job, &stored, error)
           : p->asked->devices                ? search_meshes(arena, p, &job.plan, &stored, error)
-                                             : search_or_reuse(request, p, &job.plan, &stored, error)))
+                              : search_or_reuse(request, p, &job.plan, &stored, error)))
         return false;
     sp_request_mark(request, "search");
     const sp_plan *plan = job.plan;
@@ -289,7 +289,8 @@ static double guess_search_seconds(const planning *p)
     for (int axis = 0; axis < p->shard.mesh.axis_count; axis++)
         axes += p->shard.mesh.size[axis] > 1;
     return (p->shard.graph->node_count + 1) *
-           SECONDS_A_NODE[p->asked->devices || p->options.settings.global_batch ? SP_MAX_AXES : axes];
+           SECONDS_A_NODE[p->asked->devices || p->options.settings.global_batch ? SP_MAX_AXES
+                                                                                : axes];
 }
 
 static bool send_found(sp_request *request, const void *context, sp_error *error)
@@ -331,10 +332,11 @@ static bool read_batch(sp_arena *arena, planning *p, const sp_source *source, sp
         return false;
     for (int i = 0; i < options->binding_count; i++)
         if (sp_is_batch_symbol(&p->batched, options->bindings[i].symbol))
-            return sp_fail(error, SP_INVALID,
-                           "global_batch chooses '%s', the batch, so it cannot be bound too; to fix "
-                           "its size, give microbatches",
-                           options->bindings[i].symbol);
+            return sp_fail(
+                error, SP_INVALID,
+                "global_batch chooses '%s', the batch, so it cannot be bound too; to fix "
+                "its size, give microbatches",
+                options->bindings[i].symbol);
     return true;
 }
 

@@ -5,6 +5,7 @@
 #include "daemon/planner/program/temporaries.h"
 #include "daemon/planner/program/update_memory.h"
 #include "daemon/planner/shard/space/savings.h"
+#include "daemon/planner/shard/space/stage_memory.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 enum { ANY_MODE = ~0 };
@@ -487,6 +488,7 @@ sp_hold_list sp_list_holds(const sp_space *space)
         hold_scratch(&a, n);
     for (int l = 0; l < space->links.count; l++)
         hold_block_input(&a, &space->links.items[l]);
+    sp_add_stage_holds(space, &a.holds);
     hold_workspace(&a);
     return a.holds;
 }

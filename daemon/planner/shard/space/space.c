@@ -1,6 +1,7 @@
 #include "daemon/planner/shard/space/space.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/chunk_cost.h"
 #include "daemon/planner/program/held.h"
 #include "daemon/planner/shard/space/savings.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
@@ -132,9 +133,32 @@ static bool writes_in_place(const sp_graph *graph, const sp_reader *reader)
            graph->nodes[reader->index].rule->operands[reader->operand].updated;
 }
 
+/* The one option that a pipeline leaves a stored tensor or a result, or NULL. */
+static const sp_options *fixed_option(builder *b, int v)
+{
+    const sp_space *space = b->space;
+    const sp_chunk_terms *terms = space->settings->chunk;
+    if (!terms || !terms->fixed || !terms->fixed[v])
+        return NULL;
+    const sp_placed *placed =
+        sp_place(space->pairs, sp_layouts_of(space->pairs, &space->graph->values[v].meta->shape),
+                 terms->fixed[v]);
+    const sp_pair_column only = {
+        sp_copy(space->arena, &(sp_layout_pair){placed, placed}, 1, sizeof(sp_layout_pair)), 1};
+    return sp_copy_options(b->lists, &only, 1, space->flow->values[v].has_gradient, SP_UNTRACKED,
+                           SP_UNTRACKED);
+}
+
 static const sp_options *stored_options(builder *b, int v)
 {
-    return sp_stored_options(b->lists, v, false, b->space->pinned[v]);
+    const sp_options *fixed = fixed_option(b, v);
+    return fixed ? fixed : sp_stored_options(b->lists, v, false, b->space->pinned[v]);
+}
+
+static const sp_options *result_options(builder *b, int v)
+{
+    const sp_options *fixed = fixed_option(b, v);
+    return fixed ? fixed : sp_stored_options(b->lists, v, true, NULL);
 }
 
 static sp_pair_column wanted_by(builder *b, int v, const sp_reader *reader)
@@ -142,7 +166,7 @@ static sp_pair_column wanted_by(builder *b, int v, const sp_reader *reader)
     const sp_options *options =
         reader->kind == SP_READ_BY_NODE ? b->op_options[reader->index]
         : reader->kind == SP_READ_AS_RESULT
-            ? sp_stored_options(b->lists, v, true, NULL)
+            ? result_options(b, v)
             : stored_options(b, b->space->graph->writes[reader->index].target);
     return (sp_pair_column){options->inputs[reader->operand], options->count};
 }
@@ -275,8 +299,7 @@ static void add_results(builder *b)
         if (v < 0)
             continue;
         const sp_tensor_link link = lead_to_next_reader(b, v);
-        end_link(b, link,
-                 add_variable(b, SP_RESULT, v, -1, sp_stored_options(b->lists, v, true, NULL)));
+        end_link(b, link, add_variable(b, SP_RESULT, v, -1, result_options(b, v)));
     }
     for (int i = 0; i < graph->write_count; i++) {
         const sp_tensor_link link = lead_to_next_reader(b, graph->writes[i].source);

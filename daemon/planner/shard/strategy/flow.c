@@ -114,15 +114,17 @@ static void trace_results(sp_arena *arena, sp_flow *flow)
     for (int i = graph->output_count - 1; i >= 0; i--) {
         const int v = graph->outputs[i];
         const bool requires_grad = v >= 0 && graph->values[v].meta->requires_grad;
+        const bool *stated = graph->starts_backward;
         if (v >= 0)
             add_reader(arena, &flow->values[v],
                        (sp_reader){.kind = SP_READ_AS_RESULT,
                                    .index = i,
                                    .time = turn,
                                    .forward_end = turn + 1,
-                                   .end = flow->end_of_step,
+                                   .end = stated ? turn + 1 : flow->end_of_step,
                                    .gives_gradient = requires_grad,
-                                   .sends_gradient = requires_grad && !feeds_loss[v]});
+                                   .sends_gradient =
+                                       stated ? stated[i] : requires_grad && !feeds_loss[v]});
     }
 }
 
