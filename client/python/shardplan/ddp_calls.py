@@ -44,8 +44,13 @@ class DdpCaller(LocalCaller):
         """For the same sharded model."""
         variants = caller.variants.copy_for(caller.variants.planner.subject)
         made = DdpCaller(variants, caller.signature, caller.board, caller.batches)
-        made.latest_plan = caller.latest_plan
+        made.latest_plan, made.whole_batches = caller.latest_plan, caller.whole_batches
         return made
+
+    def call_of(self, args: Any, kwargs: Any) -> LocalCall:
+        call = super().call_of(args, kwargs)
+        call.obstacle = call.obstacle or call.padding_problem
+        return call
 
     def _objection(self, made: Capture, call: LocalCall) -> str | None:
         if made.whole is not None:

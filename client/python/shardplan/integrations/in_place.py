@@ -175,7 +175,14 @@ def _make_sharded(model: nn.Module, parallel: ParallelModule, sharding: Sharding
         own["generate"] = functools.partial(sharding.around(methods.generate), parallel)
     if hasattr(type(model), "save_pretrained"):
         own["save_pretrained"] = functools.partial(methods.save_pretrained, parallel)
-    _replace_class(model, Sharded, sharding, {k: staticmethod(v) for k, v in own.items()})
+    own = {name: staticmethod(value) for name, value in own.items()}
+    if hasattr(model, "is_activation_checkpointing"):
+        # TRL turns it off and on around each pass without gradients. That leaves another hook on
+        # the model each time, and so would have every step captured anew.
+        own["is_activation_checkpointing"] = property(
+            lambda _: torch.is_grad_enabled() and parallel._model.is_activation_checkpointing
+        )
+    _replace_class(model, Sharded, sharding, own)
 
 
 @contextlib.contextmanager

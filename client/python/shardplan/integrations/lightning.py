@@ -257,6 +257,9 @@ class _Gatherer(Lender):
         if not isinstance(stored, DTensor):
             return stored
         key = id(stored), torch.is_grad_enabled()
+        if stored.requires_grad and not stored._post_accumulate_grad_hooks:
+            # no_sync then keeps no partial sums in .grad, to which our gradient could not be added.
+            stored.register_post_accumulate_grad_hook(lambda _: None)
         if key not in self._lent:
             self._lent[key] = _Gather.apply(stored)
         return self._lent[key]

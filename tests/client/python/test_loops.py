@@ -1,0 +1,246 @@
+"""accelerate's and Lightning's loops, and batch="ddp", give the weights that DDP does."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from fine_tuning import assert_same_weights, collate, launched, sentences, small
+from oracle import assert_same, opaque_modules, twins
+from ranks import on_pair
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+import shardplan
+from support.samples import THOROUGH
+
+FSDP = {"baseline": "fsdp"}
+
+
+class WithLoss(nn.Module):
+    def __init__(self, loss, middle):
+        super().__init__()
+        self.layers, self.loss = nn.Sequential(nn.Linear(4, 6), middle(), nn.Linear(6, 3)), loss
+
+    def forward(self, x, labels):
+        return self.loss(self.layers(x), labels)
+
+
+def contrastive(h, labels):
+    return functional.cross_entropy(h @ h.T, torch.arange(h.shape[0]))
+
+
+# A loss, and whether a plan runs it: on like batches, with some labels ignored, and on unlike rows.
+LOSSES = {
+    "sum": (lambda h, y: functional.cross_entropy(h, y, reduction="sum") / 7, [True] * 3),
+    "label mean": (functional.cross_entropy, [True, False, False]),
+    "means": (lambda h, y: h.square().mean() + 2 * h.abs().mean() + 1, [True, True, False]),
+    "sum and number": (lambda h, y: h.square().sum() + 1, [False] * 3),
+    "sum and mean": (lambda h, y: h.square().sum() + h.mean(), [False] * 3),
+    "root": (lambda h, y: h.square().mean().sqrt(), [False] * 3),
+    "by len": (lambda h, y: h.square().sum() / len(h), [False] * 3),
+    "by shape": (lambda h, y: h.square().sum() / h.shape[0], [False] * 3),
+    "by count": (lambda h, y: h.square().sum() / (y >= 0).sum(), [False] * 3),
+    "selected": (lambda h, y: h[y >= 0].square().mean(), [False] * 3),
+    "centred": (lambda h, y: (h - h.mean(0)).square().sum(), [False] * 3),
+    "covariance": (lambda h, y: (h.T @ h).square().sum(), [False] * 3),
+    "contrastive": (contrastive, [False] * 3),
+    "batch norm": (lambda h, y: h.square().sum(), [False] * 3),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@on_pair
+def test_rows_are_joined_only_where_that_gives_the_gradients_of_ddp(mesh, name):
+    (loss, expected), rank = LOSSES[name], dist.get_rank()
+    middle = (lambda: nn.BatchNorm1d(6)) if name == "batch norm" else nn.Tanh
+    model, plain = twins(lambda: WithLoss(loss, middle))
+    ddp, sharded, planned = DistributedDataParallel(plain), None, []
+    torch.manual_seed(rank)
+    for count, ignored in ((5, 0), (5, rank), (5 + 2 * rank, 0)):
+        x, labels = torch.randn(count, 4).double(), torch.randint(3, (count,))
+        labels[:ignored] = -100
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "shardplan: the ranks' batches cannot be joined")
+            sharded = sharded or shardplan.parallelize(model, (x, labels), mesh, batch="ddp")
+            losses = torch.stack([sharded(x, labels), ddp(x, labels)])
+        losses.sum().backward()
+        dist.all_reduce(means := losses.detach())
+        assert_same(sharded, plain, means[:1], means[1:])
+        planned.append(not opaque_modules(sharded))
+    assert planned == expected
+
+
+def accelerate_loop(accelerator, model, folder, resume=False):
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, eps=1e-3)
+    loader = DataLoader(sentences(16), 2, collate_fn=collate)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    if resume:
+        accelerator.load_state(folder / "state")
+    for batch in loader:
+        with accelerator.accumulate(model):
+            del batch["labels"]
+            logits = model(**batch, use_cache=False).logits
+            accelerator.backward(functional.cross_entropy(logits.mT, batch["input_ids"]))
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    model = accelerator.unwrap_model(model)
+    model.save_pretrained(
+        folder,
+        is_main_process=accelerator.is_main_process,
+        state_dict=accelerator.get_state_dict(model),
+    )
+    accelerator.wait_for_everyone()
+    return transformers_model(folder), logits.dtype
+
+
+def transformers_model(folder):
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16"] if THOROUGH else ["no"])
+@on_pair
+def test_an_accelerate_loop_takes_a_sharded_model_or_shards_one(mesh, tmp_path, precision):
+    import accelerate
+
+    from shardplan.integrations.accelerate import Accelerator
+
+    def run(kind, name, model=None, resume=False, **more):
+        accelerator = kind(
+            cpu=True, gradient_accumulation_steps=2, mixed_precision=precision, **more
+        )
+        model = model or small("GPT2LMHeadModel")
+        trained, dtype = accelerate_loop(accelerator, model, tmp_path / name, resume)
+        if kind is Accelerator or name == "stock":
+            accelerator.save_state(tmp_path / name / "state")
+            accelerator.wait_for_everyone()
+        assert dtype == torch.float32
+        return copy.deepcopy(trained)
+
+    tolerance = 2e-5 if precision == "no" else 1e-2
+    example = {**collate(sentences(2)), "use_cache": False}
+    del example["labels"]
+    model = small("GPT2LMHeadModel")
+    sharded = shardplan.parallelize(model, (), mesh, example, batch="local", **FSDP)
+    with launched():
+        expected = run(accelerate.Accelerator, "stock")
+        assert_same_weights(run(accelerate.Accelerator, "given", sharded), expected, tolerance)
+        assert_same_weights(run(Accelerator, "ours", shardplan=FSDP), expected, tolerance)
+        expected = run(accelerate.Accelerator, "stock", resume=True)
+        resumed = run(Accelerator, "ours", resume=True, shardplan=FSDP)
+        assert_same_weights(resumed, expected, tolerance)
+    casts = {kind.dtype for kind in sharded.plan.message.types}
+    assert ("bfloat16" in casts) == (precision == "bf16")
+
+
+def lightning_module(style):
+    import lightning
+
+    class Base(lightning.LightningModule):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 1e-2, eps=1e-3)
+
+        def training_step(self, batch, index):
+            self.log("loss", loss := self.loss(batch), sync_dist=True)
+            return loss
+
+        def validation_step(self, batch, index):
+            self.log("val_loss", self.loss(batch), sync_dist=True)
+
+    class Wrapper(Base):
+        def __init__(self):
+            super().__init__()
+            self.model = small("LlamaForCausalLM", use_cache=False)
+
+        def loss(self, batch):
+            return self.model(**batch).loss
+
+    class Pieces(Base):
+        """With a tie between modules, a parameter of its own, and weights that it reads itself."""
+
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.head = nn.Embedding(53, 8), nn.Linear(8, 53)
+            self.body = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+            self.head.weight, self.scale = self.embedding.weight, nn.Parameter(torch.ones(()))
+
+        def loss(self, batch):
+            penalty = self.body[0].weight.square().sum() * (1 + self.global_rank)
+            hidden = self.body(self.embedding(batch["input_ids"][:, :4]))
+            logits = self.head(self.body[2](hidden)) * self.scale
+            return functional.cross_entropy(logits.mT, batch["labels"][:, :4]) + penalty
+
+    class Whole(Pieces):
+        def forward(self, input_ids):
+            return self.head(self.body(self.embedding(input_ids))) * self.scale
+
+        def loss(self, batch):
+            return functional.cross_entropy(self(batch["input_ids"]).mT, batch["labels"])
+
+    class Unpadded(Whole):
+        """Nothing says how to pad its argument."""
+
+        def forward(self, ids):
+            return super().forward(ids)
+
+    class Manual(Whole):
+        automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.manual_backward(super().training_step(batch, index))
+            nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+            self.optimizers().step()
+            self.zero_grad()
+
+    torch.manual_seed(0)
+    return {kind.__name__: kind for kind in (Wrapper, Pieces, Whole, Unpadded, Manual)}[style]()
+
+
+@pytest.mark.parametrize(
+    "style", ["Pieces", "Whole", *["Wrapper", "Unpadded", "Manual"] * THOROUGH]
+)
+@on_pair
+def test_lightning_fits_validates_and_resumes_as_under_ddp(mesh, tmp_path, style):
+    import lightning
+
+    from shardplan.integrations.lightning import ShardplanStrategy
+
+    def fit(strategy, epochs, checkpoint=None):
+        module = lightning_module(style)
+        automatic = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy=strategy,
+            max_epochs=epochs,
+            logger=False,
+            # The first call is a training step's in one run, and a validation's in the other.
+            num_sanity_val_steps=epochs - 1,
+            enable_progress_bar=False,
+            default_root_dir=tmp_path / f"{type(strategy).__name__}{epochs}",
+            **automatic if module.automatic_optimization else {},
+        )
+        loaders = [DataLoader(sentences(n), 2, collate_fn=collate) for n in (16, 4)]
+        trainer.fit(module, *loaders, ckpt_path=checkpoint)
+        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        best = trainer.checkpoint_callback.best_model_path
+        (validated,) = trainer.validate(module, loaders[1], ckpt_path=best, verbose=False)
+        assert validated["val_loss"] == pytest.approx(metrics["val_loss"], rel=1e-5)
+        return module, metrics, best
+
+    with launched():
+        plain, expected, _ = fit("ddp", 2)
+        _, _, checkpoint = fit(ShardplanStrategy(**FSDP), 1)
+        module, metrics, _ = fit(ShardplanStrategy(), 2, checkpoint)
+    assert metrics == pytest.approx(expected, rel=2e-5)
+    assert_same_weights(module, plain)
+    unsharded = [name for name, p in module.named_parameters() if not isinstance(p, DTensor)]
+    assert unsharded == (["scale", "head.bias"] if style == "Pieces" else [])
