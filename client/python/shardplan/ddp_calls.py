@@ -38,6 +38,9 @@ class DdpCaller(LocalCaller):
         super().__init__(variants, signature, board, batches)
         variants.objection = self._objection  # type: ignore[assignment]
         self._scalars: weakref.WeakKeyDictionary[Variant, RankScalars] = weakref.WeakKeyDictionary()
+        # The mean of the ranks' scalars will not do.
+        self.wants_own_scalars = False
+        self._runs_tail = False
 
     @staticmethod
     def beside(caller: LocalCaller) -> DdpCaller:
@@ -58,18 +61,23 @@ class DdpCaller(LocalCaller):
         if reason := objection(made, call):
             return reason
         try:
-            reason = self._obstacle(RankScalars(made, call), call)
+            return self._choose(RankScalars(made, call), call) or None
         except Unjoinable as error:
-            reason = f"{error}{_HINT}"
-        return reason or None
+            return f"{error}{_HINT}"
 
-    def _obstacle(self, scalars: RankScalars, call: LocalCall) -> str:
+    def _choose(self, scalars: RankScalars, call: LocalCall) -> str:
+        """Between the plan's scalars and their tail. Returns why neither will do, if so."""
+
         def whole(source: Source) -> torch.Tensor:
             tensor = call.leaves[source.place] if source.fetch is None else source.fetch()
             return whole_of(tensor, self.variants.transport)
 
-        reason = scalars.obstacle(call, whole)
-        return reason and reason + _HINT
+        if self.wants_own_scalars and scalars.has_scalars:
+            reason = "each rank's own loss is needed"
+        elif reason := scalars.obstacle(call, whole):
+            reason += _HINT
+        self._runs_tail = bool(reason)
+        return "" if reason and scalars.tail.admits(call.own_shapes) else reason
 
     def _scalars_of(self, variant: Variant, call: LocalCall) -> RankScalars:
         if variant not in self._scalars:
@@ -80,7 +88,7 @@ class DdpCaller(LocalCaller):
         found = super().find(call)
         if isinstance(found, Miss) or call.obstacle or found.capture.trace is None:
             return found
-        call.obstacle = self._obstacle(self._scalars_of(found, call), call)
+        call.obstacle = self._choose(self._scalars_of(found, call), call)
         return super().find(call) if call.obstacle else found
 
     def warn_of(self, variant: Variant, call: LocalCall) -> None:
@@ -98,6 +106,10 @@ class DdpCaller(LocalCaller):
 
     def run_plan(self, variant: Variant, runner: Runner, state: Any, call: Any) -> Sequence[Any]:
         results = list(super().run_plan(variant, runner, state, call))
-        for place in self._scalars_of(variant, call).sums:
+        scalars = self._scalars_of(variant, call)
+        if self._runs_tail:
+            with torch.set_grad_enabled(self.trains):
+                return scalars.tail.with_own_scalars(results, call.own_leaves)
+        for place in scalars.sums:
             results[place] = results[place] / len(call.counts)
         return results

@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from shardplan.capture import Capture
-from shardplan.capture.tape import Node, Replay, Source, Storage, Value
+from shardplan.capture.tape import Node, Replay, Source, Storage, TensorType, Value
 from shardplan.local_batches import LocalCall
+from shardplan.scalar_tails import Tail
 from shardplan.tape_axes import (
     LABELLED,
     RESHAPES,
@@ -47,26 +48,35 @@ class _Kind(enum.Enum):
 
 
 class RankScalars:
-    """Raises Unjoinable where a result would not be DDP's on any batch."""
+    """Raises Unjoinable where a result with rows would not be DDP's."""
 
     def __init__(self, made: Capture, call: LocalCall) -> None:
         assert made.trace is not None
         self._trace, self._total = made.trace, sum(call.counts)
         self._rows = Axis.of_rows(made.trace, self._total)
         self._own = self._from_rows(call.has_rows)
-        self._has_means = False
+        count = sum(isinstance(leaf, TensorType) for leaf in made.trace.results)
+        results = made.trace.tape.results[:count]
+        for part in made.parts:
+            if any(map(has_batch_statistics, part.members)):
+                raise Unjoinable(f"{part.label} normalises over a rank's own rows")
+        self._refuse_pooling(Replay(made.trace.tape, [v for v in results if v.type.shape]).nodes)
+        places = [p for p, v in enumerate(results) if not v.type.shape and v.storage in self._own]
+        self.has_scalars, self.tail = bool(places), Tail(made.trace, results, places)
+        self._has_means, self._never = False, ""
         # Each mean cross-entropy: how to compute its labels, and the one that it ignores.
         self._labels: list[tuple[Replay, int]] = []
-        self._refuse_pooling(made)
-        # Among the tensor results, the places of those that add up over ranks.
-        self.sums = [
-            place
-            for place, value in enumerate(made.trace.tape.results)
-            if not value.type.shape and self._kind_of(value) is _Kind.SUM
-        ]
+        try:
+            self._refuse_pooling(made.trace.tape.nodes if places else [])
+            # Among the results, the places of those that add up over ranks.
+            self.sums = [place for place in places if self._kind_of(results[place]) is _Kind.SUM]
+        except Unjoinable as reason:
+            self._never = str(reason)
 
     def obstacle(self, call: LocalCall, whole: Callable[[Source], torch.Tensor]) -> str:
-        """Why this batch's means are not those of the ranks' own, if so."""
+        """Why the joined batch's scalars do not give the means of the ranks' own, if so."""
+        if self._never:
+            return self._never
         if self._has_means and len(call.own_shapes) > 1:
             return "its loss is a mean, and the ranks' batches differ in size"
         for replay, ignored in self._labels:
@@ -90,16 +100,18 @@ class RankScalars:
                 own.update(result.storage for result in results)
         return own
 
-    def _refuse_pooling(self, made: Capture) -> None:
-        for part in made.parts:
-            if any(map(has_batch_statistics, part.members)):
-                raise Unjoinable(f"{part.label} normalises over a rank's own rows")
+    def _refuse_pooling(self, nodes: Sequence[Node]) -> None:
+        among = set(nodes)
         for node, op, first in calls(self._trace):
             result = node.results[0]
-            if not result or not result.type.shape or not result.type.dtype.is_floating_point:
+            is_float = result is not None and result.type.dtype.is_floating_point
+            if node not in among or not result or not result.type.shape or not is_float:
                 continue
             if op is _aten.batch_norm and named_arguments(node)["training"]:
                 raise Unjoinable(f"{node.name} normalises over a rank's own rows")
+            scalars = [v.storage for v in node.operands() if not v.type.shape]
+            if any(scalar.from_arguments and scalar in self._own for scalar in scalars):
+                raise Unjoinable(f"{node.name} uses a number that is over a rank's own rows")
             pools = op in _POOLS and any(self._has_rows(first, dim) for dim in working_dims(node))
             if first.storage in self._own and (pools or self._mixes_rows(node, result)):
                 raise Unjoinable(f"{node.name} combines a rank's own rows")

@@ -21,6 +21,8 @@ def fine_tune(folder, checkpoint):
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     row = tokenizer(QUESTION + ANSWER, return_tensors="pt")
     row = {**row, "labels": row["input_ids"].clone()}
+    # Nothing predicts it, but for GPT-2 the Trainer would count it.
+    row["labels"][0, 0] = -100
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(NAME, use_cache=False, **NO_DROPOUT)
         model = transformers.AutoModelForCausalLM.from_config(config)

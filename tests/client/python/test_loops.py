@@ -1,6 +1,5 @@
 """accelerate's and Lightning's loops, and batch="ddp", give the weights that DDP does."""
 
-import copy
 import warnings
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 from fine_tuning import assert_same_weights, collate, launched, sentences, small
 from oracle import assert_same, opaque_modules, twins
-from ranks import on_pair
+from ranks import device_mesh, on_pair
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
@@ -22,12 +21,14 @@ FSDP = {"baseline": "fsdp"}
 
 
 class WithLoss(nn.Module):
-    def __init__(self, loss, middle):
+    def __init__(self, loss, middle, gives_rows):
         super().__init__()
+        self.gives_rows = gives_rows
         self.layers, self.loss = nn.Sequential(nn.Linear(4, 6), middle(), nn.Linear(6, 3)), loss
 
     def forward(self, x, labels):
-        return self.loss(self.layers(x), labels)
+        h = self.layers(x)
+        return self.loss(h, labels), h if self.gives_rows else None
 
 
 def contrastive(h, labels):
@@ -47,18 +48,23 @@ LOSSES = {
     "by count": (lambda h, y: h.square().sum() / (y >= 0).sum(), [False] * 3),
     "selected": (lambda h, y: h[y >= 0].square().mean(), [False] * 3),
     "centred": (lambda h, y: (h - h.mean(0)).square().sum(), [False] * 3),
+    "scaled": (lambda h, y: (h / h.std()).sin().sum(), [False] * 3),
     "covariance": (lambda h, y: (h.T @ h).square().sum(), [False] * 3),
     "contrastive": (contrastive, [False] * 3),
     "batch norm": (lambda h, y: h.square().sum(), [False] * 3),
 }
 
+# Where the model also returns what its loss is taken from, a plan runs all but these.
+WITHOUT_TAIL = ("by len", "selected", "batch norm")
 
+
+@pytest.mark.parametrize("gives_rows", [False, True])
 @pytest.mark.parametrize("name", LOSSES)
 @on_pair
-def test_rows_are_joined_only_where_that_gives_the_gradients_of_ddp(mesh, name):
+def test_rows_are_joined_only_where_that_gives_the_gradients_of_ddp(mesh, name, gives_rows):
     (loss, expected), rank = LOSSES[name], dist.get_rank()
     middle = (lambda: nn.BatchNorm1d(6)) if name == "batch norm" else nn.Tanh
-    model, plain = twins(lambda: WithLoss(loss, middle))
+    model, plain = twins(lambda: WithLoss(loss, middle, gives_rows))
     ddp, sharded, planned = DistributedDataParallel(plain), None, []
     torch.manual_seed(rank)
     for count, ignored in ((5, 0), (5, rank), (5 + 2 * rank, 0)):
@@ -67,12 +73,12 @@ def test_rows_are_joined_only_where_that_gives_the_gradients_of_ddp(mesh, name):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "shardplan: the ranks' batches cannot be joined")
             sharded = sharded or shardplan.parallelize(model, (x, labels), mesh, batch="ddp")
-            losses = torch.stack([sharded(x, labels), ddp(x, labels)])
+            losses = torch.stack([sharded(x, labels)[0], ddp(x, labels)[0]])
         losses.sum().backward()
         dist.all_reduce(means := losses.detach())
         assert_same(sharded, plain, means[:1], means[1:])
         planned.append(not opaque_modules(sharded))
-    assert planned == expected
+    assert planned == ([name not in WITHOUT_TAIL] * 3 if gives_rows else expected)
 
 
 def accelerate_loop(accelerator, model, folder, resume=False):
@@ -119,11 +125,10 @@ def test_an_accelerate_loop_takes_a_sharded_model_or_shards_one(mesh, tmp_path, 
         )
         model = model or small("GPT2LMHeadModel")
         trained, dtype = accelerate_loop(accelerator, model, tmp_path / name, resume)
-        if kind is Accelerator or name == "stock":
-            accelerator.save_state(tmp_path / name / "state")
-            accelerator.wait_for_everyone()
+        accelerator.save_state(tmp_path / name / "state")
+        accelerator.wait_for_everyone()
         assert dtype == torch.float32
-        return copy.deepcopy(trained)
+        return trained
 
     tolerance = 2e-5 if precision == "no" else 1e-2
     example = {**collate(sentences(2)), "use_cache": False}
@@ -137,14 +142,22 @@ def test_an_accelerate_loop_takes_a_sharded_model_or_shards_one(mesh, tmp_path, 
         expected = run(accelerate.Accelerator, "stock", resume=True)
         resumed = run(Accelerator, "ours", resume=True, shardplan=FSDP)
         assert_same_weights(resumed, expected, tolerance)
+        sharded.load_state_dict(model.state_dict())
+        resumed = run(accelerate.Accelerator, "given", sharded, resume=True)
+        assert_same_weights(resumed, expected, tolerance)
     casts = {kind.dtype for kind in sharded.plan.message.types}
     assert ("bfloat16" in casts) == (precision == "bf16")
 
 
 def lightning_module(style):
     import lightning
+    import torchmetrics
 
     class Base(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.tokens = torchmetrics.SumMetric()
+
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), 1e-2, eps=1e-3)
 
@@ -153,6 +166,8 @@ def lightning_module(style):
             return loss
 
         def validation_step(self, batch, index):
+            self.tokens(batch["attention_mask"].sum())
+            self.log("tokens", self.tokens)
             self.log("val_loss", self.loss(batch), sync_dist=True)
 
     class Wrapper(Base):
@@ -162,6 +177,17 @@ def lightning_module(style):
 
         def loss(self, batch):
             return self.model(**batch).loss
+
+    class Given(Wrapper):
+        """It shards its model itself."""
+
+        def configure_model(self):
+            is_ours = type(self.trainer.strategy).__name__ == "ShardplanStrategy"
+            if is_ours and not isinstance(self.model, shardplan.ParallelModule):
+                example = collate(sentences(2))
+                self.model = shardplan.parallelize(
+                    self.model, (), device_mesh((2,)), example, batch="ddp", **FSDP
+                )
 
     class Pieces(Base):
         """With a tie between modules, a parameter of its own, and weights that it reads itself."""
@@ -201,11 +227,13 @@ def lightning_module(style):
             self.zero_grad()
 
     torch.manual_seed(0)
-    return {kind.__name__: kind for kind in (Wrapper, Pieces, Whole, Unpadded, Manual)}[style]()
+    return {kind.__name__: kind for kind in (Wrapper, Given, Pieces, Whole, Unpadded, Manual)}[
+        style
+    ]()
 
 
 @pytest.mark.parametrize(
-    "style", ["Pieces", "Whole", *["Wrapper", "Unpadded", "Manual"] * THOROUGH]
+    "style", ["Pieces", "Whole", *["Wrapper", "Given", "Unpadded", "Manual"] * THOROUGH]
 )
 @on_pair
 def test_lightning_fits_validates_and_resumes_as_under_ddp(mesh, tmp_path, style):
@@ -236,10 +264,11 @@ def test_lightning_fits_validates_and_resumes_as_under_ddp(mesh, tmp_path, style
         assert validated["val_loss"] == pytest.approx(metrics["val_loss"], rel=1e-5)
         return module, metrics, best
 
-    with launched():
+    with launched() as warned:
         plain, expected, _ = fit("ddp", 2)
         _, _, checkpoint = fit(ShardplanStrategy(**FSDP), 1)
         module, metrics, _ = fit(ShardplanStrategy(), 2, checkpoint)
+        assert bool(warned()) == (style == "Unpadded"), warned()
     assert metrics == pytest.approx(expected, rel=2e-5)
     assert_same_weights(module, plain)
     unsharded = [name for name, p in module.named_parameters() if not isinstance(p, DTensor)]

@@ -73,7 +73,11 @@ def logs_of(trainer, after=0):
 
 def assert_same_training(ours, stock, tolerance=2e-5):
     stock.train(), ours.train()
-    assert logs_of(ours) == pytest.approx(logs_of(stock), rel=tolerance, abs=tolerance)
+    logs = [logs_of(ours), logs_of(stock)]
+    for entries in logs if not getattr(stock, "ref_model", True) else ():
+        # DPO's model starts as its own reference, so rounding decides which answer wins.
+        del entries[1, "rewards/accuracies"]
+    assert logs[0] == pytest.approx(logs[1], rel=tolerance, abs=tolerance)
     assert all(isinstance(parameter, DTensor) for parameter in ours.model.parameters())
     assert_same_weights(ours.model, stock.model, tolerance)
 
@@ -109,15 +113,24 @@ def collate_masked(rows):
 # The model, its configuration, the training's settings, and why each rank runs its own rows.
 CASES = {
     "classes": ("BertForSequenceClassification", {}, {"collate": collate_classes}, None),
-    "token means": ("T5ForConditionalGeneration", {}, {}, "mean over labels"),
-    "masked tokens": ("BertForMaskedLM", {}, {"collate": collate_masked}, "mean over labels"),
+    "token means": ("T5ForConditionalGeneration", {}, {}, None),
+    "masked tokens": ("BertForMaskedLM", {}, {"collate": collate_masked}, None),
     "counts by rank": ("GPT2LMHeadModel", {}, {"average_tokens_across_devices": False}, "differs"),
     "smoothing": ("GPT2LMHeadModel", {}, {"label_smoothing_factor": 0.1}, None),
     "checkpointing": ("LlamaForCausalLM", {}, {"activation_checkpointing": True}, None),
     "evaluation first": ("LlamaForCausalLM", {}, {"eval_on_start": True}, None),
     "experts": ("MixtralForCausalLM", {}, {}, None),
     "balanced experts": ("MixtralForCausalLM", {"output_router_logits": True}, {}, "own rows"),
-    "whole batch": ("LlamaForCausalLM", {}, {"options": {"batch": "local"}}, None),
+    "whole batch": (
+        "LlamaForCausalLM",
+        {},
+        {
+            "options": {"batch": "local"},
+            "per_device_eval_batch_size": 1,
+            "dataloader_drop_last": True,
+        },
+        None,
+    ),
     "bfloat16": ("LlamaForCausalLM", {}, {"bf16": True, "tolerance": 3e-2}, None),
 }
 
@@ -184,14 +197,19 @@ def test_a_run_on_four_ranks_resumes_on_two(ranks, pair, tmp_path, adapts):
 @on_pair
 def test_the_best_model_is_loaded_at_the_end(mesh, tmp_path):
     settings = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1}
-    settings |= {"save_steps": 1, "load_best_model_at_end": True, "learning_rate": 0.5}
+    settings |= {"save_steps": 1, "load_best_model_at_end": True, "metric_for_best_model": "luck"}
+
+    def luck():
+        scores = iter([1, 3, 2])
+        return {"compute_metrics": lambda _: {"luck": next(scores)}}
+
     with launched():
         ours, stock = (
-            trainer_of(small("LlamaForCausalLM"), tmp_path / name, options, **settings)
+            trainer_of(small("LlamaForCausalLM"), tmp_path / name, options, luck(), **settings)
             for name, options in (("ours", FSDP), ("stock", None))
         )
-        assert_same_training(ours, stock, 1e-3)
-    assert ours.state.best_global_step < ours.state.global_step
+        assert_same_training(ours, stock)
+    assert ours.state.best_global_step == 2
 
 
 def tokenizer():
@@ -265,6 +283,8 @@ def test_trl_trains_as_under_ddp(mesh, tmp_path, method, form):
 
 @on_pair
 def test_what_cannot_be_done_right_is_refused_by_name(mesh, tmp_path):
+    from shardplan.integrations.transformers import TrainerMixin
+
     def refused(text, model=None, options=FSDP, **settings):
         with launched(), pytest.raises(shardplan.InputError, match=text):
             trainer_of(model or small("LlamaForCausalLM"), tmp_path, options, **settings).train()
@@ -275,5 +295,7 @@ def test_what_cannot_be_done_right_is_refused_by_name(mesh, tmp_path):
     refused("did you mean 'baseline'", options={"baselin": "fsdp"})
     refused("shardplan.step", options={"pipeline": 2})
     refused("the job's 2 ranks", options={"mesh": "2x2"})
+    with pytest.raises(shardplan.InputError, match="must come first"):
+        type("Mine", (transformers.Seq2SeqTrainer, TrainerMixin), {})
     linear = shardplan.parallelize(torch.nn.Linear(2, 2), (torch.ones(2, 2),), mesh)
     refused('batch="local"', linear, {})

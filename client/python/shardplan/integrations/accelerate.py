@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
+import traceback
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import accelerate
-from accelerate.state import AcceleratorState
+import torch
 from accelerate.utils import convert_to_fp32, get_mixed_precision_context_manager
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardplan.errors import InputError
 from shardplan.integrations.in_place import (
     InPlace,
+    Sharded,
     Sharding,
     checked_options,
     mesh_of,
@@ -34,7 +38,50 @@ __all__ = ["Accelerator"]
 _COMMON_OPTIONS = ("batch", "pad_values", "transport", "cluster", "server", "time_limit")
 
 
-class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+class _WithWholeCheckpoints(accelerate.Accelerator):  # type: ignore[misc]
+    """They are the stock ones, which would otherwise hold only the first rank's shards."""
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """All ranks call it. A sharded model's is empty on those that do not save."""
+        if not any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+            return super().get_state_dict(model, unwrap)
+        return whole_state_dict(model, keep=self._saves)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        with giving_whole_states(self._optimizers, keep=self._saves):
+            folder = super().save_state(*args, **kwargs)
+        self.wait_for_everyone()
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        if any(p.is_meta for model in self._models for p in model.parameters()):
+            raise InputError("load_state cannot fill a meta model before its first call")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.register_load_state_pre_hook(_show_ties))
+            for optimizer in map(unwrapped, self._optimizers):
+                hook = optimizer.register_load_state_dict_pre_hook(sharded_optimizer_state)
+                stack.enter_context(hook)
+            super().load_state(*args, **{"map_location": "cpu", **kwargs})
+
+    @property
+    def _saves(self) -> bool:
+        each_node = self.project_configuration.save_on_each_node
+        return bool(self.is_local_main_process if each_node else self.is_main_process)
+
+
+def _show_ties(models: list[Any], folder: str) -> None:
+    """safetensors looks for tied weights by their memory, and a DTensor shows none."""
+    for index, model in enumerate(models):
+        if isinstance(model, Sharded | ParallelModule):
+            state = model.state_dict(keep_vars=True)  # type: ignore[union-attr]
+            marks = {id(value): torch.empty(1, device="cpu") for value in state.values()}
+            marked = {name: marks[id(value)] for name, value in state.items()}
+            models[index] = types.SimpleNamespace(
+                state_dict=marked.copy, load_state_dict=model.load_state_dict
+            )
+
+
+class Accelerator(_WithWholeCheckpoints):
     """`shardplan` has `mesh`, and the other options of `parallelize`."""
 
     def __init__(
@@ -51,16 +98,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _configure(self, options: dict[str, Any]) -> None:
         self._plan_options = options
-        others = {
-            "FSDP": getattr(self.state, "fsdp_plugin", None),
-            "DeepSpeed": getattr(self.state, "deepspeed_plugin", None),
-            "Megatron-LM": getattr(self.state, "megatron_lm_plugin", None),
-            "parallelism_config": self.parallelism_config,
-            "torch.compile": self.state.dynamo_plugin.backend != "NO",
-            "fp8": self.mixed_precision == "fp8",
-        }
-        if name := next((name for name, is_on in others.items() if is_on), None):
-            raise InputError(f"a model that shardplan shards cannot also use {name}; turn that off")
+        _refuse_other_parallelism(self)
 
     def sharding(self, *, trains: bool = True) -> Sharding:
         options = dict(self._plan_options)
@@ -72,7 +110,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             # The other model's plan has not left room for it, so it takes the least.
             options = {name: options[name] for name in _COMMON_OPTIONS if name in options}
             options |= {"inference": True, "baseline": "fsdp"}
-        return Sharding(mesh, options, _in_mixed_precision(self.native_amp, self.autocast_handler))
+        return Sharding(mesh, options, _in_mixed_precision(self))
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -90,34 +128,23 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._models.append(model)
         return model
 
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """All ranks call it. It is whole on those that save, and empty on the others."""
-        return whole_state_dict(model, keep=self._saves)
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        with giving_whole_states(self._optimizers, keep=self._saves):
-            folder = super().save_state(*args, **kwargs)
-        self.wait_for_everyone()
-        return folder
-
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
-        if any(p.is_meta for model in self._models for p in model.parameters()):
-            raise InputError(
-                "load_state cannot fill a model on the meta device before its first call"
-            )
-        with contextlib.ExitStack() as stack:
-            for optimizer in map(unwrapped, self._optimizers):
-                hook = optimizer.register_load_state_dict_pre_hook(sharded_optimizer_state)
-                stack.enter_context(hook)
-            super().load_state(*args, **kwargs)
-
-    @property
-    def _saves(self) -> bool:
-        each_node = self.project_configuration.save_on_each_node
-        return bool(self.is_local_main_process if each_node else self.is_main_process)
+def _refuse_other_parallelism(accelerator: accelerate.Accelerator) -> None:
+    others = {
+        "FSDP": getattr(accelerator.state, "fsdp_plugin", None),
+        "DeepSpeed": getattr(accelerator.state, "deepspeed_plugin", None),
+        "Megatron-LM": getattr(accelerator.state, "megatron_lm_plugin", None),
+        "parallelism_config": accelerator.parallelism_config,
+        "torch.compile": accelerator.state.dynamo_plugin.backend != "NO",
+        "fp8": accelerator.mixed_precision == "fp8",
+    }
+    if name := next((name for name, is_on in others.items() if is_on), None):
+        raise InputError(f"a model that shardplan shards cannot also use {name}; turn that off")
 
 
-def _in_mixed_precision(is_on: bool, handler: Any) -> Callable[..., Callable[..., Any]]:
+def _in_mixed_precision(accelerator: accelerate.Accelerator) -> Callable[..., Callable[..., Any]]:
+    is_on, handler = accelerator.native_amp, accelerator.autocast_handler
+
     def around(function: Callable[..., Any]) -> Callable[..., Any]:
         def mixed(*args: Any, **kwargs: Any) -> Any:
             with get_mixed_precision_context_manager(is_on, handler):
@@ -128,8 +155,16 @@ def _in_mixed_precision(is_on: bool, handler: Any) -> Callable[..., Callable[...
     return around
 
 
-def adopt(model: ParallelModule) -> None:
-    """What the stock `prepare` does to a model besides wrapping it in DDP."""
-    is_mixed = AcceleratorState._shared_state.get("_mixed_precision", "no") in ("fp16", "bf16")
-    forward = _in_mixed_precision(is_mixed, None)(model.forward)
-    vars(model).update(forward=forward, _is_accelerate_prepared=True)
+def adopt(model: ParallelModule) -> bool:
+    """Whether a stock accelerator is preparing the model. It has no hook for that, and would wrap
+    it in DDP, so it is found on the stack. All else that it does to a model happens here."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    found = next((c for c in callers if isinstance(c, accelerate.Accelerator)), None)
+    if found is None:
+        return False
+    _refuse_other_parallelism(found)
+    if type(found) is accelerate.Accelerator:
+        found.__class__ = _WithWholeCheckpoints
+    forward = types.MethodType(type(model).forward, model)
+    vars(model)["forward"] = _in_mixed_precision(found)(forward)
+    return True

@@ -24,6 +24,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
+from shardplan.ddp_calls import DdpCaller
 from shardplan.errors import InputError
 from shardplan.integrations import methods
 from shardplan.integrations.whole_state import sharded_entry, sharded_like, sharded_state_dict
@@ -49,8 +50,8 @@ class Sharding:
     # Wraps whatever runs the model, as for mixed precision.
     around: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
     when_sharded: list[Callable[[Successors], None]] = dataclasses.field(default_factory=list)
-    # Calls without gradients then follow no plan, and their scalars are each rank's own.
-    is_unplanned: bool = False
+    # With batch="ddp": a scalar result is the rank's own, and never the mean of all ranks'.
+    wants_own_scalars: bool = False
 
 
 def checked_options(given: Any) -> dict[str, Any]:
@@ -113,8 +114,8 @@ class Sharded(InPlace):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         parallel, around = self._parallel, self._sharding.around
-        if self._sharding.is_unplanned and not torch.is_grad_enabled():
-            return around(methods.run_unplanned)(parallel, parallel._model, args, kwargs)
+        if isinstance(parallel._caller, DdpCaller):
+            parallel._caller.wants_own_scalars = self._sharding.wants_own_scalars
         with lending(None):
             return around(parallel.__call__)(*args, **kwargs)
 

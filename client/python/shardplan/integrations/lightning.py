@@ -41,6 +41,7 @@ from shardplan.integrations.whole_state import (
     whole_state_dict,
 )
 from shardplan.lending import Lender, install_tables, lending, local_of
+from shardplan.parallel import ParallelModule
 from shardplan.sizes import parse_bytes
 from shardplan.state import broadcast_values
 from shardplan.transport.groups import gather_objects
@@ -88,6 +89,8 @@ class ShardplanStrategy(DDPStrategy):  # type: ignore[misc]
         options.pop("mesh", None)
         memory, total = options.pop("memory", None), _size_of(root)
         for module in root.modules():
+            if isinstance(module, ParallelModule):
+                vars(module)["forward"] = lending(None)(module.forward)
             if isinstance(module, InPlace) or not _can_be_sharded(module):
                 continue
             share, own = _size_of(module) / total, dict(options)
@@ -106,6 +109,8 @@ class ShardplanStrategy(DDPStrategy):  # type: ignore[misc]
         for module in self.lightning_module.modules():
             if not _can_be_sharded(module):
                 stop_waiting(module)
+        # Lightning keeps its metrics by id, and they are copies now.
+        self.lightning_module._metric_attributes = None
         for old, new in successors:
             if old.requires_grad:
                 old.register_hook(functools.partial(_pass_on, new, _versions(new)))
@@ -142,7 +147,7 @@ class ShardplanStrategy(DDPStrategy):  # type: ignore[misc]
     def block_backward_sync(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for module in self.lightning_module.modules():
-                if isinstance(module, Sharded):
+                if isinstance(module, Sharded | ParallelModule):
                     stack.enter_context(module.no_sync())
             yield
 

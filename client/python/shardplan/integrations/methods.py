@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -33,12 +34,12 @@ def generate(model: ParallelModule, *args: Any, **kwargs: Any) -> Any:
     """With whole batches, every rank samples what the mesh's first would."""
     is_local, mesh = isinstance(model._caller, LocalCaller), model._transport.mesh
     with contextlib.nullcontext() if is_local else first_ranks_numbers(mesh, ()):
-        return run_unplanned(model, model._model.generate, args, kwargs)  # type: ignore[arg-type]
+        return _run_unplanned(model, model._model.generate, args, kwargs)  # type: ignore[arg-type]
 
 
 @torch.no_grad()
 @lending(None)
-def run_unplanned(
+def _run_unplanned(
     model: ParallelModule, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
 ) -> Any:
     """Runs the model's own code on each rank's arguments, with its parameters gathered a block at a
@@ -123,12 +124,11 @@ def saved_state(model: Any) -> dict[str, Any]:
 
 def attribute_of(model: ParallelModule, name: str, of_inner: Callable[[str], Any]) -> Any:
     """One that the sharded module lacks itself."""
-    if name == "_is_accelerate_prepared":
-        # Accelerator.prepare asks for this, and would wrap a model without it in DDP.
+    if name == "_is_accelerate_prepared" and "accelerate" in sys.modules:
         from shardplan.integrations.accelerate import adopt
 
-        adopt(model)
-        return True
+        if adopt(model):
+            return True
     found = of_inner(name)
     method = _METHODS.get(name) if inspect.ismethod(found) else None
     return found if method is None else functools.partial(method, model)

@@ -61,6 +61,11 @@ class TrainerMixin:
     lr_scheduler: Any
     callback_handler: Any
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise InputError(f"TrainerMixin must come first among the bases of {cls.__name__}")
+
     def __init__(
         self,
         model: Any = None,
@@ -77,7 +82,7 @@ class TrainerMixin:
         self._stock.__init__(model, *args, **kwargs)
         if parallel is not None:
             self._is_given_sharded = False
-            self._add_hooks(model)
+            self._scale_counts(model)
             model = stand_in_for(self._with_ddp_numbers(parallel), self.accelerator.sharding())
             self.model = self.model_wrapped = self.callback_handler.model = model
 
@@ -125,18 +130,16 @@ class TrainerMixin:
         if isinstance(model, InPlace) or self._is_given_sharded:
             return True
         if self.accelerator.num_processes > 1:
-            self._add_hooks(model)
+            self._scale_counts(model)
             shard_at_first_call(model, self.accelerator.sharding())
         return isinstance(model, InPlace)
 
-    def _add_hooks(self, model: nn.Module) -> None:
-        if "_has_trainer_hooks" in vars(model):
-            return
-        vars(model)["_has_trainer_hooks"] = True
-        model.register_forward_hook(_drop_unused_loss, with_kwargs=True)
-        if self._plan_options["batch"] == "local":
+    def _scale_counts(self, model: nn.Module) -> None:
+        if self._plan_options["batch"] == "local" and "_counts_all_ranks" not in vars(model):
             hook = functools.partial(_count_all_ranks, self.accelerator.num_processes)
-            model.register_forward_pre_hook(hook, with_kwargs=True)
+            vars(model)["_counts_all_ranks"] = model.register_forward_pre_hook(
+                hook, with_kwargs=True
+            )
 
     def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """The last batch is filled up with repeats, whose ranks' losses then count for less."""
@@ -144,11 +147,11 @@ class TrainerMixin:
             return self._stock.prediction_step(model, *args, **kwargs)
         loader = self.accelerator.gradient_state
         has_repeats = loader.end_of_dataloader and loader.remainder > 0
-        model._sharding.is_unplanned = has_repeats or "loss" in self.args.include_for_metrics
+        model._sharding.wants_own_scalars = has_repeats or "loss" in self.args.include_for_metrics
         try:
             return self._stock.prediction_step(model, *args, **kwargs)
         finally:
-            model._sharding.is_unplanned = False
+            model._sharding.wants_own_scalars = False
 
     # Checkpoints have the stock Trainer's files, so they open with any number of ranks.
 
@@ -193,20 +196,14 @@ def _check_sharded(model: ParallelModule, options: dict[str, Any], kwargs: dict[
         raise InputError(
             'a trainer gives each rank its own rows: pass batch="local" to parallelize'
         )
-    if options.keys() != {"batch"}:
+    if options.keys() != {"batch"} or (
+        options["batch"] == "local" and isinstance(model._caller, DdpCaller)
+    ):
         raise InputError("the model is sharded already, so shardplan= would have no effect")
     if kwargs.get("peft_config") is not None:
         raise InputError("the model is sharded already: call get_peft_model before parallelize")
     if getattr(kwargs.get("args"), "precompute_ref_log_probs", False):
         raise InputError("precompute_ref_log_probs needs a model that is not sharded yet")
-
-
-def _drop_unused_loss(model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-    """TRL's fused head also gives a mean over each rank's labels, which would keep the ranks'
-    batches apart. Its trainers make their loss from the tokens' log-probabilities."""
-    if not kwargs.get("fused_lm_head") or "num_items_in_batch" in kwargs:
-        return output
-    return type(output)(**{name: value for name, value in output.items() if name != "loss"})
 
 
 def _count_all_ranks(ranks: int, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
