@@ -88,8 +88,14 @@ class DdpCaller(LocalCaller):
         found = super().find(call)
         if isinstance(found, Miss) or call.obstacle or found.capture.trace is None:
             return found
-        call.obstacle = self._choose(self._scalars_of(found, call), call)
-        return super().find(call) if call.obstacle else found
+        if not (reason := self._choose(self._scalars_of(found, call), call)):
+            return found
+        if call.dynamic.keys() <= found.capture.example.dynamic.keys():
+            call.obstacle = reason
+        else:
+            # A capture that leaves the length open may have a tail for shorter rows.
+            call.variants -= {found.number}
+        return self.find(call)
 
     def warn_of(self, variant: Variant, call: LocalCall) -> None:
         pass
