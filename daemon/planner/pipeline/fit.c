@@ -8,6 +8,8 @@
 #include <math.h>
 
 enum { ROUNDS = 8, TIMETABLE_PASSES = 10 };
+/* Where a stage has room for less than this share of what its chunks save. */
+static const double WORTH_MIXING = 0.7;
 
 typedef struct fitter {
     sp_chunk_planner *planner;
@@ -139,6 +141,19 @@ static sp_stage_load load_of(const fitter *f, int c)
                            (int64_t)fmax(1, f->limit - fmax(others, 0))};
 }
 
+/* A plan that is somewhat too large may be much faster, and fit beside leaner ones. */
+static bool plan_for_mixing(fitter *f, int c, sp_stage_load load, sp_error *error)
+{
+    const sp_chunk_plan *own = f->chunks[c].planned;
+    const double room = (double)load.memory_bytes - passing_bytes(own) -
+                        load.copies * (double)own->cost.resident_bytes;
+    const double share = room / (load.in_flight * fmax(1, (double)own->memory.saved));
+    if (!(share > 0 && share < WORTH_MIXING))
+        return true;
+    load.in_flight = fmax(1, load.in_flight * sqrt(share));
+    return sp_plan_kind(f->planner, f->kinds[c], load, error);
+}
+
 static bool plan_for_stage(fitter *f, bool with_blocks, sp_error *error)
 {
     for (int slot = 0; slot < f->shape->stage_chunks; slot++) {
@@ -153,9 +168,13 @@ static bool plan_for_stage(fitter *f, bool with_blocks, sp_error *error)
         const int refused = kind->refused.count;
         if (!sp_plan_kind(f->planner, kind, load, error))
             return false;
+        const bool is_refused = kind->refused.count > refused;
+        const int64_t smallest_peak = kind->smallest_peak;
+        if (f->shape->stage_chunks > 1 && !plan_for_mixing(f, c, load, error))
+            return false;
         /* As lean as it gets, in case the stage's other chunks can make up the rest. */
-        load.memory_bytes = kind->smallest_peak;
-        if (kind->refused.count > refused && f->shape->stage_chunks > 1 &&
+        load.memory_bytes = smallest_peak;
+        if (is_refused && f->shape->stage_chunks > 1 &&
             (double)load.memory_bytes < 2 * f->limit &&
             !sp_plan_kind(f->planner, kind, load, error))
             return false;
