@@ -81,14 +81,24 @@ static double least_load(double *weights, int count, int depth)
     return load;
 }
 
-double sp_rough_step_seconds(sp_arena *arena, const sp_microbatch_model *model, int depth,
-                             double microbatch_seconds, double once_seconds)
+double sp_busiest_share(sp_arena *arena, const sp_microbatch_model *model, int depth)
 {
     sp_arena *scratch = sp_arena_child(arena);
     double *shares = SP_NEW(scratch, double, model->units.count);
     for (int u = 0; u < model->units.count; u++)
         shares[u] = model->sizes[u].seconds / model->total.seconds;
     const double load = least_load(shares, model->units.count, depth);
+    sp_arena_destroy(scratch);
+    return load;
+}
+
+/* The first time is of one microbatch through all of the model, and the second of what one stage
+ * does once a step. */
+static double rough_step_seconds(sp_arena *arena, const sp_microbatch_model *model, int depth,
+                                 double microbatch_seconds, double once_seconds)
+{
+    sp_arena *scratch = sp_arena_child(arena);
+    const double load = sp_busiest_share(scratch, model, depth);
     const sp_pipeline_shapes shapes = sp_list_shapes(scratch, model, depth, &(sp_error){0});
     const int microbatches = model->settings.microbatches;
     double best = INFINITY;
@@ -96,7 +106,7 @@ double sp_rough_step_seconds(sp_arena *arena, const sp_microbatch_model *model, 
          shape++) {
         const bool defers = shape->schedule == SP_SCHEDULE_ZBV;
         const double chunk = load / shape->stage_chunks;
-        const double filled = microbatches * load + (depth - 1) * chunk * (defers ? 1.0 / 3 : 1);
+        const double filled = microbatches * load + (depth - 1) * chunk * (defers ? 0.6 : 1);
         const double unfilled = (defers ? 0.75 : 1) + (microbatches - 1) * chunk;
         best = fmin(best, microbatch_seconds * fmax(filled, unfilled) +
                               once_seconds / shape->stage_chunks);
@@ -173,7 +183,7 @@ static double guess_with(sp_arena *arena, const sp_job_layout *layout, const sp_
     seconds = fmax(seconds, is_held ? 0 : 3 * moving * layout->depth);
     return layout->depth == 1
                ? model->settings.microbatches * seconds + is_held * moving
-               : sp_rough_step_seconds(arena, model, layout->depth, seconds, is_held * 2 * moving);
+               : rough_step_seconds(arena, model, layout->depth, seconds, is_held * 2 * moving);
 }
 
 static void add_layout(sp_arena *arena, sp_microbatch_model *model, int depth, sp_mesh mesh,

@@ -25,7 +25,5 @@ typedef SP_LIST(sp_pipeline_shape) sp_pipeline_shapes;
 sp_pipeline_shapes sp_list_shapes(sp_arena *arena, const sp_microbatch_model *model, int depth,
                                   sp_error *why);
 
-/* A pipeline's step, roughly. The first time is of one microbatch through all of the model, and the
- * second of what one stage does once a step. */
-double sp_rough_step_seconds(sp_arena *arena, const sp_microbatch_model *model, int depth,
-                             double microbatch_seconds, double once_seconds);
+/* The share of a microbatch's time that the busiest stage has at least. */
+double sp_busiest_share(sp_arena *arena, const sp_microbatch_model *model, int depth);

@@ -4,6 +4,9 @@
 
 #include <math.h>
 
+/* Where nothing fits, the search for the smallest peak takes this many ordinary ones. */
+static const double WORK_FOR_SMALLEST = 4;
+
 double sp_search_work(const sp_graph *graph, const sp_mesh *mesh)
 {
     /* By the number of axes. Tables are made for each distinct op, and searched for each node. */
@@ -37,6 +40,7 @@ bool sp_search_part(sp_arena *arena, sp_job_effort *effort, const sp_graph *grap
     effort->cut_short |= is_found ? found->plan->cut_short : why.code == SP_DEADLINE;
     if (is_found)
         return true;
+    effort->work += (found->smallest_peak < INT64_MAX) * WORK_FOR_SMALLEST * sp_search_work(graph, mesh);
     sp_arena_destroy(own);
     if (found->smallest_peak == INT64_MAX)
         effort->refusal = why;

@@ -170,3 +170,30 @@ bool sp_propose_cuts(sp_chunk_planner *planner, const sp_chunk_plan *sample,
         propose_for_shape(&p, &shapes.items[s], proposals);
     return true;
 }
+
+double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort, const sp_microbatch_model *model,
+                            int depth, const sp_chunk_cost *stage)
+{
+    sp_arena *scratch = sp_arena_child(arena);
+    const sp_pipeline_shapes shapes = sp_list_shapes(scratch, model, depth, &(sp_error){0});
+    double best = INFINITY;
+    for (int s = 0; s < shapes.count; s++) {
+        /* Once the pipeline is full, each further microbatch adds a stage's time. */
+        sp_pipeline_shape shape = shapes.items[s];
+        shape.microbatches = (int)sp_min(shape.microbatches, 2 * (int64_t)depth);
+        const int count = sp_count_chunks(&shape), more = shapes.items[s].microbatches - shape.microbatches;
+        sp_chunk_cost *chunks = SP_NEW(scratch, sp_chunk_cost, count);
+        sp_chunk_link *links = SP_NEW(scratch, sp_chunk_link, count);
+        for (int c = 0; c < count; c++) {
+            chunks[c] = sp_scale_seconds(stage, 1.0 / shape.stage_chunks);
+            links[c] = (sp_chunk_link){c, c + 1, !shape.forward_only};
+        }
+        const sp_timetable work = sp_order_work(scratch, &shape);
+        const sp_pipeline_costs costs = {chunks, count - 1, links};
+        best = fmin(best, sp_simulate_pipeline(scratch, &work, &costs, NULL).step_seconds +
+                              more * pass_seconds(stage));
+        effort->work += 2 * sp_timetable_work(&shape);
+    }
+    sp_arena_destroy(scratch);
+    return best;
+}

@@ -14,3 +14,16 @@ typedef SP_LIST(sp_proposed_cut) sp_proposed_cuts;
 /* The fastest first. `sample` is the model's sample as it runs on a full stage, or NULL. */
 bool sp_propose_cuts(sp_chunk_planner *planner, const sp_chunk_plan *sample,
                      sp_proposed_cuts *proposals, sp_error *error);
+
+static inline sp_chunk_cost sp_scale_seconds(const sp_chunk_cost *cost, double factor)
+{
+    return (sp_chunk_cost){.forward_seconds = factor * cost->forward_seconds,
+                           .backward_seconds = factor * cost->backward_seconds,
+                           .weight_seconds = factor * cost->weight_seconds,
+                           .gather_seconds = factor * cost->gather_seconds,
+                           .reduce_seconds = factor * cost->reduce_seconds};
+}
+
+/* The fastest step if all chunks were alike. `stage` is what the busiest stage takes. */
+double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort, const sp_microbatch_model *model,
+                            int depth, const sp_chunk_cost *stage);

@@ -48,15 +48,17 @@ static double saved_bytes(const fitter *f, int c)
 
 static void sum_stage(const fitter *f, double *in_pass, double *at_end)
 {
-    double passing = 0;
-    *in_pass = *at_end = 0;
+    double resident = 0, saved = 0, passing = 0, reducing = 0, updated = 0;
     for (int slot = 0; slot < f->shape->stage_chunks; slot++) {
         const sp_chunk_plan *planned = f->chunks[chunk_at(f, slot)].planned;
-        *in_pass += (double)planned->cost.resident_bytes + saved_bytes(f, chunk_at(f, slot));
-        *at_end += (double)(planned->memory.updated + planned->memory.update_temporaries);
+        resident += (double)planned->cost.resident_bytes;
+        saved += saved_bytes(f, chunk_at(f, slot));
+        updated += (double)(planned->memory.updated + planned->memory.update_temporaries);
         passing = fmax(passing, passing_bytes(planned));
+        reducing = fmax(reducing, (double)planned->memory.reducing);
     }
-    *in_pass += passing;
+    *in_pass = resident + saved + passing;
+    *at_end = fmax(resident + reducing, updated);
 }
 
 static double excess(const fitter *f)

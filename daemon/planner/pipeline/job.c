@@ -130,7 +130,7 @@ static bool plan_sample(job_search *s, sp_arena *arena, const sp_job_layout *lay
     sp_microbatch_model *model = layout->model;
     sp_plan_settings settings =
         layout->depth > 1 ? sp_chunk_settings(&model->settings) : model->settings;
-    const sp_stage_load load =
+    sp_stage_load load =
         sp_even_load(model, layout->depth, model->sample_first, model->sample_end);
     sp_mesh mesh = mesh_within(layout);
     const int outer = layout->depth > 1;
@@ -138,6 +138,8 @@ static bool plan_sample(job_search *s, sp_arena *arena, const sp_job_layout *lay
         may_stand_in && s->request->devices && mesh.axis_count - outer == 3 ? model_of_one_row(s)
                                                                             : NULL;
     if (one_row && one_row->units.count == model->units.count) {
+        if (layout->depth == 1)
+            load.copies = fmax(1, load.copies / mesh.size[outer]);
         mesh.size[outer] = 1;
         settings.optimizer_states = settings.update_temporaries = 0;
     } else {
@@ -147,17 +149,22 @@ static bool plan_sample(job_search *s, sp_arena *arena, const sp_job_layout *lay
                         model->sample_first, model->sample_end, sample, error);
 }
 
-static double estimate_from(sp_arena *arena, const sp_job_layout *layout, const sp_plan *sample)
+static double estimate_from(job_search *s, sp_arena *arena, const sp_job_layout *layout,
+                            const sp_plan *sample)
 {
     const sp_microbatch_model *model = layout->model;
     const sp_unit_size own = sp_size_of_units(model, model->sample_first, model->sample_end);
     const double times = model->total.seconds / own.seconds;
-    if (layout->depth == 1)
-        return sample->step_seconds * times;
-    const sp_chunk_cost cost = sp_price_chunk(arena, sample).cost;
-    return sp_rough_step_seconds(
-        arena, model, layout->depth, (cost.forward_seconds + cost.backward_seconds) * times,
-        (cost.gather_seconds + cost.reduce_seconds) * times / layout->depth);
+    double seconds = sample->step_seconds * times;
+    if (layout->depth > 1) {
+        const sp_chunk_cost cost = sp_price_chunk(arena, sample).cost;
+        const sp_chunk_cost stage =
+            sp_scale_seconds(&cost, times * sp_busiest_share(arena, model, layout->depth));
+        seconds = sp_estimate_pipeline(arena, &s->effort, model, layout->depth, &stage);
+    }
+    /* A stand-in knows nothing of the parameters' traffic on the axis that it lacks. */
+    const bool stands_in = sp_mesh_devices(&sample->mesh) * layout->depth < sp_mesh_devices(&layout->mesh);
+    return stands_in ? fmax(seconds, layout->guessed_seconds) : seconds;
 }
 
 static bool sample_entries(job_search *s, sp_error *error)
@@ -176,7 +183,7 @@ static bool sample_entries(job_search *s, sp_error *error)
             return false;
         e->is_sampled = true;
         e->sample_peak = sample.plan ? 0 : sample.smallest_peak;
-        e->estimate = sample.plan ? estimate_from(scratch, &e->layout, sample.plan) : INFINITY;
+        e->estimate = sample.plan ? estimate_from(s, scratch, &e->layout, sample.plan) : INFINITY;
         best = fmin(best, e->estimate);
         sp_arena_destroy(scratch);
     }

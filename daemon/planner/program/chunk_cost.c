@@ -109,6 +109,11 @@ static void add_memory(sp_memory *sum, const sp_memory *added)
         sum->bytes[kind] = sp_saturating_add(sum->bytes[kind], added->bytes[kind]);
 }
 
+static const sp_memory *fuller_of(const sp_memory *a, const sp_memory *b)
+{
+    return sp_memory_total(a) >= sp_memory_total(b) ? a : b;
+}
+
 void sp_add_stage_memory(sp_arena *arena, const sp_work_order *order, sp_plan *plan,
                          sp_event_list *events)
 {
@@ -140,8 +145,11 @@ void sp_add_stage_memory(sp_arena *arena, const sp_work_order *order, sp_plan *p
     in_pass.bytes[SP_ACTIVATIONS] = own.saved;
     in_pass.bytes[SP_TEMPORARIES] += most - own.saved + own.workspace;
     add_memory(&in_pass, &others);
-    const sp_memory *fuller =
-        sp_memory_total(&in_pass) >= sp_memory_total(&in_update) ? &in_pass : &in_update;
+    sp_memory in_reductions = own.resident;
+    add_memory(&in_reductions, &others);
+    in_reductions.bytes[SP_ACTIVATIONS] = 0;
+    in_reductions.bytes[SP_TEMPORARIES] += own.reducing + own.workspace;
+    const sp_memory *fuller = fuller_of(&in_pass, fuller_of(&in_reductions, &in_update));
     if (sp_memory_total(fuller) > plan->peak_bytes) {
         plan->memory_at_peak = *fuller;
         plan->peak_bytes = sp_memory_total(fuller);
