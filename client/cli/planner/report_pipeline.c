@@ -8,7 +8,8 @@ static void write_stage(sp_json *json, const Shardplan__V1__Pipeline *pipeline, 
     sp_json_begin_object(json, NULL);
     sp_json_begin_array(json, "blocks");
     for (size_t c = 0; c < pipeline->n_chunks; c++)
-        for (size_t b = 0; pipeline->chunks[c]->stage == stage && b < pipeline->chunks[c]->n_blocks; b++)
+        for (size_t b = 0; pipeline->chunks[c]->stage == stage && b < pipeline->chunks[c]->n_blocks;
+             b++)
             sp_json_int(json, NULL, pipeline->chunks[c]->blocks[b]);
     sp_json_end_array(json);
     sp_json_double(json, "seconds", pipeline->stages[stage]->seconds);
@@ -109,9 +110,11 @@ sp_report_table sp_candidate_table(sp_arena *arena, const sp_plan_message *plan)
                  lost->stage_chunks > 1
                      ? sp_format(arena, "%s, %u chunks", lost->schedule, lost->stage_chunks)
                      : lost->schedule);
+        add_cell(
+            arena, &table,
+            sp_format(arena, "%u of %lld", lost->microbatches, (long long)lost->microbatch_size));
         add_cell(arena, &table,
-                 sp_format(arena, "%u of %lld", lost->microbatches, (long long)lost->microbatch_size));
-        add_cell(arena, &table, lost->step_seconds > 0 ? sp_seconds_text(arena, lost->step_seconds) : "");
+                 lost->step_seconds > 0 ? sp_seconds_text(arena, lost->step_seconds) : "");
         add_cell(arena, &table, lost->reason);
     }
     return table;

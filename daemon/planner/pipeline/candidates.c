@@ -81,7 +81,7 @@ static double least_load(double *weights, int count, int depth)
     return load;
 }
 
-double sp_busiest_share(sp_arena *arena, const sp_microbatch_model *model, int depth)
+double sp_share_of_busiest_stage(sp_arena *arena, const sp_microbatch_model *model, int depth)
 {
     sp_arena *scratch = sp_arena_child(arena);
     double *shares = SP_NEW(scratch, double, model->units.count);
@@ -98,7 +98,7 @@ static double rough_step_seconds(sp_arena *arena, const sp_microbatch_model *mod
                                  double microbatch_seconds, double once_seconds)
 {
     sp_arena *scratch = sp_arena_child(arena);
-    const double load = sp_busiest_share(scratch, model, depth);
+    const double load = sp_share_of_busiest_stage(scratch, model, depth);
     const sp_pipeline_shapes shapes = sp_list_shapes(scratch, model, depth, &(sp_error){0});
     const int microbatches = model->settings.microbatches;
     double best = INFINITY;

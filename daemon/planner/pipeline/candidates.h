@@ -26,4 +26,4 @@ sp_pipeline_shapes sp_list_shapes(sp_arena *arena, const sp_microbatch_model *mo
                                   sp_error *why);
 
 /* The share of a microbatch's time that the busiest stage has at least. */
-double sp_busiest_share(sp_arena *arena, const sp_microbatch_model *model, int depth);
+double sp_share_of_busiest_stage(sp_arena *arena, const sp_microbatch_model *model, int depth);

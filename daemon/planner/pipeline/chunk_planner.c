@@ -5,13 +5,13 @@
 #include <math.h>
 
 /* Where nothing fits, the search for the smallest peak takes this many ordinary ones. */
-static const double WORK_FOR_SMALLEST = 4;
+static const double WORK_FOR_SMALLEST = 4, BRIEF_WORK = 0.7;
 
 double sp_search_work(const sp_graph *graph, const sp_mesh *mesh)
 {
     /* By the number of axes. Tables are made for each distinct op, and searched for each node. */
     static const double FOR_A_SIGNATURE[SP_MAX_AXES + 1] = {1e-5, 5e-5, 5e-4, 1.5e-2, 5e-2};
-    static const double FOR_A_NODE[SP_MAX_AXES + 1] = {1e-5, 4e-5, 1.5e-4, 1e-3, 3e-3};
+    static const double FOR_A_NODE[SP_MAX_AXES + 1] = {1e-5, 4e-5, 1.5e-4, 6e-4, 3e-3};
     int axes = 0;
     for (int axis = 0; axis < mesh->axis_count; axis++)
         axes += mesh->size[axis] > 1;
@@ -33,16 +33,17 @@ bool sp_search_part(sp_arena *arena, sp_job_effort *effort, const sp_graph *grap
                                       .smallest_peak = &found->smallest_peak};
     const int graph_guards = sp_guard_count(graph->symbols);
     sp_arena *own = sp_arena_child(arena);
-    effort->work += sp_search_work(graph, mesh);
+    effort->work += sp_search_work(graph, mesh) * (sp_is_brief(settings) ? BRIEF_WORK : 1);
     sp_error why = {0};
     const bool is_found = sp_shard(own, &request, &found->plan, &why);
     found->guards = sp_guards_take(graph->symbols, graph_guards);
     effort->cut_short |= is_found ? found->plan->cut_short : why.code == SP_DEADLINE;
     if (is_found)
         return true;
-    effort->work += (found->smallest_peak < INT64_MAX) * WORK_FOR_SMALLEST * sp_search_work(graph, mesh);
+    effort->work +=
+        (found->smallest_peak < INT64_MAX) * WORK_FOR_SMALLEST * sp_search_work(graph, mesh);
     sp_arena_destroy(own);
-    if (found->smallest_peak == INT64_MAX)
+    if (found->smallest_peak == INT64_MAX && !sp_is_brief(settings))
         effort->refusal = why;
     if (why.code == SP_INFEASIBLE || why.code == SP_DEADLINE)
         return true;
@@ -71,10 +72,22 @@ static const sp_layout **pins_of(sp_arena *arena, const sp_microbatch_model *mod
     return pins;
 }
 
-static const sp_plan_settings *under_load(sp_arena *arena, sp_plan_settings settings,
+static bool has_attention(const sp_graph *graph)
+{
+    for (int n = 0; n < graph->node_count; n++)
+        if (graph->nodes[n].rule->sequence)
+            return true;
+    return false;
+}
+
+static const sp_plan_settings *under_load(sp_arena *arena, const sp_microbatch_model *model,
+                                          const sp_subgraph *part, sp_plan_settings settings,
                                           sp_stage_load load, const sp_layout *const *fixed)
 {
-    const sp_chunk_terms terms = {fixed, load.copies, load.in_flight};
+    /* A way to attend is refused only if no part of the model can follow it. */
+    if (settings.attention && !has_attention(part->graph) && has_attention(model->units.graph))
+        settings.attention = SP_ATTENTION_AUTO;
+    const sp_chunk_terms terms = {fixed, load.copies, load.in_flight, load.is_brief};
     settings.chunk = sp_copy(arena, &terms, 1, sizeof terms);
     settings.memory_bytes = load.memory_bytes;
     return sp_copy(arena, &settings, 1, sizeof settings);
@@ -85,7 +98,8 @@ bool sp_try_units(sp_arena *arena, sp_job_effort *effort, sp_microbatch_model *m
                   int first_unit, int end_unit, sp_part_plan *found, sp_error *error)
 {
     const sp_subgraph *part = sp_part_of(model, first_unit, end_unit);
-    return sp_search_part(arena, effort, part->graph, mesh, under_load(arena, settings, load, NULL),
+    return sp_search_part(arena, effort, part->graph, mesh,
+                          under_load(arena, model, part, settings, load, NULL),
                           pins_of(arena, model, part), found, error);
 }
 
@@ -171,8 +185,6 @@ static const sp_plan *as_alone(sp_arena *arena, const sp_plan *loaded,
 {
     sp_plan *plan = sp_copy(arena, loaded, 1, sizeof *plan);
     plan->settings = settings;
-    plan->baselines.count = 0;
-    plan->lower_bound_seconds = 0;
     sp_arena *scratch = sp_arena_child(arena);
     sp_simulate(arena, sp_find_order(scratch, plan), plan, NULL);
     sp_arena_destroy(scratch);
@@ -187,19 +199,21 @@ bool sp_plan_kind(sp_chunk_planner *planner, sp_chunk_kind *kind, sp_stage_load 
         if (is_no_lighter(load, kind->tried.items[i]) && is_no_lighter(kind->tried.items[i], load))
             return true;
     for (int i = 0; i < kind->refused.count; i++)
-        if (is_no_lighter(load, kind->refused.items[i]))
+        if (is_no_lighter(load, kind->refused.items[i]) &&
+            load.is_brief >= kind->refused.items[i].is_brief)
             return true;
     sp_arena *arena = planner->arena;
     const sp_mesh mesh = sp_stage_mesh(planner->mesh);
     const sp_plan_settings *settings =
-        under_load(arena, *planner->settings, load, fixed_in(arena, planner, kind->part));
+        under_load(arena, planner->model, kind->part, *planner->settings, load,
+                   fixed_in(arena, planner, kind->part));
     sp_part_plan found;
     if (!sp_search_part(arena, planner->effort, kind->part->graph, &mesh, settings,
                         pins_of(arena, planner->model, kind->part), &found, error))
         return false;
     if (!found.plan) {
         *SP_PUSH(arena, &kind->refused) = load;
-        kind->smallest_peak = found.smallest_peak;
+        kind->smallest_peak = load.is_brief ? kind->smallest_peak : found.smallest_peak;
         return true;
     }
     *SP_PUSH(arena, &kind->tried) = load;

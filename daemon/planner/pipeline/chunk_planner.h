@@ -33,6 +33,7 @@ bool sp_search_part(sp_arena *arena, sp_job_effort *effort, const sp_graph *grap
 typedef struct sp_stage_load {
     double copies, in_flight;
     int64_t memory_bytes;
+    bool is_brief; /* as in sp_chunk_terms */
 } sp_stage_load;
 
 /* If all of the model were like these units, and evenly cut into `depth` stages. */

@@ -171,8 +171,8 @@ bool sp_propose_cuts(sp_chunk_planner *planner, const sp_chunk_plan *sample,
     return true;
 }
 
-double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort, const sp_microbatch_model *model,
-                            int depth, const sp_chunk_cost *stage)
+double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort,
+                            const sp_microbatch_model *model, int depth, const sp_chunk_cost *stage)
 {
     sp_arena *scratch = sp_arena_child(arena);
     const sp_pipeline_shapes shapes = sp_list_shapes(scratch, model, depth, &(sp_error){0});
@@ -181,7 +181,8 @@ double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort, const sp_mic
         /* Once the pipeline is full, each further microbatch adds a stage's time. */
         sp_pipeline_shape shape = shapes.items[s];
         shape.microbatches = (int)sp_min(shape.microbatches, 2 * (int64_t)depth);
-        const int count = sp_count_chunks(&shape), more = shapes.items[s].microbatches - shape.microbatches;
+        const int count = sp_count_chunks(&shape),
+                  more = shapes.items[s].microbatches - shape.microbatches;
         sp_chunk_cost *chunks = SP_NEW(scratch, sp_chunk_cost, count);
         sp_chunk_link *links = SP_NEW(scratch, sp_chunk_link, count);
         for (int c = 0; c < count; c++) {

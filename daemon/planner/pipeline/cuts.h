@@ -25,5 +25,6 @@ static inline sp_chunk_cost sp_scale_seconds(const sp_chunk_cost *cost, double f
 }
 
 /* The fastest step if all chunks were alike. `stage` is what the busiest stage takes. */
-double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort, const sp_microbatch_model *model,
-                            int depth, const sp_chunk_cost *stage);
+double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort,
+                            const sp_microbatch_model *model, int depth,
+                            const sp_chunk_cost *stage);

@@ -9,7 +9,7 @@
 
 enum { ROUNDS = 8, TIMETABLE_PASSES = 10 };
 /* Where a stage has room for less than this share of what its chunks save. */
-static const double WORTH_MIXING = 0.7;
+static const double WORTH_MIXING = 0.7, LEANER = 1.5;
 
 typedef struct fitter {
     sp_chunk_planner *planner;
@@ -143,7 +143,8 @@ static sp_stage_load load_of(const fitter *f, int c)
                            (int64_t)fmax(1, f->limit - fmax(others, 0))};
 }
 
-/* A plan that is somewhat too large may be much faster, and fit beside leaner ones. */
+/* A plan that is somewhat too large may be much faster, and fit beside one that is leaner than it
+ * need be. */
 static bool plan_for_mixing(fitter *f, int c, sp_stage_load load, sp_error *error)
 {
     const sp_chunk_plan *own = f->chunks[c].planned;
@@ -152,8 +153,12 @@ static bool plan_for_mixing(fitter *f, int c, sp_stage_load load, sp_error *erro
     const double share = room / (load.in_flight * fmax(1, (double)own->memory.saved));
     if (!(share > 0 && share < WORTH_MIXING))
         return true;
-    load.in_flight = fmax(1, load.in_flight * sqrt(share));
-    return sp_plan_kind(f->planner, f->kinds[c], load, error);
+    load.is_brief = true;
+    sp_stage_load lighter = load, heavier = load;
+    lighter.in_flight = fmax(1, load.in_flight * sqrt(share));
+    heavier.in_flight *= LEANER;
+    return sp_plan_kind(f->planner, f->kinds[c], lighter, error) &&
+           sp_plan_kind(f->planner, f->kinds[c], heavier, error);
 }
 
 static bool plan_for_stage(fitter *f, bool with_blocks, sp_error *error)
@@ -176,8 +181,7 @@ static bool plan_for_stage(fitter *f, bool with_blocks, sp_error *error)
             return false;
         /* As lean as it gets, in case the stage's other chunks can make up the rest. */
         load.memory_bytes = smallest_peak;
-        if (is_refused && f->shape->stage_chunks > 1 &&
-            (double)load.memory_bytes < 2 * f->limit &&
+        if (is_refused && f->shape->stage_chunks > 1 && (double)load.memory_bytes < 2 * f->limit &&
             !sp_plan_kind(f->planner, kind, load, error))
             return false;
     }

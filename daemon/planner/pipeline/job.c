@@ -27,7 +27,7 @@ typedef struct entry {
     int number;
     double estimate;     /* INFINITY if its sample did not fit, or was not tried */
     int64_t sample_peak; /* if it did not fit */
-    bool is_sampled, is_planned;
+    bool is_sampled, has_stand_in, is_planned;
 } entry;
 
 typedef struct job_search {
@@ -122,21 +122,26 @@ static sp_microbatch_model *model_of_one_row(const job_search *s)
     return NULL;
 }
 
+typedef struct sampling {
+    bool may_stand_in, is_brief;
+} sampling;
+
 /* Three axes are dear. Where the outermost has a row for each rank, the other two stand in for
  * them with one row, and with the optimizer's state taken to be spread thin. */
-static bool plan_sample(job_search *s, sp_arena *arena, const sp_job_layout *layout,
-                        bool may_stand_in, sp_part_plan *sample, sp_error *error)
+static bool plan_sample(job_search *s, sp_arena *arena, const sp_job_layout *layout, sampling how,
+                        sp_part_plan *sample, sp_error *error)
 {
     sp_microbatch_model *model = layout->model;
     sp_plan_settings settings =
         layout->depth > 1 ? sp_chunk_settings(&model->settings) : model->settings;
-    sp_stage_load load =
-        sp_even_load(model, layout->depth, model->sample_first, model->sample_end);
+    sp_stage_load load = sp_even_load(model, layout->depth, model->sample_first, model->sample_end);
+    load.is_brief = how.is_brief;
     sp_mesh mesh = mesh_within(layout);
     const int outer = layout->depth > 1;
     sp_microbatch_model *one_row =
-        may_stand_in && s->request->devices && mesh.axis_count - outer == 3 ? model_of_one_row(s)
-                                                                            : NULL;
+        how.may_stand_in && s->request->devices && mesh.axis_count - outer == 3
+            ? model_of_one_row(s)
+            : NULL;
     if (one_row && one_row->units.count == model->units.count) {
         if (layout->depth == 1)
             load.copies = fmax(1, load.copies / mesh.size[outer]);
@@ -159,12 +164,29 @@ static double estimate_from(job_search *s, sp_arena *arena, const sp_job_layout 
     if (layout->depth > 1) {
         const sp_chunk_cost cost = sp_price_chunk(arena, sample).cost;
         const sp_chunk_cost stage =
-            sp_scale_seconds(&cost, times * sp_busiest_share(arena, model, layout->depth));
+            sp_scale_seconds(&cost, times * sp_share_of_busiest_stage(arena, model, layout->depth));
         seconds = sp_estimate_pipeline(arena, &s->effort, model, layout->depth, &stage);
     }
-    /* A stand-in knows nothing of the parameters' traffic on the axis that it lacks. */
-    const bool stands_in = sp_mesh_devices(&sample->mesh) * layout->depth < sp_mesh_devices(&layout->mesh);
-    return stands_in ? fmax(seconds, layout->guessed_seconds) : seconds;
+    return seconds;
+}
+
+static bool sample_entry(job_search *s, entry *e, sampling how, sp_error *error)
+{
+    const sp_job_layout *layout = &e->layout;
+    sp_arena *scratch = sp_arena_child(s->arena);
+    sp_part_plan sample;
+    if (!plan_sample(s, scratch, layout, how, &sample, error))
+        return false;
+    e->is_sampled = true;
+    e->sample_peak = sample.plan ? 0 : sample.smallest_peak;
+    e->estimate = sample.plan ? estimate_from(s, scratch, layout, sample.plan) : INFINITY;
+    e->has_stand_in = sample.plan && sp_mesh_devices(&sample.plan->mesh) * layout->depth <
+                                         sp_mesh_devices(&layout->mesh);
+    /* That knows nothing of the parameters' traffic on the axis that it lacks. */
+    if (e->has_stand_in)
+        e->estimate = fmax(e->estimate, layout->guessed_seconds);
+    sp_arena_destroy(scratch);
+    return true;
 }
 
 static bool sample_entries(job_search *s, sp_error *error)
@@ -177,15 +199,10 @@ static bool sample_entries(job_search *s, sp_error *error)
             break;
         if (is_too_full(&e->layout) || e->layout.lower_bound_seconds > best * (1 + SAMPLE_ERROR))
             continue;
-        sp_arena *scratch = sp_arena_child(s->arena);
-        sp_part_plan sample;
-        if (!plan_sample(s, scratch, &e->layout, true, &sample, error))
+        if (!sample_entry(s, e, (sampling){.may_stand_in = true, .is_brief = best < INFINITY},
+                          error))
             return false;
-        e->is_sampled = true;
-        e->sample_peak = sample.plan ? 0 : sample.smallest_peak;
-        e->estimate = sample.plan ? estimate_from(s, scratch, &e->layout, sample.plan) : INFINITY;
         best = fmin(best, e->estimate);
-        sp_arena_destroy(scratch);
     }
     qsort(s->entries.items, (size_t)s->entries.count, sizeof(entry), by_promise);
     return true;
@@ -326,7 +343,7 @@ static bool plan_pipelines(job_search *s, sp_arena *arena, const entry *e, sp_er
         sp_chunk_planner_create(arena, &s->effort, e->layout.model, &e->layout.mesh);
     sp_arena *scratch = sp_arena_child(arena);
     sp_part_plan sample;
-    if (!plan_sample(s, scratch, &e->layout, false, &sample, error) ||
+    if (!plan_sample(s, scratch, &e->layout, (sampling){0}, &sample, error) ||
         !sp_fix_boundaries(planner, sample.plan, error))
         return false;
     const sp_chunk_plan priced =
@@ -378,6 +395,12 @@ static bool deserves_plans(const job_search *s, const entry *e)
 
 static bool plan_entry(job_search *s, entry *e, sp_error *error)
 {
+    if (e->has_stand_in && s->winner) {
+        if (!sample_entry(s, e, (sampling){.is_brief = true}, error))
+            return false;
+        if (!deserves_plans(s, e))
+            return true;
+    }
     sp_arena *own = sp_arena_child(s->arena);
     e->is_planned = true;
     if (!(e->layout.depth > 1 ? plan_pipelines(s, own, e, error)
@@ -404,14 +427,13 @@ static bool plan_entries(job_search *s, sp_error *error)
                 return false;
         }
     for (const entry *e = s->entries.items; e < s->entries.items + s->entries.count; e++) {
-        if (!e->is_sampled || (e->is_planned && e->estimate == INFINITY))
+        if (!e->is_sampled || e->is_planned || e->sample_peak == INT64_MAX || !s->winner)
             continue;
         sp_job_candidate candidate =
             candidate_of(e, e->estimate < INFINITY ? SP_JOB_ESTIMATED : SP_JOB_TOO_FULL);
         candidate.seconds = e->estimate < INFINITY ? e->estimate : 0;
         candidate.peak_bytes = e->sample_peak;
-        if (!e->is_planned && s->winner)
-            record(s, candidate);
+        record(s, candidate);
     }
     return true;
 }

@@ -10,7 +10,15 @@ typedef struct sp_chunk_terms {
     /* The limit is for so many chunks like it, which together hold so many microbatches. Neither is
      * below 1. */
     double copies, in_flight;
+    /* One of many, of which some fit: its baselines and its smallest peak are not worth a search.
+     */
+    bool is_brief;
 } sp_chunk_terms;
+
+static inline bool sp_is_brief(const sp_plan_settings *settings)
+{
+    return settings->chunk && settings->chunk->is_brief;
+}
 
 /* On the fullest device. No part has the libraries' workspace, which chunks share. */
 typedef struct sp_chunk_memory {

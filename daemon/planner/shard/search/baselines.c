@@ -1,5 +1,6 @@
 #include "daemon/planner/shard/search/baselines.h"
 
+#include "daemon/planner/program/chunk_cost.h"
 #include "daemon/planner/program/offload.h"
 #include "daemon/planner/shard/space/restrict.h"
 #include "daemon/planner/shard/space/savings.h"
@@ -120,7 +121,8 @@ static bool find_within_limit(sp_plan_search *s, sp_family family, sp_priced_bas
         return true;
     }
     s->cut_short |= sp_stop_due(&s->request->stop);
-    if (!sp_state_exceeds_limit(s, fastest.decisions) && !fit_baseline(s, family, baseline, error))
+    if (!sp_is_brief(s->settings) && !sp_state_exceeds_limit(s, fastest.decisions) &&
+        !fit_baseline(s, family, baseline, error))
         return false;
     if (!baseline->within_limit.plan && !can_shrink)
         baseline->within_limit = baseline->fastest;

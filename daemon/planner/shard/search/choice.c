@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/program/chunk_cost.h"
 #include "daemon/planner/program/guards.h"
 #include "daemon/planner/program/schedule.h"
 #include "daemon/planner/shard/search/baselines.h"
@@ -245,7 +246,7 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
     if (c->limit_binds && may_chunk(c) && !try_chunks(c, best, error))
         return false;
     *gap = sp_gap_of(best->outcome);
-    if (!best->plan && (best->outcome.exists || s->cut_short) &&
+    if (!best->plan && (best->outcome.exists || s->cut_short) && !sp_is_brief(s->settings) &&
         !find_smallest(c, best, gap, error))
         return false;
     if (sp_plan_fits(*best) && (!solve_with_simulated_overlap(c, best, gap, error) ||
@@ -304,11 +305,11 @@ static bool finish(chooser *c, sp_candidate_plan chosen, sp_error *error)
 {
     sp_plan_search *s = &c->search;
     sp_plan *plan = chosen.plan;
-    /* A rough space's bound says nothing of the whole. */
-    if (!s->settings->is_rough && !add_bound(c, chosen, error))
+    /* The bound of a rough space, or of a pipeline's chunk, says nothing of the whole. */
+    if (!s->settings->is_rough && !s->settings->chunk && !add_bound(c, chosen, error))
         return false;
     plan->search_seconds = sp_estimated_step_seconds(s->model, chosen.outcome.decisions);
-    if (!sp_report_baselines(s, c->baselines, plan, error))
+    if (!s->settings->chunk && !sp_report_baselines(s, c->baselines, plan, error))
         return false;
     plan->cut_short = s->cut_short;
     plan->limit_binds = c->limit_binds;

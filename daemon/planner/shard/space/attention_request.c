@@ -33,8 +33,7 @@ static bool refuse(const sp_space *space, int n, sp_error *error)
 bool sp_space_attends_as_asked(const sp_space *space, sp_error *error)
 {
     const sp_attention_way way = space->settings->attention;
-    /* A stage of a pipeline need have none. */
-    bool is_met = !way || space->settings->pipeline.depth;
+    bool is_met = !way;
     for (int n = 0; n < space->graph->node_count && way; n++) {
         const sp_rule *rule = space->graph->nodes[n].rule;
         if (!rule->sequence)
