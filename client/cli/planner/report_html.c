@@ -3,6 +3,7 @@
 #include "base/utf8.h"
 #include "client/cli/planner/headline.h"
 #include "client/cli/planner/report.h"
+#include "client/cli/planner/report_pipeline.h"
 
 #include <math.h>
 #include <string.h>
@@ -68,6 +69,8 @@ static void write_cards(page *p)
         p, sp_bytes_text(arena, plan->peak_bytes),
         sp_format(arena, "peak memory, of %s", sp_bytes_text(arena, plan->options->memory_bytes)));
     write_card(p, sp_seconds_text(arena, plan->exposed_traffic_seconds), "exposed traffic");
+    if (plan->pipeline)
+        write_card(p, sp_seconds_text(arena, plan->pipeline->bubble_seconds), "bubble");
     write_card(p, sp_format(arena, "%.2f%%", 100 * sp_plan_gap(plan)), "search gap");
     sp_text_puts(&p->html, "</div>\n");
 }
@@ -193,6 +196,37 @@ static void write_traffic(page *p)
     sp_text_puts(&p->html, "</table></div>\n");
 }
 
+/* `shares` are by row, and may be NULL. */
+static void write_table(page *p, sp_report_table table, const double *shares)
+{
+    if (!table.cells.count)
+        return;
+    sp_text_printf(&p->html, "<h2>%s</h2><table><tr><th>", escaped(p, table.title));
+    for (const char *c = table.columns; *c; c++)
+        if (*c != '>')
+            sp_text_append(&p->html, *c == '|' ? "<th>" : c, *c == '|' ? strlen("<th>") : 1);
+    for (int i = 0; i < table.cells.count; i++) {
+        sp_text_printf(&p->html, "%s<td>%s", i % table.column_count ? "" : "\n<tr>",
+                       escaped(p, table.cells.items[i]));
+        if (shares && (i + 1) % table.column_count == 0)
+            sp_text_printf(&p->html,
+                           "<td style='width:30%%'><div class=misfit><div class=bar "
+                           "style='width:%.1f%%'></div></div>",
+                           100 * shares[i / table.column_count]);
+    }
+    sp_text_puts(&p->html, "</table>\n");
+}
+
+/* Each bar is the step, and its coloured part the stage's work. */
+static void write_stages(page *p)
+{
+    const Shardplan__V1__Pipeline *pipeline = p->plan->pipeline;
+    double *shares = SP_NEW(p->arena, double, pipeline->n_stages);
+    for (size_t stage = 0; stage < pipeline->n_stages && p->plan->step_seconds > 0; stage++)
+        shares[stage] = pipeline->stages[stage]->seconds / p->plan->step_seconds;
+    write_table(p, sp_stage_table(p->arena, p->plan), shares);
+}
+
 static void write_parameters(page *p)
 {
     const sp_parameter_groups groups = sp_group_parameters(p->arena, p->plan);
@@ -296,9 +330,14 @@ const char *sp_plan_html(sp_arena *arena, const sp_plan_message *plan, const cha
 {
     page p = {arena, plan, {arena}};
     write_head(&p, title);
-    write_memory(&p);
+    if (plan->pipeline)
+        write_stages(&p);
+    else
+        write_memory(&p);
+    write_table(&p, sp_candidate_table(arena, plan), NULL);
     sp_text_puts(&p.html, "<div class=pair>");
-    write_baselines(&p);
+    if (!plan->pipeline)
+        write_baselines(&p);
     write_traffic(&p);
     sp_text_puts(&p.html, "</div>\n");
     write_parameters(&p);

@@ -1,6 +1,7 @@
 #include "base/checked.h"
 #include "client/cli/analysis/regions.h"
 #include "client/cli/planner/report.h"
+#include "client/cli/planner/report_pipeline.h"
 #include "client/cli/planner/report_savings.h"
 #include "client/cli/router/steps.h"
 
@@ -205,5 +206,6 @@ void sp_json_plan_keys(sp_json *json, const sp_plan_response *response)
     write_opaque_parts(json, plan);
     sp_json_regions(json, "chunks", plan->chunking, plan->names);
     write_baselines(json, plan);
+    sp_json_pipeline_keys(json, plan);
     write_details(json, response);
 }

@@ -2,6 +2,7 @@
 #include "client/cli/analysis/regions.h"
 #include "client/cli/planner/headline.h"
 #include "client/cli/planner/report.h"
+#include "client/cli/planner/report_pipeline.h"
 #include "client/cli/planner/report_savings.h"
 #include "client/cli/table.h"
 
@@ -140,10 +141,14 @@ static void print_times(sp_cli *cli, const sp_plan_message *plan)
                            ? sp_format(arena, ", waiting for the host %s",
                                        sp_seconds_text(arena, plan->host_wait_seconds))
                            : "";
+    const char *bubble = plan->pipeline
+                             ? sp_format(arena, ", bubble %s",
+                                         sp_seconds_text(arena, plan->pipeline->bubble_seconds))
+                             : "";
     add_time_row(arena, table, "this one", plan->step_seconds, plan->peak_bytes,
-                 sp_format(arena, "compute %s, exposed traffic %s%s",
+                 sp_format(arena, "compute %s, exposed traffic %s%s%s",
                            sp_seconds_text(arena, plan->compute_seconds),
-                           sp_seconds_text(arena, plan->exposed_traffic_seconds), host));
+                           sp_seconds_text(arena, plan->exposed_traffic_seconds), host, bubble));
     add_time_row(arena, table, "lower bound", plan->lower_bound_seconds, -1,
                  sp_format(arena, "search gap %.2f%%", 100 * sp_plan_gap(plan)));
     for (size_t b = 0; b < plan->n_baselines; b++) {
@@ -197,7 +202,8 @@ void sp_print_plan(sp_cli *cli, const sp_plan_response *response)
 {
     const sp_plan_message *plan = response->plan;
     print_headline(cli, response);
-    if (response->n_meshes)
+    sp_print_pipeline(cli, plan);
+    if (response->n_meshes && !plan->n_candidates)
         print_meshes(cli, response);
     print_inputs(cli, plan);
     print_parameters(cli, plan);

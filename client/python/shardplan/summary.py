@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardplan.chunking_summary import summarize_regions
-from shardplan.v1 import plan_pb2, planner_pb2
+from shardplan.v1 import pipeline_pb2, plan_pb2, planner_pb2
 
 OPAQUE_OP = "shardplan.opaque.default"
 _BASELINE_FIELDS = (
@@ -54,6 +54,9 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
             b.name: {field: getattr(b, field) for field in _BASELINE_FIELDS} for b in plan.baselines
         },
         **_gain(plan),
+        **_microbatches(plan),
+        "pipeline": _pipeline(plan.pipeline) if plan.HasField("pipeline") else None,
+        "candidates": list(map(_mesh, plan.candidates)),
         **_optimizer_state(plan),
         "memory_at_peak": {
             field.name: getattr(plan.memory_at_peak, field.name)
@@ -83,7 +86,29 @@ def _offload(plan: plan_pb2.Plan) -> dict[str, Any]:
     return {what: value for what, value in chosen.items() if value}
 
 
-def _mesh(tried: planner_pb2.MeshCandidate) -> dict[str, Any]:
+def _microbatches(plan: plan_pb2.Plan) -> dict[str, int | None]:
+    count = plan.options.microbatches or 1
+    return {"microbatches": count, "microbatch_size": plan.summary.rows // count or None}
+
+
+def _pipeline(pipeline: pipeline_pb2.Pipeline) -> dict[str, Any]:
+    stages = [
+        {
+            "blocks": [b for c in pipeline.chunks if c.stage == number for b in c.blocks],
+            "seconds": stage.seconds,
+            "peak_bytes": stage.peak_bytes,
+        }
+        for number, stage in enumerate(pipeline.stages)
+    ]
+    return {
+        "schedule": pipeline.schedule,
+        "stage_chunks": len(pipeline.chunks) // len(stages),
+        "bubble_seconds": pipeline.bubble_seconds,
+        "stages": stages,
+    }
+
+
+def _mesh(tried: planner_pb2.MeshCandidate | pipeline_pb2.JobCandidate) -> dict[str, Any]:
     fields = {field.name: getattr(tried, field.name) for field in tried.DESCRIPTOR.fields}
     return fields | {"mesh": list(tried.mesh)}
 

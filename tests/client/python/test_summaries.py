@@ -28,6 +28,8 @@ def shared_summary(cli: Cli, folder: Path, *words: Any) -> Any:
         ("best_baseline", "mlp", "--mesh 2x2"),
         ("optimizer_state_dtype", "mlp", "--mesh 2 --parameter-dtype bfloat16"),
         ("recomputed_blocks", "t5-small", "--mesh 2 --baseline fsdp --recompute always"),
+        ("pipeline", "t5-small", "--mesh 2x2 --pipeline 2 --microbatches 4 --schedule zbv"),
+        ("candidates", "gpt2-dynamic", "--mesh 2 --global-batch 4"),
         ("guards", "gpt2-dynamic", "--mesh 2"),
         ("chunks", "gpt2", "--mesh 4 --inference --memory 2GiB"),
         ("chunks", "attention-eager", "--mesh 1 --inference --memory 100MiB"),
