@@ -9,7 +9,7 @@ static const sp_option plan_options[] = {
     {"inference", NULL, "forward only, without gradients"},
     {"pin", "GLOB=LAYOUT", "fix layouts (S0R, or 'Shard(0),Replicate()') or a node's strategy",
      .repeated = true},
-    {"recompute", "WHEN", "run ops again in backward: auto, never, selective or always"},
+    {"recompute", "WHEN", "run ops again in backward: auto, never, selective, blocks or always"},
     {"gather-again", "WHEN", "free gathered parameters until backward: auto, never or always"},
     {"no-chunks", NULL, "never run regions in slices to save memory"},
     {"compiled", NULL, "price kernels as torch.compile fuses them"},

@@ -27,7 +27,7 @@ class Options(TypedDict, total=False):
 
     cluster: str | os.PathLike[str]
     inference: bool
-    recompute: Choice | Literal["selective"]
+    recompute: Choice | Literal["selective", "blocks"]
     gather_again: Choice
     no_chunks: bool
     compiled: bool

@@ -64,7 +64,8 @@ typedef struct sp_plan_settings {
 
     /* Below 2, the caller's runtime knows none of what follows, and all of it is off. */
     int graph_version;
-    bool recomputes_selectively; /* `recompute` is SP_AUTO, and whole blocks are ruled out */
+    bool recomputes_selectively;  /* `recompute` is SP_AUTO, and whole blocks are ruled out */
+    bool recomputes_whole_blocks; /* `recompute` is SP_AUTO, and the cheaper levels are ruled out */
     sp_policy hold_parameters;
     sp_attention_way attention;
     sp_policy route_experts;

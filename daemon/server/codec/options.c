@@ -13,7 +13,9 @@
 enum { MOST_MICROBATCHES = 1 << 16, MOST_PINS = 100000, MOST_STAGES = 4096 };
 
 static const char *const POLICIES[] = {[SP_AUTO] = "auto", "never", "always"};
-static const char *const RECOMPUTATIONS[] = {[SP_AUTO] = "auto", "never", "always", "selective"};
+enum { SELECTIVELY = SP_ALWAYS + 1, WHOLE_BLOCKS };
+static const char *const RECOMPUTATIONS[] = {
+    [SP_AUTO] = "auto", "never", "always", [SELECTIVELY] = "selective", [WHOLE_BLOCKS] = "blocks"};
 static const char *const ATTENTIONS[] = {[SP_ATTENTION_AUTO] = "auto", "heads", "gather", "ring"};
 static const char *const ROUTINGS[] = {[SP_AUTO] = "auto", "never", "routed"};
 static const char *const OFFLOADS[] = {
@@ -70,8 +72,9 @@ static bool decode_choices(sp_arena *arena, Shardplan__V1__PlanOptions *options,
         choose(arena, "baseline", &options->baseline, families, SP_FAMILY_END, error);
     if (recompute < 0 || gather_again < 0 || optimizer < 0 || family < 0)
         return false;
-    settings->recomputes_selectively = recompute > SP_ALWAYS;
-    settings->recompute = settings->recomputes_selectively ? SP_AUTO : (sp_policy)recompute;
+    settings->recomputes_selectively = recompute == SELECTIVELY;
+    settings->recomputes_whole_blocks = recompute == WHOLE_BLOCKS;
+    settings->recompute = recompute > SP_ALWAYS ? SP_AUTO : (sp_policy)recompute;
     settings->gather_again = (sp_policy)gather_again;
     settings->optimizer_states = OPTIMIZER_STATES[optimizer];
     settings->update_temporaries = UPDATE_TEMPORARIES[optimizer];

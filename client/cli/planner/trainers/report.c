@@ -74,6 +74,35 @@ static sp_trainer_flags flags_of(sp_arena *arena, const sp_plan_message *ours,
     return flags;
 }
 
+static void append_degree(sp_text *text, const char *name, int64_t degree)
+{
+    if (degree > 1)
+        sp_text_printf(text, "%s%s %lld", text->length ? " + " : "", name, (long long)degree);
+}
+
+/* In the terms of its flags, which our plan only comes near. */
+static const char *recipe_text(sp_arena *arena, const sp_recipe *r)
+{
+    static const char *const STAGES[SP_SHARDING_END] = {"", ", ZeRO-1", ", ZeRO-2", ", ZeRO-3"};
+    sp_text text = {arena};
+    append_degree(&text, "PP", r->pipeline);
+    append_degree(&text, "DP", r->replicas * r->shards);
+    append_degree(&text, "CP", r->context);
+    append_degree(&text, "TP", r->tensor);
+    append_degree(&text, "EP", r->plan->summary->expert);
+    sp_text_puts(&text, text.length ? STAGES[r->sharding] : "one device");
+    if (r->replicas > 1 && r->shards > 1)
+        sp_text_printf(&text, " in groups of %lld", (long long)r->shards);
+    const size_t blocks = sp_checkpointed_blocks(r->plan);
+    if (blocks && r->checkpointing == SP_CHECKPOINT_SOME_BLOCKS)
+        sp_text_printf(&text, ", full recomputation in %zu block%s%s", blocks,
+                       blocks == 1 ? "" : "s", r->pipeline > 1 ? " a stage" : "");
+    else if (blocks)
+        sp_text_printf(&text, ", %s recomputation",
+                       r->checkpointing == SP_CHECKPOINT_FULL ? "full" : "selective");
+    return sp_text_string(&text);
+}
+
 /* The share by which its step is longer than ours. */
 static double extra_time(const sp_plan_message *ours, const sp_recipe *theirs)
 {
@@ -93,7 +122,7 @@ static void print_advice(sp_cli *cli, const sp_plan_message *ours, const sp_trai
     const sp_trainer_flags flags = flags_of(arena, ours, advice);
     const double percent = 100 * extra_time(ours, &advice->best);
     sp_cli_print(cli, "\nWith %s: %s\n  Predicted: %s; peak %s\n", advice->trainer->title,
-                 sp_scheme_of(plan), sp_speed_text(arena, plan),
+                 recipe_text(arena, &advice->best), sp_speed_text(arena, plan),
                  sp_bytes_text(arena, advice->best.peak_bytes));
     if (fabs(percent) < 0.05)
         sp_cli_print(cli, "  That is as fast as our plan.\n\n");
@@ -122,7 +151,7 @@ static void write_advice(sp_json *json, const sp_plan_message *ours,
     const sp_plan_message *plan = advice->best.plan;
     const sp_trainer_flags flags = flags_of(sp_json_arena(json), ours, advice);
     sp_json_begin_object(json, advice->trainer->name);
-    sp_json_string(json, "scheme", sp_scheme_of(plan));
+    sp_json_string(json, "scheme", recipe_text(sp_json_arena(json), &advice->best));
     sp_json_strings(json, "flags", flags.lines.items, (size_t)flags.lines.count);
     sp_json_strings(json, "notes", flags.notes.items, (size_t)flags.notes.count);
     sp_json_double(json, "step_seconds", plan->step_seconds);

@@ -48,11 +48,11 @@ static void set_mesh(sp_arena *arena, const sp_recipe *r, Shardplan__V1__PlanReq
 /* The job's own options stay. Those that steer the search are the recipe's. */
 static Shardplan__V1__PlanOptions *options_for(const search *s, const sp_recipe *r)
 {
-    static const char *const RECOMPUTE[SP_CHECKPOINT_END] = {"never", "selective", "always"};
+    static const char *const RECOMPUTE[SP_CHECKPOINT_END] = {"never", "selective", "blocks",
+                                                             "always"};
     const Shardplan__V1__PlanOptions *asked = s->request->options;
     Shardplan__V1__PlanOptions *options = sp_message_new(s->arena, asked->base.descriptor);
     options->graph_version = asked->graph_version;
-    options->memory_bytes = asked->memory_bytes;
     options->microbatches = asked->microbatches;
     options->global_batch = asked->global_batch;
     options->compiled = asked->compiled;
@@ -93,8 +93,8 @@ static const char *options_text(sp_arena *arena, const Shardplan__V1__PlanReques
                                     {"parameter-dtype", o->parameter_dtype},
                                     {"reduce-dtype", o->reduce_dtype}};
     sp_text text = {arena};
-    sp_text_printf(&text, "--mesh %s --no-chunks",
-                   sp_sizes_text(arena, request->mesh, request->n_mesh));
+    sp_text_printf(&text, "--mesh %s --memory %" PRId64 " --no-chunks",
+                   sp_sizes_text(arena, request->mesh, request->n_mesh), o->memory_bytes);
     for (int i = 0; i < SP_COUNT_OF(pairs); i++)
         if (*pairs[i][1])
             sp_text_printf(&text, " --%s %s", pairs[i][0], pairs[i][1]);
@@ -131,10 +131,9 @@ static bool follows_recipe(const sp_recipe *r)
 }
 
 /* ZeRO-1 has room for whole gradients all through the step. With one microbatch, our plans do not.
- */
-static int64_t uncounted_gradient_bytes(const sp_recipe *r)
+ * `plan` is any for this job. */
+static int64_t uncounted_gradient_bytes(const sp_recipe *r, const sp_plan_message *plan)
 {
-    const sp_plan_message *plan = r->plan;
     if (r->sharding != SP_HELD_FOR_STEP || plan->options->microbatches > 1)
         return 0;
     int64_t elements = 0;
@@ -145,12 +144,12 @@ static int64_t uncounted_gradient_bytes(const sp_recipe *r)
         int64_t own = 1;
         for (size_t d = 0; d < type->n_shape; d++)
             own = sp_saturating_mul(own, type->shape[d]);
-        const bool is_expert = type->n_shape == 3 && plan->summary->expert > 1;
-        elements =
-            sp_saturating_add(elements, own / (is_expert ? plan->summary->expert : r->tensor));
+        const int64_t expert = r->plan ? r->plan->summary->expert : r->expert;
+        elements = sp_saturating_add(elements,
+                                     own / (type->n_shape == 3 && expert > 1 ? expert : r->tensor));
     }
     return sp_saturating_mul(elements / r->pipeline,
-                             sp_dtype_bytes(sp_dtype_parse(sp_reduce_dtype_of(r))));
+                             sp_dtype_bytes(sp_dtype_parse(sp_reduce_dtype_of(plan))));
 }
 
 /* Our own request has passed, so only the graph can be unfit for what these degrees ask. */
@@ -166,6 +165,11 @@ static bool price(const search *s, sp_recipe *r, sp_error *error)
     Shardplan__V1__PlanRequest request = *s->request;
     request.trace = false;
     request.options = options_for(s, r);
+    const int64_t limit = s->ours->options->memory_bytes;
+    request.options->memory_bytes =
+        limit - (s->request->options->global_batch ? 0 : uncounted_gradient_bytes(r, s->ours));
+    if (request.options->memory_bytes <= 0)
+        return true;
     set_mesh(s->arena, r, &request);
     r->options = options_text(s->arena, &request);
     const sp_plan_response *response =
@@ -178,8 +182,9 @@ static bool price(const search *s, sp_recipe *r, sp_error *error)
     r->plan = response->plan;
     const bool is_expressed = follows_recipe(r) && s->trainer->can_express(r);
     if (is_expressed)
-        r->peak_bytes = sp_saturating_add(r->plan->peak_bytes, uncounted_gradient_bytes(r));
-    if (!is_expressed || r->peak_bytes > r->plan->options->memory_bytes)
+        r->peak_bytes =
+            sp_saturating_add(r->plan->peak_bytes, uncounted_gradient_bytes(r, r->plan));
+    if (!is_expressed || r->peak_bytes > limit)
         r->plan = NULL;
     else if (!s->best->plan ||
              sp_whole_step_seconds(r->plan) < sp_whole_step_seconds(s->best->plan))
@@ -192,12 +197,14 @@ static bool try_checkpointing(const search *s, sp_recipe r, sp_checkpointing *en
                               sp_error *error)
 {
     for (r.checkpointing = SP_CHECKPOINT_NONE; r.checkpointing < *enough; r.checkpointing++) {
-        if (r.checkpointing == SP_CHECKPOINT_SELECTIVE && !s->trainer->has_selective_checkpointing)
+        if (!(s->trainer->checkpointings >> r.checkpointing & 1))
             continue;
         if (!price(s, &r, error))
             return false;
-        if (r.plan)
+        if (r.plan && r.checkpointing != SP_CHECKPOINT_SOME_BLOCKS)
             *enough = r.checkpointing;
+        if (r.plan && !sp_checkpointed_blocks(r.plan))
+            *enough = SP_CHECKPOINT_NONE;
     }
     return true;
 }
@@ -284,10 +291,17 @@ static bool try_depth(const search *s, int64_t pipeline, sp_error *error)
     if (pipeline < 1 || s->devices % pipeline || (pipeline > 1 && !s->trainer->pipelined_shardings))
         return true;
     const int64_t stage = s->devices / pipeline;
-    for (int64_t tensor = 1; tensor <= s->host && stage % tensor == 0; tensor *= 2)
-        if (heads_divide(s->ours, tensor) && s->ours->summary->length % tensor == 0 &&
-            !try_contexts(s, pipeline, tensor, error))
+    for (int64_t tensor = 1; tensor <= s->host && stage % tensor == 0; tensor *= 2) {
+        if (!heads_divide(s->ours, tensor) || s->ours->summary->length % tensor)
+            break;
+        if (!try_contexts(s, pipeline, tensor, error))
             return false;
+        /* It gained nothing, and there is no recomputation that more of it could spare. */
+        const sp_recipe *best = s->best;
+        if (best->plan && best->pipeline == pipeline && best->tensor < tensor &&
+            !sp_checkpointed_blocks(best->plan))
+            break;
+    }
     return true;
 }
 

@@ -49,16 +49,24 @@ static const char *stored_dtype(const sp_recipe *r)
     return *type->stored_dtype ? type->stored_dtype : type->dtype;
 }
 
-static const char *compute_dtype(const sp_recipe *r)
+static const char *compute_dtype(const sp_plan_message *plan)
 {
-    const char *asked = r->plan->options->compute_dtype;
-    return *asked ? asked : main_parameter(r->plan)->dtype;
+    return *plan->options->compute_dtype ? plan->options->compute_dtype
+                                         : main_parameter(plan)->dtype;
 }
 
-const char *sp_reduce_dtype_of(const sp_recipe *r)
+const char *sp_reduce_dtype_of(const sp_plan_message *plan)
 {
-    const char *asked = r->plan->options->reduce_dtype;
-    return *asked ? asked : compute_dtype(r);
+    return *plan->options->reduce_dtype ? plan->options->reduce_dtype : compute_dtype(plan);
+}
+
+size_t sp_checkpointed_blocks(const sp_plan_message *plan)
+{
+    size_t most = plan->pipeline ? 0 : plan->n_recomputed_blocks;
+    for (size_t c = 0; c < plan->n_chunk_plans; c++)
+        if (plan->chunk_plans[c]->n_recomputed_blocks > most)
+            most = plan->chunk_plans[c]->n_recomputed_blocks;
+    return most;
 }
 
 /* As Megatron-LM and DeepSpeed call it; NULL if they have no such. */
@@ -100,7 +108,8 @@ static bool titan_can_express(const sp_recipe *r)
                        strcmp(r->plan->recomputation_levels[i], "cheap") == 0;
     /* It always shards parameters over the context axis, and takes experts' ranks from the shards'.
      */
-    return fits_policy && is_titan_dtype(stored_dtype(r)) && is_titan_dtype(compute_dtype(r)) &&
+    return fits_policy && is_titan_dtype(stored_dtype(r)) &&
+           is_titan_dtype(compute_dtype(r->plan)) &&
            (r->context == 1 || r->sharding != SP_UNSHARDED) &&
            r->shards * r->context * r->tensor % r->plan->summary->expert == 0;
 }
@@ -117,7 +126,7 @@ static void write_titan_degrees(const sp_recipe *r, sp_trainer_flags *flags)
         ADD(flags, lines, "--parallelism.fsdp_reshard_after_forward %s",
             r->sharding == SP_FULLY_SHARDED ? "always" : "never");
     ADD(flags, lines, "--training.dtype %s", stored_dtype(r));
-    ADD(flags, lines, "--training.mixed_precision_param %s", compute_dtype(r));
+    ADD(flags, lines, "--training.mixed_precision_param %s", compute_dtype(r->plan));
     if (r->checkpointing == SP_CHECKPOINT_SELECTIVE)
         ADD(flags, notes,
             "Its selective policy also reruns every second product, in all blocks. "
@@ -138,7 +147,8 @@ static void write_titan_stages(const sp_recipe *r, sp_trainer_flags *flags)
         "It cuts its stages evenly, which may be slower than the cuts that were priced.");
 }
 
-static const char *const TITAN_CHECKPOINTING[SP_CHECKPOINT_END] = {"none", "selective", "full"};
+static const char *const TITAN_CHECKPOINTING[SP_CHECKPOINT_END] = {
+    "none", "selective", [SP_CHECKPOINT_FULL] = "full"};
 
 static void write_titan(const sp_recipe *r, sp_trainer_flags *flags)
 {
@@ -178,7 +188,7 @@ static void write_titan_0_2(const sp_recipe *r, sp_trainer_flags *flags)
 
 static bool has_short_dtypes(const sp_recipe *r)
 {
-    return short_dtype(compute_dtype(r)) && short_dtype(sp_reduce_dtype_of(r));
+    return short_dtype(compute_dtype(r->plan)) && short_dtype(sp_reduce_dtype_of(r->plan));
 }
 
 static bool megatron_can_express(const sp_recipe *r)
@@ -237,14 +247,14 @@ static void write_megatron(const sp_recipe *r, sp_trainer_flags *flags)
         ADD(flags, lines, "--moe-token-dispatcher-type alltoall");
     }
     write_megatron_sharding(r, flags);
-    if (r->checkpointing == SP_CHECKPOINT_FULL) {
+    if (sp_checkpointed_blocks(r->plan)) {
         ADD(flags, lines, "--recompute-granularity full");
-        ADD(flags, lines, "--recompute-method uniform");
-        ADD(flags, lines, "--recompute-num-layers 1");
+        ADD(flags, lines, "--recompute-method block");
+        ADD(flags, lines, "--recompute-num-layers %zu", sp_checkpointed_blocks(r->plan));
     }
-    if (strcmp(compute_dtype(r), "float32") != 0)
-        ADD(flags, lines, "--%s", short_dtype(compute_dtype(r)));
-    if (strcmp(sp_reduce_dtype_of(r), "bfloat16") == 0)
+    if (strcmp(compute_dtype(r->plan), "float32") != 0)
+        ADD(flags, lines, "--%s", short_dtype(compute_dtype(r->plan)));
+    if (strcmp(sp_reduce_dtype_of(r->plan), "bfloat16") == 0)
         ADD(flags, lines, "--grad-reduce-in-bf16");
     add_degree(flags, "--seq-length", summary->length);
     add_degree(flags, "--micro-batch-size", local_rows(r));
@@ -268,9 +278,10 @@ static void write_deepspeed(const sp_recipe *r, sp_trainer_flags *flags)
     ADD(flags, lines, "{");
     ADD(flags, lines, "  \"train_micro_batch_size_per_gpu\": %" PRId64 ",", local_rows(r));
     ADD(flags, lines, "  \"gradient_accumulation_steps\": %" PRId64 ",", microbatches(r));
-    if (strcmp(compute_dtype(r), "float32") != 0)
-        ADD(flags, lines, "  \"%s\": {\"enabled\": true},", short_dtype(compute_dtype(r)));
-    ADD(flags, lines, "  \"communication_data_type\": \"%s\",", short_dtype(sp_reduce_dtype_of(r)));
+    if (strcmp(compute_dtype(r->plan), "float32") != 0)
+        ADD(flags, lines, "  \"%s\": {\"enabled\": true},", short_dtype(compute_dtype(r->plan)));
+    ADD(flags, lines, "  \"communication_data_type\": \"%s\",",
+        short_dtype(sp_reduce_dtype_of(r->plan)));
     if (r->tensor > 1)
         ADD(flags, lines, "  \"tensor_parallel\": {\"autotp_size\": %" PRId64 "},", r->tensor);
     if (summary->expert > 1)
@@ -282,8 +293,9 @@ static void write_deepspeed(const sp_recipe *r, sp_trainer_flags *flags)
     ADD(flags, lines, "}");
     if (is_hybrid)
         ADD(flags, notes, "Build the model under deepspeed.zero.MiCS_Init.");
-    if (r->checkpointing == SP_CHECKPOINT_FULL)
-        ADD(flags, notes, "Checkpoint every block, as with model.gradient_checkpointing_enable().");
+    if (sp_checkpointed_blocks(r->plan))
+        ADD(flags, notes, "Run the model's first %zu blocks under torch.utils.checkpoint.",
+            sp_checkpointed_blocks(r->plan));
 }
 
 enum {
@@ -291,21 +303,25 @@ enum {
     ZERO_1 = 1 << SP_HELD_FOR_STEP,
     ZERO_2 = 1 << SP_KEPT_GATHERED,
     ZERO_3 = 1 << SP_FULLY_SHARDED,
+    EVERY_BLOCK_ALIKE =
+        1 << SP_CHECKPOINT_NONE | 1 << SP_CHECKPOINT_SELECTIVE | 1 << SP_CHECKPOINT_FULL,
+    SOME_BLOCKS = 1 << SP_CHECKPOINT_SOME_BLOCKS,
 };
 
 /* Under a pipeline, FSDP2 without resharding gathers and reduces once a step. */
 const sp_trainer sp_trainers[] = {
     {"torchtitan", "torchtitan", .shardings = DDP | ZERO_2 | ZERO_3, .pipelined_shardings = ZERO_1,
-     .has_selective_checkpointing = true, .has_zero_bubble = true, .attention = "gather",
+     .checkpointings = EVERY_BLOCK_ALIKE, .has_zero_bubble = true, .attention = "gather",
      .reduces_in_float32 = true, .can_express = titan_can_express, .write = write_titan},
     {"torchtitan-0.2", "torchtitan 0.2", .shardings = DDP | ZERO_2 | ZERO_3,
-     .pipelined_shardings = ZERO_1, .has_selective_checkpointing = true, .has_zero_bubble = true,
+     .pipelined_shardings = ZERO_1, .checkpointings = EVERY_BLOCK_ALIKE, .has_zero_bubble = true,
      .attention = "ring", .reduces_in_float32 = true, .can_express = titan_can_express,
      .write = write_titan_0_2},
     {"megatron", "Megatron-LM", .shardings = DDP | ZERO_1 | ZERO_3, .pipelined_shardings = ZERO_1,
-     .attention = "ring", .keeps_float32_state = true, .can_express = megatron_can_express,
-     .write = write_megatron},
+     .attention = "ring", .checkpointings = SOME_BLOCKS, .keeps_float32_state = true,
+     .can_express = megatron_can_express, .write = write_megatron},
     {"deepspeed", "DeepSpeed", .shardings = DDP | ZERO_1 | ZERO_2 | ZERO_3,
-     .keeps_float32_state = true, .can_express = deepspeed_can_express, .write = write_deepspeed},
+     .checkpointings = SOME_BLOCKS, .keeps_float32_state = true,
+     .can_express = deepspeed_can_express, .write = write_deepspeed},
     {0},
 };

@@ -16,6 +16,7 @@ typedef enum sp_sharding_stage {
 typedef enum sp_checkpointing {
     SP_CHECKPOINT_NONE,
     SP_CHECKPOINT_SELECTIVE,
+    SP_CHECKPOINT_SOME_BLOCKS, /* as few as will fit, which may be none or all */
     SP_CHECKPOINT_FULL,
     SP_CHECKPOINT_END
 } sp_checkpointing;
@@ -44,14 +45,17 @@ typedef struct sp_trainer {
     const char *name, *title;
     /* Bit s: it has sp_sharding_stage s. The second set is 0 without pipelines. */
     unsigned shardings, pipelined_shardings;
-    bool has_selective_checkpointing, has_zero_bubble;
+    unsigned checkpointings; /* likewise */
+    bool has_zero_bubble;
     const char *attention; /* its way over a split sequence, as --attention says; or NULL */
     bool keeps_float32_state, reduces_in_float32;
     bool (*can_express)(const sp_recipe *priced);
     void (*write)(const sp_recipe *priced, sp_trainer_flags *flags);
 } sp_trainer;
 
-const char *sp_reduce_dtype_of(const sp_recipe *priced);
+const char *sp_reduce_dtype_of(const sp_plan_message *plan);
+/* Under a pipeline, the most that one chunk has. */
+size_t sp_checkpointed_blocks(const sp_plan_message *plan);
 
 /* It ends with {0}. */
 extern const sp_trainer sp_trainers[];

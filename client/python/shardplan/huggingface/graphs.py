@@ -26,6 +26,9 @@ def main(arguments: list[str]) -> None:
     """Writes the Graph message, or else why there is none. Libraries' output goes to stderr."""
     name, batch, length, *flags = arguments
     question = Question(int(batch), int(length), "inference" in flags, "any-batch" in flags)
+    # Some models fetch kernels from the hub, and run them, if that package is there.
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with os.fdopen(os.dup(1), "wb") as answer:
         os.dup2(2, 1)
         try:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +36,6 @@ def hub_config(name: str) -> bytes:
 
 
 def capture_graph(contents: bytes, question: Question) -> graph_pb2.Graph:
-    # Some models fetch kernels from the hub if that package is there.
-    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     try:
         model = _build_model(_parse_config(contents)).train(not question.inference)
         made = _capture(model, question)

@@ -143,7 +143,10 @@ static bool suits_pins(const sp_space *space, const sp_variable *variable, int o
                 options->outputs[i][option].layout != space->pinned[v])
                 return false;
         }
-        return true;
+        const char *name =
+            space->pinned_strategies ? space->pinned_strategies[variable->subject] : NULL;
+        return !name ||
+               sp_strategy_keeps_pin(space->arena, node->rule, &options->strategies[option], name);
     }
     const int v = variable->subject;
     const int holder = space->pinned_by_copy[v] ? space->paths[v].shared : space->paths[v].producer;

@@ -14,7 +14,8 @@ static sp_saving_set allowed_levels(const sp_space *space, int block)
     if (settings->recompute == SP_ALWAYS ||
         space->graph->nodes[space->flow->block_first[block]].checkpoint)
         return full;
-    return settings->graph_version < 2 ? keep | full : SP_EITHER_WAY;
+    return settings->graph_version < 2 || settings->recomputes_whole_blocks ? keep | full
+                                                                            : SP_EITHER_WAY;
 }
 
 static sp_saving_set allowed_savings(const sp_space *space, int block)
