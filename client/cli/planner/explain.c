@@ -33,14 +33,19 @@ static bool is_named(const sp_plan_message *plan, size_t node, const char *name)
     return matches;
 }
 
+/* "" around the outermost. */
+static const char *outer_module(sp_arena *arena, const char *path)
+{
+    const char *dot = strrchr(path, '.');
+    return dot ? sp_strndup(arena, path, (size_t)(dot - path)) : "";
+}
+
 /* Whether `path`, which may be a glob, is that of the module or of one around it. */
 static bool is_within(sp_arena *arena, const char *module, const char *path)
 {
-    for (char *outer = sp_strdup(arena, module), *dot; *outer; *(dot ? dot : outer) = '\0') {
-        if (strcmp(path, outer) == 0 || fnmatch(path, outer, 0) == 0)
+    for (; *module; module = outer_module(arena, module))
+        if (strcmp(path, module) == 0 || fnmatch(path, module, 0) == 0)
             return true;
-        dot = strrchr(outer, '.');
-    }
     return false;
 }
 
@@ -57,8 +62,8 @@ static bool explain_no_node(sp_arena *arena, const sp_plan_message *plan, const 
         sp_suggestion_offer(&suggestion, plan->names->nodes[n]);
     }
     for (size_t m = 0; m < plan->names->n_modules; m++)
-        if (*plan->names->modules[m])
-            sp_suggestion_offer(&suggestion, plan->names->modules[m]);
+        for (const char *path = plan->names->modules[m]; *path; path = outer_module(arena, path))
+            sp_suggestion_offer(&suggestion, path);
     return sp_fail(error, SP_INVALID, "the plan has no node '%s', and no such module%s", name,
                    sp_suggestion_text(arena, &suggestion));
 }

@@ -70,7 +70,7 @@ def test_explain_takes_the_path_of_a_module(cli, models, tmp_path):
     plan = tmp_path / "plan.json"
     cli("plan", models / "gpt2.pt2", "--mesh", 2, "-o", plan)
     modules = json.loads(plan.read_text())["plan"]["names"]["modules"]
-    block = next(m for m in modules if m.endswith("h.1.mlp")).removesuffix(".mlp")
+    block = next(m for m in modules if m.endswith("h.1.ln_1")).removesuffix(".ln_1")
     nodes = cli.json("explain", plan, "--node", block)
     assert {node["module"] for node in nodes} == {m for m in modules if f"{block}." in f"{m}."}
     assert "The costliest is addmm" in cli("explain", plan, f"{block}.mlp").stdout
@@ -116,9 +116,11 @@ def test_a_bad_pin_is_refused(cli, models, pin, message):
 def test_each_listed_strategy_can_be_pinned_by_its_name(cli, models, tmp_path):
     graph, plan = models / "mlp.pt2", tmp_path / "plan.json"
     for listed in cli.json("strategies", graph, "--node", "linear_1", "--mesh", "2x2"):
-        made = cli.json(
-            "plan", graph, "--mesh", "2x2", "--pin", f"fc2={listed['name']}", "-o", plan
-        )
+        words = "plan", graph, "--mesh", "2x2", "--pin", f"fc2={listed['name']}", "-o", plan
+        if "+P" in "".join(listed["inputs"][:2]):
+            assert "as a partial sum, which it never is" in cli.error(*words)
+            continue
+        made = cli.json(*words)
         assert cli.json("explain", plan, "linear_1")["inputs"] == listed["inputs"]
         assert made["tensors"]["linear_1"]["layout"] == listed["outputs"][0]
 

@@ -247,6 +247,10 @@ static void write_megatron(const sp_recipe *r, sp_trainer_flags *flags)
         ADD(flags, lines, "--moe-token-dispatcher-type alltoall");
     }
     write_megatron_sharding(r, flags);
+    if (r->sharding == SP_FULLY_SHARDED)
+        ADD(flags, notes, "Leave CUDA_DEVICE_MAX_CONNECTIONS unset.");
+    else if (r->tensor * r->context > 1)
+        ADD(flags, notes, "On GPUs before Blackwell, set CUDA_DEVICE_MAX_CONNECTIONS=1.");
     if (sp_checkpointed_blocks(r->plan)) {
         ADD(flags, lines, "--recompute-granularity full");
         ADD(flags, lines, "--recompute-method block");

@@ -1,6 +1,7 @@
 #include "daemon/planner/shard/space/options.h"
 
 #include "base/text.h"
+#include "daemon/planner/shard/space/pins.h"
 #include "daemon/planner/shard/strategy/split_attention.h"
 
 sp_option_lists *sp_option_lists_create(sp_pair_table *pairs, const sp_flow *flow,
@@ -45,7 +46,7 @@ static const sp_options *options_of_strategies(sp_option_lists *lists, const sp_
 }
 
 static void add_pinned_strategies(sp_option_lists *lists, int n, const sp_placed *const *pinned,
-                                  sp_strategy_list *list)
+                                  const char *pinned_name, sp_strategy_list *list)
 {
     const sp_node *node = &lists->flow->graph->nodes[n];
     int kept = list->count;
@@ -56,13 +57,17 @@ static void add_pinned_strategies(sp_option_lists *lists, int n, const sp_placed
         for (int i = 0; i < node->output_count; i++)
             as_pinned &= !pinned[node->outputs[i]] ||
                          pinned[node->outputs[i]] == list->items[s].outputs[i].layout;
+        if (pinned_name)
+            as_pinned =
+                sp_strategy_keeps_pin(lists->arena, node->rule, &list->items[s], pinned_name);
         if (as_pinned)
             list->items[kept++] = list->items[s];
     }
     list->count = kept;
 }
 
-const sp_options *sp_op_options(sp_option_lists *lists, int n, const sp_placed *const *pinned)
+const sp_options *sp_op_options(sp_option_lists *lists, int n, const sp_placed *const *pinned,
+                                const char *pinned_name)
 {
     const sp_node *node = &lists->flow->graph->nodes[n];
     const sp_op_site *site = &lists->flow->sites[n];
@@ -72,6 +77,7 @@ const sp_options *sp_op_options(sp_option_lists *lists, int n, const sp_placed *
     sp_text_append(&key, facts, sizeof facts);
     sp_text_append(&key, site->operand_gradient, (size_t)node->operand_count);
     sp_text_append(&key, site->output_gradient, (size_t)node->output_count);
+    sp_text_append(&key, &pinned_name, sizeof pinned_name);
     bool is_pinned = false;
     for (int i = 0; i < node->output_count; i++) {
         sp_text_append(&key, &pinned[node->outputs[i]], sizeof(sp_placed *));
@@ -86,7 +92,7 @@ const sp_options *sp_op_options(sp_option_lists *lists, int n, const sp_placed *
         sp_strategy_list list = {0};
         sp_list_strategies(lists->pairs, site, lists->breadth, &list);
         if (is_pinned)
-            add_pinned_strategies(lists, n, pinned, &list);
+            add_pinned_strategies(lists, n, pinned, pinned_name, &list);
         sp_list_split_attention(lists->pairs, site, lists->breadth, is_pinned, &list);
         *known = (void *)options_of_strategies(lists, site->rule, &list);
     }

@@ -30,8 +30,10 @@ typedef struct sp_option_lists {
 
 sp_option_lists *sp_option_lists_create(sp_pair_table *pairs, const sp_flow *flow,
                                         sp_breadth breadth);
-/* With any further strategies that give the pinned layouts. `pinned` is by value. */
-const sp_options *sp_op_options(sp_option_lists *lists, int node, const sp_placed *const *pinned);
+/* With any further strategies that give the pinned layouts. `pinned` is by value.
+ * `pinned_name` is the node's entry of sp_pinned_strategies. */
+const sp_options *sp_op_options(sp_option_lists *lists, int node, const sp_placed *const *pinned,
+                                const char *pinned_name);
 /* For a parameter, buffer, input or result. */
 const sp_options *sp_stored_options(sp_option_lists *lists, int value, bool is_result,
                                     const sp_placed *pinned);

@@ -147,10 +147,27 @@ static const sp_plan_strategy *find_strategy(resolver *r, int n)
     return NULL;
 }
 
+/* The listing is of the op alone, which takes any operand as a partial sum. */
+static bool can_be_fed(resolver *r, const sp_flow *flow, int n, const sp_plan_strategy *strategy)
+{
+    const sp_node *node = &r->graph->nodes[n];
+    for (int i = 0; i < node->operand_count; i++) {
+        const sp_value *operand = &r->graph->values[node->operands[i]];
+        if (strategy->inputs[i] && sp_layout_axes(strategy->inputs[i], SP_PARTIAL) &&
+            !flow->values[node->operands[i]].may_be_partial)
+            return sp_fail(&r->refusal, SP_INVALID,
+                           "%s would read '%s' as a partial sum, which it never is in this graph",
+                           sp_node_label(r->arena, node),
+                           operand->target ? operand->target : operand->name);
+    }
+    return true;
+}
+
 /* It applies to the nodes that have such a strategy, by their names or their modules' paths. */
 static bool resolve_strategy(resolver *r, sp_error *error)
 {
     const sp_graph *graph = r->graph;
+    const sp_flow *flow = sp_trace_flow(r->arena, graph);
     bool *is_listed = SP_NEW(r->arena, bool, graph->signature_count);
     const sp_plan_strategy **found =
         SP_NEW(r->arena, const sp_plan_strategy *, graph->signature_count);
@@ -162,10 +179,11 @@ static bool resolve_strategy(resolver *r, sp_error *error)
             found[node->signature] = find_strategy(r, n);
         is_listed[node->signature] = true;
         const sp_plan_strategy *strategy = found[node->signature];
-        for (int i = 0; strategy && i < node->output_count; i++)
+        if (!strategy || !can_be_fed(r, flow, n, strategy))
+            continue;
+        for (int i = 0; i < node->output_count; i++)
             pin_value(r, node->outputs[i], strategy->outputs[i]);
-        if (strategy)
-            r->strategies[n] = strategy->name;
+        r->strategies[n] = strategy->name;
     }
     return r->applied ||
            sp_fail(error, SP_INVALID, "%s",

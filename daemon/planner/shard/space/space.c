@@ -315,10 +315,13 @@ static void add_results(builder *b)
 static void list_op_options(builder *b, int n)
 {
     const sp_node *node = &b->space->graph->nodes[n];
-    const sp_options *options = b->op_options[n] = sp_op_options(b->lists, n, b->space->pinned);
+    const char *name = b->space->pinned_strategies ? b->space->pinned_strategies[n] : NULL;
+    const sp_options *options = b->op_options[n] =
+        sp_op_options(b->lists, n, b->space->pinned, name);
     bool is_given = false;
     for (int o = 0; o < options->count && !is_given; o++) {
-        is_given = true;
+        is_given = !name || sp_strategy_keeps_pin(b->space->arena, node->rule,
+                                                  &options->strategies[o], name);
         for (int i = 0; i < node->output_count; i++) {
             const sp_placed *pinned = b->space->pinned[node->outputs[i]];
             is_given &= !pinned || options->outputs[i][o].layout == pinned;
