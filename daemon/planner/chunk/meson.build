@@ -1,1 +1,1 @@
-chunk_sources = files('candidates.c', 'chunk.c', 'obstacles.c', 'region.c', 'search.c', 'trace.c')
+chunk_sources = files('candidates.c', 'chunk.c', 'head.c', 'obstacles.c', 'region.c', 'search.c', 'trace.c')

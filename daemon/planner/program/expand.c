@@ -5,6 +5,7 @@
 #include "daemon/planner/program/held.h"
 #include "daemon/planner/program/memory.h"
 #include "daemon/planner/program/temporaries.h"
+#include "daemon/planner/program/training_loop.h"
 #include "daemon/planner/program/transfers.h"
 #include "daemon/planner/program/update_memory.h"
 #include "daemon/planner/shard/strategy/flow.h"
@@ -30,7 +31,8 @@ typedef struct expander {
     tensor_list reductions;  /* the buckets in flight */
     tensor_list reads, made; /* of the instruction at hand */
     sp_usage unlooped;
-    const int *unlooped_steps; /* by node */
+    const int *unlooped_steps;   /* by node */
+    const int **early_gradients; /* by a loop's step: see sp_emit_loop_forward */
 } expander;
 
 static const sp_route NO_ROUTE;
@@ -154,13 +156,25 @@ static void run_loop(expander *x, const sp_instruction *template)
     run_on_slots(x, template)->seconds = planned + fmax(0, looped - unlooped);
 }
 
+static void run_training_loop(expander *x, const sp_work *work)
+{
+    const sp_instruction *loop = work->step;
+    int *operands = SP_NEW(x->e.arena, int, loop->operand_count);
+    for (int i = 0; i < loop->operand_count; i++)
+        operands[i] = x->current[loop->operands[i]];
+    x->early_gradients[work->action.subject] =
+        sp_emit_loop_forward(&x->e, loop, operands, loop->outputs);
+}
+
 static void run_forward(expander *x, const sp_work *work)
 {
     const sp_instruction *step = work->step;
     if (work->action.kind == SP_RUN_NODE)
         run_node(x, step);
-    else if (work->action.kind == SP_RUN_LOOP)
+    else if (work->action.kind == SP_RUN_LOOP && x->plan->settings->inference)
         run_loop(x, step);
+    else if (work->action.kind == SP_RUN_LOOP)
+        run_training_loop(x, work);
     else
         x->current[step->outputs[0]] =
             sp_emit_route(&x->e, x->current[step->operands[0]],
@@ -262,11 +276,30 @@ static void run_node_backward(expander *x, const sp_work *work)
     }
 }
 
+static void run_loop_backward(expander *x, const sp_work *work)
+{
+    const sp_instruction *loop = work->step;
+    for (int o = 0; o < loop->output_count; o++)
+        will_read(x, x->gradient[loop->outputs[o]]);
+    if (!x->reads.count)
+        return;
+    for (int i = 0; i < loop->operand_count; i++)
+        will_read(x, as_saved(x, loop->operands[i]));
+    const int *gradients = sp_emit_loop_backward(&x->e, loop, x->reads.items, x->reads.count,
+                                                 x->early_gradients[work->action.subject]);
+    x->reads.count = 0;
+    for (int i = 0; i < loop->operand_count; i++)
+        if (gradients[i] >= 0)
+            accumulate(x, loop->operands[i], gradients[i]);
+}
+
 static void run_backward(expander *x, const sp_work *work)
 {
     const sp_instruction *step = work->step;
     if (work->action.kind == SP_RUN_NODE)
         run_node_backward(x, work);
+    else if (work->action.kind == SP_RUN_LOOP)
+        run_loop_backward(x, work);
     else if (x->gradient[step->outputs[0]] >= 0)
         accumulate(x, step->operands[0],
                    sp_emit_route(&x->e, x->gradient[step->outputs[0]],
@@ -583,6 +616,8 @@ sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
                   .gradient = all_missing(arena, slot_count),
                   .saved_scratch = all_missing(arena, plan->graph->node_count),
                   .batches = SP_NEW(arena, sp_route_batch, schedule->buckets.count)};
+    if (plan->chunked)
+        x.early_gradients = SP_NEW(arena, const int *, order->local.step_count);
     declare_slots(&x);
     take_over_held(&x);
     run_actions(&x, &schedule->forward);

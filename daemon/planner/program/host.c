@@ -62,15 +62,31 @@ double sp_op_host_seconds(const sp_cluster *cluster, const sp_op_site *site, boo
     return cluster->host_op_seconds * (is_backward ? weight.backward : weight.forward);
 }
 
-/* Each chunk slices the operands, runs the body, and copies the results away. */
-static double loop_weight(const sp_plan *plan, const sp_instruction *step)
+/* Each chunk slices the operands, runs the body, and copies the results away. On its way back it
+ * adds to the operands' gradients. */
+static double loop_weight(const sp_plan *plan, const sp_instruction *step, bool both_ways)
 {
     const sp_program *body = &step->loop->body;
-    double weight = step->operand_count * VIEW.forward + step->output_count * POINTWISE.forward;
-    for (const sp_instruction *inner = body->steps; inner < body->steps + body->step_count; inner++)
-        weight += inner->loop ? loop_weight(plan, inner)
-                              : weight_of(&plan->flow->sites[inner->origin]).forward;
+    double weight = step->operand_count * (VIEW.forward + both_ways * POINTWISE.forward) +
+                    step->output_count * POINTWISE.forward;
+    for (const sp_instruction *inner = body->steps; inner < body->steps + body->step_count;
+         inner++) {
+        if (inner->loop) {
+            weight += loop_weight(plan, inner, both_ways);
+            continue;
+        }
+        const sp_op_site *site = &plan->flow->sites[inner->origin];
+        const op_weight own = weight_of(site);
+        weight += own.forward + (both_ways && sp_site_has_backward(site) ? own.backward : 0);
+    }
     return weight * (double)sp_ceil_div(step->loop->extent, step->loop->chunk_size);
+}
+
+static double loop_weight_in(const sp_plan *plan, const sp_instruction *step, sp_pass pass)
+{
+    if (pass == SP_BACKWARD && step->loop->loss)
+        return step->operand_count * POINTWISE.forward;
+    return loop_weight(plan, step, pass == SP_BACKWARD || step->loop->loss);
 }
 
 double sp_action_host_seconds(const sp_plan *plan, const sp_instruction *first)
@@ -81,7 +97,8 @@ double sp_action_host_seconds(const sp_plan *plan, const sp_instruction *first)
     case SP_RUN_NODE:
         return sp_op_host_seconds(cluster, &plan->flow->sites[subject], first->pass == SP_BACKWARD);
     case SP_RUN_LOOP:
-        return first->loop ? cluster->host_op_seconds * loop_weight(plan, first) : 0;
+        return cluster->host_op_seconds *
+               loop_weight_in(plan, &plan->chunked->steps[subject], first->pass);
     case SP_REDISTRIBUTE:
         return cluster->host_op_seconds * POINTWISE.forward;
     case SP_START_GATHER:

@@ -20,6 +20,7 @@ program_sources = files(
   'simulate.c',
   'strides.c',
   'temporaries.c',
+  'training_loop.c',
   'transfers.c',
   'update_memory.c',
   'verify.c',

@@ -132,7 +132,7 @@ int sp_regathered_for(const sp_work_order *order, int b, int operand)
 {
     const sp_work *work = &order->work[order->backward_work.items[b]];
     const int slot = work->step->operands[operand], base = order->slots[slot].regathered;
-    if (base < 0 || work->repeats)
+    if (base < 0 || work->repeats || work->action.kind == SP_RUN_LOOP)
         return base;
     if (work->action.kind != SP_RUN_NODE ||
         !sp_site_has_backward(&order->plan->flow->sites[work->action.subject]))

@@ -128,6 +128,7 @@ struct sp_loop {
     const sp_loop_port *inputs, *outputs; /* by the step's operands and outputs */
     /* By tensor of the body: how it is cut. */
     const sp_dim_cut *cuts;
+    int loss; /* the output whose gradients forward computes, from 1; or 0 */
 };
 
 int64_t sp_local_elements(const sp_local_tensor *tensor);

@@ -236,7 +236,8 @@ void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_
     if (like_first > 0)
         replay(&(simulator){arena, plan, events, .repeats = like_first}, order);
     if (last > like_first)
-        replay(&(simulator){arena, plan, .microbatch = 1, .repeats = last - like_first}, order);
+        replay(&(simulator){arena, plan, events, .microbatch = 1, .repeats = last - like_first},
+               order);
     replay(&(simulator){arena, plan, events, .microbatch = last, .repeats = 1}, order);
     plan->host_bytes = state_bytes + plan->offloaded_bytes;
     sp_add_stage_memory(arena, order, plan, events);

@@ -3,6 +3,7 @@
  * the same message. */
 #include "daemon/planner/program/cut.h"
 #include "daemon/planner/program/local_program.h"
+#include "daemon/planner/program/training_loop.h"
 #include "daemon/server/codec/program_codec.h"
 #include "proto/message.h"
 
@@ -304,7 +305,11 @@ static bool decode_outer_region(decoder *d, uint32_t number, sp_instruction *dec
         ends[i] = views[i].slot;
     decoded->operands = ends;
     decoded->outputs = ends + region->n_inputs;
-    return true;
+    if (d->plan->settings->inference)
+        return true;
+    if (region->n_losses && region->losses[0] < region->n_outputs)
+        decoded->loop->loss = (int)region->losses[0] + 1;
+    return sp_verify_training_loop(d->plan, decoded, d->error);
 }
 
 static bool decode_outer_step(decoder *d, const step_message *message, sp_instruction *decoded)
@@ -360,7 +365,8 @@ bool sp_chunking_decode(sp_arena *arena, const Shardplan__V1__Chunking *message,
                  SP_NEW(arena, const sp_instruction *, plan->graph->node_count),
                  SP_NEW(arena, const sp_instruction *, plan->redistributions.count),
                  .error = error};
-    if (!plan->settings->inference || !sp_program_is_countable(&d.local))
+    if ((!plan->settings->inference && plan->settings->graph_version < 2) ||
+        !sp_program_is_countable(&d.local))
         return damaged(&d, "such a plan cannot have loops");
     for (const sp_instruction *step = d.local.steps; step < d.local.steps + d.local.step_count;
          step++)

@@ -97,6 +97,8 @@ static uint32_t add_region(encoder *e, const sp_instruction *step, int depth)
     region->inputs = encode_ports(e->arena, &loop->body, loop->inputs, step->operand_count, false);
     region->n_outputs = (size_t)step->output_count;
     region->outputs = encode_ports(e->arena, &loop->body, loop->outputs, step->output_count, true);
+    region->n_losses = loop->loss > 0;
+    region->losses = sp_copy(e->arena, &(uint32_t){(uint32_t)loop->loss - 1}, 1, sizeof(uint32_t));
     region->n_steps = (size_t)loop->body.step_count;
     region->steps = encode_steps(e, &loop->body, depth + 1);
     return (uint32_t)number;

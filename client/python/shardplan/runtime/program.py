@@ -46,6 +46,7 @@ from shardplan.runtime.schedule import (
 )
 from shardplan.runtime.strategy import LocalOp, bind_node
 from shardplan.runtime.symbols import argument_symbols, data_symbols, tensor_shape
+from shardplan.runtime.training_loops import RunTrainingLoop
 from shardplan.sizes import symbols_in
 from shardplan.summary import OPAQUE_OP
 from shardplan.transport.move import Move, moves_of
@@ -143,10 +144,11 @@ class _Lowering:
                 work = self._work(kind, subject, recomputed)
                 # Marks come after the gathers, and so find the parameters there.
                 waiting += [*marks.pop(), *self._fetches(work.inputs), work]
-                if kind == Kind.RUN_NODE:
-                    if plan.nodes[subject].block != block:
+                if kind != Kind.REDISTRIBUTE:
+                    here = plan.nodes[subject].block if kind == Kind.RUN_NODE else -1
+                    if here != block:
                         yield block, stretch
-                        stretch, block = [], plan.nodes[subject].block
+                        stretch, block = [], here
                     stretch += waiting
                     waiting = []
         yield block, stretch
@@ -176,10 +178,16 @@ class _Lowering:
         if kind != Kind.RUN_LOOP:
             raise ShardplanError("the plan's program needs a newer shardplan package")
         region = plan.chunking.regions[plan.chunking.steps[subject].region]
-        return RunLoop(
-            inputs=[operand_slot(plan, port) for port in region.inputs],
-            outputs=[port.tensor for port in region.outputs],
-            loop=Loop(plan, region, self._rank),
+        inputs = [operand_slot(plan, port) for port in region.inputs]
+        outputs, loop = [port.tensor for port in region.outputs], Loop(plan, region, self._rank)
+        if plan.options.inference:
+            return RunLoop(inputs=inputs, outputs=outputs, loop=loop)
+        return RunTrainingLoop(
+            inputs=inputs,
+            outputs=outputs,
+            loop=loop,
+            loss=region.losses[0] if region.losses else None,
+            gathered_again=[slot for slot in inputs if slot in self._gathered_again],
         )
 
     def _shape(self, tensor: int) -> Shape:

@@ -60,10 +60,11 @@ class Runner:
 
     @property
     def can_be_compiled(self) -> bool:
-        offloads = bool(self.plan.offloaded_blocks)
+        trains_in_loops = self.plan.chunking.regions and not self.plan.options.inference
+        steers_autograd = self.plan.offloaded_blocks or trains_in_loops
         kinds = {rewrite.kind for strategy in self.plan.strategies for rewrite in strategy.rewrites}
         has_data_sizes = self._from_data or plan_pb2.Rewrite.LOCAL_EXPERTS in kinds
-        return not (self._parts or has_data_sizes or self.trace.value_guards or offloads)
+        return not (self._parts or has_data_sizes or self.trace.value_guards or steers_autograd)
 
     def run(self, values: Sequence[torch.Tensor], arguments: Sequence[Any]) -> list[DTensor]:
         """The results that are tensors. `values` are those of `self.state`, in its order."""

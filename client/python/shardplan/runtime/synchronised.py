@@ -300,10 +300,11 @@ def class_loss(call: Call, rewrite: Rewrite) -> None:
 
     def fraction(arguments: Arguments) -> torch.Tensor:
         target, weights = arguments["target"], arguments["weight"]
-        counted = target[target != arguments["ignore_index"]]
+        counts = target != arguments["ignore_index"]
         (losses,) = pytree.tree_leaves(by_row(arguments))
         dtype = _accumulator(losses.dtype)
-        counts = torch.ones_like(counted) if weights is None else weights[counted.long()]
+        if weights is not None:
+            counts = weights.detach()[(target * counts).long()] * counts
         return torch.stack([losses.sum(dtype=dtype), counts.sum(dtype=dtype)])
 
     call.kernel = fraction
@@ -311,10 +312,12 @@ def class_loss(call: Call, rewrite: Rewrite) -> None:
 
 def mean_of_chunks(strategy: plan_pb2.Strategy, rank: Rank, sums: torch.Tensor) -> torch.Tensor:
     """Ends `class_loss` after its loops: the mean, or this rank's term of it."""
-    loss, weight = sums[0], sums[1]
+    loss, weight = sums[0], sums[1].detach()
     if axes := Layout.parse(strategy.inputs[1]).split_axes:
         weight = rank.all_reduce(weight, axes, "sum")
-    return loss / weight
+    # Where no row counts, the loss is NaN but its gradient is 0, as in PyTorch.
+    is_empty = weight == 0
+    return (loss / weight.masked_fill(is_empty, 1)).masked_fill(is_empty, math.nan)
 
 
 def _loss_of_shard(call: Call, rewrite: Rewrite) -> None:

@@ -107,7 +107,7 @@ bool sp_prefer(sp_candidate_plan *best, sp_candidate_plan other, double allowanc
 static int64_t bytes_lacking_for_buckets(const sp_plan_search *s, const sp_plan *plan)
 {
     const int64_t spare = plan->memory_bytes - plan->peak_bytes;
-    if (plan->chunked || !plan->block_count || s->settings->is_rough || s->cut_short ||
+    if (sp_has_fitted_loops(plan) || !plan->block_count || s->settings->is_rough || s->cut_short ||
         plan->bucket_wait_seconds <= WORTH_ROOM * plan->step_seconds || spare > plan->peak_bytes)
         return 0;
     sp_arena *scratch = sp_arena_child(s->arena);

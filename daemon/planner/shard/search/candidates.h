@@ -27,6 +27,12 @@ static inline bool sp_plan_fits(sp_candidate_plan candidate)
     return candidate.plan && candidate.plan->peak_bytes <= candidate.plan->memory_bytes;
 }
 
+/* Inference's loops are made for the room that the plan's other decisions leave. */
+static inline bool sp_has_fitted_loops(const sp_plan *plan)
+{
+    return plan->chunked && plan->settings->inference;
+}
+
 /* For long enough that another search may gain from it. */
 bool sp_waits_for_host(const sp_plan *plan);
 

@@ -8,6 +8,7 @@
 #include "daemon/planner/shard/search/baselines.h"
 #include "daemon/planner/shard/search/chunks.h"
 #include "daemon/planner/shard/search/extract.h"
+#include "daemon/planner/shard/search/head_chunks.h"
 #include "daemon/planner/shard/search/host_share.h"
 #include "daemon/planner/shard/search/smallest.h"
 #include "daemon/planner/shard/space/expert_policy.h"
@@ -85,7 +86,7 @@ static bool find_fastest(chooser *c, sp_candidate_plan *best, sp_error *error)
         return true;
     c->limit_binds = true;
     add_starts_for_limit(c, unlimited.decisions);
-    return sp_solve_to_fit(s, c->allowed, best, error);
+    return sp_solve_to_fit_with_head(s, c->allowed, best, error);
 }
 
 /* At first, parameters' traffic hides only behind what every plan computes. Where that was far too
@@ -93,7 +94,7 @@ static bool find_fastest(chooser *c, sp_candidate_plan *best, sp_error *error)
 static bool adopt_simulated_overlap(sp_plan_search *s, sp_candidate_plan best)
 {
     const sp_plan *plan = best.plan;
-    if (!plan || plan->chunked || s->cut_short || s->settings->is_rough ||
+    if (!plan || sp_has_fitted_loops(plan) || s->cut_short || s->settings->is_rough ||
         sp_ticks_seconds(s->model, best.outcome.ticks) <= plan->step_seconds * (1 + WORTH_A_SEARCH))
         return false;
     sp_overlap overlap = s->model->overlap;
@@ -127,7 +128,7 @@ static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, do
 static bool solve_for_host(chooser *c, sp_candidate_plan *best, double *gap, sp_error *error)
 {
     sp_plan_search *s = &c->search;
-    if (best->plan->chunked || s->settings->is_rough || !sp_waits_for_host(best->plan))
+    if (sp_has_fitted_loops(best->plan) || s->settings->is_rough || !sp_waits_for_host(best->plan))
         return true;
     const sp_model *device = s->model;
     sp_known_times known = {0};
@@ -272,6 +273,11 @@ static bool find_random(chooser *c, sp_candidate_plan *best, sp_error *error)
                                 found};
     if (!best->plan)
         return true;
+    const sp_model *chunked = sp_counted_peak(s->model, found.decisions) > s->settings->memory_bytes
+                                  ? sp_model_with_chunked_head(s->model, found.decisions)
+                                  : NULL;
+    if (chunked)
+        best->plan = sp_extract_plan(chunked, found.decisions);
     best->plan->memory_bytes = INT64_MAX;
     sp_schedule_plan(s->arena, best->plan, false);
     best->plan->memory_bytes = sp_max(s->settings->memory_bytes, best->plan->peak_bytes);

@@ -1,5 +1,6 @@
 #include "daemon/planner/shard/search/extract.h"
 
+#include "daemon/planner/chunk/head.h"
 #include "daemon/planner/shard/space/savings.h"
 #include "daemon/planner/shard/strategy/describe.h"
 
@@ -159,5 +160,8 @@ sp_plan *sp_extract_plan(const sp_model *model, sp_decisions decisions)
         plan->outputs[i] = -1;
     for (int v = 0; v < graph->value_count; v++)
         extract_value(&e, v);
+    const sp_chunked_head head =
+        model->chunks_head ? sp_chunk_head(arena, plan) : (sp_chunked_head){0};
+    plan->chunked = head.chunked_bytes < head.whole_bytes ? head.program : NULL;
     return plan;
 }

@@ -13,6 +13,7 @@ typedef struct sp_model {
     sp_intern_table *arrays;
     const sp_problem_edge *edges; /* by link, when no block is recomputed */
     const sp_offload_times *offload;
+    bool chunks_head; /* its plans run their head and loss in slices */
 } sp_model;
 
 /* A point of the space. */
