@@ -60,6 +60,11 @@ def check_room_for(given: Plan, mesh: DeviceMesh) -> None:
         )
 
 
+def free_bytes(mesh: DeviceMesh) -> int:
+    """0 where it is unknown."""
+    return _own_card().free_bytes if mesh.device_type == "cuda" else 0
+
+
 def _own_card() -> Card:
     """What the allocator has cached is free too. It keeps to set_per_process_memory_fraction."""
     cuda = torch.cuda

@@ -44,9 +44,7 @@ def _watch_new_groups() -> None:
     @functools.wraps(add_param_group)
     def add_and_adopt(self: Optimizer, param_group: dict[str, Any]) -> None:
         add_param_group(self, param_group)
-        added = set(map(id, self.param_groups[-1]["params"]))
-        if any(id(p) in added for model in list(_models) for p in model.parameters()):
-            _adopt(self)
+        adopt_if_offloaded(self)
 
     Optimizer.add_param_group = add_and_adopt  # type: ignore[method-assign]
 
@@ -55,6 +53,17 @@ def _offloaded_parameters() -> set[int]:
     for model in list(_models):
         _models[model] |= model.plan.message.offloads_optimizer
     return {id(p) for model, offloads in _models.items() if offloads for p in model.parameters()}
+
+
+def is_offloaded(parameter: torch.Tensor) -> bool:
+    return id(parameter) in _offloaded_parameters()
+
+
+def adopt_if_offloaded(optimizer: Optimizer) -> None:
+    """Once it has its parameters: when it is made, or when they are replaced by sharded ones."""
+    own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    if any(id(p) in own for model in list(_models) for p in model.parameters()):
+        _adopt(optimizer)
 
 
 def _require_support(optimizer: Optimizer) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -56,6 +57,8 @@ def load_generate_and_save(folder, kind, configuration, seed):
         expected = plain.generate(prompt, **settings)
         torch.manual_seed(dist.get_rank())
         assert torch.equal(model.eval().generate(prompt, **settings), expected)
+    with mock.patch("shardplan.integrations.generating.free_bytes", return_value=1 << 30):
+        assert torch.equal(model.generate(prompt), plain.generate(prompt))
     model.save_pretrained(folder / "out")
     assert keys_in(folder / "out") == keys_in(folder / "in")
     assert_same_weights(type(plain).from_pretrained(folder / "out"), plain, 0)

@@ -119,6 +119,7 @@ CASES = {
     "smoothing": ("GPT2LMHeadModel", {}, {"label_smoothing_factor": 0.1}, None),
     "checkpointing": ("LlamaForCausalLM", {}, {"activation_checkpointing": True}, None),
     "evaluation first": ("LlamaForCausalLM", {}, {"eval_on_start": True}, None),
+    "offload": ("LlamaForCausalLM", {}, {"options": {"offload": "optimizer"}}, None),
     "experts": ("MixtralForCausalLM", {}, {}, None),
     "balanced experts": ("MixtralForCausalLM", {"output_router_logits": True}, {}, "own rows"),
     "whole batch": (
@@ -149,6 +150,7 @@ def test_other_losses_are_those_of_ddp(mesh, tmp_path, case):
         )
         assert_same_training(ours, stock, tolerance)
         assert [reason in text for text in warnings()][:1] == [True] if reason else not warnings()
+        assert ("_offloads_state" in vars(ours.optimizer.optimizer)) == (case == "offload")
         assert ours.evaluate()["eval_loss"] == pytest.approx(
             stock.evaluate()["eval_loss"], rel=tolerance
         )
@@ -210,6 +212,26 @@ def test_the_best_model_is_loaded_at_the_end(mesh, tmp_path):
         )
         assert_same_training(ours, stock)
     assert ours.state.best_global_step == 2
+
+
+@thorough
+@on_pair
+def test_a_seq2seq_trainer_predicts_by_generating(mesh, tmp_path):
+    from shardplan.integrations.transformers import TrainerMixin
+
+    def predictions(kind, **keywords):
+        settings = {"predict_with_generate": True, "generation_max_length": 5, "max_steps": 1}
+        settings["remove_unused_columns"] = False
+        args = arguments(tmp_path, transformers.Seq2SeqTrainingArguments, **settings)
+        model = small("T5ForConditionalGeneration")
+        trainer = kind(model, args, collate, train_dataset=sentences(8), **keywords)
+        before = trainer.predict(sentences(5, 1)).predictions
+        trainer.train()
+        return before.tolist(), trainer.predict(sentences(5, 1)).predictions.tolist()
+
+    ours = type("Ours", (TrainerMixin, transformers.Seq2SeqTrainer), {})
+    with launched():
+        assert predictions(ours, shardplan=FSDP) == predictions(transformers.Seq2SeqTrainer)
 
 
 def tokenizer():

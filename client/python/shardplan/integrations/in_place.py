@@ -26,9 +26,11 @@ from torch.optim import Optimizer
 
 from shardplan.ddp_calls import DdpCaller
 from shardplan.errors import InputError
-from shardplan.integrations import methods
+from shardplan.integrations.generating import generate
+from shardplan.integrations.methods import save_pretrained
 from shardplan.integrations.whole_state import sharded_entry, sharded_like, sharded_state_dict
 from shardplan.lending import lending
+from shardplan.optimizer_state import adopt_if_offloaded
 from shardplan.options import mesh_sizes, plan_request
 from shardplan.parallel import ParallelModule, parallelize
 from shardplan.plans import Plan
@@ -173,9 +175,9 @@ def _replace_class(model: nn.Module, base: type, sharding: Sharding, own: dict[s
 def _make_sharded(model: nn.Module, parallel: ParallelModule, sharding: Sharding) -> None:
     own: dict[str, Any] = {"_parallel": parallel}
     if hasattr(type(model), "generate"):
-        own["generate"] = functools.partial(sharding.around(methods.generate), parallel)
+        own["generate"] = functools.partial(sharding.around(generate), parallel)
     if hasattr(type(model), "save_pretrained"):
-        own["save_pretrained"] = functools.partial(methods.save_pretrained, parallel)
+        own["save_pretrained"] = functools.partial(save_pretrained, parallel)
     own = {name: staticmethod(value) for name, value in own.items()}
     if hasattr(model, "is_activation_checkpointing"):
         # TRL turns it off and on around each pass without gradients. That leaves another hook on
@@ -238,3 +240,5 @@ def _move_optimizers(successors: Mapping[int, torch.Tensor]) -> None:
                     entry = optimizer.state[new] = sharded_entry(new, optimizer.state.pop(old))
                     if "step" in entry and (group.get("fused") or group.get("capturable")):
                         entry["step"] = entry["step"].to(new.device)
+        if "param_groups" in vars(optimizer):
+            adopt_if_offloaded(optimizer)

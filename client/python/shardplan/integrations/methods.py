@@ -2,77 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardplan.agreement import together
-from shardplan.calls import LocalCaller
-from shardplan.capture.whole import WholeModel, units_of
 from shardplan.errors import ShardplanError
+from shardplan.integrations.generating import generate
 from shardplan.integrations.whole_state import gathered
 from shardplan.lending import lending
-from shardplan.randomness import first_ranks_numbers
-from shardplan.runtime.boundary import layout_of
-from shardplan.runtime.eager import EagerRunner
-from shardplan.transport.groups import local_device
-from shardplan.variants import whole_of
 
 if TYPE_CHECKING:
     from shardplan.parallel import ParallelModule
-
-
-def generate(model: ParallelModule, *args: Any, **kwargs: Any) -> Any:
-    """With whole batches, every rank samples what the mesh's first would."""
-    is_local, mesh = isinstance(model._caller, LocalCaller), model._transport.mesh
-    with contextlib.nullcontext() if is_local else first_ranks_numbers(mesh, ()):
-        return _run_unplanned(model, model._model.generate, args, kwargs)  # type: ignore[arg-type]
-
-
-@torch.no_grad()
-@lending(None)
-def _run_unplanned(
-    model: ParallelModule, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
-) -> Any:
-    """Runs the model's own code on each rank's arguments, with its parameters gathered a block at a
-    time. A rank that is done serves the others."""
-    transport, subject = model._transport, model._caller.variants.planner.subject
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, DTensor):
-            return whole_of(value, transport)
-        return value.to(local_device(transport.mesh)) if isinstance(value, torch.Tensor) else value
-
-    model._unset.require_loaded(subject.model)
-    subject.survey()
-    whole = WholeModel("it is not called by its plan", units_of(subject))
-    runner = _WholeBuffers(model.plan.message, transport, subject, whole, is_local=True)
-    given = list(map(plain, args)), {name: plain(value) for name, value in kwargs.items()}
-    runner.gathered = {
-        id(buffer): plain(buffer)
-        for buffer in subject.model.buffers()
-        if layout_of(buffer, transport.mesh).split_axes
-    }
-    result, _ = runner.forward(given, function)
-    runner.meet()
-    return result
-
-
-class _WholeBuffers(EagerRunner):
-    """The plan may have split some."""
-
-    gathered: dict[int, torch.Tensor]
-
-    def lend(self, stored: torch.Tensor) -> torch.Tensor:
-        return self.gathered[id(stored)] if id(stored) in self.gathered else super().lend(stored)
 
 
 @lending(None)

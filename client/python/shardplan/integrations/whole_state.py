@@ -14,8 +14,10 @@ from torch.optim import Optimizer
 
 from shardplan.layout import Position
 from shardplan.lending import local_of
+from shardplan.optimizer_state import is_offloaded
 from shardplan.runtime.boundary import layout_of, like_stored
 from shardplan.state import named_state
+from shardplan.transport.groups import local_device
 
 
 def own_part(stored: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
@@ -27,12 +29,12 @@ def own_part(stored: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     return layout_of(stored, mesh).shard(whole, position)
 
 
-def sharded_like(stored: torch.Tensor, value: Any) -> Any:
+def sharded_like(stored: torch.Tensor, value: Any, device: str | None = None) -> Any:
     """Anything but a whole tensor of a DTensor's shape stays as it is."""
     is_whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
     if not is_whole or not isinstance(stored, DTensor) or value.shape != stored.shape:
         return value
-    local = torch.empty_like(local_of(stored), requires_grad=False)
+    local = torch.empty_like(local_of(stored), device=device, requires_grad=False)
     return like_stored(stored, local.copy_(own_part(stored, value.detach())))
 
 
@@ -43,12 +45,18 @@ def gathered(state: Mapping[str, Any], *, keep: bool) -> dict[str, Any]:
     known: dict[int, Any] = {}
     for value in state.values():
         if id(value) not in known:
-            whole = value.full_tensor() if isinstance(value, DTensor) else value
+            whole = _whole(value) if isinstance(value, DTensor) else value
             is_tensor = isinstance(whole, torch.Tensor)
             known[id(value)] = keep and (whole.detach().cpu() if is_tensor else whole)
     made: Any = copy.copy(state)
     made.update({name: known[id(value)] for name, value in state.items()})
     return made if keep else {}
+
+
+def _whole(tensor: DTensor) -> torch.Tensor:
+    """Its shard may have been offloaded."""
+    local = local_of(tensor).to(local_device(tensor.device_mesh))
+    return like_stored(tensor, local).full_tensor()  # type: ignore[attr-defined, no-any-return]
 
 
 def whole_state_dict(model: nn.Module, *, keep: bool) -> dict[str, Any]:
@@ -83,7 +91,8 @@ def sharded_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> dict
 
 def sharded_entry(parameter: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
     """Of an optimizer's state."""
-    return {k: v if k == "step" else sharded_like(parameter, v) for k, v in entry.items()}
+    device = "cpu" if is_offloaded(parameter) else None
+    return {k: v if k == "step" else sharded_like(parameter, v, device) for k, v in entry.items()}
 
 
 @contextlib.contextmanager
