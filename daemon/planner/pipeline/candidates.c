@@ -1,13 +1,12 @@
 #include "daemon/planner/pipeline/candidates.h"
 
 #include "base/checked.h"
-#include "daemon/planner/pipeline/pipeline.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 /* Experts may be spread over more hosts than any other inner axis would span. */
-enum { INNER_AXIS_HOSTS = 8 };
+enum { INNER_AXIS_HOSTS = 8, FEW_CHUNKS = 6, BISECTIONS = 20 };
 /* Of a transformer's block: its collectives on an axis that does not split the batch, and what it
  * saves for backward, in tensors like its input. The host's work for a node, in its units. */
 static const double COLLECTIVES_OF_A_BLOCK = 8, SAVED_BY_A_BLOCK = 16, HOST_WORK_OF_A_NODE = 3;
@@ -34,6 +33,12 @@ static void add_shape(sp_arena *arena, const sp_microbatch_model *model, sp_pipe
         *SP_PUSH(arena, shapes) = shape;
 }
 
+/* Of many, only the counts at which the chunks are about equally long. */
+static int fewer_chunks(int count, int most)
+{
+    return count <= FEW_CHUNKS ? count - 1 : (int)sp_max(most / (most / count + 1), 2);
+}
+
 sp_pipeline_shapes sp_list_shapes(sp_arena *arena, const sp_microbatch_model *model, int depth,
                                   sp_error *why)
 {
@@ -55,8 +60,7 @@ sp_pipeline_shapes sp_list_shapes(sp_arena *arena, const sp_microbatch_model *mo
         shape.stage_chunks = given ? given : own ? own : most;
         add_shape(arena, model, shape, &shapes, why);
         while (!given && !own && shape.stage_chunks > 2) {
-            shape.stage_chunks =
-                shape.stage_chunks > 4 ? (shape.stage_chunks + 1) / 2 : shape.stage_chunks - 1;
+            shape.stage_chunks = fewer_chunks(shape.stage_chunks, most);
             add_shape(arena, model, shape, &shapes, why);
         }
     }
@@ -81,24 +85,41 @@ static double least_load(double *weights, int count, int depth)
     return load;
 }
 
-double sp_share_of_busiest_stage(sp_arena *arena, const sp_microbatch_model *model, int depth)
+static int stages_for_load(const sp_microbatch_model *model, double load)
 {
-    sp_arena *scratch = sp_arena_child(arena);
-    double *shares = SP_NEW(scratch, double, model->units.count);
+    int stages = 1;
+    double filled = 0;
+    for (int u = 0; u < model->units.count; u++) {
+        const bool starts = filled + model->sizes[u].seconds > load;
+        stages += starts;
+        filled = (starts ? 0 : filled) + model->sizes[u].seconds;
+    }
+    return stages;
+}
+
+static double busiest_share(const sp_microbatch_model *model, int depth)
+{
+    double low = 0, high = model->total.seconds;
+    if (depth == 1)
+        return 1;
     for (int u = 0; u < model->units.count; u++)
-        shares[u] = model->sizes[u].seconds / model->total.seconds;
-    const double load = least_load(shares, model->units.count, depth);
-    sp_arena_destroy(scratch);
-    return load;
+        low = fmax(low, model->sizes[u].seconds);
+    for (int i = 0; i < BISECTIONS; i++) {
+        const double middle = (low + high) / 2;
+        *(stages_for_load(model, middle) > depth ? &low : &high) = middle;
+    }
+    return high / model->total.seconds;
 }
 
 /* The first time is of one microbatch through all of the model, and the second of what one stage
  * does once a step. */
-static double rough_step_seconds(sp_arena *arena, const sp_microbatch_model *model, int depth,
+static double rough_step_seconds(sp_arena *arena, const sp_job_layout *layout,
                                  double microbatch_seconds, double once_seconds)
 {
     sp_arena *scratch = sp_arena_child(arena);
-    const double load = sp_share_of_busiest_stage(scratch, model, depth);
+    const sp_microbatch_model *model = layout->model;
+    const int depth = layout->depth;
+    const double load = layout->busiest_share;
     const sp_pipeline_shapes shapes = sp_list_shapes(scratch, model, depth, &(sp_error){0});
     const int microbatches = model->settings.microbatches;
     double best = INFINITY;
@@ -143,6 +164,14 @@ static double lower_bound(sp_arena *arena, const sp_job_layout *layout)
     return fmax(seconds, model->is_chain ? path : 0) * depth / sp_mesh_devices(&layout->mesh);
 }
 
+/* Of a stage's weights, a block at a time. */
+static double gather_seconds(const sp_job_layout *layout, const struct sp_group *group,
+                             double bytes)
+{
+    return group->latency_seconds * layout->model->total.block_count / layout->depth +
+           bytes * (group->size - 1) / group->size / group->bytes_per_second;
+}
+
 /* As if the model were a transformer. Axes that the batch cannot fill split the sequence, but for
  * `tensor_axis`, which splits the weights; it may be -1. */
 static double guess_with(sp_arena *arena, const sp_job_layout *layout, const sp_network *network,
@@ -168,8 +197,15 @@ static double guess_with(sp_arena *arena, const sp_job_layout *layout, const sp_
         else
             rows /= group->size;
     }
-    const struct sp_group *sharers = &network->group[others];
-    const double moving = weights * (sharers->size - 1) / sharers->size / sharers->bytes_per_second;
+    double moving = gather_seconds(layout, &network->group[others], weights);
+    /* As under HSDP, the outermost axis may have copies, whose gradients it adds up once. */
+    const sp_axis_set outermost = 1U << (layout->depth > 1), inner = others & ~outermost;
+    const double state = weights * model->total.state_bytes / fmax(model->total.parameter_bytes, 1);
+    if (2 * state / network->group[inner].size < limit)
+        moving = fmin(moving, gather_seconds(layout, &network->group[inner], weights) +
+                                  gather_seconds(layout, &network->group[others & outermost],
+                                                 weights / network->group[inner].size) /
+                                      model->settings.microbatches);
     const bool is_held = 3 * weights < limit && model->settings.microbatches > 1;
     const double inputs = shard * model->total.block_count *
                           (double)sp_min(model->settings.microbatches, layout->depth) /
@@ -181,22 +217,22 @@ static double guess_with(sp_arena *arena, const sp_job_layout *layout, const sp_
     seconds = fmax(seconds, HOST_WORK_OF_A_NODE * model->units.graph->node_count *
                                 model->settings.cluster.host_op_seconds);
     seconds = fmax(seconds, is_held ? 0 : 3 * moving * layout->depth);
-    return layout->depth == 1
-               ? model->settings.microbatches * seconds + is_held * moving
-               : rough_step_seconds(arena, model, layout->depth, seconds, is_held * 2 * moving);
+    return layout->depth == 1 ? model->settings.microbatches * seconds + is_held * moving
+                              : rough_step_seconds(arena, layout, seconds, is_held * 2 * moving);
 }
 
 static void add_layout(sp_arena *arena, sp_microbatch_model *model, int depth, sp_mesh mesh,
                        sp_job_layouts *layouts)
 {
-    sp_job_layout layout = {model, depth, mesh};
-    const sp_mesh own = depth > 1 ? sp_stage_mesh(mesh) : mesh;
+    sp_job_layout layout = {model, depth, mesh, busiest_share(model, depth)};
+    const sp_mesh own = sp_mesh_within(&layout);
     const sp_network network = sp_network_make(&model->settings.cluster, &own);
     layout.lower_bound_seconds = lower_bound(arena, &layout);
     layout.guessed_seconds = fmin(guess_with(arena, &layout, &network, -1),
                                   guess_with(arena, &layout, &network, own.axis_count - 1));
-    layout.least_bytes =
-        model->settings.offload ? 0 : model->total.state_bytes / sp_mesh_devices(&mesh);
+    layout.least_bytes = model->settings.offload && depth == 1
+                             ? 0
+                             : model->total.state_bytes / sp_mesh_devices(&mesh);
     *SP_PUSH(arena, layouts) = layout;
 }
 
@@ -211,19 +247,37 @@ static void add_axes(sp_arena *arena, sp_microbatch_model *model, int depth, con
     add_layout(arena, model, depth, mesh, layouts);
 }
 
-/* One axis, two, and three where the outermost has a row for each rank. */
+static bool has_experts(const sp_graph *graph)
+{
+    for (int n = 0; n < graph->node_count; n++)
+        if (graph->nodes[n].rule->routing)
+            return true;
+    return false;
+}
+
+/* One axis, and two. A third splits the outer one where the batch cannot fill it. Where it can,
+ * the third is for experts; or for shards of parameters, which a pipeline's stage gathers too
+ * seldom to need it. */
 static void add_meshes(sp_arena *arena, sp_microbatch_model *model, int depth, int devices,
                        sp_job_layouts *layouts)
 {
-    const int64_t longest = (int64_t)model->settings.cluster.devices_per_host * INNER_AXIS_HOSTS;
+    const int host = model->settings.cluster.devices_per_host;
+    const int64_t longest = (int64_t)host * INNER_AXIS_HOSTS;
+    const int64_t longest_group = depth == 1                        ? longest * host
+                                  : has_experts(model->units.graph) ? longest
+                                                                    : 0;
     for (int inner = 1; inner == 1 || (inner < devices && inner <= longest); inner++) {
-        const int outer = devices / inner;
+        const int outer = devices / inner, filled = (int)sp_gcd(model->rows, outer);
         if (devices % inner)
             continue;
         add_axes(arena, model, depth, (int[]){1, outer, inner}, layouts);
-        if (inner > 1 && model->rows > 1 && model->rows < outer && outer % model->rows == 0)
-            add_axes(arena, model, depth,
-                     (int[]){(int)model->rows, outer / (int)model->rows, inner}, layouts);
+        if (inner > 1 && filled > 1 && filled < outer)
+            add_axes(arena, model, depth, (int[]){filled, outer / filled, inner}, layouts);
+        for (int middle = 2; inner > 1 && inner <= host && filled == outer && middle < outer &&
+                             middle <= longest_group / inner;
+             middle++)
+            if (outer % middle == 0)
+                add_axes(arena, model, depth, (int[]){outer / middle, middle, inner}, layouts);
     }
 }
 
@@ -242,9 +296,6 @@ static bool allows_depth(sp_arena *arena, const sp_microbatch_model *model, int 
     if (depth == 1)
         return !(asked->schedule || asked->stage_chunks || asked->cut_count) ||
                sp_fail(why, SP_INVALID, "schedule, stage_chunks and cut need two stages or more");
-    if (model->settings.offload)
-        return sp_fail(why, SP_UNSUPPORTED,
-                       "offload does not work within a pipeline; leave one out");
     const int pinned = first_pin_on_axis_0(model);
     if (pinned >= 0)
         return sp_fail(why, SP_INVALID,

@@ -7,6 +7,13 @@
 /* Where nothing fits, the search for the smallest peak takes this many ordinary ones. */
 static const double WORK_FOR_SMALLEST = 4, BRIEF_WORK = 0.7;
 
+bool sp_is_out_of_time(sp_job_effort *effort)
+{
+    const bool is = sp_stop_due(&effort->request->stop);
+    effort->cut_short |= is;
+    return is;
+}
+
 double sp_search_work(const sp_graph *graph, const sp_mesh *mesh)
 {
     /* By the number of axes. Tables are made for each distinct op, and searched for each node. */

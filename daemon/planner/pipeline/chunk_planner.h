@@ -15,6 +15,8 @@ typedef struct sp_job_effort {
     sp_error refusal; /* the latest reason for no plan, other than memory */
 } sp_job_effort;
 
+/* Notes it, if so. */
+bool sp_is_out_of_time(sp_job_effort *effort);
 double sp_search_work(const sp_graph *graph, const sp_mesh *mesh);
 
 /* The answer of one search. */

@@ -12,6 +12,7 @@ sp_plan_settings sp_chunk_settings(const sp_plan_settings *settings)
     own.microbatches = (int)sp_max(settings->microbatches, 2);
     own.pipeline = (sp_pipeline_settings){0};
     own.global_batch = 0;
+    own.offload = SP_OFFLOAD_NEVER;
     return own;
 }
 

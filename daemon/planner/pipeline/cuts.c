@@ -2,7 +2,6 @@
 
 #include "base/checked.h"
 #include "daemon/planner/pipeline/balance.h"
-#include "daemon/planner/pipeline/candidates.h"
 #include "daemon/planner/pipeline/fit.h"
 
 #include <math.h>
@@ -10,6 +9,7 @@
 
 /* With no more cuts than this, all are proposed. */
 enum { FEW_CUTS = 128 };
+enum { SHAPES_AT_AN_END = 3 };
 /* For one shape. */
 static const double MOST_WORK = 0.02;
 
@@ -171,13 +171,20 @@ bool sp_propose_cuts(sp_chunk_planner *planner, const sp_chunk_plan *sample,
     return true;
 }
 
-double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort,
-                            const sp_microbatch_model *model, int depth, const sp_chunk_cost *stage)
+double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
+                            const sp_chunk_cost *stage)
 {
+    const sp_microbatch_model *model = layout->model;
+    const int depth = layout->depth;
+    const double send = sp_send_seconds(&model->settings.cluster, &layout->mesh, 0, depth - 1,
+                                        model->cut_bytes / sp_mesh_stride(&layout->mesh, 0));
     sp_arena *scratch = sp_arena_child(arena);
     const sp_pipeline_shapes shapes = sp_list_shapes(scratch, model, depth, &(sp_error){0});
     double best = INFINITY;
     for (int s = 0; s < shapes.count; s++) {
+        /* The finest cuts have the least bubble, and the coarsest wait the least for sends. */
+        if (s >= SHAPES_AT_AN_END && s < shapes.count - SHAPES_AT_AN_END)
+            continue;
         /* Once the pipeline is full, each further microbatch adds a stage's time. */
         sp_pipeline_shape shape = shapes.items[s];
         shape.microbatches = (int)sp_min(shape.microbatches, 2 * (int64_t)depth);
@@ -187,7 +194,7 @@ double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort,
         sp_chunk_link *links = SP_NEW(scratch, sp_chunk_link, count);
         for (int c = 0; c < count; c++) {
             chunks[c] = sp_scale_seconds(stage, 1.0 / shape.stage_chunks);
-            links[c] = (sp_chunk_link){c, c + 1, !shape.forward_only};
+            links[c] = (sp_chunk_link){c, c + 1, !shape.forward_only, send, send};
         }
         const sp_timetable work = sp_order_work(scratch, &shape);
         const sp_pipeline_costs costs = {chunks, count - 1, links};

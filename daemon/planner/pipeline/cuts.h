@@ -1,6 +1,7 @@
 /* Proposes cuts and schedules for one mesh, from plans of single units. */
 #pragma once
 
+#include "daemon/planner/pipeline/candidates.h"
 #include "daemon/planner/pipeline/chunk_planner.h"
 
 typedef struct sp_proposed_cut {
@@ -25,6 +26,5 @@ static inline sp_chunk_cost sp_scale_seconds(const sp_chunk_cost *cost, double f
 }
 
 /* The fastest step if all chunks were alike. `stage` is what the busiest stage takes. */
-double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort,
-                            const sp_microbatch_model *model, int depth,
+double sp_estimate_pipeline(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
                             const sp_chunk_cost *stage);

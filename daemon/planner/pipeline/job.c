@@ -6,41 +6,48 @@
 #include "base/text.h"
 #include "daemon/planner/pipeline/balance.h"
 #include "daemon/planner/pipeline/boundaries.h"
-#include "daemon/planner/pipeline/candidates.h"
 #include "daemon/planner/pipeline/cuts.h"
+#include "daemon/planner/pipeline/estimates.h"
 #include "daemon/planner/pipeline/fit.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-enum { MOST_MICROBATCHES = 1 << 16, SHIFTS_TO_FIT = 3 };
-/* In units of sp_job_effort: for the samples; for those and whole plans; for the other cuts of one
- * of several layouts; and for all, while nothing fits. */
-static const double SAMPLING_WORK = 1.8, ALL_WORK = 3.8, LAYOUT_WORK = 0.5, DESPERATE_WORK = 20;
+enum { MOST_MICROBATCHES = 1 << 16, MOST_SIZES = 24, SHIFTS_TO_FIT = 3 };
+/* In units of sp_job_effort: for the estimates; for those and the layouts' plans; for the other
+ * cuts of one layout, and of the best; and for all, while nothing fits or much is to gain. */
+static const double ESTIMATES_WORK = 1.5, LAYOUTS_WORK = 2.9, LAYOUT_WORK = 0.4, WINNER_WORK = 1;
+static const double DESPERATE_WORK = 20;
+/* With no more units and work than this, every layout, schedule and cut is planned. */
+enum { FEW_UNITS = 10 };
+static const double LITTLE_WORK = 15;
 /* By how much an estimate may be too slow: from a sample, and from all units. */
-static const double SAMPLE_ERROR = 0.25, UNIT_ERROR = 0.1;
+static const double SAMPLE_ERROR = 0.15, UNIT_ERROR = 0.1;
 /* A layout that promises this gain is planned whatever it takes. */
 static const double WORTH_ANY_WORK = 0.05;
+static const double ROUNDING = 1e-6;
 
-typedef struct entry {
-    sp_job_layout layout;
-    int number;
-    double estimate;     /* INFINITY if its sample did not fit, or was not tried */
-    int64_t sample_peak; /* if it did not fit */
-    bool is_sampled, has_stand_in, is_planned;
-} entry;
+/* How far the planning of one layout's pipelines has come. */
+typedef struct cut_queue {
+    sp_chunk_planner *planner;
+    sp_proposed_cuts cuts;
+    int next;
+    bool any_fits;
+} cut_queue;
 
 typedef struct job_search {
     sp_arena *arena;
     const sp_job_request *request;
     sp_job_effort effort;
-    SP_LIST(entry) entries;
+    sp_layout_trials trials;
+    bool is_exhaustive;
     sp_job_plan *job;
     /* Of the best so far. */
     double seconds;
     sp_arena *best_arena;
     sp_guard_list guards;
-    const entry *winner;
+    const sp_layout_trial *winner;
+    cut_queue winner_cuts;
 } job_search;
 
 static bool add_microbatch(job_search *s, int64_t rows, int microbatches, sp_error *why,
@@ -59,14 +66,57 @@ static bool add_microbatch(job_search *s, int64_t rows, int microbatches, sp_err
     sp_job_layouts layouts = {0};
     sp_list_job_layouts(s->arena, model, &request->shard.mesh, request->devices, &layouts, why);
     for (int i = 0; i < layouts.count; i++) {
-        const entry added = {layouts.items[i], s->entries.count, INFINITY};
-        *SP_PUSH(s->arena, &s->entries) = added;
+        const sp_layout_trial added = {layouts.items[i], .number = s->trials.count,
+                                       .estimate = INFINITY};
+        *SP_PUSH(s->arena, &s->trials) = added;
     }
     return !sp_stop_cancelled(&request->shard.stop) ||
            sp_fail(error, SP_CANCELLED, "the search was stopped");
 }
 
-static bool list_entries(job_search *s, sp_error *error)
+typedef SP_LIST(int) count_list;
+
+/* The most first. Of too many, those go that would leave a device the most rows. */
+static count_list list_microbatch_counts(const job_search *s)
+{
+    const sp_plan_settings *settings = s->request->shard.settings;
+    const int64_t batch = settings->global_batch;
+    const int devices = sp_mesh_devices(&s->request->shard.mesh);
+    const bool is_free = batch && settings->microbatches == 1;
+    count_list counts = {0};
+    for (int count = is_free ? (int)sp_min(batch, MOST_MICROBATCHES) : settings->microbatches;
+         count >= settings->microbatches; count--)
+        if (batch % count == 0)
+            *SP_PUSH(s->arena, &counts) = count;
+    while (counts.count > MOST_SIZES) {
+        int worst = 0;
+        int64_t most = 0;
+        for (int i = 0; i < counts.count; i++) {
+            const int64_t rows = batch / counts.items[i], own = rows / sp_gcd(rows, devices);
+            worst = own > most ? i : worst;
+            most = sp_max(most, own);
+        }
+        for (counts.count--; worst < counts.count; worst++)
+            counts.items[worst] = counts.items[worst + 1];
+    }
+    return counts;
+}
+
+static void find_stand_ins(job_search *s)
+{
+    sp_layout_trial *first = s->trials.items, *end = first + s->trials.count;
+    for (sp_layout_trial *t = first; t < end && !s->request->shard.settings->pin_count; t++) {
+        const sp_microbatch_model *model = t->layout.model;
+        const int outer = t->layout.mesh.size[t->layout.depth > 1];
+        for (const sp_layout_trial *other = first;
+             other < t && sp_axes_within(&t->layout) > 2 && outer > 1 && !t->stand_in; other++)
+            if (other->layout.model->rows * outer == model->rows &&
+                other->layout.model->units.count == model->units.count)
+                t->stand_in = other->layout.model;
+    }
+}
+
+static bool list_trials(job_search *s, sp_error *error)
 {
     const sp_plan_settings *settings = s->request->shard.settings;
     const int64_t batch = settings->global_batch;
@@ -75,18 +125,44 @@ static bool list_entries(job_search *s, sp_error *error)
         return sp_fail(error, SP_INVALID,
                        "a global batch of %lld rows is not %d equal microbatches", (long long)batch,
                        settings->microbatches);
-    const bool is_free = batch && settings->microbatches == 1;
-    for (int count = is_free ? (int)sp_min(batch, MOST_MICROBATCHES) : settings->microbatches;
-         count >= settings->microbatches; count--)
-        if (batch % count == 0 && !add_microbatch(s, batch / count, count, &why, error))
+    const bool may_cut = settings->pipeline.depth > 1 || settings->pipeline.depth == SP_ANY_DEPTH;
+    if (may_cut && settings->offload > SP_OFFLOAD_AUTO)
+        return sp_fail(error, SP_UNSUPPORTED,
+                       "a pipeline's stages cannot offload; set offload to never or auto, or "
+                       "pipeline to never");
+    const count_list counts = list_microbatch_counts(s);
+    for (int i = 0; i < counts.count; i++)
+        if (!add_microbatch(s, batch / counts.items[i], counts.items[i], &why, error))
             return false;
+    find_stand_ins(s);
     *error = why;
-    return s->entries.count > 0;
+    return s->trials.count > 0;
+}
+
+static double work_to_plan(const sp_job_layout *layout)
+{
+    enum { SEARCHES_OF_A_PIPELINE = 6 };
+    sp_microbatch_model *model = layout->model;
+    const sp_mesh mesh = sp_mesh_within(layout);
+    if (layout->depth == 1)
+        return sp_search_work(model->units.graph, &mesh);
+    return SEARCHES_OF_A_PIPELINE *
+           sp_search_work(sp_part_of(model, model->sample_first, model->sample_end)->graph, &mesh);
+}
+
+static bool is_small(const job_search *s)
+{
+    double work = 0;
+    for (int i = 0; i < s->trials.count && work <= LITTLE_WORK; i++) {
+        const sp_job_layout *layout = &s->trials.items[i].layout;
+        work += layout->model->units.count > FEW_UNITS ? INFINITY : work_to_plan(layout);
+    }
+    return work <= LITTLE_WORK;
 }
 
 static int by_promise(const void *a, const void *b)
 {
-    const entry *first = a, *second = b;
+    const sp_layout_trial *first = a, *second = b;
     if (first->estimate != second->estimate)
         return first->estimate < second->estimate ? -1 : 1;
     if (first->sample_peak != second->sample_peak)
@@ -96,121 +172,20 @@ static int by_promise(const void *a, const void *b)
     return first->number - second->number;
 }
 
-static sp_mesh mesh_within(const sp_job_layout *layout)
+static bool order_trials(job_search *s, sp_error *error)
 {
-    return layout->depth > 1 ? sp_stage_mesh(layout->mesh) : layout->mesh;
-}
-
-static bool is_too_full(const sp_job_layout *layout)
-{
-    const sp_plan_settings *settings = &layout->model->settings;
-    return layout->least_bytes > (double)settings->memory_bytes && !settings->random_seed;
-}
-
-static bool is_out_of_time(job_search *s)
-{
-    const bool is = sp_stop_due(&s->request->shard.stop);
-    s->effort.cut_short |= is;
-    return is;
-}
-
-static sp_microbatch_model *model_of_one_row(const job_search *s)
-{
-    for (int i = 0; i < s->entries.count; i++)
-        if (s->entries.items[i].layout.model->rows == 1)
-            return s->entries.items[i].layout.model;
-    return NULL;
-}
-
-typedef struct sampling {
-    bool may_stand_in, is_brief;
-} sampling;
-
-/* Three axes are dear. Where the outermost has a row for each rank, the other two stand in for
- * them with one row, and with the optimizer's state taken to be spread thin. */
-static bool plan_sample(job_search *s, sp_arena *arena, const sp_job_layout *layout, sampling how,
-                        sp_part_plan *sample, sp_error *error)
-{
-    sp_microbatch_model *model = layout->model;
-    sp_plan_settings settings =
-        layout->depth > 1 ? sp_chunk_settings(&model->settings) : model->settings;
-    sp_stage_load load = sp_even_load(model, layout->depth, model->sample_first, model->sample_end);
-    load.is_brief = how.is_brief;
-    sp_mesh mesh = mesh_within(layout);
-    const int outer = layout->depth > 1;
-    sp_microbatch_model *one_row =
-        how.may_stand_in && s->request->devices && mesh.axis_count - outer == 3
-            ? model_of_one_row(s)
-            : NULL;
-    if (one_row && one_row->units.count == model->units.count) {
-        if (layout->depth == 1)
-            load.copies = fmax(1, load.copies / mesh.size[outer]);
-        mesh.size[outer] = 1;
-        settings.optimizer_states = settings.update_temporaries = 0;
-    } else {
-        one_row = NULL;
-    }
-    return sp_try_units(arena, &s->effort, one_row ? one_row : model, &mesh, settings, load,
-                        model->sample_first, model->sample_end, sample, error);
-}
-
-static double estimate_from(job_search *s, sp_arena *arena, const sp_job_layout *layout,
-                            const sp_plan *sample)
-{
-    const sp_microbatch_model *model = layout->model;
-    const sp_unit_size own = sp_size_of_units(model, model->sample_first, model->sample_end);
-    const double times = model->total.seconds / own.seconds;
-    double seconds = sample->step_seconds * times;
-    if (layout->depth > 1) {
-        const sp_chunk_cost cost = sp_price_chunk(arena, sample).cost;
-        const sp_chunk_cost stage =
-            sp_scale_seconds(&cost, times * sp_share_of_busiest_stage(arena, model, layout->depth));
-        seconds = sp_estimate_pipeline(arena, &s->effort, model, layout->depth, &stage);
-    }
-    return seconds;
-}
-
-static bool sample_entry(job_search *s, entry *e, sampling how, sp_error *error)
-{
-    const sp_job_layout *layout = &e->layout;
-    sp_arena *scratch = sp_arena_child(s->arena);
-    sp_part_plan sample;
-    if (!plan_sample(s, scratch, layout, how, &sample, error))
+    s->is_exhaustive = is_small(s);
+    if (s->trials.count > 1 && !s->is_exhaustive &&
+        !sp_estimate_layouts(s->arena, &s->effort, s->trials, ESTIMATES_WORK, DESPERATE_WORK / 2,
+                             error))
         return false;
-    e->is_sampled = true;
-    e->sample_peak = sample.plan ? 0 : sample.smallest_peak;
-    e->estimate = sample.plan ? estimate_from(s, scratch, layout, sample.plan) : INFINITY;
-    e->has_stand_in = sample.plan && sp_mesh_devices(&sample.plan->mesh) * layout->depth <
-                                         sp_mesh_devices(&layout->mesh);
-    /* That knows nothing of the parameters' traffic on the axis that it lacks. */
-    if (e->has_stand_in)
-        e->estimate = fmax(e->estimate, layout->guessed_seconds);
-    sp_arena_destroy(scratch);
+    qsort(s->trials.items, (size_t)s->trials.count, sizeof(sp_layout_trial), by_promise);
     return true;
 }
 
-static bool sample_entries(job_search *s, sp_error *error)
+static sp_job_candidate candidate_of(const sp_layout_trial *t, sp_job_verdict verdict)
 {
-    double best = INFINITY;
-    qsort(s->entries.items, (size_t)s->entries.count, sizeof(entry), by_promise);
-    for (entry *e = s->entries.items; e < s->entries.items + s->entries.count; e++) {
-        const double most = best < INFINITY ? SAMPLING_WORK : DESPERATE_WORK / 2;
-        if (s->entries.count == 1 || s->effort.work > most || is_out_of_time(s))
-            break;
-        if (is_too_full(&e->layout) || e->layout.lower_bound_seconds > best * (1 + SAMPLE_ERROR))
-            continue;
-        if (!sample_entry(s, e, (sampling){.may_stand_in = true, .is_brief = best < INFINITY},
-                          error))
-            return false;
-        best = fmin(best, e->estimate);
-    }
-    qsort(s->entries.items, (size_t)s->entries.count, sizeof(entry), by_promise);
-    return true;
-}
-
-static sp_job_candidate candidate_of(const entry *e, sp_job_verdict verdict)
-{
-    const sp_job_layout *layout = &e->layout;
+    const sp_job_layout *layout = &t->layout;
     return (sp_job_candidate){
         .mesh = layout->mesh,
         .rows = layout->model->rows,
@@ -253,32 +228,33 @@ static void record(job_search *s, sp_job_candidate candidate)
 }
 
 /* Whether it is the best so far. */
-static bool offer(job_search *s, const entry *e, sp_job_candidate candidate)
+static bool offer(job_search *s, const sp_layout_trial *t, sp_job_candidate candidate)
 {
     record(s, candidate);
     if (candidate.verdict != SP_JOB_SIMULATED || candidate.seconds >= s->seconds)
         return false;
     s->seconds = candidate.seconds;
-    s->winner = e;
+    s->winner = t;
     const sp_shard_request *shard = &s->request->shard;
     if (shard->progress)
         shard->progress(shard->progress_context, s->seconds, 0);
     return true;
 }
 
-static bool plan_without_pipeline(job_search *s, sp_arena *arena, entry *e, sp_error *error)
+static bool plan_without_pipeline(job_search *s, sp_arena *arena, sp_layout_trial *t,
+                                  sp_error *error)
 {
-    const sp_microbatch_model *model = e->layout.model;
+    const sp_microbatch_model *model = t->layout.model;
     sp_part_plan found;
-    if (!sp_search_part(arena, &s->effort, model->units.graph, &e->layout.mesh, &model->settings,
+    if (!sp_search_part(arena, &s->effort, model->units.graph, &t->layout.mesh, &model->settings,
                         model->pins, &found, error))
         return false;
     if (found.plan)
-        e->layout.lower_bound_seconds = found.plan->lower_bound_seconds;
-    sp_job_candidate candidate = candidate_of(e, found.plan ? SP_JOB_SIMULATED : SP_JOB_TOO_FULL);
+        t->layout.lower_bound_seconds = found.plan->lower_bound_seconds;
+    sp_job_candidate candidate = candidate_of(t, found.plan ? SP_JOB_SIMULATED : SP_JOB_TOO_FULL);
     candidate.seconds = found.plan ? found.plan->step_seconds : 0;
     candidate.peak_bytes = found.plan ? found.plan->peak_bytes : found.smallest_peak;
-    if (offer(s, e, candidate)) {
+    if (offer(s, t, candidate)) {
         s->job->plan = found.plan;
         s->job->pipeline = NULL;
         s->guards = found.guards;
@@ -305,14 +281,14 @@ static bool shift_to_fit(const sp_pipeline *pipeline, int *starts)
            sp_shift_unit(starts, from, sp_chunk_of_stage(shape, emptiest, shape->stage_chunks - 1));
 }
 
-static bool plan_cut(job_search *s, sp_chunk_planner *planner, const entry *e, sp_proposed_cut cut,
-                     double most_work, bool *fits, sp_error *error)
+static bool plan_cut(job_search *s, sp_chunk_planner *planner, const sp_layout_trial *t,
+                     sp_proposed_cut cut, double most_work, bool *fits, sp_error *error)
 {
     const sp_plan_settings *settings = planner->settings;
     for (int shifts = 0;; shifts++) {
         sp_arena *own = sp_arena_child(planner->arena);
         const sp_pipeline *pipeline;
-        sp_job_candidate candidate = candidate_of(e, SP_JOB_TOO_FULL);
+        sp_job_candidate candidate = candidate_of(t, SP_JOB_TOO_FULL);
         if (!sp_fit_pipeline(own, planner, &cut.shape, cut.starts, most_work, &pipeline,
                              &candidate.peak_bytes, error))
             return false;
@@ -323,12 +299,12 @@ static bool plan_cut(job_search *s, sp_chunk_planner *planner, const entry *e, s
             candidate.verdict = SP_JOB_SIMULATED;
             candidate.seconds = pipeline->step_seconds;
         }
-        if (offer(s, e, candidate)) {
+        if (offer(s, t, candidate)) {
             s->job->pipeline = pipeline;
             return true;
         }
         const bool goes_on = !*fits && pipeline && !planner->model->asked_cut &&
-                             shifts < SHIFTS_TO_FIT && !is_out_of_time(s) &&
+                             shifts < SHIFTS_TO_FIT && !sp_is_out_of_time(&s->effort) &&
                              s->effort.work < (s->winner ? most_work : DESPERATE_WORK) &&
                              shift_to_fit(pipeline, cut.starts);
         sp_arena_destroy(own);
@@ -337,105 +313,138 @@ static bool plan_cut(job_search *s, sp_chunk_planner *planner, const entry *e, s
     }
 }
 
-static bool plan_pipelines(job_search *s, sp_arena *arena, const entry *e, sp_error *error)
+/* Goes on while the next cut is estimated below the best step, with this allowance. */
+static bool plan_cuts(job_search *s, const sp_layout_trial *t, cut_queue *queue, double allowance,
+                      double most_work, sp_error *error)
 {
-    sp_chunk_planner *planner =
-        sp_chunk_planner_create(arena, &s->effort, e->layout.model, &e->layout.mesh);
-    sp_arena *scratch = sp_arena_child(arena);
-    sp_part_plan sample;
-    if (!plan_sample(s, scratch, &e->layout, (sampling){0}, &sample, error) ||
-        !sp_fix_boundaries(planner, sample.plan, error))
-        return false;
-    const sp_chunk_plan priced =
-        sample.plan ? sp_price_chunk(scratch, sample.plan) : (sp_chunk_plan){0};
-    sp_arena_destroy(scratch);
-    sp_proposed_cuts cuts;
-    if (!sp_propose_cuts(planner, sample.plan ? &priced : NULL, &cuts, error))
-        return false;
-    const double most_work =
-        s->entries.count == 1 ? ALL_WORK : fmin(s->effort.work + LAYOUT_WORK, ALL_WORK);
-    bool any_fits = false;
-    for (int i = 0; i < cuts.count && cuts.items[i].seconds < s->seconds * (1 + UNIT_ERROR); i++) {
+    for (; queue->next < queue->cuts.count; queue->next++) {
+        const sp_proposed_cut cut = queue->cuts.items[queue->next];
         const bool is_promising =
-            !any_fits && cuts.items[i].seconds < s->seconds * (1 - WORTH_ANY_WORK);
-        if (i &&
-            (s->effort.work > (is_promising ? DESPERATE_WORK : most_work) || is_out_of_time(s)))
+            !queue->any_fits && cut.seconds < s->seconds * (1 - WORTH_ANY_WORK);
+        const bool is_worth_it =
+            cut.seconds < s->seconds * (1 + allowance) &&
+            (!queue->next || s->effort.work < (is_promising ? DESPERATE_WORK : most_work));
+        if ((!is_worth_it && !s->is_exhaustive) || (queue->next && sp_is_out_of_time(&s->effort)))
             break;
         bool fits;
-        if (!plan_cut(s, planner, e, cuts.items[i], most_work, &fits, error))
+        if (!plan_cut(s, queue->planner, t, cut, s->is_exhaustive ? INFINITY : most_work, &fits,
+                      error))
             return false;
-        any_fits |= fits;
+        queue->any_fits |= fits;
     }
     return true;
 }
 
-static double work_to_plan(const sp_job_layout *layout)
+static bool plan_pipelines(job_search *s, sp_arena *arena, const sp_layout_trial *t,
+                           sp_error *error)
 {
-    enum { SEARCHES_OF_A_PIPELINE = 8 };
-    sp_microbatch_model *model = layout->model;
-    const sp_mesh mesh = mesh_within(layout);
-    if (layout->depth == 1)
-        return sp_search_work(model->units.graph, &mesh);
-    return SEARCHES_OF_A_PIPELINE *
-           sp_search_work(sp_part_of(model, model->sample_first, model->sample_end)->graph, &mesh);
+    cut_queue queue = {
+        sp_chunk_planner_create(arena, &s->effort, t->layout.model, &t->layout.mesh)};
+    sp_arena *scratch = sp_arena_child(arena);
+    sp_part_plan sample;
+    if (!sp_plan_sample(scratch, &s->effort, &t->layout, &sample, error) ||
+        !sp_fix_boundaries(queue.planner, sample.plan, error))
+        return false;
+    const sp_chunk_plan priced =
+        sample.plan ? sp_price_chunk(scratch, sample.plan) : (sp_chunk_plan){0};
+    sp_arena_destroy(scratch);
+    if (!sp_propose_cuts(queue.planner, sample.plan ? &priced : NULL, &queue.cuts, error) ||
+        !plan_cuts(s, t, &queue, 0, s->effort.work + LAYOUT_WORK, error))
+        return false;
+    if (s->winner == t)
+        s->winner_cuts = queue;
+    return true;
 }
 
-static bool deserves_plans(const job_search *s, const entry *e)
+/* Meshes that only spell the same plan in other axes get the same estimate. */
+static bool repeats_another(const job_search *s, const sp_layout_trial *t)
+{
+    for (const sp_layout_trial *other = s->trials.items; other < t; other++)
+        if (other->is_planned && other->layout.model == t->layout.model &&
+            other->layout.depth == t->layout.depth &&
+            fabs(other->estimate - t->estimate) < ROUNDING * t->estimate)
+            return true;
+    return false;
+}
+
+static bool is_first_without_pipeline(const job_search *s, const sp_layout_trial *t)
+{
+    for (int i = 0; i < s->trials.count; i++)
+        if (s->trials.items[i].is_planned && s->trials.items[i].layout.depth == 1)
+            return false;
+    return t->layout.depth == 1;
+}
+
+static bool deserves_plans(const job_search *s, const sp_layout_trial *t)
 {
     if (!s->winner)
-        return s->effort.work < DESPERATE_WORK || e == s->entries.items;
-    if (e->layout.lower_bound_seconds >= s->seconds ||
-        e->estimate > s->seconds * (1 + SAMPLE_ERROR))
+        return s->is_exhaustive || s->effort.work < DESPERATE_WORK || t == s->trials.items;
+    if (t->layout.lower_bound_seconds >= s->seconds)
         return false;
-    /* Estimates err alike, so the winner's counts too. */
+    if (s->is_exhaustive)
+        return true;
+    /* Estimates of pipelines err alike, so the winner's counts too. */
+    const double to_beat =
+        is_first_without_pipeline(s, t) ? s->seconds : fmin(s->seconds, s->winner->estimate);
     const bool is_promising =
-        e->estimate < fmin(s->seconds, s->winner->estimate) * (1 - WORTH_ANY_WORK);
-    return s->effort.work + work_to_plan(&e->layout) < (is_promising ? DESPERATE_WORK : ALL_WORK);
+        t->estimate < to_beat * (is_first_without_pipeline(s, t) ? 1 : 1 - WORTH_ANY_WORK);
+    return t->estimate < to_beat * (1 + SAMPLE_ERROR) && !repeats_another(s, t) &&
+           s->effort.work + work_to_plan(&t->layout) <
+               (is_promising ? DESPERATE_WORK : LAYOUTS_WORK);
 }
 
-static bool plan_entry(job_search *s, entry *e, sp_error *error)
+static bool plan_trial(job_search *s, sp_layout_trial *t, sp_error *error)
 {
-    if (e->has_stand_in && s->winner) {
-        if (!sample_entry(s, e, (sampling){.is_brief = true}, error))
+    if (t->stand_in && t->is_sampled && s->winner) {
+        t->stand_in = NULL;
+        if (!sp_estimate_layout(s->arena, &s->effort, t, true, error))
             return false;
-        if (!deserves_plans(s, e))
+        if (!deserves_plans(s, t))
             return true;
     }
     sp_arena *own = sp_arena_child(s->arena);
-    e->is_planned = true;
-    if (!(e->layout.depth > 1 ? plan_pipelines(s, own, e, error)
-                              : plan_without_pipeline(s, own, e, error)))
+    t->is_planned = true;
+    if (!(t->layout.depth > 1 ? plan_pipelines(s, own, t, error)
+                              : plan_without_pipeline(s, own, t, error)))
         return false;
-    sp_arena *lost = s->winner == e ? s->best_arena : own;
-    s->best_arena = s->winner == e ? own : s->best_arena;
+    sp_arena *lost = s->winner == t ? s->best_arena : own;
+    s->best_arena = s->winner == t ? own : s->best_arena;
     if (lost)
         sp_arena_destroy(lost);
     return true;
 }
 
 /* Those that take more work than there is wait until the others have shown what is to beat. */
-static bool plan_entries(job_search *s, sp_error *error)
+static bool plan_trials(job_search *s, sp_error *error)
 {
     for (int pass = 0; pass < 2; pass++)
-        for (entry *e = s->entries.items; e < s->entries.items + s->entries.count; e++) {
-            const bool waits = !pass && (e->estimate == INFINITY ||
-                                         work_to_plan(&e->layout) > ALL_WORK - SAMPLING_WORK);
-            const bool is_late = s->job->candidates.count && is_out_of_time(s);
-            const bool is_hopeless = is_too_full(&e->layout) && (s->winner || e > s->entries.items);
-            if (!waits && !is_late && !is_hopeless && !e->is_planned && deserves_plans(s, e) &&
-                !plan_entry(s, e, error))
+        for (sp_layout_trial *t = s->trials.items; t < s->trials.items + s->trials.count; t++) {
+            const bool waits = !pass && (t->estimate == INFINITY ||
+                                         work_to_plan(&t->layout) > LAYOUTS_WORK - ESTIMATES_WORK);
+            const bool is_hopeless =
+                sp_is_too_full(&t->layout) && (s->winner || t > s->trials.items);
+            if (waits || is_hopeless || t->is_planned || !deserves_plans(s, t))
+                continue;
+            if (s->job->candidates.count && sp_is_out_of_time(&s->effort))
+                return true;
+            if (!plan_trial(s, t, error))
                 return false;
         }
-    for (const entry *e = s->entries.items; e < s->entries.items + s->entries.count; e++) {
-        if (!e->is_sampled || e->is_planned || e->sample_peak == INT64_MAX || !s->winner)
+    return !s->job->pipeline || plan_cuts(s, s->winner, &s->winner_cuts, UNIT_ERROR,
+                                          fmax(s->effort.work, LAYOUTS_WORK) + WINNER_WORK, error);
+}
+
+static void record_estimates(job_search *s)
+{
+    for (const sp_layout_trial *t = s->trials.items; t < s->trials.items + s->trials.count; t++) {
+        if (!t->is_sampled || t->is_planned || t->sample_peak == INT64_MAX)
             continue;
         sp_job_candidate candidate =
-            candidate_of(e, e->estimate < INFINITY ? SP_JOB_ESTIMATED : SP_JOB_TOO_FULL);
-        candidate.seconds = e->estimate < INFINITY ? e->estimate : 0;
-        candidate.peak_bytes = e->sample_peak;
+            candidate_of(t, t->estimate < INFINITY ? SP_JOB_ESTIMATED : SP_JOB_TOO_FULL);
+        candidate.seconds = t->estimate < INFINITY ? t->estimate : 0;
+        candidate.peak_bytes = t->sample_peak;
         record(s, candidate);
     }
-    return true;
 }
 
 static bool explain_no_plan(const job_search *s, sp_error *error)
@@ -458,6 +467,7 @@ static bool explain_no_plan(const job_search *s, sp_error *error)
 
 static bool finish(job_search *s, sp_error *error)
 {
+    record_estimates(s);
     sp_job_plan *job = s->job;
     const sp_pipeline *pipeline = job->pipeline;
     sp_symbols *symbols = s->winner->layout.model->units.graph->symbols;
@@ -473,10 +483,10 @@ static bool finish(job_search *s, sp_error *error)
                              : sp_copy(s->arena, job->plan, 1, sizeof *plan);
     plan->cut_short |= s->effort.cut_short;
     plan->lower_bound_seconds = INFINITY;
-    for (const entry *e = s->entries.items; e < s->entries.items + s->entries.count; e++)
-        if (!is_too_full(&e->layout) || e == s->winner)
+    for (const sp_layout_trial *t = s->trials.items; t < s->trials.items + s->trials.count; t++)
+        if (!sp_is_too_full(&t->layout) || t == s->winner)
             plan->lower_bound_seconds =
-                fmin(plan->lower_bound_seconds, e->layout.lower_bound_seconds);
+                fmin(plan->lower_bound_seconds, t->layout.lower_bound_seconds);
     job->plan = plan;
     job->rows = s->winner->layout.model->rows;
     return s->winner->layout.lower_bound_seconds <= plan->step_seconds ||
@@ -489,7 +499,7 @@ bool sp_plan_job(sp_arena *arena, const sp_job_request *request, sp_job_plan *jo
 {
     *job = (sp_job_plan){0};
     job_search s = {arena, request, {&request->shard}, .job = job, .seconds = INFINITY};
-    if (!list_entries(&s, error) || !sample_entries(&s, error) || !plan_entries(&s, error))
+    if (!list_trials(&s, error) || !order_trials(&s, error) || !plan_trials(&s, error))
         return false;
     return s.winner ? finish(&s, error) : explain_no_plan(&s, error);
 }

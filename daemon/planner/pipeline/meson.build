@@ -5,6 +5,7 @@ pipeline_sources = files(
   'chunk_planner.c',
   'chunk_price.c',
   'cuts.c',
+  'estimates.c',
   'fit.c',
   'job.c',
   'microbatch.c',

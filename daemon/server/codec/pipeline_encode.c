@@ -122,7 +122,7 @@ static Shardplan__V1__Plan *encode_chunk_plan(sp_arena *arena, const sp_plan *pl
     message->options = sp_copy(arena, whole->options, 1, sizeof *whole->options);
     message->options->memory_bytes = plan->memory_bytes;
     message->options->microbatches = (uint32_t)plan->settings->microbatches;
-    message->options->pipeline = "never";
+    message->options->pipeline = message->options->offload = "never";
     message->options->schedule = "auto";
     message->options->stage_chunks = 0;
     message->options->n_cut = 0;

@@ -1,0 +1,153 @@
+/* Arithmetic guesses a layout's step, and errs alike for layouts that are alike. So each estimate
+ * corrects the guesses near it, and the next one goes to the layout that then looks best. */
+#include "daemon/planner/pipeline/estimates.h"
+
+#include "daemon/planner/pipeline/cuts.h"
+
+#include "/tmp/st/dbg.h" //DBG
+#include <math.h>
+
+/* A layout gets the benefit of this doubt for each step to the nearest estimate, up to FAR steps.
+ */
+static const double DOUBT = 0.04, FAR = 3;
+/* One of three axes must look this much better, and none is tried that looks this much worse. */
+static const double FOR_THREE_AXES = 0.05, HOPELESS = 0.25;
+/* One that does not fit counts as this many times slower than the best. */
+static const double MISFIT = 2;
+
+static bool try_sample(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
+                       sp_microbatch_model *stand_in, bool is_brief, sp_part_plan *sample,
+                       sp_error *error)
+{
+    sp_microbatch_model *model = layout->model;
+    sp_plan_settings settings =
+        layout->depth > 1 ? sp_chunk_settings(&model->settings) : model->settings;
+    sp_stage_load load = sp_even_load(model, layout->depth, model->sample_first, model->sample_end);
+    load.is_brief = is_brief;
+    sp_mesh mesh = sp_mesh_within(layout);
+    if (stand_in) {
+        /* The axis that it lacks is taken to spread the optimizer's state thin. */
+        const int outer = layout->depth > 1;
+        if (layout->depth == 1)
+            load.copies = fmax(1, load.copies / mesh.size[outer]);
+        mesh.size[outer] = 1;
+        settings.optimizer_states = settings.update_temporaries = 0;
+    }
+    return sp_try_units(arena, effort, stand_in ? stand_in : model, &mesh, settings, load,
+                        model->sample_first, model->sample_end, sample, error);
+}
+
+bool sp_plan_sample(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
+                    sp_part_plan *sample, sp_error *error)
+{
+    return try_sample(arena, effort, layout, NULL, false, sample, error);
+}
+
+static double estimate_from(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
+                            const sp_plan *sample)
+{
+    const sp_microbatch_model *model = layout->model;
+    const sp_unit_size own = sp_size_of_units(model, model->sample_first, model->sample_end);
+    const double times = model->total.seconds / own.seconds;
+    if (layout->depth == 1)
+        return sample->step_seconds * times;
+    const sp_chunk_cost cost = sp_price_chunk(arena, sample).cost;
+    const sp_chunk_cost stage = sp_scale_seconds(&cost, times * layout->busiest_share);
+    return sp_estimate_pipeline(arena, effort, layout, &stage);
+}
+
+bool sp_estimate_layout(sp_arena *arena, sp_job_effort *effort, sp_layout_trial *trial,
+                        bool is_brief, sp_error *error)
+{
+    const sp_job_layout *layout = &trial->layout;
+    sp_arena *scratch = sp_arena_child(arena);
+    sp_part_plan sample;
+    if (!try_sample(scratch, effort, layout, trial->stand_in, is_brief, &sample, error))
+        return false;
+    trial->is_sampled = true;
+    trial->sample_peak = sample.plan ? 0 : sample.smallest_peak;
+    trial->estimate = sample.plan ? estimate_from(scratch, effort, layout, sample.plan) : INFINITY;
+    /* A stand-in knows nothing of the parameters' traffic on the axis that it lacks. */
+    if (trial->stand_in)
+        trial->estimate = fmax(trial->estimate, layout->guessed_seconds);
+    DBG("%.2f sample d%d %s rows %ld: guess %.2f est %.2f standin %d\n", cpu(), layout->depth,
+        sp_mesh_text(scratch, &layout->mesh), layout->model->rows, layout->guessed_seconds,
+        trial->estimate, !!trial->stand_in); // DBG
+    sp_arena_destroy(scratch);
+    return true;
+}
+
+enum { COORDINATES = 4 };
+
+/* What the estimates so far say of one layout. */
+typedef struct outlook {
+    /* A step doubles the depth or a device's rows; or an inner axis twice. */
+    double place[COORDINATES];
+    double weights, weighted_ratios, nearest;
+} outlook;
+
+static outlook outlook_of(const sp_job_layout *layout)
+{
+    const sp_mesh mesh = sp_mesh_within(layout);
+    const int axes = sp_axes_within(layout), last = mesh.axis_count - 1;
+    return (outlook){
+        {log2(layout->depth), log2((double)layout->model->rows / sp_mesh_devices(&mesh)),
+         axes > 1 ? log2(mesh.size[last]) / 2 : 0, axes > 2 ? log2(mesh.size[last - 1]) / 2 : 0},
+        .nearest = FAR};
+}
+
+/* `ratio` is the estimate over the guess at `known`. */
+static void learn(outlook *own, const outlook *known, double ratio)
+{
+    double distance = 0;
+    for (int i = 0; i < COORDINATES; i++)
+        distance += fabs(own->place[i] - known->place[i]);
+    const double square = distance * distance, weight = 1 / (square * square + 1e-9);
+    own->weights += weight;
+    own->weighted_ratios += weight * ratio;
+    own->nearest = fmin(own->nearest, distance);
+}
+
+/* The one that looks fastest, if that is below `seconds`; or -1. */
+static int most_promising(sp_layout_trials trials, const outlook *outlooks, double seconds)
+{
+    int best = -1;
+    for (int i = 0; i < trials.count; i++) {
+        const sp_job_layout *layout = &trials.items[i].layout;
+        const outlook *own = &outlooks[i];
+        const double hope =
+            layout->guessed_seconds * (own->weights > 0 ? own->weighted_ratios / own->weights : 1) *
+            (1 - DOUBT * own->nearest) * (1 + FOR_THREE_AXES * (sp_axes_within(layout) > 2));
+        if (!trials.items[i].is_sampled && !sp_is_too_full(layout) &&
+            fmax(hope, layout->lower_bound_seconds) < seconds) {
+            seconds = fmax(hope, layout->lower_bound_seconds);
+            best = i;
+        }
+    }
+    return best;
+}
+
+bool sp_estimate_layouts(sp_arena *arena, sp_job_effort *effort, sp_layout_trials trials,
+                         double most_work, double desperate_work, sp_error *error)
+{
+    outlook *outlooks = SP_NEW(arena, outlook, trials.count);
+    for (int i = 0; i < trials.count; i++)
+        outlooks[i] = outlook_of(&trials.items[i].layout);
+    double best = INFINITY;
+    while (effort->work < (best < INFINITY ? most_work : desperate_work) &&
+           !sp_is_out_of_time(effort)) {
+        const int next = most_promising(trials, outlooks, best * (1 + HOPELESS));
+        if (next < 0)
+            break;
+        sp_layout_trial *trial = &trials.items[next];
+        if (!sp_estimate_layout(arena, effort, trial, best < INFINITY, error))
+            return false;
+        best = fmin(best, trial->estimate);
+        const double guess = fmax(trial->layout.guessed_seconds, 1e-300);
+        const double seconds =
+            fmin(trial->estimate, MISFIT * (best < INFINITY ? best : MISFIT * guess));
+        for (int i = 0; i < trials.count; i++)
+            learn(&outlooks[i], &outlooks[next], seconds / guess);
+    }
+    return true;
+}
