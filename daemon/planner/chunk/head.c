@@ -10,6 +10,8 @@
 enum { FEWEST_CHUNKS = 4, MOST_CHUNKS = 32 };
 /* Regions start from the steps whose results are this share of the largest. */
 enum { SEED_SHARE = 4, MOST_SEEDS = 16, MOST_SEED_STEPS = 16 };
+/* A step holds its result, the gradient that arrives and the one that it passes on. */
+enum { WITH_ITS_GRADIENTS = 3 };
 
 typedef struct finder {
     sp_arena *arena;
@@ -17,6 +19,7 @@ typedef struct finder {
     sp_program local, tail;
     sp_region region;
     sp_chunked_head best;
+    int64_t best_bytes_left;
 } finder;
 
 static bool is_inside(const sp_loop *loop, int node)
@@ -84,6 +87,36 @@ static void adopt(finder *f, sp_instruction step, sp_chunked_head head)
     f->best = head;
 }
 
+static int64_t made_bytes(const finder *f, const sp_instruction *step)
+{
+    if (step->barrier || !step->output_count || f->plan->flow->sites[step->origin].is_view)
+        return 0;
+    const sp_local_tensor *output = &f->local.tensors[step->outputs[0]];
+    return f->plan->flow->values[output->origin].has_gradient ? sp_tensor_bytes(output) : 0;
+}
+
+/* A loss makes no large result, but holds large tensors of its own. */
+static int64_t size_of_work(const finder *f, const sp_instruction *step)
+{
+    return step->barrier
+               ? 0
+               : sp_max(made_bytes(f, step), sp_step_scratch_bytes(step, SP_SCRATCH_SAVED));
+}
+
+/* Roughly the most that the tail holds with this loop: in it, or at a step that it leaves out. */
+static int64_t bytes_left(const finder *f, const sp_instruction *loop, int64_t chunked_bytes)
+{
+    int64_t most = chunked_bytes;
+    for (int i = 0; i < loop->operand_count; i++)
+        if (loop->loop->inputs[i].cut.dim >= 0)
+            most += sp_tensor_bytes(&f->local.tensors[loop->operands[i]]);
+    for (const sp_instruction *step = f->tail.steps; step < f->tail.steps + f->tail.step_count;
+         step++)
+        if (!step->copy && !is_inside(loop->loop, step->origin))
+            most = sp_max(most, sp_saturating_mul(size_of_work(f, step), WITH_ITS_GRADIENTS));
+    return most;
+}
+
 static void try_seed(finder *f, sp_seed seed)
 {
     sp_region_follow(&f->region, seed, 0, f->tail.step_count - 1);
@@ -104,17 +137,11 @@ static void try_seed(finder *f, sp_seed seed)
     for (int i = 0; i < step.operand_count; i++)
         if (step.loop->inputs[i].cut.dim >= 0 && sp_loop_input_has_gradient(f->plan, &step, i))
             head.chunked_bytes += sp_tensor_bytes(&f->local.tensors[step.operands[i]]);
-    if (!f->best.program ||
-        head.whole_bytes - head.chunked_bytes > f->best.whole_bytes - f->best.chunked_bytes)
-        adopt(f, step, head);
-}
-
-static int64_t made_bytes(const finder *f, const sp_instruction *step)
-{
-    if (step->barrier || !step->output_count || f->plan->flow->sites[step->origin].is_view)
-        return 0;
-    const sp_local_tensor *output = &f->local.tensors[step->outputs[0]];
-    return f->plan->flow->values[output->origin].has_gradient ? sp_tensor_bytes(output) : 0;
+    const int64_t left = bytes_left(f, &step, head.chunked_bytes);
+    if (head.chunked_bytes >= head.whole_bytes || (f->best.program && left >= f->best_bytes_left))
+        return;
+    f->best_bytes_left = left;
+    adopt(f, step, head);
 }
 
 static void try_step(finder *f, int s)
@@ -126,14 +153,6 @@ static void try_step(finder *f, int s)
         count += sp_seeds_of_parts(&f->tail, seeds[i], f->region.major, seeds + count,
                                    MOST_SEEDS - count);
     }
-}
-
-/* A loss makes no large result, but holds large tensors of its own. */
-static int64_t size_of_work(const finder *f, const sp_instruction *step)
-{
-    return step->barrier
-               ? 0
-               : sp_max(made_bytes(f, step), sp_step_scratch_bytes(step, SP_SCRATCH_SAVED));
 }
 
 sp_chunked_head sp_chunk_head(sp_arena *arena, const sp_plan *plan)

@@ -5,10 +5,10 @@
 #include "daemon/planner/program/plan.h"
 
 typedef struct sp_chunked_head {
-    const sp_program *program; /* for sp_plan.chunked; NULL if nothing can be sliced */
+    const sp_program *program; /* for sp_plan.chunked; NULL if slices would save nothing */
     const sp_instruction *loop;
     int64_t whole_bytes, chunked_bytes; /* what its nodes hold at most, without and with the loop */
 } sp_chunked_head;
 
-/* The loop that saves the most, which may be less than nothing. */
+/* The loop that leaves the least memory in use. */
 sp_chunked_head sp_chunk_head(sp_arena *arena, const sp_plan *plan);

@@ -53,7 +53,7 @@ def shifted(logits, labels):
 
 
 LOSSES = [mean_loss, with_logits, capped_and_smoothed, summed, with_z_loss, by_token]
-LOSSES += [with_accuracy]
+LOSSES += [with_accuracy, shifted]
 
 
 class Model(nn.Module):

@@ -160,8 +160,7 @@ sp_plan *sp_extract_plan(const sp_model *model, sp_decisions decisions)
         plan->outputs[i] = -1;
     for (int v = 0; v < graph->value_count; v++)
         extract_value(&e, v);
-    const sp_chunked_head head =
-        model->chunks_head ? sp_chunk_head(arena, plan) : (sp_chunked_head){0};
-    plan->chunked = head.chunked_bytes < head.whole_bytes ? head.program : NULL;
+    if (model->chunks_head)
+        plan->chunked = sp_chunk_head(arena, plan).program;
     return plan;
 }
