@@ -8,8 +8,9 @@
 /* Experts may be spread over more hosts than any other inner axis would span. */
 enum { INNER_AXIS_HOSTS = 8, FEW_CHUNKS = 6, BISECTIONS = 20 };
 /* Of a transformer's block: its collectives on an axis that does not split the batch, and what it
- * saves for backward, in tensors like its input. The host's work for a node, in its units. */
-static const double COLLECTIVES_OF_A_BLOCK = 8, SAVED_BY_A_BLOCK = 16, HOST_WORK_OF_A_NODE = 3;
+ * saves for backward, in tensors like its input. The host's work, over that for the kernels alone.
+ */
+static const double COLLECTIVES_OF_A_BLOCK = 8, SAVED_BY_A_BLOCK = 16, WITH_COLLECTIVES = 1.5;
 
 static void add_shape(sp_arena *arena, const sp_microbatch_model *model, sp_pipeline_shape shape,
                       sp_pipeline_shapes *shapes, sp_error *why)
@@ -18,10 +19,9 @@ static void add_shape(sp_arena *arena, const sp_microbatch_model *model, sp_pipe
     if (!sp_check_pipeline_shape(&shape, why))
         return;
     if (asked->cut_count && sp_count_chunks(&shape) != asked->cut_count + 1)
-        sp_error_set(why, SP_INVALID,
-                     "%d cuts make %d chunks, but %d stages with %d on each have %d",
-                     asked->cut_count, asked->cut_count + 1, shape.stages, shape.stage_chunks,
-                     sp_count_chunks(&shape));
+        sp_error_set(
+            why, SP_INVALID, "the cuts make %d chunks, but %d stages with %d on each have %d",
+            asked->cut_count + 1, shape.stages, shape.stage_chunks, sp_count_chunks(&shape));
     else if (sp_count_chunks(&shape) > model->units.count)
         sp_error_set(why, SP_INFEASIBLE,
                      "%d stages with %d chunk%s on each need %d parts, and the model has only %d: "
@@ -136,8 +136,9 @@ static double rough_step_seconds(sp_arena *arena, const sp_job_layout *layout,
     return best;
 }
 
-/* From the flops alone. Stage s has nothing to do until a microbatch has passed s units, and,
- * unless it defers the weights' gradients, nothing while the last one goes back through them. */
+/* From the kernels alone, or from the hosts. Stage s has nothing to do until a microbatch has
+ * passed s units, and, unless it defers the weights' gradients, nothing while the last one goes
+ * back through them. */
 static double lower_bound(sp_arena *arena, const sp_job_layout *layout)
 {
     const sp_microbatch_model *model = layout->model;
@@ -158,10 +159,14 @@ static double lower_bound(sp_arena *arena, const sp_job_layout *layout)
         path += weights[u] - (may_defer ? size->least_weight_seconds : 0);
     }
     const double busiest = microbatches * least_load(weights, model->units.count, depth);
+    for (int u = 0; u < model->units.count; u++)
+        weights[u] = model->sizes[u].host_seconds;
+    const double busiest_host = microbatches * least_load(weights, model->units.count, depth);
     sp_arena_destroy(scratch);
     const double seconds =
         fmax(busiest, (microbatches * all + (model->is_chain ? idle : 0)) / depth);
-    return fmax(seconds, model->is_chain ? path : 0) * depth / sp_mesh_devices(&layout->mesh);
+    return fmax(busiest_host,
+                fmax(seconds, model->is_chain ? path : 0) * depth / sp_mesh_devices(&layout->mesh));
 }
 
 /* Of a stage's weights, a block at a time. */
@@ -214,8 +219,7 @@ static double guess_with(sp_arena *arena, const sp_job_layout *layout, const sp_
                      COLLECTIVES_OF_A_BLOCK * model->total.block_count * traffic;
     if (!model->settings.inference)
         seconds *= inputs > limit ? 10 : 1 + fmin(1, SAVED_BY_A_BLOCK * inputs / (8 * limit)) / 3;
-    seconds = fmax(seconds, HOST_WORK_OF_A_NODE * model->units.graph->node_count *
-                                model->settings.cluster.host_op_seconds);
+    seconds = fmax(seconds, WITH_COLLECTIVES * model->total.host_seconds);
     seconds = fmax(seconds, is_held ? 0 : 3 * moving * layout->depth);
     return layout->depth == 1 ? model->settings.microbatches * seconds + is_held * moving
                               : rough_step_seconds(arena, layout, seconds, is_held * 2 * moving);

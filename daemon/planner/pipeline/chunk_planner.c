@@ -17,7 +17,7 @@ bool sp_is_out_of_time(sp_job_effort *effort)
 double sp_search_work(const sp_graph *graph, const sp_mesh *mesh)
 {
     /* By the number of axes. Tables are made for each distinct op, and searched for each node. */
-    static const double FOR_A_SIGNATURE[SP_MAX_AXES + 1] = {1e-5, 5e-5, 5e-4, 1.5e-2, 5e-2};
+    static const double FOR_A_SIGNATURE[SP_MAX_AXES + 1] = {1e-5, 5e-5, 5e-4, 2e-2, 6e-2};
     static const double FOR_A_NODE[SP_MAX_AXES + 1] = {1e-5, 4e-5, 1.5e-4, 6e-4, 3e-3};
     int axes = 0;
     for (int axis = 0; axis < mesh->axis_count; axis++)

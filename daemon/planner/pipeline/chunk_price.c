@@ -69,13 +69,15 @@ sp_chunk_plan sp_price_chunk(sp_arena *arena, const sp_plan *plan)
     sp_arena *scratch = sp_arena_child(arena);
     const sp_work_order *order = sp_find_order(scratch, plan);
     const sp_chunk_memory memory = sp_measure_chunk_memory(scratch, order, &plan->schedule);
-    sp_chunk_cost cost = {.resident_bytes = sp_memory_total(&memory.resident),
+    const sp_microbatch_time time = sp_time_middle_microbatch(scratch, order);
+    sp_chunk_cost cost = {.forward_seconds = time.forward,
+                          .backward_seconds = time.backward,
+                          .resident_bytes = sp_memory_total(&memory.resident),
                           .saved_bytes = memory.saved,
                           .forward_bytes = memory.forward,
                           .backward_bytes = memory.backward};
-    sp_time_middle_microbatch(scratch, order, &cost.forward_seconds, &cost.backward_seconds);
     sp_time_held_traffic(scratch, order, &cost.gather_seconds, &cost.reduce_seconds);
     price_deferral(scratch, order, &cost);
     sp_arena_destroy(scratch);
-    return (sp_chunk_plan){plan, cost, memory};
+    return (sp_chunk_plan){plan, cost, memory, time.host_lead};
 }

@@ -4,7 +4,6 @@
 
 #include "daemon/planner/pipeline/cuts.h"
 
-#include "/tmp/st/dbg.h" //DBG
 #include <math.h>
 
 /* A layout gets the benefit of this doubt for each step to the nearest estimate, up to FAR steps.
@@ -12,6 +11,8 @@
 static const double DOUBT = 0.04, FAR = 3;
 /* One of three axes must look this much better, and none is tried that looks this much worse. */
 static const double FOR_THREE_AXES = 0.05, HOPELESS = 0.25;
+/* Unless they are that much better, they get only this share of the work. */
+static const double SHARE_OF_THREE_AXES = 0.3;
 /* One that does not fit counts as this many times slower than the best. */
 static const double MISFIT = 2;
 
@@ -109,7 +110,8 @@ static void learn(outlook *own, const outlook *known, double ratio)
 }
 
 /* The one that looks fastest, if that is below `seconds`; or -1. */
-static int most_promising(sp_layout_trials trials, const outlook *outlooks, double seconds)
+static int most_promising(sp_layout_trials trials, const outlook *outlooks, double seconds,
+                          int most_axes)
 {
     int best = -1;
     for (int i = 0; i < trials.count; i++) {
@@ -119,6 +121,7 @@ static int most_promising(sp_layout_trials trials, const outlook *outlooks, doub
             layout->guessed_seconds * (own->weights > 0 ? own->weighted_ratios / own->weights : 1) *
             (1 - DOUBT * own->nearest) * (1 + FOR_THREE_AXES * (sp_axes_within(layout) > 2));
         if (!trials.items[i].is_sampled && !sp_is_too_full(layout) &&
+            sp_axes_within(layout) <= most_axes &&
             fmax(hope, layout->lower_bound_seconds) < seconds) {
             seconds = fmax(hope, layout->lower_bound_seconds);
             best = i;
@@ -133,16 +136,24 @@ bool sp_estimate_layouts(sp_arena *arena, sp_job_effort *effort, sp_layout_trial
     outlook *outlooks = SP_NEW(arena, outlook, trials.count);
     for (int i = 0; i < trials.count; i++)
         outlooks[i] = outlook_of(&trials.items[i].layout);
-    double best = INFINITY;
+    double best = INFINITY, best_of_two_axes = INFINITY, work_on_three = 0;
     while (effort->work < (best < INFINITY ? most_work : desperate_work) &&
            !sp_is_out_of_time(effort)) {
-        const int next = most_promising(trials, outlooks, best * (1 + HOPELESS));
+        const bool is_enough = work_on_three > SHARE_OF_THREE_AXES * most_work &&
+                               best_of_two_axes < best * (1 + FOR_THREE_AXES);
+        const int next =
+            most_promising(trials, outlooks, best * (1 + HOPELESS), is_enough ? 2 : SP_MAX_AXES);
         if (next < 0)
             break;
         sp_layout_trial *trial = &trials.items[next];
+        const double before = effort->work;
         if (!sp_estimate_layout(arena, effort, trial, best < INFINITY, error))
             return false;
         best = fmin(best, trial->estimate);
+        if (sp_axes_within(&trial->layout) > 2)
+            work_on_three += effort->work - before;
+        else
+            best_of_two_axes = fmin(best_of_two_axes, trial->estimate);
         const double guess = fmax(trial->layout.guessed_seconds, 1e-300);
         const double seconds =
             fmin(trial->estimate, MISFIT * (best < INFINITY ? best : MISFIT * guess));

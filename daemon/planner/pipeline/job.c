@@ -33,6 +33,7 @@ typedef struct cut_queue {
     sp_proposed_cuts cuts;
     int next;
     bool any_fits;
+    double latest_work; /* for one cut */
 } cut_queue;
 
 typedef struct job_search {
@@ -48,6 +49,8 @@ typedef struct job_search {
     sp_guard_list guards;
     const sp_layout_trial *winner;
     cut_queue winner_cuts;
+    __typeof__((sp_plan){0}.baselines) baselines; /* of the best layout without a pipeline */
+    double seconds_without_pipeline;
 } job_search;
 
 static bool add_microbatch(job_search *s, int64_t rows, int microbatches, sp_error *why,
@@ -250,7 +253,14 @@ static bool plan_without_pipeline(job_search *s, sp_arena *arena, sp_layout_tria
                         model->pins, &found, error))
         return false;
     if (found.plan)
-        t->layout.lower_bound_seconds = found.plan->lower_bound_seconds;
+        t->layout.lower_bound_seconds =
+            fmax(t->layout.lower_bound_seconds, found.plan->lower_bound_seconds);
+    if (found.plan && found.plan->step_seconds < s->seconds_without_pipeline) {
+        s->seconds_without_pipeline = found.plan->step_seconds;
+        s->baselines.count = 0;
+        for (int b = 0; b < found.plan->baselines.count; b++)
+            *SP_PUSH(s->arena, &s->baselines) = found.plan->baselines.items[b];
+    }
     sp_job_candidate candidate = candidate_of(t, found.plan ? SP_JOB_SIMULATED : SP_JOB_TOO_FULL);
     candidate.seconds = found.plan ? found.plan->step_seconds : 0;
     candidate.peak_bytes = found.plan ? found.plan->peak_bytes : found.smallest_peak;
@@ -321,16 +331,18 @@ static bool plan_cuts(job_search *s, const sp_layout_trial *t, cut_queue *queue,
         const sp_proposed_cut cut = queue->cuts.items[queue->next];
         const bool is_promising =
             !queue->any_fits && cut.seconds < s->seconds * (1 - WORTH_ANY_WORK);
-        const bool is_worth_it =
-            cut.seconds < s->seconds * (1 + allowance) &&
-            (!queue->next || s->effort.work < (is_promising ? DESPERATE_WORK : most_work));
+        const bool is_worth_it = cut.seconds < s->seconds * (1 + allowance) &&
+                                 (!queue->next || s->effort.work + queue->latest_work <
+                                                      (is_promising ? DESPERATE_WORK : most_work));
         if ((!is_worth_it && !s->is_exhaustive) || (queue->next && sp_is_out_of_time(&s->effort)))
             break;
+        const double before = s->effort.work;
         bool fits;
         if (!plan_cut(s, queue->planner, t, cut, s->is_exhaustive ? INFINITY : most_work, &fits,
                       error))
             return false;
         queue->any_fits |= fits;
+        queue->latest_work = s->effort.work - before;
     }
     return true;
 }
@@ -395,7 +407,7 @@ static bool deserves_plans(const job_search *s, const sp_layout_trial *t)
 
 static bool plan_trial(job_search *s, sp_layout_trial *t, sp_error *error)
 {
-    if (t->stand_in && t->is_sampled && s->winner) {
+    if (t->stand_in && t->is_sampled && s->winner && t->layout.depth == 1) {
         t->stand_in = NULL;
         if (!sp_estimate_layout(s->arena, &s->effort, t, true, error))
             return false;
@@ -482,6 +494,8 @@ static bool finish(job_search *s, sp_error *error)
     sp_plan *plan = pipeline ? sp_view_pipeline(s->arena, pipeline)
                              : sp_copy(s->arena, job->plan, 1, sizeof *plan);
     plan->cut_short |= s->effort.cut_short;
+    if (pipeline)
+        plan->baselines = s->baselines;
     plan->lower_bound_seconds = INFINITY;
     for (const sp_layout_trial *t = s->trials.items; t < s->trials.items + s->trials.count; t++)
         if (!sp_is_too_full(&t->layout) || t == s->winner)
@@ -498,7 +512,12 @@ static bool finish(job_search *s, sp_error *error)
 bool sp_plan_job(sp_arena *arena, const sp_job_request *request, sp_job_plan *job, sp_error *error)
 {
     *job = (sp_job_plan){0};
-    job_search s = {arena, request, {&request->shard}, .job = job, .seconds = INFINITY};
+    job_search s = {arena,
+                    request,
+                    {&request->shard},
+                    .job = job,
+                    .seconds = INFINITY,
+                    .seconds_without_pipeline = INFINITY};
     if (!list_trials(&s, error) || !order_trials(&s, error) || !plan_trials(&s, error))
         return false;
     return s.winner ? finish(&s, error) : explain_no_plan(&s, error);

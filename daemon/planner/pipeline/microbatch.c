@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "daemon/planner/graph/symbols.h"
+#include "daemon/planner/program/host.h"
 #include "daemon/planner/program/update_memory.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 #include "daemon/planner/summary/work.h"
@@ -14,24 +15,37 @@ static double elements_of(const sp_value *value)
     return (double)sp_extents_elements(&shape);
 }
 
-/* By signature, and whether there is a backward. */
-static double unsplit_seconds(sp_pair_table *pairs, const sp_flow *flow, int n, double *known)
+/* `known` is by signature, and by whether there is a backward. */
+static const sp_strategy *unsplit(sp_pair_table *pairs, const sp_flow *flow, int n,
+                                  const sp_strategy **known)
 {
-    double *seconds =
+    const sp_strategy **strategy =
         &known[2 * flow->graph->nodes[n].signature + sp_site_has_backward(&flow->sites[n])];
-    if (*seconds == 0) {
+    if (!*strategy) {
         sp_strategy_list list = {0};
         sp_list_strategies(pairs, &flow->sites[n], (sp_breadth){0}, &list);
-        *seconds = 1e-300 + list.items->forward_seconds + list.items->backward_seconds;
+        *strategy = list.items;
     }
-    return *seconds;
+    return *strategy;
+}
+
+/* Devices share out an op's memory traffic at best, but for a row that is too long to be kept,
+ * which one device reads twice. */
+static void add_traffic(const sp_cluster *cluster, const sp_op_site *site, const sp_strategy *whole,
+                        sp_unit_size *size)
+{
+    double share = 1;
+    for (int f = 0; f < site->rule->factor_count; f++)
+        share = site->rule->factors[f].kind == SP_FACTOR_SYNC ? 0.5 : share;
+    size->least_forward_seconds +=
+        share * fmax(0, whole->forward_seconds - cluster->launch_seconds);
+    size->least_backward_seconds +=
+        share * fmax(0, whole->backward_seconds - cluster->launch_seconds);
 }
 
 static void add_flops(const sp_cluster *cluster, const sp_op_site *site, sp_unit_size *size)
 {
     const sp_rule *rule = site->rule;
-    if (!(rule->flops > 0) || !rule->output_count)
-        return;
     /* A kernel may take its operands' dtype or its result's. */
     double rate = sp_peak_flops(cluster, site->outputs[0]->dtype);
     for (int i = 0; i < rule->operand_count; i++)
@@ -45,6 +59,19 @@ static void add_flops(const sp_cluster *cluster, const sp_op_site *site, sp_unit
     size->least_forward_seconds += seconds;
     size->least_backward_seconds += backward * seconds;
     size->least_weight_seconds += backward && rule->kernel == SP_KERNEL_PRODUCT ? seconds : 0;
+}
+
+static void add_least_times(const sp_cluster *cluster, const sp_op_site *site,
+                            const sp_strategy *whole, sp_unit_size *size)
+{
+    if (site->rule->flops > 0 && site->rule->output_count)
+        add_flops(cluster, site, size);
+    else if (!site->rule->routing)
+        add_traffic(cluster, site, whole, size);
+    if (whole->forward_seconds > 0)
+        size->host_seconds += sp_op_host_seconds(cluster, site, false);
+    if (whole->backward_seconds > 0)
+        size->host_seconds += sp_op_host_seconds(cluster, site, true);
 }
 
 static void add_parameters(const sp_microbatch_model *model, int n, sp_unit_size *size)
@@ -73,14 +100,18 @@ static const sp_unit_size *size_units(const sp_microbatch_model *model)
     sp_arena *scratch = sp_arena_child(model->arena);
     const sp_network network = sp_network_make(&model->settings.cluster, &(sp_mesh){1, {1}});
     sp_pair_table *pairs = sp_pair_table_create(scratch, &network, graph->symbols);
-    double *known = SP_NEW(scratch, double, 2 * (size_t)graph->signature_count);
+    const sp_strategy **known =
+        SP_NEW(scratch, const sp_strategy *, 2 * (size_t)graph->signature_count);
     sp_unit_size *sizes = SP_NEW(model->arena, sp_unit_size, units->count);
     for (int u = 0; u < units->count; u++)
         for (int n = units->first[u]; n < units->first[u + 1]; n++) {
             const int block = graph->nodes[n].block;
-            sizes[u].seconds += unsplit_seconds(pairs, units->flow, n, known);
+            const sp_strategy *whole = unsplit(pairs, units->flow, n, known);
+            sizes[u].seconds += 1e-300 + whole->forward_seconds + whole->backward_seconds;
             sizes[u].block_count += block >= 0 && units->flow->block_first[block] == n;
-            add_flops(&model->settings.cluster, &units->flow->sites[n], &sizes[u]);
+            /* Any chunk may be the one to compute it. */
+            if (!units->is_repeatable[n])
+                add_least_times(&model->settings.cluster, &units->flow->sites[n], whole, &sizes[u]);
             add_parameters(model, n, &sizes[u]);
         }
     sp_arena_destroy(scratch);
@@ -96,6 +127,7 @@ sp_unit_size sp_size_of_units(const sp_microbatch_model *model, int first_unit, 
         sum.least_forward_seconds += size->least_forward_seconds;
         sum.least_backward_seconds += size->least_backward_seconds;
         sum.least_weight_seconds += size->least_weight_seconds;
+        sum.host_seconds += size->host_seconds;
         sum.parameter_bytes += size->parameter_bytes;
         sum.state_bytes += size->state_bytes;
         sum.block_count += size->block_count;

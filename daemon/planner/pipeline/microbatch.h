@@ -7,8 +7,10 @@
 
 typedef struct sp_unit_size {
     double seconds; /* both passes, on one device */
-    /* What its flops alone take there. The weights' part is within backward's. */
+    /* What any number of devices take together, at least. The weights' part is within backward's.
+     */
     double least_forward_seconds, least_backward_seconds, least_weight_seconds;
+    double host_seconds;    /* that each of them takes to issue its ops */
     double parameter_bytes; /* as they are used */
     double state_bytes;     /* as stored, with gradients and the optimizer's */
     int block_count;

@@ -2,6 +2,7 @@
 #include "daemon/planner/pipeline/pipeline.h"
 
 #include "base/checked.h"
+#include "daemon/planner/program/host.h"
 #include "daemon/planner/program/update_memory.h"
 
 #include <math.h>
@@ -170,6 +171,33 @@ static void price_tie(const sp_pipeline *p, const sp_tie *tie, sp_chunk_cost *co
     }
 }
 
+/* A host starts a send as it does an all-reduce, and a receive, which needs a buffer, as it does a
+ * gather. That takes time only once it is no longer ahead of its device. */
+static void price_starting_transfers(sp_arena *arena, const sp_pipeline *p, sp_chunk_cost *costs)
+{
+    const double send = sp_collective_host_seconds(&p->settings->cluster, SP_STEP_ALL_REDUCE);
+    const double receive = sp_collective_host_seconds(&p->settings->cluster, SP_STEP_GATHER);
+    struct {
+        double forward, backward;
+    } *work = sp_alloc(arena, (size_t)sp_count_chunks(&p->shape), sizeof *work);
+    for (const sp_chunk_link *link = p->costs.links; link < p->costs.links + p->costs.link_count;
+         link++) {
+        if (sp_stage_of_chunk(&p->shape, link->from) == sp_stage_of_chunk(&p->shape, link->to))
+            continue;
+        work[link->from].forward += send;
+        work[link->to].forward += receive;
+        work[link->to].backward += link->has_gradient * send;
+        work[link->from].backward += link->has_gradient * receive;
+    }
+    for (int c = 0; c < sp_count_chunks(&p->shape); c++) {
+        const double all = work[c].forward + work[c].backward;
+        const double lead = p->chunks[c].planned->host_lead_seconds;
+        const double exposed = all > lead ? 1 - lead / all : 0;
+        costs[c].forward_seconds += exposed * work[c].forward;
+        costs[c].backward_seconds += exposed * work[c].backward;
+    }
+}
+
 void sp_join_chunks(sp_arena *arena, sp_pipeline *p)
 {
     sp_arena *scratch = sp_arena_child(arena);
@@ -192,6 +220,7 @@ void sp_join_chunks(sp_arena *arena, sp_pipeline *p)
     }
     for (int t = 0; t < p->ties.count; t++)
         price_tie(p, &p->ties.items[t], costs);
+    price_starting_transfers(scratch, p, costs);
     p->costs.chunks = costs;
     sp_arena_destroy(scratch);
 }

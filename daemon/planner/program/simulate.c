@@ -243,8 +243,7 @@ void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_
     sp_add_stage_memory(arena, order, plan, events);
 }
 
-void sp_time_middle_microbatch(sp_arena *arena, const sp_work_order *order, double *forward_seconds,
-                               double *backward_seconds)
+sp_microbatch_time sp_time_middle_microbatch(sp_arena *arena, const sp_work_order *order)
 {
     sp_plan_settings settings = *order->plan->settings;
     settings.microbatches = 3;
@@ -252,6 +251,5 @@ void sp_time_middle_microbatch(sp_arena *arena, const sp_work_order *order, doub
     plan.settings = &settings;
     simulator s = {arena, &plan, .microbatch = 1, .repeats = 1};
     replay(&s, order);
-    *forward_seconds = s.forward_end;
-    *backward_seconds = s.stream - s.forward_end;
+    return (sp_microbatch_time){s.forward_end, s.stream - s.forward_end, s.stream - s.host};
 }

@@ -22,6 +22,11 @@ typedef SP_LIST(sp_event) sp_event_list;
 /* Sets the plan's figures. `order` is that of a plan with the same decisions. Unless it is NULL,
  * `events` gets those of the first and the last microbatch, in the order of the program. */
 void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_event_list *events);
+
+typedef struct sp_microbatch_time {
+    double forward, backward;
+    double host_lead; /* how long before the device the host is done */
+} sp_microbatch_time;
+
 /* Of a microbatch that is neither the step's first nor its last. */
-void sp_time_middle_microbatch(sp_arena *arena, const sp_work_order *order, double *forward_seconds,
-                               double *backward_seconds);
+sp_microbatch_time sp_time_middle_microbatch(sp_arena *arena, const sp_work_order *order);

@@ -230,6 +230,26 @@ static void write_event(sp_json *json, const sp_stage_event *event)
     sp_json_end_object(json);
 }
 
+/* They are added up when all stages are done, and the slowest sum ends the step. */
+static void write_tied_sums(sp_json *json, const sp_pipeline *pipeline)
+{
+    double *seconds = SP_NEW(sp_json_arena(json), double, pipeline->shape.stages), longest = 0;
+    for (int c = 0; c < sp_count_chunks(&pipeline->shape); c++) {
+        double *own = &seconds[sp_stage_of_chunk(&pipeline->shape, c)];
+        *own += pipeline->costs.chunks[c].tie_seconds;
+        longest = fmax(longest, *own);
+    }
+    for (int stage = 0; stage < pipeline->shape.stages; stage++) {
+        if (!(seconds[stage] > 0))
+            continue;
+        begin_event(json, "X", "add tied gradients", stage, PARAMETERS);
+        sp_json_string(json, "cat", "reduce");
+        sp_json_double(json, "ts", (pipeline->step_seconds - longest) * 1e6);
+        sp_json_double(json, "dur", seconds[stage] * 1e6);
+        sp_json_end_object(json);
+    }
+}
+
 const char *sp_pipeline_trace_encode(sp_arena *arena, const sp_pipeline *pipeline)
 {
     static const char *const THREADS[THREADS_OF_A_STAGE] = {"", ": sends", ": parameters"};
@@ -255,6 +275,7 @@ const char *sp_pipeline_trace_encode(sp_arena *arena, const sp_pipeline *pipelin
         if (event->seconds > 0 && (event->action.microbatch < at_each_end ||
                                    event->action.microbatch >= microbatches - at_each_end))
             write_event(json, event);
+    write_tied_sums(json, pipeline);
     sp_json_end_array(json);
     sp_json_end_object(json);
     return sp_json_text(json);
