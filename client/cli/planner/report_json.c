@@ -1,9 +1,12 @@
 #include "base/checked.h"
+#include "base/text.h"
 #include "client/cli/analysis/regions.h"
 #include "client/cli/planner/report.h"
 #include "client/cli/planner/report_pipeline.h"
 #include "client/cli/planner/report_savings.h"
 #include "client/cli/router/steps.h"
+
+#include <string.h>
 
 typedef void tensor_writer(sp_json *json, const char *name, const char *target,
                            const Shardplan__V1__TensorType *type);
@@ -107,6 +110,20 @@ static void write_opaque_parts(sp_json *json, const sp_plan_message *plan)
     sp_json_end_array(json);
 }
 
+/* "ring", or "heads, ring". */
+static const char *attention_ways(sp_arena *arena, const sp_plan_message *plan)
+{
+    sp_text ways = {arena};
+    for (size_t u = 0; u < plan->n_attention; u++) {
+        size_t first = 0;
+        while (strcmp(plan->attention[first]->way, plan->attention[u]->way) != 0)
+            first++;
+        if (first == u)
+            sp_text_printf(&ways, "%s%s", u ? ", " : "", plan->attention[u]->way);
+    }
+    return sp_text_string(&ways);
+}
+
 static void write_details(sp_json *json, const sp_plan_response *response)
 {
     const sp_plan_message *plan = response->plan;
@@ -119,6 +136,7 @@ static void write_details(sp_json *json, const sp_plan_response *response)
         held += plan->redistributions[r]->held;
     sp_json_int(json, "held_parameters", held);
     sp_json_savings(json, plan);
+    sp_json_string(json, "attention", attention_ways(sp_json_arena(json), plan));
     sp_json_begin_array(json, "guards");
     for (size_t g = 0; g < plan->n_guards; g++)
         sp_json_string(json, NULL,

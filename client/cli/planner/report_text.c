@@ -98,6 +98,14 @@ static void print_traffic(sp_cli *cli, const sp_plan_message *plan)
     }
     sp_cli_print(cli, "\nTraffic in a step (%zu redistributions)\n", plan->n_redistributions);
     sp_table_print(table, 2);
+    for (size_t u = 0; u < plan->n_attention; u++) {
+        const Shardplan__V1__AttentionUse *use = plan->attention[u];
+        sp_cli_print(cli, "  attention over a split sequence: %s on %s", use->way,
+                     use->n_axes == 1 ? "axis" : "axes");
+        for (size_t a = 0; a < use->n_axes; a++)
+            sp_cli_print(cli, "%s %u", a ? "," : "", use->axes[a]);
+        sp_cli_print(cli, " (%u call%s)\n", use->calls, use->calls == 1 ? "" : "s");
+    }
 }
 
 static void print_memory(sp_cli *cli, const sp_plan_message *plan)

@@ -67,6 +67,7 @@ def summarize(response: planner_pb2.PlanResponse) -> dict[str, Any]:
         "recomputation": _recomputation(plan),
         "offload": _offload(plan),
         "host_bytes": plan.host_bytes,
+        "attention": ", ".join(dict.fromkeys(use.way for use in plan.attention)),
         "guards": [_in_callers_names(plan, guard) for guard in plan.guards],
         "cut_short": plan.cut_short,
         **({"meshes": list(map(_mesh, response.meshes))} if response.meshes else {}),

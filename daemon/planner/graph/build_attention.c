@@ -3,6 +3,7 @@
 #include "daemon/planner/graph/build_writes.h"
 #include "daemon/planner/graph/elements.h"
 #include "daemon/planner/graph/masks.h"
+#include "daemon/planner/graph/sinks.h"
 
 #include <math.h>
 #include <string.h>
@@ -16,7 +17,7 @@ enum { LONGEST_CHAIN = 8, MOST_ARGUMENTS = 12 };
 enum { WIDEST_FLASH_HEAD = 256, MASK_ALIGNMENT = 8 };
 
 typedef struct attention {
-    int query, key, value, mask; /* values; the mask may be -1 */
+    int query, key, value, mask, sinks; /* values; the last two may be -1 */
     sp_argument dropout, scale;
     sp_mask_pattern pattern;
 } attention;
@@ -201,9 +202,9 @@ static bool share(sp_graph_builder *builder, int *value, shared_form form, sp_dt
 
 /* The call */
 
-static sp_dtype running_dtype(const sp_graph_builder *builder, const attention *a)
+static sp_dtype running_dtype(const sp_graph_builder *builder, int value)
 {
-    const sp_dtype dtype = sp_build_meta_of(builder, a->query)->dtype;
+    const sp_dtype dtype = sp_build_meta_of(builder, value)->dtype;
     return builder->mode.autocast && dtype != SP_FLOAT64 ? builder->mode.autocast : dtype;
 }
 
@@ -217,9 +218,9 @@ static bool simplify_mask(sp_graph_builder *builder, attention *a)
         !sp_size_same(mask->shape.dim[rank - 1], keys))
         return true;
     sp_mask_pattern *p = &a->pattern;
-    if (!sp_recognise_mask(builder, a->mask, &scores, p))
+    if (!sp_recognise_mask(builder, a->mask, &scores, a->sinks >= 0, p))
         return mask->dtype != SP_BOOL ||
-               share(builder, &a->mask, AS_BIAS, running_dtype(builder, a), keys);
+               share(builder, &a->mask, AS_BIAS, running_dtype(builder, a->query), keys);
     builder->values.items[a->mask].bypassed = true;
     a->mask = -1;
     return share(builder, &p->keys, p->keys_inverted ? AS_INVERTED_KEY_MASK : AS_KEY_MASK,
@@ -238,11 +239,11 @@ static bool suits_pytorchs_op(const sp_graph_builder *builder, const attention *
 {
     const sp_mask_pattern *p = &a->pattern;
     const sp_shape *query = shape_of(builder, a->query), *value = shape_of(builder, a->value);
-    if (p->has_lowest || p->keys >= 0 || p->segments >= 0 ||
+    if (a->sinks >= 0 || p->has_lowest || p->keys >= 0 || p->segments >= 0 ||
         (p->has_highest && !sp_size_same(p->highest, sp_constant(0))))
         return false;
     return !is_grouped(builder, a) ||
-           (a->mask < 0 && sp_dtype_bytes(running_dtype(builder, a)) == 2 &&
+           (a->mask < 0 && sp_dtype_bytes(running_dtype(builder, a->query)) == 2 &&
             sp_size_same(query->dim[WIDTH], value->dim[WIDTH]) &&
             query->dim[WIDTH].value <= WIDEST_FLASH_HEAD &&
             (!p->has_highest || sp_size_same(query->dim[LENGTH], value->dim[LENGTH])));
@@ -274,7 +275,9 @@ static void write_call(sp_graph_builder *builder, const attention *a, sp_draft_c
     pass_tensor(builder, call, "key", a->key);
     pass_tensor(builder, call, "value", a->value);
     pass_tensor(builder, call, "attn_mask", a->mask);
-    pass(call, "dropout_p", a->dropout);
+    pass_tensor(builder, call, "sinks", a->sinks);
+    if (a->sinks < 0)
+        pass(call, "dropout_p", a->dropout);
     pass(call, "scale", a->scale);
     if (suits_pytorchs_op(builder, a)) {
         pass(call, "is_causal", (sp_argument){.kind = SP_ARG_BOOL, .flag = p->has_highest});
@@ -282,7 +285,7 @@ static void write_call(sp_graph_builder *builder, const attention *a, sp_draft_c
              (sp_argument){.kind = SP_ARG_BOOL, .flag = is_grouped(builder, a)});
         return;
     }
-    call->op = sp_build_op(builder, SP_ATTENTION_OP);
+    call->op = sp_build_op(builder, a->sinks < 0 ? SP_ATTENTION_OP : SP_SINK_ATTENTION_OP);
     pass_tensor(builder, call, "key_mask", p->keys);
     pass_tensor(builder, call, "segments", p->segments);
     if (p->has_lowest)
@@ -336,6 +339,7 @@ static bool read_call(sp_graph_builder *builder, const sp_draft_call *call, atte
                      .key = values[1],
                      .value = values[2],
                      .mask = values[3],
+                     .sinks = -1,
                      .dropout = *sp_node_argument(&named, "dropout_p"),
                      .scale = *sp_node_argument(&named, "scale"),
                      .pattern = {.has_highest = is_causal, .keys = -1, .segments = -1}};
@@ -343,8 +347,43 @@ static bool read_call(sp_graph_builder *builder, const sp_draft_call *call, atte
            has_usual_shapes(builder, a, sp_node_argument(&named, "enable_gqa")->flag);
 }
 
+/* `call` is a product, which may be the last step of attention that is written out. */
+static bool fuse_with_sinks(sp_graph_builder *builder, sp_draft_call *call)
+{
+    const sp_argument *first = call->arguments;
+    if (call->argument_count != 2 || call->operand_count != 2 || first->kind != SP_ARG_TENSOR ||
+        first->operand != 0 || (first->name && strcmp(first->name, "self") != 0))
+        return true;
+    const sp_dtype dtype = running_dtype(builder, call->operands[1]);
+    sp_written_attention written;
+    if (running_dtype(builder, call->operands[0]) != dtype ||
+        !sp_recognise_sinks(builder, call->operands[0], dtype, &written))
+        return true;
+    attention a = {.query = written.query,
+                   .key = written.key,
+                   .value = call->operands[1],
+                   .mask = written.mask,
+                   .sinks = written.sinks,
+                   .scale = {.kind = SP_ARG_FLOAT, .real = written.scale},
+                   .pattern = {.keys = -1, .segments = -1}};
+    if (!has_usual_shapes(builder, &a, false) || running_dtype(builder, a.query) != dtype ||
+        running_dtype(builder, a.key) != dtype)
+        return true;
+    if (a.mask >= 0 && !simplify_mask(builder, &a))
+        return false;
+    if (a.mask >= 0)
+        return true;
+    group_keys(builder, &a);
+    sp_bypass_written_attention(builder, &written);
+    write_call(builder, &a, call);
+    return true;
+}
+
 bool sp_build_simplify_attention(sp_graph_builder *builder, sp_draft_call *call)
 {
+    if (builder->options.version >= 2 && !call->op->user_rule &&
+        strcmp(call->op->name, "aten.matmul.default") == 0)
+        return fuse_with_sinks(builder, call);
     attention a;
     if (!builder->options.simplifies_attention || call->op->user_rule ||
         strcmp(call->op->name, PYTORCHS_OP) != 0 || !read_call(builder, call, &a))

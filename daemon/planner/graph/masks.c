@@ -350,7 +350,7 @@ static bool read_mask(recogniser *r, const sp_element *mask)
 }
 
 bool sp_recognise_mask(const sp_graph_builder *builder, int mask, const sp_shape *scores,
-                       sp_mask_pattern *pattern)
+                       bool has_sinks, sp_mask_pattern *pattern)
 {
     recogniser r = {.reader = {builder}, .is_scouting = true};
     sp_affine index[SP_AT_ORIGIN] = {0};
@@ -366,7 +366,7 @@ bool sp_recognise_mask(const sp_graph_builder *builder, int mask, const sp_shape
     r.reader.positions = r.has_positions ? r.positions : NULL;
     r.is_scouting = false;
     if (!read_mask(&r, &element) || (r.has_positions && r.pattern.segments != segments) ||
-        (r.hides_finitely && !each_query_sees_itself(&r)))
+        (r.hides_finitely && !has_sinks && !each_query_sees_itself(&r)))
         return false;
     *pattern = r.pattern;
     return true;

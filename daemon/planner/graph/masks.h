@@ -18,6 +18,7 @@ typedef struct sp_mask_pattern {
 /* Words for the user if attention reads a large mask of queries by keys; else NULL. */
 const char *sp_dense_mask_warning(sp_arena *arena, const sp_graph *graph);
 
-/* `scores` is batch x heads x queries x keys. It adds no node and no guard. */
+/* `scores` is batch x heads x queries x keys. It adds no node and no guard. With sinks, every
+ * query has something to weigh besides its keys. */
 bool sp_recognise_mask(const sp_graph_builder *builder, int mask, const sp_shape *scores,
-                       sp_mask_pattern *pattern);
+                       bool has_sinks, sp_mask_pattern *pattern);

@@ -84,7 +84,7 @@ static void describe_band(sp_builder *b, const sp_attention *a, sp_attention_ker
 {
     const double length = (double)b->factors[a->length].size.value;
     const double keys = (double)b->factors[a->keys].size.value;
-    const bool skips = kernel != SP_ATTENTION_MATH;
+    const bool skips = kernel != SP_ATTENTION_MATH || a->sinks;
     const double overhang = sp_attention_runs_in_tiles(a, kernel) ? SP_QUERY_TILE / 2.0 : 0;
     const double lowest = a->has_lowest && skips ? (double)a->lowest.value : -length;
     const double highest = a->has_highest && skips ? (double)a->highest.value : keys;
@@ -93,7 +93,7 @@ static void describe_band(sp_builder *b, const sp_attention *a, sp_attention_ker
                           .lowest = fmin(fmax(lowest - overhang, -length), keys),
                           .highest = fmin(fmax(highest + overhang, -length), keys),
                           .slices_need_mask = !skips || b->call->device == SP_ANY_DEVICE,
-                          .slices_are_merged = skips && b->call->device != SP_GPU};
+                          .slices_are_merged = skips && !a->sinks && b->call->device != SP_GPU};
     b->rule->band = sp_copy(b->arena, &band, 1, sizeof band);
     b->rule->flop_share = sp_busiest_share(&band, length, length);
 }
@@ -159,6 +159,8 @@ static void bind_scores(sp_builder *b, sp_attention *a)
     sp_rule_align(b, a->k, a->k->rank - 1, a->q, a->q->rank - 1);
     sp_rule_align(b, a->v, a->v->rank - 2, a->k, a->k->rank - 2);
     sp_rule_align_broadcast(b, a->mask, &a->scores);
+    sp_rule_align_broadcast(b, a->sinks, &a->scores);
+    sp_rule_save(a->sinks);
     bind_vector(b, a, a->key_mask);
     bind_vector(b, a, a->segments);
     sp_rule_no_empty_shard(b, a->rows);
@@ -175,6 +177,7 @@ static sp_attention read_attention(sp_builder *b)
         .mask = sp_arg_tensor(b, sp_arg_given(b, "attn_bias") ? "attn_bias" : "attn_mask"),
         .key_mask = sp_arg_tensor(b, "key_mask"),
         .segments = sp_arg_tensor(b, "segments"),
+        .sinks = sp_arg_tensor(b, "sinks"),
         .has_lowest = sp_arg_given(b, "lowest"),
         .has_highest = sp_arg_given(b, "highest") || sp_arg_flag(b, "is_causal"),
         .lowest = sp_arg_size(b, "lowest"),
@@ -191,6 +194,12 @@ static sp_attention read_attention(sp_builder *b)
         sp_require_rank(b, sp_arg_at(b, i), 4, 4);
     if (a.caller == SP_CALLS_FLASH_KERNEL) /* its causal mask ends at the bottom right */
         a.highest = sp_minus(b, a.k->size[2], a.q->size[2]);
+    if (a.sinks) {
+        sp_require_floating(b, a.sinks);
+        sp_require_rank(b, a.sinks, 4, 4);
+        for (int d = 0; d < 4; d++)
+            sp_require_size(b, a.sinks, d, d == SP_HEADS_DIM ? a.q->size[d] : sp_constant(1));
+    }
     if (a.caller == SP_CALLS_OUR_OP) {
         sp_require(b, !a.mask || !(a.key_mask || a.segments || a.has_lowest || a.has_highest),
                    "attn_mask cannot go with another kind of mask");
@@ -335,9 +344,14 @@ static const sp_op_row runtime_rows[] = {
     {"flex_attention(Tensor query, Tensor key, Tensor value, Tensor[] blocks, Tensor[] captured, "
      "str settings, bool is_compiled, bool returns_sums, SymInt first_row=0, SymInt first_head=0)",
      flex_rule, SP_CALLS_FLEX, .autocast = SP_AUTOCAST_LOWER_THREE},
+    {"sink_attention(Tensor query, Tensor key, Tensor value, Tensor sinks, float? scale=None, "
+     "Tensor? "
+     "key_mask=None, Tensor? segments=None, SymInt? lowest=None, SymInt? highest=None)",
+     attention_rule, SP_CALLS_OUR_OP, .autocast = SP_AUTOCAST_LOWER_THREE},
 };
 static sp_op runtime_ops[] = {{SP_ATTENTION_OP, &runtime_rows[0]},
-                              {"shardplan.flex_attention.default", &runtime_rows[1]}};
+                              {"shardplan.flex_attention.default", &runtime_rows[1]},
+                              {SP_SINK_ATTENTION_OP, &runtime_rows[2]}};
 
 static void read_runtime_schemas(void)
 {

@@ -150,9 +150,41 @@ static void shrink_to_tile(sp_builder *b, const sp_attention *a, int first_scrat
                 b->scratch.items[s].factors ^= sp_only(whole[i]) | sp_only(parts[i]);
 }
 
+/* The runtime's attention_blocks.py joins key and value, and adds up in float32 at least. Where no
+ * kernel is fused, it holds the scores of one tile. */
+static void account_blocks(sp_builder *b, const sp_attention *a, sp_attention_kernel kernel)
+{
+    const int bytes = sp_dtype_bytes(a->q->dtype);
+    const int wide = sp_dtype_bytes(sp_accumulator_dtype(a->q->dtype));
+    const sp_tensor *keys[] = {a->k, a->v};
+    for (int i = 0; i < SP_COUNT_OF(keys); i++) {
+        sp_rule_scratch(b, sp_rule_factors_of(keys[i]), bytes, SP_SCRATCH_FORWARD);
+        sp_rule_scratch(b, sp_rule_factors_of(keys[i]), bytes + wide, SP_SCRATCH_BACKWARD);
+    }
+    sp_rule_scratch(b, sp_rule_factors_of(a->y), wide, SP_SCRATCH_FORWARD);
+    sp_rule_scratch(b, sp_rule_factors_of(a->q), wide, SP_SCRATCH_BACKWARD);
+    const int first_scratch = b->scratch.count;
+    sp_attention by_documents = *a;
+    by_documents.segments = NULL;
+    if (kernel == SP_ATTENTION_FLASH || kernel == SP_ATTENTION_EFFICIENT)
+        account_cuda(b, &by_documents, kernel);
+    if (kernel != SP_ATTENTION_MATH) {
+        if (a->has_lowest && kernel != SP_ATTENTION_FLASH)
+            shrink_to_tile(b, a, first_scratch);
+        return;
+    }
+    sp_factor_set tile = a->rows & ~sp_only(a->length);
+    for (int i = 0; i < 2; i++) {
+        const int64_t side = sp_min((i ? a->k : a->q)->size[LENGTH].value, SP_QUERY_TILE);
+        tile |= sp_only(sp_rule_factor(b, sp_constant(side), SP_FACTOR_WHOLE));
+    }
+    sp_rule_scratch(b, tile, 2 * wide, SP_SCRATCH_FORWARD);
+    sp_rule_scratch(b, tile, 2 * wide, SP_SCRATCH_BACKWARD);
+}
+
 void sp_attention_account_memory(sp_builder *b, sp_attention *a, sp_attention_kernel kernel)
 {
-    if (kernel == SP_ATTENTION_MATH) {
+    if (kernel == SP_ATTENTION_MATH && !a->sinks) {
         account_math(b, a);
         return;
     }
@@ -166,6 +198,10 @@ void sp_attention_account_memory(sp_builder *b, sp_attention *a, sp_attention_ke
     if (b->outputs.count == 1)
         sp_rule_scratch(b, a->rows, sp_dtype_bytes(sp_accumulator_dtype(a->q->dtype)),
                         SP_SCRATCH_SAVED);
+    if (a->sinks) {
+        account_blocks(b, a, kernel);
+        return;
+    }
     if (a->mask && a->mask->dtype == SP_BOOL)
         sp_rule_intermediate(b, sp_rule_factors_of(a->mask), sp_dtype_bytes(a->q->dtype));
     else

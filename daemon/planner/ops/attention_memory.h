@@ -17,7 +17,7 @@ typedef enum sp_attention_caller {
 
 typedef struct sp_attention {
     sp_tensor *q, *k, *v, *y;
-    sp_tensor *mask, *key_mask, *segments; /* each may be NULL */
+    sp_tensor *mask, *key_mask, *segments, *sinks; /* each may be NULL */
     bool has_lowest, has_highest, drops;
     bool is_grouped; /* key or value has fewer heads, as for enable_gqa */
     sp_size lowest, highest;

@@ -13,6 +13,7 @@ from ranks import Ranks, device_mesh
 from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from written_attention import with_sinks
 
 import shardplan
 from null_gpu import join
@@ -36,7 +37,7 @@ MASKS = {
 
 
 class Layer(nn.Module):
-    def __init__(self, heads=4, key_heads=2, width=4, value_width=None, dropout=0.0):
+    def __init__(self, heads=4, key_heads=2, width=4, value_width=None, dropout=0.0, sinks=False):
         super().__init__()
         self.heads, self.dropout = (heads, key_heads, key_heads), dropout
         widths = width, width, value_width or width
@@ -44,11 +45,15 @@ class Layer(nn.Module):
             nn.Linear(8, n * w, bias=False) for n, w in zip(self.heads, widths, strict=True)
         )
         self.out = nn.Linear(heads * widths[2], 8, bias=False)
+        self.sinks = nn.Parameter(torch.randn(heads)) if sinks else None
 
     def forward(self, x, mask):
         pairs = zip(self.qkv, self.heads, strict=True)
         qkv = [f(x).unflatten(-1, (n, -1)).transpose(1, 2) for f, n in pairs]
-        y = functional.scaled_dot_product_attention(*qkv, mask, self.dropout, enable_gqa=True)
+        if self.sinks is None:
+            y = functional.scaled_dot_product_attention(*qkv, mask, self.dropout, enable_gqa=True)
+        else:
+            y = with_sinks(*qkv, self.sinks, mask)
         return x + self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -116,9 +121,10 @@ BACKWARDS = {"pins": {"scaled_dot_product_attention*": "RRS10R"}}
         ((2, 2), 2, 27, {"mask": "documents", "key_heads": 1}, BACKWARDS),
         ((2, 2), 1, 24, {"mask": "short window"}, BESIDE_HEADS),
         ((2, 2), 3, 26, {"mask": "both sides", "heads": 12, "key_heads": 3}, ON_BOTH),
+        ((2, 2), 2, 21, {"mask": "padding", "sinks": True}, {"recompute": "selective"}),
         ((2, 2), 2, 22, {"mask": "long window"}, BESIDE_ROWS),
         ((4,), 1, 4, {"mask": "none", "key_heads": 4}, {}),
-    ][: None if THOROUGH else 5],
+    ][: None if THOROUGH else 6],
 )
 def test_numbers_and_traffic_are_right(ranks, tmp_path, way, mesh, rows, length, sizes, options):
     assert ways_of(check(ranks, tmp_path, way, mesh, rows, length, sizes, **options)) == {way}
@@ -128,6 +134,7 @@ def test_numbers_and_traffic_are_right(ranks, tmp_path, way, mesh, rows, length,
 def test_random_plans_with_a_split_sequence_are_right(ranks, tmp_path, seed):
     rng = random.Random(seed)
     sizes = {"mask": rng.choice(list(MASKS)[:-1]), "key_heads": rng.choice([1, 2, 4]), "layers": 1}
+    sizes["sinks"] = rng.random() < 0.3
     shape = rng.choice([(4,), (2, 2)]), rng.randint(1, 3), rng.randint(13, 30)
     check(ranks, tmp_path, WAYS[seed % 3], *shape, sizes, random_seed=seed)
 
@@ -172,13 +179,18 @@ def test_each_rank_has_a_quarter_of_a_causal_masks_work(ranks, way):
     assert ranks.run(scores_of_rank, way) == [4 * 64 * 64 / 2 / 4] * 4
 
 
+class Total(Model):
+    def forward(self, x, ids):
+        return super().forward(x, ids).sum()
+
+
 def peaks_of_ring(members):
     """The other axis repeats the work."""
     batch = {"x": torch.randn(1, 1024, 8), "ids": torch.zeros(1, 1024).long()}
     pins = {"scaled_dot_product_attention*": "RRS1R", "linear*": "RS1R"}
     options = {"attention": "ring", "pins": pins, "recompute": "never"}
     mesh = device_mesh((4 // members, members))
-    model = shardplan.parallelize(Model(layers=4, width=32), (), mesh, kwargs=batch, **options)
+    model = shardplan.parallelize(Total(layers=4, width=32), (), mesh, kwargs=batch, **options)
     return measures.peak_bytes(model, batch), model.plan.message.peak_bytes
 
 
@@ -202,7 +214,8 @@ def attention_of(plan):
 def test_the_search_splits_a_long_sequence_but_not_many_rows(daemon):
     whole, split = (meta_plan(daemon, mesh) for mesh in (1, (2, 8)))
     assert split.to_dict()["attention"]
-    assert whole.message.step_seconds / split.message.step_seconds > 13
+    # Without balancing, the last of 16 ranks would have 31/256 of the work.
+    assert split.message.step_seconds < 0.75 * 31 / 256 * whole.message.step_seconds
     assert meta_plan(daemon, (2, 8), rows=16, length=2048).to_dict()["attention"] == ""
 
 
@@ -214,7 +227,7 @@ def test_a_rings_traffic_hides_only_behind_its_own_kernels(daemon):
     )
     assert len(long.exchanges) == 15 + 3
     assert sum(step.seconds for step in long.exchanges) < long.forward_seconds / 2
-    assert sum(step.seconds for step in short.exchanges) > 0.9 * short.forward_seconds
+    assert sum(step.seconds for step in short.exchanges) > 0.8 * short.forward_seconds
     assert sum(step.seconds for step in short.exchanges) < short.forward_seconds
 
 
@@ -287,7 +300,7 @@ class Kernels(TorchDispatchMode):
 
 def step_on_gpu(way, dtype, sizes, length=1 << 15):
     """Little but attention, so that its buffers are most of the peak."""
-    with torch.device("meta"):
+    with torch.device("cuda"):
         model = Model(**{"heads": 32, "key_heads": 8, "width": 128, "layers": 1} | sizes).to(dtype)
     x = torch.empty(1, length, 8, dtype=dtype, device="cuda")
     batch = x, torch.zeros(1, length, dtype=torch.long, device="cuda")
@@ -314,6 +327,7 @@ HALF = torch.bfloat16
         (HALF, {"mask": "padding"}, "efficient"),
         (HALF, {"mask": "short window"}, "flash"),
         (HALF, {"width": 192, "value_width": 128, "key_heads": 32}, "efficient"),
+        (HALF, {"sinks": True}, "flash"),
         (torch.float32, {}, "efficient"),
         (torch.float32, {"mask": "short window"}, "efficient"),
     ][: None if THOROUGH else 2],

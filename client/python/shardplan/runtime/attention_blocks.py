@@ -157,6 +157,10 @@ class Forward:
         # Not minus infinity, whose difference from itself is no number.
         self._sums = q.new_full((batch, heads, length), torch.finfo(dtype).min, dtype=dtype)
 
+    def begin_with(self, sinks: Tensor) -> None:
+        """A sink is one more score of its head, for a value of zeros."""
+        self._sums.copy_(sinks.view(1, -1, 1))
+
     def attend(self, kv: Tensor, spans: Spans) -> None:
         for call in self._cutter.calls(self._spans, spans):
             k, v = kv[call.keys].tensor_split([self._q.shape[-1]], -1)
@@ -181,6 +185,10 @@ class Backward:
         self._q, self._y, self._grad, self._sums = given
         self._cutter, self._spans = _Cutter(mask, self._q, self._y, scale), spans
         self._for_q = self._q.new_zeros(self._q.shape, dtype=self._sums.dtype)
+
+    def for_sinks(self, sinks: Tensor) -> Tensor:
+        pull = self._grad.to(self._sums.dtype, copy=True).mul_(self._y).sum(-1).mT
+        return -((sinks.view(1, -1, 1) - self._sums).exp_() * pull).sum((0, 2))
 
     def attend(self, kv: Tensor, spans: Spans) -> Tensor:
         """Returns what these queries add to the gradient of `kv`, in float32 at least."""

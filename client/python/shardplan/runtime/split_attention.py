@@ -7,7 +7,6 @@ Tensors are [batch, sequence, heads, width]. Key and value travel as one, side b
 
 from __future__ import annotations
 
-import abc
 import functools
 import math
 from collections.abc import Callable
@@ -15,13 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from shardplan.errors import ShardplanError
 from shardplan.layout import Layout, Position, Split
-from shardplan.runtime.attention_blocks import Backward, Forward, Spans
-from shardplan.runtime.call import Arguments, Call
+from shardplan.runtime.attention_blocks import Spans
+from shardplan.runtime.call import Call
 from shardplan.runtime.masks import Mask
+from shardplan.runtime.merged_attention import Way, band_of, merged_attention
 from shardplan.transport import Transport, Wait
 from shardplan.transport.move import Move
 from shardplan.transport.permutation import member_number, permutation
@@ -53,39 +52,29 @@ def _shares(length: int, position: Position, axes: tuple[int, ...], is_balanced:
     return _Shares(shards, min(map(len, shards)) // 2 if is_balanced else 0)
 
 
-class _Way(abc.ABC):
-    """Brings queries and keys together. `band` is the mask without its vectors."""
+class _InGroup(Way):
+    """Over the ranks that differ on `axes`, which split the sequence in this order."""
 
     def __init__(
         self, transport: Transport, axes: tuple[int, ...], band: Mask, is_balanced: bool
     ) -> None:
-        self._transport, self._axes, self._band = transport, axes, band
+        self._transport, self._axes, self._is_balanced = transport, axes, is_balanced
         position = transport.position
         self._own, self._size = member_number(position, axes), position.group_size(axes)
         self._queries = _shares(band.queries, position, axes, is_balanced)
         self._keys = _shares(band.keys, position, axes, is_balanced)
-        self._is_balanced = is_balanced
+        super().__init__(band, self._own_queries(band))
 
-    @property
-    def query_spans(self) -> Spans:
+    def _own_queries(self, band: Mask) -> Spans:
         return self._queries.spans(self._own)
 
     def send_rows(self, rows: Tensor) -> Tensor:
-        """Queries, or their results or gradients, to where they are worked on."""
         if not self._queries.traded:
-            return rows if rows.stride(-1) == 1 else rows.contiguous()
+            return super().send_rows(rows)
         return self._trade(rows.clone(memory_format=torch.contiguous_format), self._queries)
 
     def return_rows(self, rows: Tensor) -> Tensor:
-        """It may write to `rows`."""
         return self._trade(rows, self._queries)
-
-    @abc.abstractmethod
-    def forward(self, k: Tensor, v: Tensor, attend: Callable[[Tensor, Spans], None]) -> None: ...
-
-    @abc.abstractmethod
-    def backward(self, k: Tensor, v: Tensor, attend: Callable[[Tensor, Spans], Tensor]) -> Tensor:
-        """Returns the gradient of this rank's keys and values."""
 
     def _pass(self, tensor: Tensor, receivers: tuple[int, ...]) -> Wait:
         move = permutation(tuple(tensor.shape), self._axes, receivers)
@@ -106,12 +95,14 @@ class _Way(abc.ABC):
         return self._transport.run([Move(kind, tuple(sorted(self._axes)), (*whole,), *ends)], local)
 
 
-class _ByHeads(_Way):
+class _ByHeads(_InGroup):
     """Each rank takes the whole sequence for some of the heads (DeepSpeed-Ulysses)."""
 
-    @property
-    def query_spans(self) -> Spans:
-        return [range(self._band.queries)]
+    def _own_queries(self, band: Mask) -> Spans:
+        return [range(band.queries)]
+
+    def own_heads(self, sinks: Tensor) -> Tensor:
+        return sinks.chunk(self._size)[self._own]
 
     def _to_heads(self, local: Tensor, length: int) -> Tensor:
         batch, _, heads, width = local.shape
@@ -119,7 +110,7 @@ class _ByHeads(_Way):
         return self._move(plan_pb2.Step.ALL_TO_ALL, local, [batch, length, heads, width], *ends)
 
     def send_rows(self, rows: Tensor) -> Tensor:
-        return self._to_heads(rows, self._band.queries)
+        return self._to_heads(rows, self.band.queries)
 
     def return_rows(self, rows: Tensor) -> Tensor:
         batch, length, heads, width = rows.shape
@@ -133,23 +124,23 @@ class _ByHeads(_Way):
 
     def _send_keys(self, k: Tensor, v: Tensor) -> Tensor:
         spread = [t[:, :, :, None].expand(-1, -1, -1, self._repeats(k), -1) for t in (k, v)]
-        return self._to_heads(torch.cat(spread, -1).flatten(2, 3), self._band.keys)
+        return self._to_heads(torch.cat(spread, -1).flatten(2, 3), self.band.keys)
 
     def forward(self, k: Tensor, v: Tensor, attend: Callable[[Tensor, Spans], None]) -> None:
-        attend(self._send_keys(k, v), [range(self._band.keys)])
+        attend(self._send_keys(k, v), [range(self.band.keys)])
 
     def backward(self, k: Tensor, v: Tensor, attend: Callable[[Tensor, Spans], Tensor]) -> Tensor:
-        spans = [range(self._band.keys)]
+        spans = [range(self.band.keys)]
         for_kv = self.return_rows(attend(self._send_keys(k, v), spans).to(k.dtype))
         repeats = self._repeats(k)
         return for_kv.unflatten(_HEADS, (-1, repeats)).sum(3) if repeats > 1 else for_kv
 
 
-class _ByGathering(_Way):
+class _ByGathering(_InGroup):
     """All keys come to each rank, and again for backward."""
 
     def _whole_shape(self, k: Tensor, v: Tensor) -> list[int]:
-        return [len(k), self._band.keys, k.shape[_HEADS], k.shape[-1] + v.shape[-1]]
+        return [len(k), self.band.keys, k.shape[_HEADS], k.shape[-1] + v.shape[-1]]
 
     def _gather(self, k: Tensor, v: Tensor) -> Tensor:
         ends = self._layout(_SEQUENCE), self._layout(None)
@@ -157,23 +148,23 @@ class _ByGathering(_Way):
         return self._move(plan_pb2.Step.GATHER, kv, self._whole_shape(k, v), *ends)
 
     def forward(self, k: Tensor, v: Tensor, attend: Callable[[Tensor, Spans], None]) -> None:
-        attend(self._gather(k, v), [range(self._band.keys)])
+        attend(self._gather(k, v), [range(self.band.keys)])
 
     def backward(self, k: Tensor, v: Tensor, attend: Callable[[Tensor, Spans], Tensor]) -> Tensor:
-        terms = attend(self._gather(k, v), [range(self._band.keys)]).to(k.dtype)
+        terms = attend(self._gather(k, v), [range(self.band.keys)]).to(k.dtype)
         partial = Layout(self._layout(None).dims, tuple((a, "sum") for a in sorted(self._axes)))
         ends = partial, self._layout(_SEQUENCE)
         return self._move(plan_pb2.Step.REDUCE_SCATTER, terms, self._whole_shape(k, v), *ends)
 
 
-class _RoundARing(_Way):
+class _RoundARing(_InGroup):
     """Each rank passes keys on to the next while it works on them. In backward, the sum of their
     gradients follows them a step behind, and ends at home."""
 
     @functools.cached_property
     def _distances(self) -> list[int]:
         """How far round the ring a shard is at each step. It visits only the ranks that see it."""
-        size, band = self._size, self._band
+        size, band = self._size, self.band
         shortest = min(map(len, self._keys.shards))
         if self._is_balanced or band.queries != band.keys or not shortest:
             return list(range(size))
@@ -230,53 +221,11 @@ class _RoundARing(_Way):
         return self._trade(own[:, : k.shape[_SEQUENCE]].to(k.dtype), self._keys)
 
 
-_WAYS: dict[str, Callable[..., _Way]] = {
+_WAYS: dict[str, Callable[..., Way]] = {
     "heads": _ByHeads,
     "gather": _ByGathering,
     "ring": _RoundARing,
 }
-
-
-@dataclass(frozen=True)
-class _Settings:
-    way: _Way
-    band: Mask
-    scale: float | None
-
-    def mask(self, key_mask: Tensor | None, segments: Tensor | None) -> Mask:
-        band = self.band
-        return Mask(
-            band.queries, band.keys, band.lowest, band.highest, key_mask, segments, segments
-        )
-
-
-class _SplitAttention(torch.autograd.Function):
-    """It saves what one kernel would: its operands and its result as they are, and the sums."""
-
-    @staticmethod
-    def forward(ctx: Any, settings: _Settings, q: Any, k: Any, v: Any, *vectors: Any) -> Tensor:
-        way = settings.way
-        run = Forward(settings.mask(*vectors), settings.scale, way.send_rows(q), way.query_spans, v)
-        way.forward(k, v, run.attend)
-        y, sums = run.finish()
-        del run
-        y = way.return_rows(y)
-        ctx.settings = settings
-        ctx.save_for_backward(q, k, v, y, sums, *vectors)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, y, sums, *vectors = ctx.saved_tensors
-        way, mask, scale = ctx.settings.way, ctx.settings.mask(*vectors), ctx.settings.scale
-        run = Backward(mask, scale, way.query_spans, *map(way.send_rows, (q, y, grad)), sums)
-        for_kv = way.backward(k, v, run.attend)
-        for_q = run.finish()
-        del run
-        for_k, for_v = (part.contiguous() for part in for_kv.tensor_split([k.shape[-1]], -1))
-        del for_kv
-        return None, way.return_rows(for_q), for_k, for_v, None, None
 
 
 def split_attention(call: Call) -> None:
@@ -285,18 +234,9 @@ def split_attention(call: Call) -> None:
     if strategy.attention not in _WAYS or transport is None:
         raise ShardplanError(f"{strategy.op}: the plan needs a newer shardplan package")
     queries, keys = (shape[2] for shape in call.input_shapes[:2])
-    lowest, highest = given.get("lowest"), 0 if given.get("is_causal") else given.get("highest")
-    band = Mask(
-        queries, keys, -queries if lowest is None else lowest, keys if highest is None else highest
-    )
+    highest = 0 if given.get("is_causal") else given.get("highest")
+    band = band_of(queries, keys, given.get("lowest"), highest)
     axes = call.input_layout(0).axes_of(2)
     way = _WAYS[strategy.attention](transport, axes, band, strategy.balanced)
-    settings = _Settings(way, band, given["scale"])
-
-    def kernel(arguments: Arguments) -> Tensor:
-        operands = [arguments[name].transpose(1, 2) for name in ("query", "key", "value")]
-        vectors = arguments.get("key_mask"), arguments.get("segments")
-        y: Tensor = _SplitAttention.apply(settings, *operands, *vectors)
-        return y.transpose(1, 2)
-
-    call.kernel = kernel
+    names = "query", "key", "value", "sinks", "scale", "key_mask", "segments"
+    call.kernel = lambda arguments: merged_attention(way, *[arguments.get(name) for name in names])

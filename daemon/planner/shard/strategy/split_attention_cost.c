@@ -358,6 +358,9 @@ static double call_bytes(const pricer *p, bool is_backward)
     const bool is_halved = p->priced->is_balanced;
     double queries = (double)p->queries / (1 + is_halved);
     double keys = (double)p->keys / (1 + (is_halved && p->priced->way == SP_ATTENTION_RING));
+    /* The other kernels take a causal mask's diagonal in a call of its own. */
+    if (kernel != SP_ATTENTION_FLASH && p->sequence->highest <= 0 && keys >= 2 * queries)
+        keys -= queries;
     if (kernel == SP_ATTENTION_MATH || p->sequence->runs_in_tiles)
         queries = fmin(queries, SP_QUERY_TILE);
     keys = fmin(keys, kernel == SP_ATTENTION_MATH
@@ -376,7 +379,9 @@ static double call_bytes(const pricer *p, bool is_backward)
         return results + mask;
     /* CUDA's sum the query's gradient in float32, and give each of its heads their own keys'. */
     const int copies = is_backward + (kernel == SP_ATTENTION_EFFICIENT);
-    return results + mask + copies * spread + is_backward * p->widening * q;
+    /* Repeated keys are gone by the time that their gradients are summed. */
+    const double later = copies == 2 && spread > 0 ? kv : 0;
+    return results - later + mask + copies * spread + is_backward * p->widening * q;
 }
 
 /* The keys that a rank holds at once, their gradients, and a kernel's own. */
