@@ -10,8 +10,10 @@ from oracle import assert_same, assert_same_step, rows, twins, whole
 from ranks import device_mesh, on_pair
 from torch import nn
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import shardplan
+from support.samples import THOROUGH
 
 WORDS = 200
 
@@ -80,7 +82,7 @@ def tokens(batch=8, length=36):
     return ids, ids.roll(1, 1).masked_fill(torch.rand(batch, length) < 0.3, -100)
 
 
-def at_smallest_peak(model, batch, mesh, **options):
+def at_smallest_peak(model, batch, mesh, /, **options):
     with pytest.raises(shardplan.ShardplanError, match="smallest peak") as refusal:
         shardplan.parallelize(model, batch, mesh, memory=1, **options)
     peak = re.search(r"smallest peak found is ([\d.]+ \w+)", str(refusal.value))[1]
@@ -124,10 +126,10 @@ def test_a_chunked_loss_trains_to_the_unsharded_numbers(ranks, loss, mesh, optio
 
 
 def test_random_plans_with_a_loop_train_to_the_unsharded_numbers(ranks):
-    loops = 0
-    for seed, loss in enumerate(LOSSES, 1):
+    loops, losses = 0, LOSSES if THOROUGH else LOSSES[1::3]
+    for seed, loss in enumerate(losses, 1):
         loops += ranks.run(train, loss, (2, 2), {"random_seed": seed})[0][0]
-    assert loops >= len(LOSSES) // 2
+    assert loops >= len(losses) // 2
 
 
 @on_pair
@@ -166,7 +168,27 @@ def test_the_logits_gradient_may_come_alone(mesh):
     assert_same(model, plain)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def flops_of_step(model, *batch):
+    with FlopCounterMode(display=False) as counter:
+        model(*batch)[0].backward()
+    return counter.get_total_flops()
+
+
+@on_pair
+def test_local_batches_of_any_length_run_their_chunks_once(mesh):
+    model, plain = twins(lambda: Model(with_logits))
+    rank, options = mesh.get_rank(), {"baseline": "ddp", "recompute": "never", "batch": "local"}
+    batches = [tokens(), tokens(length=29)]
+    own = [[tensor.chunk(2)[rank] for tensor in batch] for batch in batches]
+    model = at_smallest_peak(model, tuple(own[0]), mesh, **options)
+    assert model.plan.to_dict()["chunks"]
+    assert 2 * flops_of_step(model, *own[0]) == flops_of_step(plain, *batches[0])
+    model(*own[1])[0].backward()
+    plain(*batches[1])[0].backward()
+    assert_same(model, plain)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"] if THOROUGH else ["bfloat16"])
 def test_the_peak_of_a_chunked_loss_is_the_allocators(null_gpu, dtype):
     case = ("llama-8b", (8,), 8, 8192, {"num_hidden_layers": 2})
     peaks = null_gpu.run(full_size.peaks, *case, memory="16GiB", compute_dtype=dtype)
