@@ -3,7 +3,8 @@
 bool sp_may_hold_parameters(const sp_plan_settings *settings)
 {
     return settings->hold_parameters != SP_NEVER && settings->microbatches > 1 &&
-           !settings->inference && settings->gather_again != SP_ALWAYS;
+           !settings->inference && settings->gather_again != SP_ALWAYS &&
+           !settings->cluster.runs_compiled;
 }
 
 bool sp_can_hold_sum(const sp_layout *gradient)

@@ -149,6 +149,23 @@ static bool decode_pipeline(sp_arena *arena, Shardplan__V1__PlanOptions *options
     return true;
 }
 
+static bool savings_agree(const sp_plan_settings *settings, sp_error *error)
+{
+    const bool holds = settings->hold_parameters == SP_ALWAYS;
+    if (holds && (settings->gather_again == SP_ALWAYS || settings->inference))
+        return sp_fail(error, SP_INVALID,
+                       "hold_parameters: always keeps parameters for a training step, so it goes "
+                       "with neither gather_again: always nor inference");
+    if (holds && settings->cluster.runs_compiled)
+        return sp_fail(error, SP_INVALID,
+                       "hold_parameters: a compiled call holds nothing for the next; leave out "
+                       "always or compiled");
+    return settings->offload != SP_OFFLOAD_ACTIVATIONS || !settings->cluster.runs_compiled ||
+           sp_fail(error, SP_INVALID,
+                   "offload: a call that offloads activations runs eagerly, so it cannot be priced "
+                   "as compiled");
+}
+
 static bool decode_version_2(sp_arena *arena, Shardplan__V1__PlanOptions *options,
                              sp_plan_settings *settings, sp_error *error)
 {
@@ -173,10 +190,6 @@ static bool decode_version_2(sp_arena *arena, Shardplan__V1__PlanOptions *option
         return sp_fail(error, SP_INVALID, "host_memory_bytes is negative; 0 means the cluster's");
     if (options->global_batch < 0)
         return sp_fail(error, SP_INVALID, "global_batch is negative; 0 means the graph's batch");
-    if (hold == SP_ALWAYS && (settings->gather_again == SP_ALWAYS || settings->inference))
-        return sp_fail(error, SP_INVALID,
-                       "hold_parameters: always keeps parameters for a training step, so it goes "
-                       "with neither gather_again: always nor inference");
     settings->hold_parameters = (sp_policy)hold;
     settings->attention = (sp_attention_way)attention;
     settings->route_experts = (sp_policy)experts;
@@ -184,7 +197,8 @@ static bool decode_version_2(sp_arena *arena, Shardplan__V1__PlanOptions *option
     settings->offload = (sp_offload)offload;
     settings->host_memory_bytes = options->host_memory_bytes;
     settings->global_batch = options->global_batch;
-    return decode_pipeline(arena, options, &settings->pipeline, error);
+    return savings_agree(settings, error) &&
+           decode_pipeline(arena, options, &settings->pipeline, error);
 }
 
 static bool refuse_version_2(const Shardplan__V1__PlanOptions *options,
@@ -262,4 +276,33 @@ bool sp_options_decode(sp_arena *arena, const Shardplan__V1__PlanOptions *option
     graph.needs_experts = settings.route_experts == SP_ALWAYS;
     *decoded = (sp_decoded_options){settings, graph, normal};
     return true;
+}
+
+void sp_warn_of_idle_options(sp_arena *arena, const sp_graph *graph,
+                             const sp_plan_settings *settings, Shardplan__V1__PlanNames *names)
+{
+    const bool trains = !settings->inference;
+    const struct {
+        bool applies;
+        const char *option, *reason;
+    } cases[] = {
+        {!trains && settings->offload, "offload", "inference has no backward and no optimizer"},
+        {!trains && settings->recomputes_selectively, "recompute: selective",
+         "inference has no backward"},
+        {trains && settings->recomputes_selectively && !graph->block_count, "recompute: selective",
+         "the model has no repeated blocks"},
+        {trains && settings->offload == SP_OFFLOAD_ACTIVATIONS && graph->block_count < 2,
+         "offload: activations", "the model has no repeated blocks"},
+        {trains && settings->offload == SP_OFFLOAD_OPTIMIZER && !settings->optimizer_states,
+         "offload: optimizer", "sgd has no state"},
+        {!settings->offload && settings->host_memory_bytes, "host_memory", "offload is never"},
+    };
+    char **warnings = SP_NEW(arena, char *, names->n_warnings + SP_COUNT_OF(cases));
+    for (size_t w = 0; w < names->n_warnings; w++)
+        warnings[w] = names->warnings[w];
+    names->warnings = warnings;
+    for (int c = 0; c < SP_COUNT_OF(cases); c++)
+        if (cases[c].applies)
+            warnings[names->n_warnings++] = (char *)sp_format(arena, "%s has no effect, since %s",
+                                                              cases[c].option, cases[c].reason);
 }

@@ -17,3 +17,7 @@ bool sp_options_decode(sp_arena *arena, const Shardplan__V1__PlanOptions *option
                        const Shardplan__V1__GraphOptions *graph_options,
                        const Shardplan__V1__Cluster *cluster, sp_decoded_options *decoded,
                        sp_error *error);
+
+/* Adds a warning for each option that has nothing to act on. */
+void sp_warn_of_idle_options(sp_arena *arena, const sp_graph *graph,
+                             const sp_plan_settings *settings, Shardplan__V1__PlanNames *names);

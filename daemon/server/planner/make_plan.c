@@ -52,6 +52,7 @@ static sp_bytes pack_names(sp_arena *arena, const planning *p)
     Shardplan__V1__Plan named = SHARDPLAN__V1__PLAN__INIT;
     named.names = sp_names_encode(arena, p->shard.graph);
     sp_pin_names_encode(arena, p->shard.graph, p->shard.settings, p->pin_numbers, named.names);
+    sp_warn_of_idle_options(arena, p->shard.graph, p->shard.settings, named.names);
     return sp_message_pack(arena, &named);
 }
 

@@ -97,6 +97,22 @@ def test_a_write_between_microbatches_is_seen(mesh):
 
 
 @on_pair
+def test_the_sync_may_be_turned_on_between_the_last_forward_and_its_backward(mesh):
+    model, plain = held_linear(mesh)
+    optimizers = [torch.optim.AdamW(each.parameters(), fused=True) for each in (model, plain)]
+    for is_last in (False, True, False, True):
+        x = rows(4, 8)
+        model.set_requires_gradient_sync(False)
+        results = whole(model(x)), plain(x)
+        model.set_requires_gradient_sync(is_last)
+        for result, optimizer in zip(results, optimizers, strict=True):
+            result.square().sum().backward()
+            if is_last:
+                optimizer.step()
+        assert_same(model, plain, results[:1], results[1:])
+
+
+@on_pair
 def test_many_small_gradients_do_not_vanish_in_16_bits(mesh):
     for baseline in ("ddp", "fsdp"):
         x = torch.ones(2, 8)

@@ -61,6 +61,9 @@ class HeldGradients:
     def begin_backward(self) -> None:
         """Outside `no_sync`, what this pass does not take along is reduced at its end."""
         task = torch._C._current_graph_task_id()
+        if not self.holding:
+            # FSDP2's users turn the sync on between the last forward and its backward.
+            self._copies = HeldCopies()
         if self._held and not self.holding and task != self._flushing_in:
             self._flushing_in = task
             torch.autograd.Variable._execution_engine.queue_callback(self.flush)

@@ -7,7 +7,7 @@
 
 #include <math.h>
 
-/* How often fewer blocks are offloaded, for the host's limit. The last time, none is. */
+/* How often fewer blocks are offloaded, for the host's limit. After that they are halved. */
 enum { HOST_ATTEMPTS = 4 };
 
 static int offloaded_blocks(const sp_plan *plan)
@@ -44,9 +44,21 @@ static sp_attempt try_offloading(sp_arena *arena, sp_shard_request request, bool
                          sp_bytes_text(arena, limit), sp_bytes_text(arena, state));
             return made;
         }
-        const double share = (double)(limit - state) / (double)made.plan->offloaded_bytes;
+        const double share = fmin((double)(limit - state) / (double)made.plan->offloaded_bytes,
+                                  attempt < HOST_ATTEMPTS ? 1 : 0.5);
+        const int blocks = offloaded_blocks(made.plan);
+        if (blocks == 1 && settings->offload == SP_OFFLOAD_ACTIVATIONS) {
+            sp_error_set(&made.error, SP_INFEASIBLE,
+                         "no plan fits %s of the host's memory: one block's activations take %s. "
+                         "Give more with --host-memory, or set --offload auto.",
+                         sp_bytes_text(arena, limit),
+                         sp_bytes_text(arena, made.plan->offloaded_bytes));
+            made.plan = NULL;
+            return made;
+        }
+        const int fewest = settings->offload == SP_OFFLOAD_ACTIVATIONS;
         settings->offloadable_blocks =
-            attempt < HOST_ATTEMPTS ? (int)(share * offloaded_blocks(made.plan)) : 0;
+            (int)sp_max(sp_min((int)(share * blocks), blocks - 1), fewest);
         sp_arena_destroy(made.arena);
     }
 }
@@ -75,8 +87,11 @@ static sp_attempt choose(sp_arena *arena, sp_shard_request request)
     request.progress = NULL;
     double bound = best.plan ? best.plan->lower_bound_seconds : INFINITY;
     bool cut_short = false;
-    for (int optimizer = 0; optimizer <= (request.settings->optimizer_states > 0); optimizer++) {
-        const sp_attempt other = try_offloading(arena, request, true, optimizer);
+    /* A call that offloads activations runs eagerly. */
+    const bool activations = !request.settings->cluster.runs_compiled;
+    for (int optimizer = !activations; optimizer <= (request.settings->optimizer_states > 0);
+         optimizer++) {
+        const sp_attempt other = try_offloading(arena, request, activations, optimizer);
         if (!other.plan && other.error.code != SP_INFEASIBLE && other.error.code != SP_DEADLINE)
             return other;
         cut_short |= other.plan ? other.plan->cut_short : other.error.code == SP_DEADLINE;

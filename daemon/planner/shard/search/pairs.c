@@ -13,6 +13,22 @@ sp_saving_pair sp_widest_pair(const sp_space *space)
     return (sp_saving_pair){sp_fastest_saving(possible), sp_leanest_saving(possible)};
 }
 
+/* The next level that is possible, upwards or downwards; or else `from`. */
+static sp_saving next_level(sp_saving_set possible, sp_saving from, int direction)
+{
+    for (int s = from + direction; s >= 0 && s / SP_LEVELS == from / SP_LEVELS; s += direction)
+        if (sp_has_saving(possible, s))
+            return (sp_saving)s;
+    return from;
+}
+
+sp_saving_pair sp_fastest_pair(const sp_space *space)
+{
+    const sp_saving_set possible = sp_possible_savings(space);
+    const sp_saving fast = sp_fastest_saving(possible);
+    return (sp_saving_pair){fast, sp_is_offloaded(fast) ? next_level(possible, fast, 1) : fast};
+}
+
 bool sp_has_several_pairs(const sp_space *space)
 {
     return __builtin_popcount(sp_possible_savings(space)) > 2;
@@ -99,15 +115,6 @@ sp_decisions sp_fitted_decisions(const sp_model *model, const int *choice, sp_sa
         *(sp_peak_of_holds(space, &model->holds, choice, savings) > limit ? &too_few : &enough) =
             lean;
     }
-}
-
-/* The next level that is possible, upwards or downwards; or else `from`. */
-static sp_saving next_level(sp_saving_set possible, sp_saving from, int direction)
-{
-    for (int s = from + direction; s >= 0 && s / SP_LEVELS == from / SP_LEVELS; s += direction)
-        if (sp_has_saving(possible, s))
-            return (sp_saving)s;
-    return from;
 }
 
 /* While blocks of both kinds are left, memory has the price that this pair sets, and a level beyond

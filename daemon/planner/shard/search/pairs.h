@@ -21,6 +21,9 @@ static inline bool sp_same_pair(sp_saving_pair a, sp_saving_pair b)
 
 /* The fastest and the leanest that the request allows. */
 sp_saving_pair sp_widest_pair(const sp_space *space);
+/* For a search without a limit. Its two are one, unless blocks must be offloaded: rerunning what
+ * is cheap may then take less time than copying it. */
+sp_saving_pair sp_fastest_pair(const sp_space *space);
 bool sp_has_several_pairs(const sp_space *space);
 /* NULL if every block keeps all. */
 const sp_block_cases *sp_cases_of_pair(const sp_space *space, sp_saving_pair pair);

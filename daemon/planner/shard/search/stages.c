@@ -110,11 +110,9 @@ static question pose(const sp_model *model, const bool *const *allowed, const sp
     return (question){sp_pose_problem(model, &(sp_restriction){allowed, cases, limit}), cases};
 }
 
-/* Without a limit, only what must be is recomputed. */
 static question pose_unlimited(const sp_model *model, const bool *const *allowed)
 {
-    const sp_saving fast = sp_widest_pair(model->space).fast;
-    return pose(model, allowed, sp_cases_of_pair(model->space, (sp_saving_pair){fast, fast}),
+    return pose(model, allowed, sp_cases_of_pair(model->space, sp_fastest_pair(model->space)),
                 SP_NO_LIMIT);
 }
 
@@ -189,8 +187,9 @@ static void keep_blocks_that_fit(sp_plan_search *s, question asked, sp_outcome *
 static bool solve_pair(sp_plan_search *s, const bool *const *allowed, int64_t limit,
                        sp_saving_pair pair, sp_outcome looser, sp_outcome *found, sp_error *error)
 {
-    const bool bound_holds =
-        looser.pair.fast == looser.pair.lean || sp_same_pair(looser.pair, pair);
+    const bool lowest_level_is_fastest = !sp_is_offloaded(sp_widest_pair(s->model->space).fast);
+    const bool bound_holds = (looser.pair.fast == looser.pair.lean && lowest_level_is_fastest) ||
+                             sp_same_pair(looser.pair, pair);
     effort how = THOROUGH;
     s->reported_bound = bound_holds ? looser.bound : 0;
     /* Under the first limit, runs on all options find new ones. Later they would only prove. */
