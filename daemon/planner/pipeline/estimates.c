@@ -71,9 +71,6 @@ bool sp_estimate_layout(sp_arena *arena, sp_job_effort *effort, sp_layout_trial 
     /* A stand-in knows nothing of the parameters' traffic on the axis that it lacks. */
     if (trial->stand_in)
         trial->estimate = fmax(trial->estimate, layout->guessed_seconds);
-    DBG("%.2f sample d%d %s rows %ld: guess %.2f est %.2f standin %d\n", cpu(), layout->depth,
-        sp_mesh_text(scratch, &layout->mesh), layout->model->rows, layout->guessed_seconds,
-        trial->estimate, !!trial->stand_in); // DBG
     sp_arena_destroy(scratch);
     return true;
 }
