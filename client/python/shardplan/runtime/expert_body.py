@@ -139,6 +139,13 @@ def _references(value: Any) -> list[_Reference]:
     return [item for item in items if isinstance(item, _Reference)]
 
 
+def _resolved(value: Any, rows: Sequence[Any], parameters: Sequence[torch.Tensor]) -> Any:
+    """No closure: one that calls itself would keep the parameters until a garbage collection."""
+    if isinstance(value, _Reference):
+        return (parameters if value.is_parameter else rows)[value.number]
+    return [_resolved(v, rows, parameters) for v in value] if isinstance(value, list) else value
+
+
 def _product(
     groups: Groups, rows: torch.Tensor, matrices: torch.Tensor, is_transposed: bool
 ) -> torch.Tensor:
@@ -179,14 +186,10 @@ class Body:
         self, tensors: list[Any], parameters: Sequence[torch.Tensor], groups: Groups
     ) -> torch.Tensor:
         """`tensors` holds the input, and is the only reference to it, so that it can be freed."""
-
-        def resolved(value: Any) -> Any:
-            if isinstance(value, _Reference):
-                return (parameters if value.is_parameter else tensors)[value.number]
-            return list(map(resolved, value)) if isinstance(value, list) else value
-
         for kernel, arguments, frees in self._steps:
-            made = kernel(groups, **{name: resolved(value) for name, value in arguments.items()})
+            made = kernel(
+                groups, **{k: _resolved(v, tensors, parameters) for k, v in arguments.items()}
+            )
             tensors += [made] if isinstance(made, torch.Tensor) else made
             del made
             for tensor in frees:
