@@ -441,11 +441,22 @@ static bool autocast_changes(sp_dtype dtype)
     return sp_dtype_class_of(dtype) == SP_FLOATING && dtype != SP_FLOAT64;
 }
 
+static bool names_a_dtype(const sp_draft_call *call)
+{
+    for (int i = 0; i < call->argument_count; i++)
+        if (call->arguments[i].kind == SP_ARG_DTYPE)
+            return true;
+    return false;
+}
+
 bool sp_build_autocast(sp_graph_builder *builder, sp_draft_call *call)
 {
     if (!builder->mode.autocast || !call->op->op)
         return true;
     const sp_autocast policy = sp_op_autocast(call->op->op);
+    /* As in PyTorch. Earlier plans have the cast, which changes no number but takes memory. */
+    if (policy == SP_AUTOCAST_FLOAT32 && builder->options.version >= 2 && names_a_dtype(call))
+        return true;
     sp_dtype dtype = policy == SP_AUTOCAST_FLOAT32 ? SP_FLOAT32 : builder->mode.autocast;
     for (int i = 0; policy == SP_AUTOCAST_WIDEST && i < call->operand_count; i++)
         if (sp_build_meta_of(builder, call->operands[i])->dtype == SP_FLOAT32)
