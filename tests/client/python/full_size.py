@@ -26,6 +26,7 @@ MODELS = {
     ),
     "mixtral": ("CausalLM", "mixtral", {"dtype": "bfloat16"}),
     "qwen3-moe": ("CausalLM", "qwen3_moe", {"head_dim": 128, "dtype": "bfloat16"}),
+    "deepseek-v3": ("CausalLM", "deepseek_v3", {"dtype": "bfloat16"}),
     "gpt-oss": ("CausalLM", "gpt_oss", {"dtype": "bfloat16"}),
     "gpt2": ("CausalLM", "gpt2", {"n_embd": 1600, "n_layer": 48, "n_head": 25}),
     "bert-large": ("MaskedLM", "bert", LARGE | {"intermediate_size": 4096}),

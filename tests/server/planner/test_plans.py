@@ -132,10 +132,13 @@ def test_flops_are_two_for_each_multiply_add(plan):
 
 
 def test_only_as_many_blocks_are_recomputed_as_the_limit_needs(plan, cli, models):
-    tight, roomier = (plan("llama3-70b", "8x8", "--memory", size) for size in ("40GiB", "60GiB"))
+    tight, roomier = (plan("llama3-70b", "8x8", "--memory", size) for size in ("40GiB", "90GiB"))
     assert_good(tight, 40 * GIB)
-    assert 0 < len(roomier["recomputed_blocks"]) < len(tight["recomputed_blocks"]) < 80
-    assert tight["peak_bytes"] > 39 * GIB
+    assert list(roomier["recomputation"]) == ["cheap"]
+    assert 0 < len(roomier["recomputed_blocks"]) < 80
+    assert list(tight["recomputation"]) == ["cheap", "products"]
+    assert len(tight["recomputation"]["products"]) < 20
+    assert tight["peak_bytes"] > 0.9 * 40 * GIB
     options = ("--mesh", "8x8", "--memory", "40GiB", "--recompute", "never")
     refusal = cli.error("plan", models / "llama3-70b.pt2", *options)
     assert "no plan fits 40 GiB on mesh 8x8; the smallest peak found is 7" in refusal

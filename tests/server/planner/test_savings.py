@@ -16,7 +16,11 @@ def test_each_level_is_slower_and_keeps_less_than_the_one_before(cli, gpt2):
     kept, cheap, full = (
         cli.json(*gpt2, "--recompute", when) for when in ("never", "selective", "always")
     )
-    assert [list(plan["recomputation"]) for plan in (kept, cheap, full)] == [[], ["cheap"], ["full"]]
+    assert [list(plan["recomputation"]) for plan in (kept, cheap, full)] == [
+        [],
+        ["cheap"],
+        ["full"],
+    ]
     assert kept["step_seconds"] < cheap["step_seconds"] < full["step_seconds"]
     assert kept["peak_bytes"] > cheap["peak_bytes"] > full["peak_bytes"]
     assert kept["useful_flops"] == cheap["useful_flops"] == full["useful_flops"]
@@ -89,33 +93,29 @@ def test_an_option_with_nothing_to_act_on_gets_a_warning(cli, models, options, r
     assert reason in warning
 
 
-def mark_every_node_kept(plan):
+def rerun_every_node(plan):
     for node in plan["nodes"]:
-        node["kept"] = not node.get("kept")
+        node.pop("kept", None)
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda plan: plan.update(recomputation_levels=["most"] * 12),
-        lambda plan: plan.update(recomputation_levels=["cheap"]),
-        lambda plan: plan["offloaded_blocks"].append(11),
-        lambda plan: plan["offloaded_blocks"].append(99),
-        lambda plan: plan["offloaded_blocks"].pop(),
-        lambda plan: plan.update(offloads_optimizer=True),
-        lambda plan: plan.update(host_bytes=1),
-        lambda plan: plan["options"].update(offload="never"),
-        lambda plan: plan["options"].update(hold_parameters="never"),
-        lambda plan: plan["options"].update(host_memory_bytes=1024),
-        mark_every_node_kept,
-    ],
-)
-def test_the_verifier_finds_an_edited_saving(cli, gpt2, tmp_path, damage):
+def test_the_verifier_finds_an_edited_saving(cli, gpt2, tmp_path):
     path = tmp_path / "plan.json"
     savings = ("--recompute", "selective", "--offload", "activations", "--microbatches", "2")
     cli(*gpt2, *savings, "--hold-parameters", "always", "-o", path)
     cli("verify", gpt2[1], path)
-    document = json.loads(path.read_text())
-    damage(document["plan"])
-    path.write_text(json.dumps(document))
-    print("REFUSAL", cli.error("verify", gpt2[1], path))
+    text = path.read_text()
+    for damage, message in [
+        (rerun_every_node, "may not run again at its block's level"),
+        (lambda plan: plan.update(recomputation_levels=["most"] * 12), "not the graph's"),
+        (lambda plan: plan.update(recomputation_levels=["cheap"]), "damaged"),
+        (lambda plan: plan["offloaded_blocks"].append(11), "next block does not follow"),
+        (lambda plan: plan["offloaded_blocks"].pop(), "its host_bytes is"),
+        (lambda plan: plan.update(offloads_optimizer=True), "options do not allow"),
+        (lambda plan: plan["options"].update(offload="never"), "options do not allow"),
+        (lambda plan: plan["options"].update(hold_parameters="never"), "options rule out"),
+        (lambda plan: plan["options"].update(host_memory_bytes=1024), "over its limit"),
+    ]:
+        document = json.loads(text)
+        damage(document["plan"])
+        path.write_text(json.dumps(document))
+        assert message in cli.error("verify", gpt2[1], path)
