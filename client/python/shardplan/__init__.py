@@ -11,6 +11,7 @@ from shardplan.errors import DaemonUnavailableError, InputError, MismatchError, 
 if TYPE_CHECKING:
     from shardplan.checking import check
     from shardplan.chunking import chunk
+    from shardplan.clipping import clip_grad_norm_
     from shardplan.integrations.loading import load_pretrained
     from shardplan.layout import Layout
     from shardplan.meta import Meta, infer_meta
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from shardplan.partitioning import partition
     from shardplan.planning import plan
     from shardplan.plans import Plan
+    from shardplan.stepping.steps import evaluate, step
     from shardplan.transport.ucx.redistribution import redistribute
     from shardplan.transport.ucx.state_dicts import receive_state_dict, send_state_dict
 
@@ -30,6 +32,9 @@ _MODULE_OF = {
     "ParallelModule": "parallel",
     "Plan": "plans",
     "check": "checking",
+    "clip_grad_norm_": "clipping",
+    "evaluate": "stepping.steps",
+    "step": "stepping.steps",
     "infer_meta": "meta",
     "load_pretrained": "integrations.loading",
     "parallelize": "parallel",
@@ -53,6 +58,8 @@ __all__ = [
     "ShardplanError",
     "check",
     "chunk",
+    "clip_grad_norm_",
+    "evaluate",
     "infer_meta",
     "load_pretrained",
     "parallelize",
@@ -61,6 +68,7 @@ __all__ = [
     "receive_state_dict",
     "redistribute",
     "send_state_dict",
+    "step",
 ]
 
 

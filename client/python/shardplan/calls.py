@@ -6,7 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,7 +16,7 @@ from shardplan.capture.sizes import Dynamic, Shapes
 from shardplan.capture.subject import Subject, shapes_of
 from shardplan.capture.tape import TensorType
 from shardplan.capture.tracer import Trace
-from shardplan.errors import InputError, ShardplanError
+from shardplan.errors import InputError
 from shardplan.local_batches import LocalBatches, LocalCall
 from shardplan.local_results import Cut, cuts_of, objection, warn_of_summed_loss
 from shardplan.padding import check_padding
@@ -30,6 +30,9 @@ from shardplan.signature import Signature, WholeBatches
 from shardplan.tape_axes import Unjoinable
 from shardplan.variants import Call, Execution, Miss, Variant, Variants
 
+if TYPE_CHECKING:
+    from shardplan.stepping.batches import Cutter
+
 _KEPT_CUTS = 1024
 
 
@@ -40,6 +43,7 @@ class Caller:
         self.variants, self.signature, self.board = variants, signature, board
         self.latest_plan: Plan
         self.whole_batches: WholeBatches
+        self.cutter: Cutter
         self.dynamic: Dynamic = {}
 
     def copy_for(self, subject: Subject) -> Caller:
@@ -67,10 +71,13 @@ class Caller:
                 self.board.call += 1
 
     def check(self, call: Call) -> None:
+        self.require_one_batch(call)
+        self.whole_batches.check(call.leaves, call.form)
+
+    def require_one_batch(self, call: Call) -> None:
         unread = self.whole_batches.unread
         read = [None if place in unread else leaf for place, leaf in enumerate(call.leaves)]
         self.board.require_one_batch(read, call.names)
-        self.whole_batches.check(call.leaves, call.form)
 
     def find(self, call: Call) -> Variant | Miss:
         return self.variants.find(call)
@@ -100,11 +107,7 @@ class Caller:
             self.variants.held.flush()
             return self.run_eagerly(runner, call)
         tensors = self.run_plan(variant, runner, [fetch() for fetch in execution.fetchers], call)
-        if variant.capture.parts and (cell := variant.capture.guard.broken()) is not None:
-            raise ShardplanError(
-                f"{cell.label} changed during the call, in a part that runs eagerly, but the plan "
-                "has its old value. Name a module that holds both uses in opaque="
-            )
+        variant.require_unchanged()
         given, evaluate = (
             iter(tensors),
             trace.sizes.evaluator(self.shapes_behind_numbers(trace, call)),
@@ -155,7 +158,7 @@ class LocalCaller(Caller):
         whole = found.capture.whole
         if whole is not None and call.is_padded and not whole.habits.runs_apart:
             call.obstacle = "the ranks' rows have different lengths"
-        elif whole is None and isinstance(cuts := self._cuts_for(found, call), str):
+        elif whole is None and isinstance(cuts := self.cuts_for(found, call), str):
             call.obstacle = cuts
         return self.find(call) if call.obstacle else found
 
@@ -176,7 +179,7 @@ class LocalCaller(Caller):
     def warn_of(self, variant: Variant, call: LocalCall) -> None:
         warn_of_summed_loss(variant.capture, call)
 
-    def _cuts_for(self, variant: Variant, call: LocalCall) -> list[Cut] | str:
+    def cuts_for(self, variant: Variant, call: LocalCall) -> list[Cut] | str:
         known, key = self._cuts.setdefault(variant, {}), (call.shapes, call.own_shapes)
         if key not in known:
             if len(known) > _KEPT_CUTS:
@@ -207,7 +210,7 @@ class LocalCaller(Caller):
         )
 
     def run_plan(self, variant: Variant, runner: Runner, state: Any, call: Any) -> Sequence[Any]:
-        cuts, exchange = self._cuts_for(variant, call), self.batches.exchange
+        cuts, exchange = self.cuts_for(variant, call), self.batches.exchange
         assert not isinstance(cuts, str)
         outcomes, _, flow = runner.run_locally(state, call.leaves)
         handovers = [
@@ -216,8 +219,11 @@ class LocalCaller(Caller):
         ]
         announce = functools.partial(runner.keep_unreached_out, flow)
         locals_ = [handover.outcome.local for handover in handovers]
-        own = shapes_of(call.own_leaves)
         results = list(OwnRows.apply(exchange, handovers, announce, *locals_))
+        return self.unpadded(results, cuts, call)
+
+    def unpadded(self, results: list[Any], cuts: list[Cut], call: LocalCall) -> list[Any]:
+        own = shapes_of(call.own_leaves)
         for index, cut in enumerate(cuts):
             for dim, size in enumerate(cut.unpadded[own]):
                 if dim != cut.row_dim and size != results[index].shape[dim]:

@@ -74,6 +74,9 @@ def _lent(stored: Any) -> Any:
 class Table(dict[str, Any]):
     """A module's `_parameters` or `_buffers`."""
 
+    # Entries that only other stages of a pipeline hold. Forward sees them, and nothing lists them.
+    elsewhere: frozenset[str] = frozenset()
+
     def __getitem__(self, name: str) -> Any:
         return _lent(super().__getitem__(name))
 
@@ -87,10 +90,16 @@ class Table(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
     def items(self) -> Any:
-        return ((name, self[name]) for name in list(self)) if _lenders() else super().items()
+        if _lenders():
+            return ((name, self[name]) for name in list(self))
+        pairs = super().items()
+        return (
+            [pair for pair in pairs if pair[0] not in self.elsewhere] if self.elsewhere else pairs
+        )
 
     def values(self) -> Any:
-        return (self[name] for name in list(self)) if _lenders() else super().values()
+        is_plain = not self.elsewhere and not _lenders()
+        return super().values() if is_plain else (value for _, value in self.items())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict.copy(self),)

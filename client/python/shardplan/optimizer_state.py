@@ -32,11 +32,11 @@ def watch_optimizers_of(model: Any) -> None:
     """Those that are made from its parameters from now on."""
     if model.plan.message.options.offload in ("auto", "optimizer"):
         _models[model] = model.plan.message.offloads_optimizer
-        _watch_new_groups()
+        on_new_parameter_groups(adopt_if_offloaded)
 
 
 @functools.cache
-def _watch_new_groups() -> None:
+def on_new_parameter_groups(adopt: Callable[[Optimizer], None]) -> None:
     """PyTorch has no hook for a new optimizer. The first step would be too late: a checkpoint may
     be loaded before it."""
     add_param_group = Optimizer.add_param_group
@@ -44,7 +44,7 @@ def _watch_new_groups() -> None:
     @functools.wraps(add_param_group)
     def add_and_adopt(self: Optimizer, param_group: dict[str, Any]) -> None:
         add_param_group(self, param_group)
-        adopt_if_offloaded(self)
+        adopt(self)
 
     Optimizer.add_param_group = add_and_adopt  # type: ignore[method-assign]
 

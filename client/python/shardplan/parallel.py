@@ -25,6 +25,10 @@ from shardplan.lending import local_of
 from shardplan.local_batches import LocalBatches, check_pad_values
 from shardplan.optimizer_state import watch_optimizers_of
 from shardplan.options import Options, Pins, plan_request
+from shardplan.pipeline.homes import homes_of
+from shardplan.pipeline.requests import chooses_spread, keep_spread
+from shardplan.pipeline.stage import Stage
+from shardplan.pipeline.stock import watch_stock_code
 from shardplan.planning import Planner, PlanSource, declared_opacity, load_plan
 from shardplan.plans import Plan
 from shardplan.runtime.boundary import layout_of
@@ -36,6 +40,8 @@ from shardplan.signature import (
     planned_dimensions,
 )
 from shardplan.state import ModelCopy, Unset, named_state, stored_as, stored_like
+from shardplan.stepping.batches import Cutter
+from shardplan.stepping.rows import places_with_rows, with_any_rows
 from shardplan.transport import Transport, open_transport
 from shardplan.variants import Variants
 from shardplan.wrapper import ModelWrapper
@@ -81,6 +87,10 @@ def parallelize(
             request.options.CopyFrom(given.message.options)
             request.cluster.CopyFrom(given.message.cluster)
             dynamic = dynamic or planned_dimensions(given.message)
+        if batch == "ddp" and chooses_spread(request.options):
+            raise InputError('pipeline= and global_batch= need batch="global" or "local"')
+        if request.options.global_batch:
+            dynamic = with_any_rows(leaves, places_with_rows(leaves), dynamic)[1]
         model_copy, names = ModelCopy(model, mesh, plain_buffers=local), signature.names(form)
         opacity = declared_opacity(model, options.get("opaque"), local=local)
         variants = Variants(Planner(mesh, request, options, model_copy.subject), mover, opacity)
@@ -102,17 +112,36 @@ def parallelize(
         check_room_for(given, mesh)
     trains = not caller.variants.planner.request.options.inference
     with torch.inference_mode(False), torch.set_grad_enabled(trains):
-        unset = _start(caller, model_copy, as_arguments(args), kwargs or {}, given)
+        unset = _start(caller, model_copy, as_arguments(args), kwargs or {}, given, transport)
     return ParallelModule(caller, unset)
 
 
 def _start(
-    caller: Caller, model_copy: ModelCopy, args: Any, kwargs: Any, given: Plan | None
+    caller: Caller,
+    model_copy: ModelCopy,
+    args: Any,
+    kwargs: Any,
+    given: Plan | None,
+    transport: str,
 ) -> Unset:
     """Gets the first plan, and shards the model as it says."""
     variants, call = caller.variants, caller.call_of(args, kwargs)
+    options, mover = variants.planner.request.options, variants.transport
+    caller.cutter = Cutter(call, mover)
+    if chooses_spread(options):
+        call = caller.cutter.first_call(call, any_rows=bool(options.global_batch))
     variant, plan = variants.add(call, None, given)
-    unset = model_copy.shard(plan.message, variants.transport)
+    call = caller.cutter.settle(call, variant, plan)
+    if plan.message.HasField("pipeline") and options.compiled:
+        raise InputError("a pipeline's stages are not compiled; leave out compiled= or pipeline=")
+    keep_spread(options, plan.message, mover.mesh.shape)
+    if plan.message.HasField("pipeline"):
+        variants.stage = Stage(mover.mesh, transport, variants.planner.server)
+        variants.transport = variants.stage.within
+        assert variant.capture.trace is not None
+        state = named_state(model_copy.subject.model)
+        variants.stage.homes = homes_of(plan.message, variant.capture.trace, state)
+    unset = model_copy.shard(plan.message, mover, variants.stage)
     variant.capture.guard.renew_parameters()
     variants.planner.is_first = False
     if given is not None:
@@ -134,6 +163,7 @@ class ParallelModule(ModelWrapper):
         vars(self).update(
             _caller=caller,
             _unset=unset,
+            _is_pipelined=caller.variants.stage is not None,
             _transport=caller.variants.transport,
             _compilation=Compilation(caller, unset),
             _load_state_dict_post_hooks=model._load_state_dict_post_hooks,
@@ -142,6 +172,9 @@ class ParallelModule(ModelWrapper):
             vars(self)["module"] = model  # as under DDP
         del vars(self)["training"]
         watch_optimizers_of(self)
+        if caller.variants.stage is not None:
+            state = caller.variants.planner.subject.state.values()
+            watch_stock_code(self, [held.name for held in state if held.is_parameter])
 
     _caller: Caller
     _transport: Transport
@@ -152,6 +185,12 @@ class ParallelModule(ModelWrapper):
         return self._caller.latest_plan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_pipelined:
+            raise InputError(
+                "a pipelined model cannot be called. Use shardplan.step(model, ...) and "
+                "shardplan.clip_grad_norm_(model, ...) to train it, and shardplan.evaluate(model, "
+                "...) for its results"
+            )
         if torch.compiler.is_compiling():
             return self._compilation.forward(self, args, kwargs)
         return self._call_eagerly(args, kwargs)
@@ -180,8 +219,12 @@ class ParallelModule(ModelWrapper):
         self._caller.variants.held.holding = not requires_gradient_sync
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """A plain tensor is the whole one, the same on every rank."""
+        """A plain tensor is the whole one, the same on every rank. Other stages' are ignored."""
         given: Any = copy.copy(state_dict)
+        for held in self._caller.variants.planner.subject.state.values():
+            for table, key, name in held.places:
+                if key in getattr(table, "elsewhere", ()):
+                    given.pop(name, None)
         for name, stored in named_state(self._model).items():
             if isinstance(value := given.get(name), torch.Tensor) and value.shape == stored.shape:
                 given[name] = stored_like(stored, value, self._transport)
@@ -223,6 +266,8 @@ class ParallelModule(ModelWrapper):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModule:
         """Makes no call to other ranks. The copy's first call captures it, and needs no daemon."""
+        if self._is_pipelined:
+            raise InputError("a pipelined model cannot be copied; call parallelize again")
         mesh, subject = self._transport.mesh, self._caller.variants.planner.subject
         recast = {}
 
@@ -245,3 +290,17 @@ class ParallelModule(ModelWrapper):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise InputError("a sharded model cannot be pickled; save its state_dict()")
+
+
+def sharded_module(model: Any, function: str) -> ParallelModule:
+    """Also within the wrapper of torch.compile."""
+    inner = (
+        vars(model).get("_modules", {}).get("_orig_mod", model)
+        if isinstance(model, nn.Module)
+        else model
+    )
+    if not isinstance(inner, ParallelModule):
+        raise InputError(
+            f"shardplan.{function} takes a model from parallelize, not {type(model).__name__}"
+        )
+    return inner

@@ -36,6 +36,7 @@ from shardplan.plans import _unpickle as _unpickle  # older pickles name it here
 from shardplan.runtime.boundary import layout_of
 from shardplan.signature import Signature, as_arguments, declared_dimensions
 from shardplan.state import ModelCopy
+from shardplan.stepping.rows import places_with_rows, with_any_rows
 from shardplan.summary import OPAQUE_OP
 from shardplan.trees import Form
 from shardplan.v1 import plan_pb2, planner_pb2
@@ -74,7 +75,13 @@ def plan(
         )
     if not isinstance(model, nn.Module):
         raise InputError(f"expected an nn.Module or an ExportedProgram, not {type(model).__name__}")
-    subject, example = _subject_and_example(model, as_arguments(args), kwargs or {}, dynamic_shapes)
+    subject, example = _subject_and_example(
+        model,
+        as_arguments(args),
+        kwargs or {},
+        dynamic_shapes,
+        any_rows=bool(request.options.global_batch),
+    )
     planner = Planner(None, request, options, subject)
     opacity = declared_opacity(model, options.get("opaque"), local=False)
     with torch.set_grad_enabled(not request.options.inference):
@@ -89,11 +96,18 @@ def capture_alone(model: nn.Module, kwargs: Mapping[str, Any], dynamic_shapes: A
 
 
 def _subject_and_example(
-    model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
+    model: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any,
+    *,
+    any_rows: bool = False,
 ) -> tuple[Subject, Example]:
     subject, signature = ModelCopy(model, None).subject, Signature(model, args, kwargs)
     leaves, form = signature.flatten(args, kwargs, strict=True)
     dynamic = declared_dimensions(signature, model, leaves, form, dynamic_shapes)
+    if any_rows:
+        leaves, dynamic = with_any_rows(leaves, places_with_rows(leaves), dynamic)
     return subject, example_of(subject, leaves, form, signature.names(form), dynamic)
 
 
@@ -316,7 +330,11 @@ class Planner:
             buffers = (held for held in made.state if not held.is_parameter)
             known |= {held.name: Layout.whole(held.tensor.dim()) for held in buffers}
         if self.mesh is not None and not self.is_first:
-            known |= {h.name: layout_of(h.tensor, self.mesh) for h in self.subject.state.values()}
+            # In a pipeline, they are on the stage's mesh.
+            known |= {
+                held.name: layout_of(held.tensor, getattr(held.tensor, "device_mesh", self.mesh))
+                for held in self.subject.state.values()
+            }
         return [
             (re.sub(r"[*?[\\]", r"\\\g<0>", name), str(known[target]))
             for name, target in names.items()

@@ -22,6 +22,7 @@ from shardplan.hooks import carry_parameter_hooks, extend_handles
 from shardplan.initial_values import whole_values
 from shardplan.layout import Layout
 from shardplan.lending import local_of, with_marks
+from shardplan.pipeline.stage import Stage
 from shardplan.runtime.boundary import layout_of, take_in
 from shardplan.summary import named_tensors
 from shardplan.transport import Transport
@@ -110,8 +111,8 @@ class ModelCopy:
             copy.model, device, Original(model), copy.has_aliases, mesh is not None
         )
 
-    def shard(self, plan: plan_pb2.Plan, transport: Transport) -> Unset:
-        """Values are those of the mesh's first rank."""
+    def shard(self, plan: plan_pb2.Plan, transport: Transport, stage: Stage | None) -> Unset:
+        """Values are those of the mesh's first rank. A stage keeps only its own."""
         mesh, device = transport.mesh, self.subject.device
         types = stored_types(plan, self._original)
         seed, unset = broadcast_object(mesh, torch.initial_seed()), Unset(mesh)
@@ -119,13 +120,24 @@ class ModelCopy:
             broadcast_values([w for _, t, w in batch if w is not None and not t.is_meta], mesh)
             for name, tensor, whole in batch:
                 values = torch.zeros_like(tensor, device=device) if whole is None else whole
-                stored = self._store(tensor, values, types.get(id(tensor)), transport)
+                if stage and stage.index not in stage.holders(self._stand_ins[id(tensor)]):
+                    values = values.to("meta")
+                mover = transport if stage is None else stage.within
+                stored = self._store(tensor, values, types.get(id(tensor)), mover)
                 if whole is None:
                     unset.add(name, stored)
         broadcast_values(self._copy.attributes, mesh)
         extend_handles(self._copy.hook_tables)
+        if stage is not None:
+            self._hide_other_stages()
         unset.warn()
         return unset
+
+    def _hide_other_stages(self) -> None:
+        self.subject.is_in_stages = True
+        for held in self.subject.state.values():
+            for table, key, _ in held.places if local_of(held.tensor).is_meta else ():
+                table.elsewhere |= {key}  # type: ignore[attr-defined]
 
     def _store(
         self,
@@ -196,7 +208,10 @@ def make_whole(buffer: torch.Tensor, transport: Transport) -> None:
     """In place, for code that runs eagerly and so reads and writes it directly."""
     if isinstance(buffer, DTensor) and layout_of(buffer, transport.mesh).split_axes:
         whole = Layout.whole(buffer.dim())
-        values = take_in(buffer.detach(), whole, transport.mesh, transport)
+        if local_of(buffer).is_meta:  # another stage's
+            values = local_of(buffer).new_empty(buffer.shape)
+        else:
+            values = take_in(buffer.detach(), whole, transport.mesh, transport)
         torch.utils.swap_tensors(buffer, stored_as(buffer, values, whole, transport.mesh))
 
 
@@ -262,9 +277,13 @@ class Unset:
         untouched = {
             name
             for name, (tensor, versions) in self._tensors.items()
-            if state.get(name) is tensor
-            and versions == (tensor._version, local_of(tensor)._version)
-            and not local_of(tensor).any()
+            # Another stage has those on meta.
+            if local_of(tensor).is_meta
+            or (
+                state.get(name) is tensor
+                and versions == (tensor._version, local_of(tensor)._version)
+                and not local_of(tensor).any()
+            )
         }
         everywhere = untouched.intersection(*gather_objects(self._mesh, untouched))
         if names := [name for name in self._tensors if name in everywhere]:

@@ -22,8 +22,12 @@ from shardplan.capture.part import Autocast, Opacity, Part
 from shardplan.capture.sizes import Dynamic, Shapes
 from shardplan.capture.subject import Subject, shapes_of
 from shardplan.capture.tape import Source, TensorType, memory_order
-from shardplan.errors import InputError
+from shardplan.capture.tracer import Trace
+from shardplan.errors import InputError, ShardplanError
 from shardplan.layout import Layout
+from shardplan.pipeline.requests import without_pipeline
+from shardplan.pipeline.runner import PipelineRunner
+from shardplan.pipeline.stage import Stage
 from shardplan.planning import (
     Planner,
     apart,
@@ -83,7 +87,7 @@ class Miss:
 @dataclass
 class Execution:
     plan: Plan
-    runner: Runner | EagerRunner
+    runner: Runner | EagerRunner | PipelineRunner
     # Each gives one of the runner's parameters, buffers and constants.
     fetchers: list[Callable[[], torch.Tensor]]
 
@@ -135,27 +139,35 @@ class Variant:
             and not (self._writes and memory_order(leaf.shape, leaf.stride()) != example.order)
         )
 
-    def value_miss(self, call: Call, transport: Transport) -> Miss | None:
-        trace = self.capture.trace
-        if trace is None or not trace.value_guards:
-            return None
-        gathered: dict[Source, torch.Tensor] = {}
+    def require_unchanged(self) -> None:
+        """After a call."""
+        if self.capture.parts and (cell := self.capture.guard.broken()) is not None:
+            raise ShardplanError(
+                f"{cell.label} changed during the call, in a part that runs eagerly, but the plan "
+                "has its old value. Name a module that holds both uses in opaque="
+            )
 
-        def whole(source: Source) -> torch.Tensor:
-            if source not in gathered:
-                tensor = call.leaves[source.place] if source.fetch is None else source.fetch()
-                gathered[source] = whole_of(tensor, transport)
-            return gathered[source]
 
-        for guard in trace.value_guards:
-            with torch.autocast(self.capture.subject.device.type, enabled=False):
-                found = guard.compute(whole, trace.sizes.evaluator(call.shapes))
-            if repr(found) != repr(guard.expected):
-                why = f"it branches on, or counts by, values that keep changing{guard.place}"
-                return Miss(
-                    f"a value that forward reads has changed{guard.place}", why, guard.scope
-                )
+def value_miss(
+    trace: Trace | None, call: Call, transport: Transport, device: torch.device
+) -> Miss | None:
+    if trace is None or not trace.value_guards:
         return None
+    gathered: dict[Source, torch.Tensor] = {}
+
+    def whole(source: Source) -> torch.Tensor:
+        if source not in gathered:
+            tensor = call.leaves[source.place] if source.fetch is None else source.fetch()
+            gathered[source] = whole_of(tensor, transport)
+        return gathered[source]
+
+    for guard in trace.value_guards:
+        with torch.autocast(device.type, enabled=False):
+            found = guard.compute(whole, trace.sizes.evaluator(call.shapes))
+        if repr(found) != repr(guard.expected):
+            why = f"it branches on, or counts by, values that keep changing{guard.place}"
+            return Miss(f"a value that forward reads has changed{guard.place}", why, guard.scope)
+    return None
 
 
 def whole_of(tensor: torch.Tensor, transport: Transport) -> torch.Tensor:
@@ -169,6 +181,8 @@ class Variants:
     def __init__(self, planner: Planner, transport: Transport, opacity: Opacity) -> None:
         self.planner, self.transport, self.opacity = planner, transport, opacity
         self.held = HeldGradients(transport)
+        # With a pipeline, `transport` is within this stage.
+        self.stage: Stage | None = None
         # The latest to be used is first.
         self.known: list[Variant] = []
         self.plans: collections.deque[Plan] = collections.deque(maxlen=_KEPT_PLANS)
@@ -197,7 +211,9 @@ class Variants:
             if among is not None and variant.number not in among:
                 continue
             miss = (among is None and variant.state_miss()) or variant.call_miss(call)
-            miss = miss or variant.value_miss(call, self.transport)
+            miss = miss or value_miss(
+                variant.capture.trace, call, self.transport, self.planner.subject.device
+            )
             if not miss:
                 if variant is not self.known[0]:
                     self.known.sort(key=lambda other: other is not variant)
@@ -210,7 +226,7 @@ class Variants:
     def add(self, call: Call, miss: Miss | None, given: Plan | None = None) -> tuple[Variant, Plan]:
         planner, mesh = self.planner, self.transport.mesh
         self._lose_patience(miss)
-        if not planner.is_first:
+        if not planner.is_first and self.stage is None:
             self._adopt_new_parameters()
         names = call.names()
         example = example_of(planner.subject, call.leaves, call.form, names, call.dynamic)
@@ -227,6 +243,8 @@ class Variants:
         opacity = opacity_of(offered, opacity) if offered else opacity
 
         def choose(made: Capture) -> Plan | None:
+            if made.whole is not None:
+                without_pipeline(planner.request.options, made.whole.reason)
             if given is None and (known := self._known_plan(made, call)):
                 return known
             if offered is not None:
@@ -293,11 +311,17 @@ class Variants:
             local = self.opacity.has_local_batches
             whole = EagerRunner(plan.message, transport, subject, made.whole, is_local=local)
             return Execution(plan, whole, [])
-        runner = Runner(plan.message, transport, made.trace, self.held)
         fetchers = _fetchers(made)
         for target, value in self._exports[plan].constants.items() if plan in self._exports else ():
             if target not in fetchers or target.startswith("lifted_tensor"):
                 fetchers[target] = lambda value=value: value  # type: ignore[misc]
+        if plan.message.HasField("pipeline") != (self.stage is not None):
+            raise InputError("a model's plans must all have its pipeline, or none of them")
+        if self.stage is not None:
+            return Execution(
+                plan, PipelineRunner(plan.message, self.stage, made.trace, fetchers), []
+            )
+        runner = Runner(plan.message, transport, made.trace, self.held)
         return Execution(plan, runner, [fetchers[target] for target in runner.state.values()])
 
     def _known_plan(self, made: Capture, call: Call) -> Plan | None:

@@ -101,7 +101,7 @@ def test_dtypes_that_the_backends_lack_are_moved_and_summed(ranks, plain):
 
 def talk_beside_nccl(rank_that_fails):
     """gloo plays NCCL here, in a mesh whose order is not that of the ranks."""
-    mesh, new_group = DeviceMesh("cpu", [[3, 1], [2, 0]]), groups._new_group
+    mesh, new_group = DeviceMesh("cpu", [[3, 1], [2, 0]]), groups.new_group
 
     def connect(*arguments, **options):
         group = new_group(*arguments, **options)
@@ -112,7 +112,7 @@ def talk_beside_nccl(rank_that_fails):
         return group
 
     with (
-        mock.patch.multiple(groups, _is_between_hosts=lambda _: False, _new_group=connect),
+        mock.patch.multiple(groups, _is_between_hosts=lambda _: False, new_group=connect),
         mock.patch.dict(groups._channels, clear=True),
         warnings.catch_warnings(record=True) as caught,
     ):

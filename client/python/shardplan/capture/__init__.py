@@ -69,6 +69,8 @@ class Capture:
 
     def read_only_print(self) -> str:
         """Of the buffers and tensor attributes that the graph reads and does not write."""
+        if self.subject.is_in_stages:
+            return ""
         storages = [value.storage for value in self.trace.tape.state] if self.trace else []
         sources = [s.source for s in storages if not s.is_written and s.source]
         tensors = [
@@ -95,7 +97,7 @@ def capture(subject: Subject, example: Example, opacity: Opacity, *, is_first: b
     opacity = dataclasses.replace(opacity, reasons=dict(opacity.reasons))
     subject.survey()
     try:
-        with _undisturbed():
+        with undisturbed():
             traced = _trace_what_can_be(subject, example, opacity)
             if traced is None:
                 return _capture_whole(subject, example, opacity, is_first)
@@ -105,7 +107,7 @@ def capture(subject: Subject, example: Example, opacity: Opacity, *, is_first: b
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """By the caller's profiler modes, or by torch.compile."""
     grad_enabled = torch.is_grad_enabled()
     with (

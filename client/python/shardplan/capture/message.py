@@ -165,7 +165,7 @@ def _add_symbols(graph: graph_pb2.Graph, tape: Tape, sizes: Sizes, shapes: Shape
     for symbol in (*sizes.ranges, *tape.data_sizes):
         message = graph.symbols.add(name=str(symbol), min=UNBOUNDED)
         if symbol in values:
-            message.hint, message.min = int(values[symbol]), 2
+            message.hint, message.min = int(values[symbol]), sizes.ranges[symbol].smallest
             most = sizes.ranges[symbol].most
         else:
             bounds = sizes.env.var_to_range[symbol]

@@ -68,6 +68,10 @@ class Behaviour:
     written_parameters: list[int] = field(default_factory=list)
     # Random generators of the model's own.
     generators: list[Any] = field(default_factory=list)
+    # The state that it changes, with a label, and all that it reaches. A key is a cell's, or the id
+    # of a tensor or a generator.
+    changes: dict[Any, str] = field(default_factory=dict)
+    reaches: set[Any] = field(default_factory=set)
 
 
 @dataclass(eq=False)

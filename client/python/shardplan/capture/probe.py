@@ -145,7 +145,17 @@ class Probe:
                 if count + index in self._written
             ],
             generators=list(findings.generators.values()),
+            changes=(changes := self._changes()),
+            reaches={*changes, *findings.unchanged, *findings.read, *map(id, self._buffers)},
         )
+
+    def _changes(self) -> dict[Any, str]:
+        state, findings = self._subject.state, self.findings
+        return {
+            **{key: cell.label for key, cell in findings.changed.items()},
+            **dict.fromkeys(findings.generators, "a random generator"),
+            **{k: f"'{state[k].name}'" if k in state else "a tensor" for k in self.written_state},
+        }
 
     @property
     def written_state(self) -> set[int]:

@@ -25,6 +25,12 @@ class Dimension(NamedTuple):
     name: str
     least: int = 0
     most: int | None = None
+    # The trace at a greater size also stands for 1, as it does for one row of a batch.
+    may_be_one: bool = False
+
+    @property
+    def smallest(self) -> int:
+        return 1 if self.may_be_one else 2
 
 
 # By argument and dimension.
@@ -99,7 +105,7 @@ class Sizes:
             for dim, size in enumerate(shape or ()):
                 symbol = self.symbols.get((argument, dim))
                 expected = self.shapes[argument][dim] if symbol is None else values[symbol]
-                if size != expected or (symbol is not None and size < 2):
+                if size != expected or (symbol is not None and size < self.ranges[symbol].smallest):
                     return False
         return all(guard.expr.xreplace(values) is sympy.true for guard in self.env.guards)
 

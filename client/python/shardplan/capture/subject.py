@@ -60,6 +60,8 @@ class Subject:
     has_mesh: bool
     # By id: the dtype that a parameter is stored in, and the one that the model gave it.
     recast: dict[int, tuple[torch.dtype, torch.dtype]] = field(default_factory=dict)
+    # Each rank has only its own stage's tensors, and the others on the meta device.
+    is_in_stages: bool = False
     # Each module's first path, and each parameter and buffer, by id.
     paths: dict[int, str] = field(init=False)
     state: dict[int, Held] = field(init=False)

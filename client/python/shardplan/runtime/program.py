@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,8 @@ from shardplan.summary import OPAQUE_OP
 from shardplan.transport.move import Move, moves_of
 from shardplan.v1 import plan_pb2
 
+BindNode = Callable[[plan_pb2.Plan, int, Rank], LocalOp]
+
 
 @dataclass(frozen=True)
 class Program:
@@ -74,9 +76,11 @@ def operand_layout(plan: plan_pb2.Plan, operand: plan_pb2.Operand) -> Layout:
     return Layout.parse(conversion.to)
 
 
-def lower(plan: plan_pb2.Plan, rank: Rank, parts: Mapping[str, Part]) -> Program:
+def lower(
+    plan: plan_pb2.Plan, rank: Rank, parts: Mapping[str, Part], bind: BindNode = bind_node
+) -> Program:
     """`parts` are by the name of their node."""
-    lowering = _Lowering(plan, rank, parts)
+    lowering = _Lowering(plan, rank, parts, bind)
     results = {operand_slot(plan, operand) for operand in results_of(plan)}
     stretches = list(lowering.stretches())
     readers = collections.Counter(results)
@@ -109,8 +113,10 @@ def _count_edges(plan: plan_pb2.Plan) -> collections.Counter[int]:
 
 
 class _Lowering:
-    def __init__(self, plan: plan_pb2.Plan, rank: Rank, parts: Mapping[str, Part]) -> None:
-        self._plan, self._rank, self._parts = plan, rank, parts
+    def __init__(
+        self, plan: plan_pb2.Plan, rank: Rank, parts: Mapping[str, Part], bind: BindNode
+    ) -> None:
+        self._plan, self._rank, self._parts, self._bind = plan, rank, parts, bind
         self._from_data = data_symbols(plan)
         self._edge_counts = _count_edges(plan)
         self._types = [plan.types[index] for index in plan.tensors]
@@ -226,7 +232,7 @@ class _Lowering:
 
         def at_these_sizes(symbols: Mapping[str, int]) -> Compute:
             rank = self._rank_with(symbols)
-            return compute(bind_node(plan, index, rank), rank)
+            return compute(self._bind(plan, index, rank), rank)
 
         tensors = [*(operand.tensor for operand in node.operands), *node.outputs]
         if self._from_data and (
@@ -243,7 +249,7 @@ class _Lowering:
             )
         key = (node.strategy, *(plan.tensors[tensor] for tensor in tensors))
         if key not in self._ops:
-            self._ops[key] = bind_node(plan, index, self._rank)
+            self._ops[key] = self._bind(plan, index, self._rank)
         step = compute(self._ops[key], self._rank)
         if strategy.op in FUSIBLE_OPS and not strategy.rewrites:
             if key not in self._calls:

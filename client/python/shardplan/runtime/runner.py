@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.capture.part import Part
 from shardplan.capture.subject import shapes_of
-from shardplan.capture.tape import Replay
+from shardplan.capture.tape import Replay, Tape
 from shardplan.capture.tracer import Trace
 from shardplan.copying import storage_of
 from shardplan.errors import InputError
@@ -26,9 +26,11 @@ from shardplan.runtime.held import HeldGradients
 from shardplan.runtime.instructions import Compute, Frame, run_all
 from shardplan.runtime.opaque import Outgrown
 from shardplan.runtime.parameters import ParameterFlow
-from shardplan.runtime.program import Program, lower, operand_layout
+from shardplan.runtime.program import BindNode, Program, lower, operand_layout
 from shardplan.runtime.saving import GatheredCopies, unpack
+from shardplan.runtime.scaling import ScalingSlots
 from shardplan.runtime.schedule import operand_slot
+from shardplan.runtime.strategy import bind_node
 from shardplan.runtime.symbols import bind_symbols, check_data_sizes, data_symbols, tensor_shape
 from shardplan.runtime.versions import VersionLinks
 from shardplan.sizes import evaluate
@@ -38,6 +40,23 @@ from shardplan.v1 import plan_pb2
 
 _KEPT_PROGRAMS = 64
 _KINDS = plan_pb2.TensorType
+# Numbers to multiply some tensors by, by name.
+Scales = Mapping[str, float] | None
+
+
+def draw_seed(transport: Transport) -> int:
+    """From torch's generator, so that torch.manual_seed repeats a run, and the first rank's, since
+    launchers often seed each differently."""
+    return broadcast_object(transport.mesh, int(torch.randint(1 << 40, (), device="cpu")))
+
+
+def unreached_state(tape: Tape, used: tuple[bool, ...]) -> set[int]:
+    """By id, the tensors that no result depends on among those that are `used`."""
+    # The anchors of parts come after the results.
+    wanted = list(itertools.compress(tape.results, itertools.chain(used, itertools.repeat(1))))
+    others = set(tape.state) - set(Replay(tape, wanted).roots)
+    sources = [value.storage.source for value in others]
+    return {id(source.fetch()) for source in sources if source and source.fetch}
 
 
 class Runner:
@@ -55,8 +74,11 @@ class Runner:
         self._others = [t for t in self.state if self._types[t].kind != _KINDS.PARAMETER]
         self._parts = {n.name: n.op for n in trace.tape.nodes if isinstance(n.op, Part)}
         self._from_data = data_symbols(plan)
+        self.bind_node: BindNode = bind_node
         self._program = functools.lru_cache(_KEPT_PROGRAMS)(self._lower)
-        self._unreached = functools.lru_cache(_KEPT_PROGRAMS)(self._find_unreached)
+        self._unreached = functools.lru_cache(_KEPT_PROGRAMS)(
+            functools.partial(unreached_state, trace.tape)
+        )
 
     @property
     def can_be_compiled(self) -> bool:
@@ -66,9 +88,11 @@ class Runner:
         has_data_sizes = self._from_data or plan_pb2.Rewrite.LOCAL_EXPERTS in kinds
         return not (self._parts or has_data_sizes or self.trace.value_guards or steers_autograd)
 
-    def run(self, values: Sequence[torch.Tensor], arguments: Sequence[Any]) -> list[DTensor]:
+    def run(
+        self, values: Sequence[torch.Tensor], arguments: Sequence[Any], scales: Scales = None
+    ) -> list[DTensor]:
         """The results that are tensors. `values` are those of `self.state`, in its order."""
-        outcomes, links, _ = self.run_locally(values, arguments)
+        outcomes, links, _ = self.run_locally(values, arguments, scales)
         mesh, transport = self.transport.mesh, self.transport
         results = [boundary.HandOut.apply(o.local, o, mesh, transport) for o in outcomes]
         for result in results if links else ():
@@ -76,10 +100,10 @@ class Runner:
         return results
 
     def run_locally(
-        self, values: Sequence[torch.Tensor], arguments: Sequence[Any]
+        self, values: Sequence[torch.Tensor], arguments: Sequence[Any], scales: Scales = None
     ) -> tuple[list[Outcome], VersionLinks | None, ParameterFlow]:
         state = dict(zip(self.state, values, strict=True))
-        symbols = bind_symbols(self.plan, arguments)
+        symbols = self.bind_symbols(arguments)
         program = self._program(tuple(symbols.items()))
         flow = ParameterFlow(self.transport, state, self._held)
         copies = GatheredCopies(flow, program.backward_gathers)
@@ -102,6 +126,7 @@ class Runner:
             known = {name: n for name, n in symbols.items() if name not in self._from_data}
             numbers = self.trace.sizes.evaluator(shapes_of(arguments) if self._parts else ())
             slots = self._initial_slots(state, arguments)
+            slots = ScalingSlots(slots, self.plan.names.tensors, scales) if scales else slots
             frame = Frame(slots, self.transport, flow, copies, run_seeded, seed, known, numbers)
             try:
                 run_all(program.instructions, frame)
@@ -109,6 +134,8 @@ class Runner:
                 flow.finish_gather()
                 raise
             links = self.link_versions(state, program, arguments)
+        if isinstance(slots, ScalingSlots):
+            slots.require_all_scaled()
         symbols = symbols | frame.symbols
         self._check_assumptions(frame, symbols, arguments)
         self._write(frame, state, arguments)
@@ -119,13 +146,8 @@ class Runner:
         there makes zeros of their missing gradients, and an optimizer would step on those."""
         flow.unreached = self._unreached(used)
 
-    def _find_unreached(self, used: tuple[bool, ...]) -> set[int]:
-        tape = self.trace.tape
-        # The anchors of parts come after the results.
-        wanted = list(itertools.compress(tape.results, itertools.chain(used, itertools.repeat(1))))
-        others = set(tape.state) - set(Replay(tape, wanted).roots)
-        sources = [value.storage.source for value in others]
-        return {id(source.fetch()) for source in sources if source and source.fetch}
+    def bind_symbols(self, arguments: Sequence[Any]) -> dict[str, int]:
+        return bind_symbols(self.plan, arguments)
 
     def run_seeded(
         self, step: Compute, operands: list[torch.Tensor], seed: Any
@@ -134,9 +156,7 @@ class Runner:
         return step.op(operands)
 
     def draw_seed(self) -> Any:
-        """From torch's generator, so that torch.manual_seed repeats a run, and the first rank's,
-        since launchers often seed each differently."""
-        return broadcast_object(self.transport.mesh, int(torch.randint(1 << 40, (), device="cpu")))
+        return draw_seed(self.transport)
 
     def _layout(self, tensor: int) -> Layout:
         return Layout.parse(self._types[tensor].layout)
@@ -145,7 +165,7 @@ class Runner:
         transport = self.transport
         rank = Rank(transport.position, transport.all_reduce, self.device, dict(symbols))
         rank.transport = transport
-        return lower(self.plan, rank, self._parts)
+        return lower(self.plan, rank, self._parts, self.bind_node)
 
     def _initial_slots(
         self, state: Mapping[int, torch.Tensor], arguments: Sequence[Any]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import itertools
 import warnings
@@ -18,6 +19,7 @@ Value = TypeVar("Value")
 # By default group and ranks. Groups are costly, and torch keeps each until the default one goes.
 _created: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
 _channels: weakref.WeakKeyDictionary[Any, dict[DeviceMesh, _Channel]] = weakref.WeakKeyDictionary()
+_UNUSED_TAG = 1 << 20
 _CONNECTING = datetime.timedelta(seconds=120)
 
 
@@ -47,11 +49,11 @@ def process_group(mesh: DeviceMesh, axes: Sequence[int]) -> dist.ProcessGroup:
         return world  # type: ignore[no-any-return]
     groups = _created.setdefault(world, {})
     if ranks not in groups:
-        groups[ranks] = _new_group(ranks)
+        groups[ranks] = new_group(ranks)
     return groups[ranks]  # type: ignore[no-any-return]
 
 
-def _new_group(ranks: Sequence[int], **options: Any) -> Any:
+def new_group(ranks: Sequence[int], **options: Any) -> Any:
     """Needs only its members. After init_process_group(device_id=), torch would split it off the
     default group, which all ranks of the job must do together."""
     world: Any = dist.group.WORLD
@@ -60,6 +62,32 @@ def _new_group(ranks: Sequence[int], **options: Any) -> Any:
         return dist.new_group(sorted(ranks), use_local_synchronization=True, **options)
     finally:
         world.bound_device_id = bound
+
+
+def timeout_seconds(mesh: DeviceMesh) -> float:
+    """That of the launcher's process group, for which PyTorch has no public getter."""
+    try:
+        world: Any = dist.group.WORLD
+        return float(world._get_backend(local_device(mesh)).options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):
+        return dist.default_pg_timeout.total_seconds()
+
+
+def break_group(group: Any) -> None:
+    """Closes this rank's connections in a group, so that members that wait for it get an error."""
+    created = _created.get(dist.group.WORLD, {})
+    created.pop(tuple(sorted(dist.get_process_group_ranks(group))), None)
+    channels = _channels.get(dist.group.WORLD, {})
+    for mesh in [mesh for mesh, channel in channels.items() if channel.group is group]:
+        del channels[mesh]
+    if torch.device("cuda") in group._device_types and "nccl" in dist.get_backend(group):
+        group.abort()
+    # gloo has no way to ask for that, but does it when a wait times out.
+    for peer in range(group.size()) if _is_between_hosts(group) else ():
+        if peer != group.rank():
+            with contextlib.suppress(RuntimeError):
+                nothing = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                nothing.wait(datetime.timedelta(milliseconds=1))
 
 
 def axis_sets(mesh: DeviceMesh) -> list[tuple[int, ...]]:
@@ -111,7 +139,7 @@ def _between_hosts(channel: _Channel, ranks: list[int]) -> _Channel:
     group: Any = None
     failure = None
     try:
-        group = _new_group(ranks, backend="gloo", timeout=_CONNECTING)
+        group = new_group(ranks, backend="gloo", timeout=_CONNECTING)
     except (RuntimeError, ValueError) as error:
         failure = f"rank {dist.get_rank()}: {error}"
     if failure := next(filter(None, channel.gather(failure)), None):

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardplan import daemon
 from shardplan.errors import DaemonUnavailableError, InputError, ShardplanError
-from shardplan.transport.groups import gather_objects, local_device
+from shardplan.transport.groups import gather_objects, local_device, timeout_seconds
 from shardplan.transport.ucx.engine import Engine
 from shardplan.v1 import transfer_pb2
 
@@ -123,7 +123,7 @@ class Worker:
 
     def __init__(self, mesh: DeviceMesh, server: str | None) -> None:
         self._members = sorted(_global_ranks(mesh))
-        self.engine = Engine(local_device(mesh), _timeout_seconds(mesh))
+        self.engine = Engine(local_device(mesh), timeout_seconds(mesh))
         own = describe(self.engine)
         everyone = gather_objects(mesh, (dist.get_rank(), own.SerializeToString()))
         peers = [transfer_pb2.Peer.FromString(packed) for _, packed in sorted(everyone)]
@@ -171,14 +171,12 @@ def worker_of(mesh: DeviceMesh, server: str | None = None) -> Worker:
     return _workers[key]
 
 
+def give_up(mesh: DeviceMesh) -> None:
+    """Peers that wait for this rank on that mesh get an error."""
+    if worker := _workers.pop((frozenset(_global_ranks(mesh)), local_device(mesh)), None):
+        worker.engine.close(give_up=True)
+        worker.close()
+
+
 def _global_ranks(mesh: DeviceMesh) -> list[int]:
     return mesh.mesh.flatten().tolist()
-
-
-def _timeout_seconds(mesh: DeviceMesh) -> float:
-    """That of the launcher's process group, for which PyTorch has no public getter."""
-    try:
-        world: Any = dist.group.WORLD
-        return float(world._get_backend(local_device(mesh)).options._timeout.total_seconds())
-    except (AttributeError, RuntimeError):
-        return dist.default_pg_timeout.total_seconds()

@@ -1,0 +1,1 @@
+"""`step` and `evaluate`: a whole batch, in as many microbatches as the plan says."""
