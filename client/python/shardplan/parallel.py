@@ -205,8 +205,8 @@ class ParallelModule(ModelWrapper):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """For all microbatches of a step but the last. In a backward pass inside it, the gradients
-        of parameters that are used as stored stay partial sums."""
+        """For all microbatches of a step but the last. Inside it, the parameters that the plan
+        holds stay gathered. Their gradients, and those of replicated ones, stay partial sums."""
         held = self._caller.variants.held
         before, held.holding = held.holding, True
         try:
