@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from shardplan import trees
+from shardplan.check_experts import RecordedChoices, UnshardedExperts
 from shardplan.copying import copy_model
 from shardplan.errors import InputError, MismatchError
 from shardplan.host_operands import host_operands
@@ -99,27 +100,31 @@ def compare_training(
     _turn_dropout_off(plan)
     limit = default_tolerance(plan) if tolerance is None else tolerance
     device = local_device(transport.mesh)
-    reference = _unsharded_copy(sharded._model)
+    reference, choices = _unsharded_copy(sharded._model), RecordedChoices(plan)
     compute_dtype = getattr(torch, plan.options.compute_dtype or "float32")
 
     def run_reference(*args: Any, **kwargs: Any) -> Any:
         autocast = torch.autocast(device.type, compute_dtype, bool(plan.options.compute_dtype))
         trains = torch.set_grad_enabled(not plan.options.inference)
-        with _WithoutDropout(), autocast, host_operands(), trains:
+        experts = UnshardedExperts(choices, transport, limit)
+        with _WithoutDropout(), experts, autocast, host_operands(), trains:
             return reference(*args, **kwargs)
 
     def run_sharded(*args: Any, **kwargs: Any) -> Any:
         has_parts = any(strategy.op == OPAQUE_OP for strategy in plan.strategies)
-        with _WithoutDropout() if has_parts else contextlib.nullcontext():
+        with _WithoutDropout() if has_parts else contextlib.nullcontext(), choices.recording():
             return sharded(*args, **kwargs)
 
     worst = 0.0
     for step in range(1, steps + 1):
         whole = pytree.tree_map_only(torch.Tensor, lambda t: _whole(t).to(device), (args, kwargs))
         generators = [*torch_generators(device), *host_generators()]
-        with restoring(generators), first_ranks_numbers(transport.mesh, []):
+        with restoring(generators):
+            actual = _forward_and_backward(run_sharded, sharded, (args, kwargs))
+        with first_ranks_numbers(transport.mesh, []):
             expected = _forward_and_backward(run_reference, reference, whole)
-        actual = _forward_and_backward(run_sharded, sharded, (args, kwargs))
+        if plan.options.compute_dtype:
+            expected["result"] = dict(_widened(expected["result"], actual["result"], compute_dtype))
         largest_step = _descend(reference, sharded)
         expected["value"], actual["value"] = named_state(reference), named_state(sharded)
         errors = dict(_errors(expected, actual, largest_step, transport))
@@ -217,6 +222,19 @@ def _forward_and_backward(
         "argument": inputs,
         "gradient": {name: leaf.grad for name, leaf in leaves.items()},
     }
+
+
+def _widened(
+    expected: Mapping[str, torch.Tensor | None],
+    actual: Mapping[str, torch.Tensor | None],
+    compute_dtype: torch.dtype,
+) -> Iterator[tuple[str, torch.Tensor | None]]:
+    """A plan's results keep the model's dtypes, where autocast leaves them in its own."""
+    for name, result in expected.items():
+        ours = actual.get(name)
+        if result is not None and ours is not None and result.dtype == compute_dtype:
+            result = result.to(ours.dtype) if ours.is_floating_point() else result
+        yield name, result
 
 
 def _tensors_in(tree: Any) -> list[tuple[str, torch.Tensor]]:
