@@ -13,6 +13,8 @@
 
 #include <math.h>
 
+enum { LONE_SHARD_BYTES = 8 << 20 };
+
 typedef SP_LIST(int) tensor_list;
 
 typedef struct buffers {
@@ -24,7 +26,8 @@ typedef struct buffers {
 struct sp_in_flight {
     sp_collective *collective;
     sp_dtype dtype;
-    bool casts; /* as it packs, which is priced as the cast */
+    bool is_closed; /* to other tensors */
+    bool casts;     /* as it packs, which is priced as the cast */
     buffers buffers;
     tensor_list sources, results;
     int sent, received; /* tensors */
@@ -50,20 +53,43 @@ static double latency_of(const sp_network *network, const sp_step *step)
 }
 
 static struct sp_in_flight *join_collective(sp_emitter *e, sp_route_batch *batch,
-                                            const sp_step *step, sp_dtype dtype)
+                                            const sp_step *step, sp_dtype dtype, bool is_alone)
 {
-    for (int i = 0; i < batch->in_flight.count; i++) {
+    for (int i = 0; i < batch->in_flight.count && !is_alone; i++) {
         struct sp_in_flight *flight = &batch->in_flight.items[i];
         sp_collective *shared = flight->collective;
-        if (shared->kind != step->kind || shared->axes != step->axes || flight->dtype != dtype)
+        if (shared->kind != step->kind || shared->axes != step->axes || flight->dtype != dtype ||
+            flight->is_closed)
             continue;
         shared->bytes = sp_saturating_add(shared->bytes, step->bytes);
         shared->seconds += fmax(0, step->seconds - latency_of(e->network, step));
         return flight;
     }
     struct sp_in_flight *flight = SP_PUSH(e->arena, &batch->in_flight);
-    *flight = (struct sp_in_flight){.collective = sp_emit_collective(e, step), .dtype = dtype};
+    *flight = (struct sp_in_flight){
+        .collective = sp_emit_collective(e, step), .dtype = dtype, .is_closed = is_alone};
     return flight;
+}
+
+bool sp_travels_alone(int rank, double shard_bytes)
+{
+    return rank == 3 && shard_bytes >= LONE_SHARD_BYTES;
+}
+
+bool sp_shards_lie_in_order(const sp_layout *split, sp_axis_set axes, const int64_t *shard_size)
+{
+    const sp_placement *last = NULL;
+    SP_EACH_AXIS (axis, axes & sp_layout_axes(split, SP_SPLIT)) {
+        const sp_placement *cut = &split->axis[axis];
+        if (cut->outer > 1 ||
+            (last && (cut->dim < last->dim || (cut->dim == last->dim && cut->order < last->order))))
+            return false;
+        last = cut;
+    }
+    for (int d = 0; last && d < last->dim; d++)
+        if (shard_size[d] > 1)
+            return false;
+    return true;
 }
 
 /* Whether the parts are slices of the whole's first dimension that is longer than 1. */
@@ -140,6 +166,24 @@ static buffers buffers_on_nccl(const sp_emitter *e, const sp_step *step,
     }
 }
 
+/* A parameter's first step starts from the layout that it is stored in. */
+static bool stays_alone(const sp_emitter *e, const sp_traveller *traveller,
+                        const sp_local_tensor *source, const sp_local_tensor *result)
+{
+    const sp_plan *plan = e->order->plan;
+    const sp_step *step = &traveller->route->steps[traveller->next_step - 1];
+    const bool gathers = step->kind == SP_STEP_GATHER;
+    const sp_local_tensor *shard = gathers ? source : result;
+    if (!e->network->cluster->is_gpu || (!gathers && step->kind != SP_STEP_REDUCE_SCATTER) ||
+        plan->graph->values[shard->origin].kind != SP_VALUE_PARAMETER || shard->ragged ||
+        !sp_travels_alone(shard->rank, (double)sp_tensor_bytes(shard)))
+        return false;
+    const sp_layout *split = !gathers                   ? &step->to
+                             : traveller->next_step > 1 ? &step[-1].to
+                                                        : plan->tensors[shard->origin].layout;
+    return sp_shards_lie_in_order(split, step->axes, shard->size);
+}
+
 static void board(sp_emitter *e, sp_route_batch *batch, sp_traveller *traveller)
 {
     const sp_step *step = &traveller->route->steps[traveller->next_step++];
@@ -149,7 +193,9 @@ static void board(sp_emitter *e, sp_route_batch *batch, sp_traveller *traveller)
         packed.dtype = e->tensors.items[result].dtype = traveller->packed_as;
     const buffers own = (e->network->cluster->is_gpu ? buffers_on_nccl : buffers_on_gloo)(
         e, step, &packed, &e->tensors.items[result]);
-    struct sp_in_flight *flight = join_collective(e, batch, step, packed.dtype);
+    struct sp_in_flight *flight =
+        join_collective(e, batch, step, packed.dtype,
+                        stays_alone(e, traveller, &packed, &e->tensors.items[result]));
     const bool is_alone = flight->sources.count == 0;
     flight->buffers =
         (buffers){.sent = sp_saturating_add(flight->buffers.sent, own.sent),

@@ -18,6 +18,13 @@ typedef struct sp_route_batch {
     sp_memory_kind kind; /* of what arrives */
 } sp_route_batch;
 
+/* On a GPU, a large stack of matrices, as a mixture's experts are, has its gathers and scatters to
+ * itself if its shards lie in order: packing it among others would take longer than another
+ * collective's latency. */
+bool sp_travels_alone(int rank, double shard_bytes);
+/* Whether the shards that `axes` cut lie one after the other, by rank, and so need no packing. */
+bool sp_shards_lie_in_order(const sp_layout *split, sp_axis_set axes, const int64_t *shard_size);
+
 /* Adds a tensor that travels as `dtype`. */
 void sp_emit_traveller(sp_emitter *e, sp_route_batch *batch, int tensor, const sp_route *route,
                        sp_dtype dtype);

@@ -18,6 +18,8 @@ from shardplan.transport.permutation import Permutation
 from shardplan.v1 import plan_pb2
 
 _KEPT_BATCHES = 4096
+# As in the planner's transfers.c.
+_LONE_SHARD_BYTES = 8 << 20
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # The backends or PyTorch's copy kernels lack these. They are reduced as a wider dtype, or else
 # travel as the signed integers of their size.
@@ -108,6 +110,17 @@ class ProcessGroupTransport(Transport):
         self.bytes_sent += (sum(sent) - sent[group.own]) * math.prod(rows.shape[1:]) * rows.itemsize
         return collectives.exchange_rows(group, rows.detach(), sent, received)
 
+    def _travels_alone(self, move: Move, dtype: torch.dtype) -> bool:
+        """A large stack of experts does, if it then needs no packing, which would take longer than
+        another collective's latency."""
+        kinds = plan_pb2.Step.GATHER, plan_pb2.Step.REDUCE_SCATTER
+        if len(move.shape) != 3 or move.kind not in kinds:
+            return False
+        cargo = Cargo([schedule(move, self.position)], [dtype], dtype, move.reduction)
+        pieces = cargo.arrivals if move.kind == plan_pb2.Step.GATHER else cargo.departures
+        (column,) = pieces(self._groups[move.sender_axes].members)
+        return column.start is not None and column.width * dtype.itemsize >= _LONE_SHARD_BYTES
+
     def _find_parts(
         self,
         moves: tuple[Move, ...],
@@ -115,12 +128,14 @@ class ProcessGroupTransport(Transport):
         wanted: tuple[torch.dtype | None, ...],
         plain: bool,
     ) -> list[_Part]:
-        shared: dict[tuple[int, tuple[int, ...], str | None, torch.dtype], list[int]] = {}
+        shared: dict[tuple[int, tuple[int, ...], str | None, torch.dtype, int], list[int]] = {}
         for index, move in enumerate(moves):
-            key = move.kind, move.sender_axes, move.reduction, wanted[index] or given[index]
+            dtype = wanted[index] or given[index]
+            alone = index if plain and self._travels_alone(move, dtype) else -1
+            key = move.kind, move.sender_axes, move.reduction, dtype, alone
             shared.setdefault(key, []).append(index)
         parts = []
-        for (kind, axes, reduction, dtype), indices in shared.items():
+        for (kind, axes, reduction, dtype, _), indices in shared.items():
             carrier = _carrier(dtype, reduction)
             sources = [carrier if dtype in _WIDENED else given[index] for index in indices]
             schedules = [schedule(moves[index], self.position) for index in indices]

@@ -3,9 +3,11 @@
 #include "base/checked.h"
 #include "daemon/planner/program/held.h"
 #include "daemon/planner/program/schedule.h"
+#include "daemon/planner/program/transfers.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include <math.h>
+#include <string.h>
 
 /* So many share a collective that its latency is nothing to each. */
 enum { IDEAL_BUCKET_MEMBERS = 1 << 16 };
@@ -163,11 +165,31 @@ static double gradient_seconds(const sp_link_pricing *pricing, bool is_used_as_s
     return sp_price(pricing->sharded_backward, from, to) / pricing->sharded_members;
 }
 
-/* A GPU's compute stream packs or unpacks what travels in a bucket. */
-static double packing_seconds(const sp_cluster *cluster, const sp_link_pricing *pricing,
-                              const sp_placed *whole, double travel_seconds)
+/* One gather or scatter does it, which has the tensor to itself and its shards in their order. */
+static bool needs_no_packing(const sp_space *space, const sp_link_pricing *pricing,
+                             const sp_placed *stored, const sp_placed *whole)
 {
-    if (!cluster->is_gpu || pricing->is_ideal || !whole || !(travel_seconds > 0))
+    const sp_extents *shape = &stored->layout_set->shape;
+    if (!sp_travels_alone(shape->rank, (double)pricing->element_bytes * (double)stored->elements))
+        return false;
+    const sp_axis_set split = sp_layout_axes(&stored->layout, SP_SPLIT);
+    const sp_axis_set kept = sp_layout_axes(&whole->layout, SP_SPLIT);
+    SP_EACH_AXIS (axis, kept)
+        if (memcmp(&stored->layout.axis[axis], &whole->layout.axis[axis], sizeof(sp_placement)) !=
+            0)
+            return false;
+    const sp_extents shard = sp_layout_local_shape(&stored->layout, shape, &space->network.mesh);
+    return sp_shards_lie_in_order(&stored->layout, split & ~kept, shard.size);
+}
+
+/* A GPU's compute stream packs or unpacks what travels in a bucket. */
+static double packing_seconds(const sp_space *space, const sp_link_pricing *pricing,
+                              const sp_placed *stored, const sp_placed *whole,
+                              double travel_seconds)
+{
+    const sp_cluster *cluster = &space->settings->cluster;
+    if (!cluster->is_gpu || pricing->is_ideal || !whole || !(travel_seconds > 0) ||
+        needs_no_packing(space, pricing, stored, whole))
         return 0;
     const double bytes = 2 * (double)pricing->element_bytes * (double)whole->elements;
     return sp_memory_seconds(cluster, bytes) - cluster->launch_seconds;
@@ -201,8 +223,8 @@ static sp_link_seconds time_pair(const sp_space *space, const sp_link_pricing *p
                             ? sp_kernel_seconds(cluster, 0, SP_FLOAT32, cast_bytes)
                             : 0;
     const bool twice = mode == SP_COPIED_TWICE && !pricing->is_ideal;
-    const double unpack = packing_seconds(cluster, pricing, wanted.layout, forward);
-    const double pack = packing_seconds(cluster, pricing, wanted.gradient, backward);
+    const double unpack = packing_seconds(space, pricing, offered.layout, wanted.layout, forward);
+    const double pack = packing_seconds(space, pricing, offered.layout, wanted.gradient, backward);
     const double gathers = mode == SP_HELD ? 1 : microbatches;
     const double reductions = sp_reduces_once(offered, wanted, mode) ? 1 : microbatches;
     const double adding =
