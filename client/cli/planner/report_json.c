@@ -172,6 +172,7 @@ static void write_experts(sp_json *json, const Shardplan__V1__Summary *summary)
         write_axes(json, "axes", layers->axes, layers->n_axes);
         write_axes(json, "routed_axes", layers->routed_axes, layers->n_routed_axes);
         write_axes(json, "width_axes", layers->width_axes, layers->n_width_axes);
+        sp_json_string(json, "rerun", layers->rerun);
         sp_json_end_object(json);
     }
     sp_json_end_array(json);

@@ -6,6 +6,8 @@
 #include "client/cli/planner/report_savings.h"
 #include "client/cli/table.h"
 
+#include <string.h>
+
 enum { SHOWN_MESHES = 5, SHOWN_NAMES = 8, SHOWN_GROUPS = 60 };
 
 static void print_headline(sp_cli *cli, const sp_plan_response *response)
@@ -124,11 +126,14 @@ static void print_memory(sp_cli *cli, const sp_plan_message *plan)
     sp_print_savings(cli, plan);
     for (size_t i = 0; plan->summary && i < plan->summary->n_experts; i++) {
         const Shardplan__V1__ExpertLayers *layers = plan->summary->experts[i];
-        sp_cli_print(cli,
-                     "  in %u layers, %lld experts lie on %lld ranks; %s, at an imbalance of %g\n",
-                     layers->layers, (long long)layers->experts, (long long)layers->ranks,
-                     layers->n_routed_axes ? "tokens are routed" : "each rank sees all tokens",
-                     layers->imbalance);
+        sp_cli_print(
+            cli, "  in %u layers, %lld experts lie on %lld ranks; %s, at an imbalance of %g%s\n",
+            layers->layers, (long long)layers->experts, (long long)layers->ranks,
+            layers->n_routed_axes ? "tokens are routed" : "each rank sees all tokens",
+            layers->imbalance,
+            !*layers->rerun                  ? ""
+            : strcmp(layers->rerun, "cheap") ? "; all but their last product runs again"
+                                             : "; their ops without flops run again");
     }
 }
 

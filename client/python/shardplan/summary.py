@@ -132,7 +132,7 @@ def _summary(plan: plan_pb2.Plan) -> dict[str, Any]:
 def _expert_layers(layers: plan_pb2.ExpertLayers) -> dict[str, Any]:
     numbers = {key: getattr(layers, key) for key in ("layers", "experts", "ranks", "imbalance")}
     axes = {key: list(getattr(layers, key)) for key in ("axes", "routed_axes", "width_axes")}
-    return numbers | axes
+    return numbers | axes | {"rerun": layers.rerun}
 
 
 def _gain(plan: plan_pb2.Plan) -> dict[str, Any]:

@@ -177,6 +177,33 @@ static sp_body_moment backward_moment(const sp_expert_steps *s, const life *live
     return moment;
 }
 
+/* Or -1, if a later step reads rows from before it. */
+static int find_last_product(const sp_expert_steps *s, const life *lives)
+{
+    int last = s->step_count - 1;
+    while (s->steps[last].kind != SP_STEP_PRODUCT)
+        last--;
+    for (int t = 0; t < s->steps[last].first_output; t++)
+        if (lives[t].last_reader > last)
+            return -1;
+    return last;
+}
+
+static void count_saved(sp_expert_steps *s, const life *lives)
+{
+    sp_row_bytes *saved = s->body.saved;
+    const int last = s->body.last_product = find_last_product(s, lives);
+    saved[SP_EXPERTS_SAVE_ALL] = saved_until(s, lives, s->step_count - 1);
+    if (last < 0)
+        return;
+    const sp_row_bytes early = saved_until(s, lives, last);
+    saved[SP_EXPERTS_RERUN_CHEAP] = saved[SP_EXPERTS_RERUN_PRODUCTS] =
+        (sp_row_bytes){saved->fixed - early.fixed, saved->wide - early.wide};
+    for (int k = 0; k < last; k++)
+        add_bytes(&saved[SP_EXPERTS_RERUN_CHEAP], s, s->steps[k].first_output,
+                  s->steps[k].kind == SP_STEP_PRODUCT);
+}
+
 void sp_count_expert_steps(sp_expert_steps *steps)
 {
     sp_expert_body *body = &steps->body;
@@ -188,5 +215,5 @@ void sp_count_expert_steps(sp_expert_steps *steps)
         body->forward[k] = forward_moment(steps, lives, k);
         body->backward[k] = backward_moment(steps, lives, k);
     }
-    body->saved = saved_until(steps, lives, steps->step_count - 1);
+    count_saved(steps, lives);
 }

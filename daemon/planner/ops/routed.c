@@ -82,6 +82,7 @@ static void routed_rule(sp_builder *b)
     sp_rule_match(b, weights, 0, routing->tokens);
     sp_rule_match(b, weights, 1, sp_rule_dim(b, ids, 1, SP_FACTOR_WHOLE));
     sp_rule_save(weights);
+    sp_rule_save(x); /* for a rerun; as a rule, the router saves it anyway */
     routing->experts = sp_rule_factor(b, sp_constant(body->experts), SP_FACTOR_REDUCE);
     sp_rule_no_empty_shard(b, sp_only(routing->experts));
     sp_rule_rewrite(b, SP_REWRITE_LOCAL_EXPERTS, sp_only(routing->experts));
@@ -116,6 +117,18 @@ const sp_op *sp_op_routed(sp_arena *arena, const sp_expert_body *body)
     routed_op *made = SP_NEW(arena, routed_op, 1);
     *made = (routed_op){{SP_ROUTED_OP, &row, .schema = schema}, body};
     return &made->op;
+}
+
+const char *sp_expert_rerun_name(sp_expert_rerun rerun)
+{
+    static const char *const names[] = {"", "cheap", "products"};
+    return names[rerun];
+}
+
+bool sp_may_rerun_experts(const sp_rule *rule)
+{
+    const sp_expert_body *body = rule->routing ? rule->routing->body : NULL;
+    return body && body->last_product >= 0 && body->kernels[body->last_product].gradient_count;
 }
 
 sp_routed_shard sp_unsplit_shard(const sp_rule *rule)
@@ -207,7 +220,7 @@ int64_t sp_routed_scratch_bytes(const sp_rule *rule, sp_routed_shard shard, int 
     const double tokens = (double)shard.tokens, travelling = travelling_rows(rule, shard);
     const double results = sp_rows_sent(rule, shard) * routing->result_bytes;
     const double in_body =
-        sp_rows_received(rule, shard) * sp_shard_row_bytes(rule, shard, body->saved);
+        sp_rows_received(rule, shard) * sp_shard_row_bytes(rule, shard, body->saved[shard.rerun]);
     double bytes = in_body + (routing->weights_have_gradient ? results : 0);
     /* The op's results and gradients are counted from its start, but are made late. */
     if (life == SP_SCRATCH_FORWARD) {

@@ -16,6 +16,17 @@ enum { SP_MOST_BODY_STEPS = 64, SP_MOST_BODY_PARAMETERS = 16 };
  * limits the groups. */
 enum { SP_GROUPED_ALIGNMENT = 8, SP_MOST_GROUPS = 1023 };
 
+/* What backward makes again from the op's operands, and forward so need not save. It never needs
+ * the result of the last product, so this takes less than running the op again. */
+typedef enum sp_expert_rerun {
+    SP_EXPERTS_SAVE_ALL,
+    SP_EXPERTS_RERUN_CHEAP, /* the rows, and the steps before the last product that have no flops */
+    SP_EXPERTS_RERUN_PRODUCTS, /* the products before the last, too */
+} sp_expert_rerun;
+
+/* "", "cheap" or "products" */
+const char *sp_expert_rerun_name(sp_expert_rerun rerun);
+
 /* For one row. `wide` shrinks with a shard of the width, which is the experts' inner dimension. */
 typedef struct sp_row_bytes {
     double fixed, wide;
@@ -51,7 +62,8 @@ typedef struct sp_expert_body {
     bool result_has_gradient;
     sp_body_kernel kernels[SP_MOST_BODY_STEPS];
     sp_body_moment forward[SP_MOST_BODY_STEPS], backward[SP_MOST_BODY_STEPS];
-    sp_row_bytes saved;
+    int last_product;                                  /* among the kernels */
+    sp_row_bytes saved[SP_EXPERTS_RERUN_PRODUCTS + 1]; /* by sp_expert_rerun */
 } sp_expert_body;
 
 /* The rule's part. A mesh axis may split `tokens` and `experts` together, and so route rows. */
@@ -69,11 +81,14 @@ typedef struct sp_routing {
 /* What the fullest device has of the factors, and how many ranks send it rows, itself included. */
 typedef struct sp_routed_shard {
     int64_t tokens, experts, width, ranks;
+    sp_expert_rerun rerun;
 } sp_routed_shard;
 
 /* The op for one body, which must outlive it. No graph can name it. */
 const sp_op *sp_op_routed(sp_arena *arena, const sp_expert_body *body);
 
+/* Whether it has experts whose last product has a backward. */
+bool sp_may_rerun_experts(const sp_rule *rule);
 sp_routed_shard sp_unsplit_shard(const sp_rule *rule);
 /* The rows that its tokens make for the experts of those ranks, and those that its experts get. */
 double sp_rows_sent(const sp_rule *rule, sp_routed_shard shard);

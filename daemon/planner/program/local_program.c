@@ -101,11 +101,11 @@ static void add_node(localiser *l, sp_instruction step)
     split_factors(l->plan, strategy, &step);
     if (strategy->split_attention)
         step.scratch_bytes = strategy->split_attention->scratch_bytes;
-    if (step.rule->routing)
-        step.routed_ranks =
-            sp_mesh_group_size(&l->plan->mesh,
-                               sp_routed_axes(step.rule, strategy->splits, strategy->split_count)) -
-            1;
+    if (step.rule->routing) {
+        const sp_axis_set axes = sp_routed_axes(step.rule, strategy->splits, strategy->split_count);
+        step.routed_ranks = sp_mesh_group_size(&l->plan->mesh, axes) - 1;
+        step.expert_rerun = strategy->expert_rerun;
+    }
     step.barrier |=
         (strategy->sync || strategy->exchanges.count > 0) && !is_plain_class_loss(&step);
     step.startup_seconds =

@@ -37,6 +37,7 @@ typedef struct sp_plan_strategy {
     sp_step_list exchanges, backward_exchanges;
     double forward_seconds, backward_seconds;
     int64_t output_bytes, saved_bytes;
+    sp_expert_rerun expert_rerun;
     /* Of attention that splits its keys; else SP_ATTENTION_AUTO and NULL. */
     sp_attention_way attention;
     bool is_balanced;

@@ -57,7 +57,8 @@ static int64_t routed_scratch_bytes(const sp_instruction *step, int life)
                                    .experts = step->factor_sizes[routing->experts],
                                    .width =
                                        routing->width < 0 ? 0 : step->factor_sizes[routing->width],
-                                   .ranks = 1 + step->routed_ranks};
+                                   .ranks = 1 + step->routed_ranks,
+                                   .rerun = step->expert_rerun};
     return sp_routed_scratch_bytes(step->rule, shard, life);
 }
 

@@ -4,6 +4,7 @@
 
 #include "daemon/planner/graph/graph.h"
 #include "daemon/planner/layout/route.h"
+#include "daemon/planner/ops/routed.h"
 #include "daemon/planner/ops/rule.h"
 
 typedef enum sp_memory_kind {
@@ -90,7 +91,10 @@ typedef struct sp_instruction {
     bool ordered;           /* a barrier that keeps its order among others so marked */
     /* By life, where its strategy has other scratch than its rule; else NULL. */
     const int64_t *scratch_bytes;
-    int routed_ranks; /* of a mixture's experts: how many other ranks send them rows */
+    /* Of a mixture's experts: how many other ranks send them rows, and what backward makes again.
+     */
+    int routed_ranks;
+    sp_expert_rerun expert_rerun;
     sp_loop *loop;
     /* In a loop's body: what the loop slices, and the step as it is outside the loop. */
     sp_factor_piece piece;

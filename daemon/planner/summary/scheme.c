@@ -47,6 +47,7 @@ static void append_degrees(sp_text *text, const sp_axis_roles *roles)
 /* What the plans do to save memory or traffic, added up. */
 typedef struct habits {
     int blocks, selective_blocks, full_blocks, offloaded_blocks;
+    int expert_layers, rerun_expert_layers;
     double held, kept, gathered_again; /* elements of gathered parameters */
     bool has_loops, trains;
 } habits;
@@ -59,6 +60,11 @@ static void count_habits(const sp_plan *plan, sp_axis_set sharding, habits *sum)
         sum->selective_blocks += level != SP_KEEP && level != SP_RERUN_FULL;
         sum->full_blocks += level == SP_RERUN_FULL;
         sum->offloaded_blocks += sp_is_offloaded(plan->savings[b]);
+    }
+    for (int n = 0; n < plan->graph->node_count; n++) {
+        sum->expert_layers += plan->graph->nodes[n].rule->routing != NULL;
+        sum->rerun_expert_layers +=
+            plan->strategies.items[plan->nodes[n].strategy].expert_rerun != SP_EXPERTS_SAVE_ALL;
     }
     sum->trains = !plan->settings->inference;
     sum->has_loops |= plan->chunked != NULL;
@@ -91,6 +97,8 @@ static void append_habits(sp_text *text, const habits *sum)
         sp_text_puts(text, ", parameters kept for backward (ZeRO-2)");
     append_blocks(text, "selective recomputation", sum->selective_blocks, sum->blocks);
     append_blocks(text, "full recomputation", sum->full_blocks, sum->blocks);
+    append_blocks(text, "recomputation within experts", sum->rerun_expert_layers,
+                  sum->expert_layers);
     append_blocks(text, "activation offload", sum->offloaded_blocks, sum->blocks);
     if (sum->has_loops)
         sp_text_puts(text, sum->trains ? ", chunked loss" : ", chunked activations");

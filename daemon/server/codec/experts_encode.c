@@ -37,7 +37,8 @@ void sp_experts_encode(sp_arena *arena, const sp_planned_step *step,
                 continue;
             const sp_axis_set routed = axes & axes_splitting(strategy, routing->tokens);
             const sp_axis_set width = axes_splitting(strategy, routing->width);
-            const int64_t key[] = {routing->body->experts, axes, routed, width};
+            const int64_t key[] = {routing->body->experts, axes, routed, width,
+                                   strategy->expert_rerun};
             bool is_new;
             const int number = sp_intern(&alike, key, sizeof key, &is_new);
             if (is_new) {
@@ -46,6 +47,7 @@ void sp_experts_encode(sp_arena *arena, const sp_planned_step *step,
                 made->experts = routing->body->experts;
                 made->ranks = sp_mesh_group_size(&plan->mesh, axes);
                 made->imbalance = routing->imbalance;
+                made->rerun = (char *)sp_expert_rerun_name(strategy->expert_rerun);
                 made->axes = encode_axes(arena, axes, &made->n_axes);
                 made->routed_axes = encode_axes(arena, routed, &made->n_routed_axes);
                 made->width_axes = encode_axes(arena, width, &made->n_width_axes);

@@ -65,6 +65,18 @@ static bool decode_attention(const decoder *d, const Shardplan__V1__Strategy *me
                    "its strategy's attention is not heads, gather or ring in a plan of format 3");
 }
 
+static bool decode_rerun(const decoder *d, const Shardplan__V1__Strategy *message,
+                         sp_plan_strategy *strategy)
+{
+    const bool may_rerun = sp_may_rerun_experts(d->graph->nodes[strategy->node].rule);
+    while (strcmp(message->expert_rerun, sp_expert_rerun_name(strategy->expert_rerun)) != 0) {
+        if (!may_rerun || strategy->expert_rerun == SP_EXPERTS_RERUN_PRODUCTS)
+            return sp_fail(d->error, SP_INVALID, "its strategy's expert_rerun does not suit it");
+        strategy->expert_rerun++;
+    }
+    return true;
+}
+
 static bool decode_strategy(const decoder *d, int n, sp_plan_strategy *strategy)
 {
     const sp_node *node = &d->graph->nodes[n];
@@ -94,7 +106,7 @@ static bool decode_strategy(const decoder *d, int n, sp_plan_strategy *strategy)
     for (int i = 0; i < node->output_count; i++)
         if (!parse_layout(d, message->outputs[i], node->outputs[i], &strategy->outputs[i]))
             return false;
-    return decode_attention(d, message, strategy);
+    return decode_attention(d, message, strategy) && decode_rerun(d, message, strategy);
 }
 
 static bool decode_node(const decoder *d, int n)

@@ -79,6 +79,7 @@ Shardplan__V1__Strategy *sp_strategy_encode(sp_arena *arena, const sp_graph *gra
         if (rewrite)
             message->rewrites[message->n_rewrites++] = rewrite;
     }
+    message->expert_rerun = (char *)sp_expert_rerun_name(strategy->expert_rerun);
     message->sync = strategy->sync;
     message->attention = (char *)sp_attention_way_name(strategy->attention);
     message->balanced = strategy->is_balanced;

@@ -3,16 +3,20 @@
 import contextlib
 
 import full_size
+import measures
 import mixtures
 import pytest
 import torch
 import torch.distributed as dist
+import zoo
 from oracle import assert_same, assert_same_step
 from ranks import device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 import shardplan
 from shardplan import daemon as rpc
 from shardplan.graph import graph_message
+from shardplan.runtime.boundary import layout_of
 from shardplan.runtime.experts import OP
 from shardplan.v1 import planner_pb2
 from support.samples import THOROUGH
@@ -130,6 +134,51 @@ def train_only(trained):
 @pytest.mark.parametrize("trained", ["router", "down_proj", "mix"])
 def test_frozen_parts_leave_the_ranks_in_step(ranks, trained):
     ranks.run(train_only, trained)
+
+
+def train_on_shuffled_ranks():
+    """Shard by shard, since DTensor's own gather takes the ranks in ascending order."""
+    (model, plain), batch = mixtures.twins(experts=8, choices=3, layers=1), mixtures.batch(8)
+    mesh = DeviceMesh("cpu", [2, 0, 3, 1])
+    sharded = shardplan.parallelize(model, batch, mesh, baseline="fsdp", **ROUTED)
+    actual, expected = sharded(*batch), plain(*batch)
+    actual.to_local().sin().sum().backward()
+    expected.sin().sum().backward()
+    grads = zip(sharded.parameters(), plain.parameters(), strict=True)
+    for ours, right in [(actual, expected), *((a.grad, b.grad) for a, b in grads)]:
+        shard = layout_of(ours, mesh).shard(right, sharded._transport.position)
+        torch.testing.assert_close(measures.local(ours), shard, rtol=0, atol=1e-9)
+
+
+def test_the_mesh_may_have_its_ranks_in_any_order(ranks):
+    ranks.run(train_on_shuffled_ranks)
+
+
+def check_model(name, dtype, **options):
+    model, batch = zoo.build(f"transformers/{name}").to(dtype), zoo.batch(f"transformers/{name}", 0)
+    mesh = device_mesh((2, 2))
+    plan = shardplan.parallelize(model, (), mesh, batch, **ROUTED, **options).plan
+    assert not plan.to_dict()["fallbacks"]
+    assert all(routed for _, routed, _ in placements(plan))
+    return shardplan.check(model, (), mesh, batch, plan=plan, steps=1)
+
+
+MODELS = ["qwen3-moe", "olmoe", "qwen2-moe", "glm4-moe", "granite-moe", "qwen3-next", "jamba"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("mixtral", torch.float64, {}),
+        ("deepseek-v3", torch.float32, {"recompute": "always"}),
+        ("gpt-oss", torch.bfloat16, {}),
+        ("olmoe", torch.float32, {"compute_dtype": "bfloat16"}),
+        *[(name, torch.float32, {}) for name in MODELS * THOROUGH],
+        *[(name, torch.float16, {}) for name in MODELS[:2] * THOROUGH],
+    ],
+)
+def test_unmodified_models_pass_the_check(ranks, name, dtype, options):
+    ranks.run(check_model, name, dtype, **options)
 
 
 @pytest.mark.parametrize(

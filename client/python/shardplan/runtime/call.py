@@ -19,7 +19,7 @@ Arguments = dict[Any, Any]
 Kernel = Callable[[Arguments], Any]
 
 # Of the plans' ops that PyTorch's dispatcher does not know. Their modules add them.
-OWN_KERNELS: dict[str, Kernel] = {}
+OWN_KERNELS: dict[str, Callable[[plan_pb2.Strategy], Kernel]] = {}
 
 # A shard's strides are not those that the export saw, and in a functional graph a copy will do.
 _VIEWS_THAT_NEED_STRIDES = {"aten.view.default", "aten._unsafe_view.default"}
@@ -70,7 +70,8 @@ class Call:
         }
         # Gradients travel as dense tensors.
         self.arguments |= dict.fromkeys(self.arguments.keys() & {"sparse", "sparse_grad"}, False)
-        self.kernel = _kernel(self.strategy.op, self.arguments)
+        own = OWN_KERNELS.get(self.strategy.op)
+        self.kernel = own(self.strategy) if own else _kernel(self.strategy.op, self.arguments)
 
     def input_layout(self, operand: int) -> Layout:
         return Layout.parse(self.strategy.inputs[operand])
@@ -132,8 +133,6 @@ def _kernel(name: str, arguments: Arguments) -> Kernel:
         return lambda given: write(**given | {"self": given["self"].clone()})
     if name == "aten.view_as.default":
         return lambda given: given["self"].reshape_as(given["other"])
-    if name in OWN_KERNELS:
-        return OWN_KERNELS[name]
     op = find_op(name)
     if name == "aten.native_group_norm.default":  # it refuses a shard that is a view
         return lambda given: op(**given | {"input": given["input"].contiguous()})

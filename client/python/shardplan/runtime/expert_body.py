@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -95,9 +96,12 @@ class GroupedProduct(torch.autograd.Function):
         matrices: torch.Tensor,
         ends: torch.Tensor,
         is_transposed: bool,
+        known: Sequence[torch.Tensor],
     ) -> torch.Tensor:
         rows, ctx.is_transposed = rows.contiguous(), is_transposed
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, matrices, ends)
+        if known:
+            return known[0].detach()
         matrices = matrices.contiguous()
         return _multiply(rows, matrices.mT if is_transposed else matrices, ends)
 
@@ -117,7 +121,7 @@ class GroupedProduct(torch.autograd.Function):
                 for_matrices = torch._grouped_mm(left.T, right, ends)
             else:
                 for_matrices = _outer_sums_by_expert(left, right, ends)
-        return for_rows, for_matrices, None, None
+        return for_rows, for_matrices, None, None, None
 
 
 class _Reference(NamedTuple):
@@ -139,60 +143,75 @@ def _references(value: Any) -> list[_Reference]:
     return [item for item in items if isinstance(item, _Reference)]
 
 
-def _resolved(value: Any, rows: Sequence[Any], parameters: Sequence[torch.Tensor]) -> Any:
-    """No closure: one that calls itself would keep the parameters until a garbage collection."""
-    if isinstance(value, _Reference):
-        return (parameters if value.is_parameter else rows)[value.number]
-    return [_resolved(v, rows, parameters) for v in value] if isinstance(value, list) else value
+class _Step(NamedTuple):
+    name: str
+    op: Any
+    arguments: dict[str, Any]
+    # The number of its first result, and the row tensors that it is the last to read.
+    first: int
+    frees: list[int]
 
 
-def _product(
-    groups: Groups, rows: torch.Tensor, matrices: torch.Tensor, is_transposed: bool
-) -> torch.Tensor:
-    result: torch.Tensor = GroupedProduct.apply(rows, matrices, groups.ends, is_transposed)
-    return result
+@dataclass
+class Pass:
+    """One run of a body. `rows` holds the only reference to each, so that it can be freed."""
 
+    rows: dict[int, torch.Tensor]
+    parameters: Sequence[Any]
+    groups: Groups
+    # The results of products, by their number as row tensors. One that is here already is not
+    # computed; others are added if `keeps_products`.
+    products: dict[int, torch.Tensor] = field(default_factory=dict)
+    keeps_products: bool = False
 
-def _lookup(groups: Groups, table: torch.Tensor) -> torch.Tensor:
-    return table[groups.experts]
+    def run(self, steps: Sequence[_Step]) -> None:
+        for step in steps:
+            self.rows.update(enumerate(self._results(step), step.first))
+            for tensor in step.frees:
+                del self.rows[tensor]
 
+    def _results(self, step: _Step) -> Sequence[torch.Tensor]:
+        given = {name: self._resolved(value) for name, value in step.arguments.items()}
+        if step.name == "lookup":
+            return [given["table"][self.groups.experts]]
+        if step.name != "product":
+            made = step.op(**given)
+            return [made] if isinstance(made, torch.Tensor) else made
+        known = [self.products.pop(step.first)] if step.first in self.products else []
+        made = GroupedProduct.apply(
+            given["rows"], given["matrices"], self.groups.ends, given["is_transposed"], known
+        )
+        if self.keeps_products:
+            self.products[step.first] = made
+        return [made]
 
-def _kernel(name: str) -> Callable[..., Any]:
-    if name in ("product", "lookup"):
-        return _product if name == "product" else _lookup
-    op = find_op(name)
-    return lambda _, /, **arguments: op(**arguments)
+    def _resolved(self, value: Any) -> Any:
+        if isinstance(value, _Reference):
+            return (self.parameters if value.is_parameter else self.rows)[value.number]
+        return list(map(self._resolved, value)) if isinstance(value, list) else value
 
 
 class Body:
-    """Row tensor 0 is the input, and each step's results get the next numbers."""
+    """Row tensor 0 is the input, each step's results get the next numbers, and the last of them is
+    the result. `head` ends with the last product, and `tail` has the steps after it."""
 
     def __init__(self, text: str) -> None:
-        steps = json.loads(text, object_hook=_decode)
-        self.looks_up = any(name == "lookup" for name, _, _ in steps)
-        last_readers = {
-            reference.number: index
-            for index, (_, arguments, _) in enumerate(steps)
-            for value in arguments.values()
-            for reference in _references(value)
-            if not reference.is_parameter
-        }
-        self._steps = [
-            (_kernel(name), arguments, [t for t, last in last_readers.items() if last == index])
-            for index, (name, arguments, _) in enumerate(steps)
+        spelt = json.loads(text, object_hook=_decode)
+        reads = [
+            [reference for value in arguments.values() for reference in _references(value)]
+            for _, arguments, _ in spelt
         ]
-
-    def run(
-        self, tensors: list[Any], parameters: Sequence[torch.Tensor], groups: Groups
-    ) -> torch.Tensor:
-        """`tensors` holds the input, and is the only reference to it, so that it can be freed."""
-        for kernel, arguments, frees in self._steps:
-            made = kernel(
-                groups, **{k: _resolved(v, tensors, parameters) for k, v in arguments.items()}
-            )
-            tensors += [made] if isinstance(made, torch.Tensor) else made
-            del made
-            for tensor in frees:
-                tensors[tensor] = None
-        result: torch.Tensor = tensors.pop()
-        return result
+        last_readers = {
+            r.number: index for index, read in enumerate(reads) for r in read if not r.is_parameter
+        }
+        self.result = 0
+        self.steps = []
+        for index, (name, arguments, count) in enumerate(spelt):
+            op = None if name in ("product", "lookup") else find_op(name)
+            frees = [tensor for tensor, last in last_readers.items() if last == index]
+            self.steps.append(_Step(name, op, arguments, self.result + 1, frees))
+            self.result += count
+        end = max(index for index, step in enumerate(self.steps, 1) if step.name == "product")
+        self.head, self.tail = self.steps[:end], self.steps[end:]
+        self.head_parameters = {r.number for read in reads[:end] for r in read if r.is_parameter}
+        self.looks_up = any(step.name == "lookup" for step in self.steps)

@@ -8,6 +8,7 @@ rank takes every step, forward and backward, even with no rows.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from torch.nn import functional
 
 from shardplan.errors import ShardplanError
 from shardplan.runtime.call import OWN_KERNELS, Arguments, Call, Rank
-from shardplan.runtime.expert_body import Body, Groups
+from shardplan.runtime.expert_body import Body, Groups, Pass
 from shardplan.runtime.splits import Rewrite
 from shardplan.transport import Transport
 
@@ -192,55 +193,121 @@ def _ends(ordered: torch.Tensor, experts: int) -> torch.Tensor:
     return torch.searchsorted(ordered, numbers, right=True, out_int32=True)
 
 
-def _parameters(given: Arguments) -> list[torch.Tensor]:
-    return [*given["parameters"], *([] if given["bias"] is None else [given["bias"]])]
+class _Way(NamedTuple):
+    """How one call's rows get from the tokens' order to the body's."""
+
+    places: torch.Tensor
+    chosen: torch.Tensor
+    # As in Groups.
+    ends: torch.Tensor
+    experts: torch.Tensor | None
+    # Rows arrive by sender, and each sender's by expert. This _Order sorts them by expert alone.
+    regrouped: torch.Tensor | None = None
+    ungrouped: torch.Tensor | None = None
 
 
-def _on_one_rank(given: Arguments) -> Any:
+_WAY = len(_Way._fields)
+# The team, and the rows that go to each member and come from it; None if none leave the rank.
+_Traffic = tuple[_Team, list[int], list[int]] | None
+
+
+def _way_on_one_rank(ids: torch.Tensor, experts: int) -> _Way:
     """With all the experts at hand, the host never needs a count."""
-    ids = given["ids"]
     ordered, order = _sort(ids.flatten().int())
-    chosen, groups = order.rows.view(ids.shape), Groups(_ends(ordered, given["experts"]), ordered)
-    rows = [_Spread.apply(given["input"], order.places, chosen)]
-    result = _body(given["body"]).run(rows, _parameters(given), groups)
-    return _WeightedSum.apply(result, given["weights"], order.places, chosen)
+    return _Way(order.places, order.rows.view(ids.shape), _ends(ordered, experts), ordered)
 
 
-OWN_KERNELS[OP] = _on_one_rank
-
-
-def _regroup(arriving: torch.Tensor, own: int, rows: int) -> tuple[Groups, _Order]:
-    """Rows arrive by sender, and each sender's by expert."""
-    parts = torch.repeat_interleave(arriving, output_size=rows) if rows else arriving[:0]
-    ordered, order = _sort(parts % own)
-    return Groups(_ends(ordered, own), ordered), order
-
-
-def _in_a_team(team: _Team, given: Arguments) -> Any:
-    ids, body, own, members = given["ids"], _body(given["body"]), len(team.own), len(team.sizes)
+def _way_in_team(team: _Team, ids: torch.Tensor, body: Body) -> tuple[_Way, _Traffic]:
+    own, members = len(team.own), len(team.sizes)
     ordered, order = _sort(team.keys.index_select(0, ids.flatten()))
     ends = _ends(ordered, sum(team.sizes))
     arriving = torch.diff(ends, prepend=ends.new_zeros(1))
     if members > 1:
         arriving = team.exchange(arriving, team.sizes, [own] * members)
     sent, received = team.row_counts(ends, arriving, ids)
-    places, chosen = order.places[: sum(sent)], order.rows.view(ids.shape)
-    rows = [_Spread.apply(given["input"], places, chosen)]
-    groups, regrouping = Groups(ends, ordered[: sum(sent)]), None
-    if members > 1:
-        rows[0] = _Exchange.apply(rows[0], team, sent, received)
-        if own > 1:
-            groups, regrouping = _regroup(arriving, own, sum(received))
-            rows[0] = _Permute.apply(rows[0], *regrouping)
-        else:
-            experts = ends.new_zeros(sum(received)) if body.looks_up else None
-            groups = Groups(ends[:1], experts)  # one expert's product needs no ends
-    result = body.run(rows, _parameters(given), groups)
-    if regrouping is not None:
-        result = _Permute.apply(result, *reversed(regrouping))
-    if members > 1:
-        result = _Exchange.apply(result, team, received, sent)
-    return _WeightedSum.apply(result, given["weights"], places, chosen)
+    places, chosen, rows = order.places[: sum(sent)], order.rows.view(ids.shape), sum(received)
+    if members == 1:
+        return _Way(places, chosen, ends, ordered[:rows]), None
+    if own == 1:  # and its products need no ends
+        way = _Way(places, chosen, ends[:1], ends.new_zeros(rows) if body.looks_up else None)
+    else:
+        parts = torch.repeat_interleave(arriving, output_size=rows) if rows else arriving[:0]
+        ordered, order = _sort(parts % own)
+        way = _Way(places, chosen, _ends(ordered, own), ordered, *order)
+    return way, (team, sent, received)
+
+
+def _dispatch(tokens: torch.Tensor, way: _Way, traffic: _Traffic) -> torch.Tensor:
+    rows: torch.Tensor = _Spread.apply(tokens, way.places, way.chosen)
+    if traffic is not None:
+        rows = _Exchange.apply(rows, *traffic)
+    if way.regrouped is not None:
+        rows = _Permute.apply(rows, way.regrouped, way.ungrouped)
+    return rows
+
+
+class _Rerun(torch.autograd.Function):
+    """The dispatch and the body's head. Backward runs them again, but for the last product, whose
+    result it does not need, and the products that were kept."""
+
+    @staticmethod
+    def forward(ctx: Any, body: Body, traffic: _Traffic, keeps_products: bool, *given: Any) -> Any:
+        way, (tokens, *parameters) = _Way(*given[:_WAY]), given[_WAY:]
+        groups = Groups(way.ends, way.experts)
+        run = Pass({0: _dispatch(tokens, way, traffic)}, parameters, groups, {}, keeps_products)
+        run.run(body.head)
+        run.products.pop(body.head[-1].first, None)
+        ctx.body, ctx.traffic, ctx.kept = body, traffic, list(run.products)
+        ctx.save_for_backward(*run.products.values(), *given)
+        return run.rows.pop(body.head[-1].first)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved, last, kept = ctx.saved_tensors, ctx.body.head[-1].first, len(ctx.kept)
+        way, wanted = _Way(*saved[kept:][:_WAY]), ctx.needs_input_grad[3 + _WAY :]
+        tokens, *parameters = leaves = [
+            None if tensor is None else tensor.detach().requires_grad_(is_wanted)
+            for tensor, is_wanted in zip(saved[kept + _WAY :], wanted, strict=True)
+        ]
+        known = dict(zip(ctx.kept, saved, strict=False)) | {last: grad}
+        with torch.enable_grad(), torch._C._DisableAutocast():
+            groups = Groups(way.ends, way.experts)
+            run = Pass({0: _dispatch(tokens, way, ctx.traffic)}, parameters, groups, known)
+            run.run(ctx.body.head)
+            inputs = list(itertools.compress(leaves, wanted))
+            found = iter(torch.autograd.grad(run.rows.pop(last), inputs, grad, allow_unused=True))
+        return *[None] * (3 + _WAY), *[next(found) if is_wanted else None for is_wanted in wanted]
+
+
+def _run(team: _Team | None, rerun: str, given: Arguments) -> Any:
+    body, tokens = _body(given["body"]), given["input"]
+    parameters = [*given["parameters"], *([] if given["bias"] is None else [given["bias"]])]
+    if team is None:
+        way, traffic = _way_on_one_rank(given["ids"], given["experts"]), None
+    else:
+        way, traffic = _way_in_team(team, given["ids"], body)
+    run = Pass({}, parameters, Groups(way.ends, way.experts))
+    if rerun and torch.is_grad_enabled():
+        read = [
+            p if number in body.head_parameters else None for number, p in enumerate(parameters)
+        ]
+        run.rows[body.head[-1].first] = _Rerun.apply(
+            body, traffic, rerun == "cheap", *way, tokens, *read
+        )
+        run.run(body.tail)
+    else:
+        run.rows[0] = _dispatch(tokens, way, traffic)
+        run.run(body.steps)
+    rows = run.rows.pop(body.result)
+    if way.regrouped is not None:
+        rows = _Permute.apply(rows, way.ungrouped, way.regrouped)
+    if traffic is not None:
+        rows = _Exchange.apply(rows, traffic[0], traffic[2], traffic[1])
+    return _WeightedSum.apply(rows, given["weights"], way.places, way.chosen)
+
+
+OWN_KERNELS[OP] = lambda strategy: functools.partial(_run, None, strategy.expert_rerun)
 
 
 def local_experts(call: Call, rewrite: Rewrite) -> None:
@@ -251,4 +318,4 @@ def local_experts(call: Call, rewrite: Rewrite) -> None:
     by_expert = rewrite.splits[0].axes
     held = [peer.cut(count, by_expert) for peer in position.group(axes)] if axes else [own]
     team = _Team(call.rank, axes, held, own, count, call.arguments["imbalance"])
-    call.kernel = functools.partial(_in_a_team, team)
+    call.kernel = functools.partial(_run, team, call.strategy.expert_rerun)

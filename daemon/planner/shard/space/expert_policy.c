@@ -15,6 +15,8 @@ int sp_score_experts(const sp_space *space, const sp_variable *variable, int opt
 {
     const sp_rule *rule = space->graph->nodes[variable->subject].rule;
     const sp_strategy *strategy = &variable->options->strategies[option];
+    if (strategy->expert_rerun && space->settings->recompute != SP_AUTO)
+        return -1;
     const bool splits_experts = sp_split_factors(strategy) >> rule->routing->experts & 1;
     if (space->settings->route_experts == SP_ALWAYS)
         return splits_experts + !!sp_routed_axes(rule, strategy->splits, strategy->split_count);
@@ -42,7 +44,7 @@ bool sp_check_expert_policy(const sp_space *space, sp_error *error)
         const sp_variable *variable = &space->variables.items[v];
         bool is_possible = !sp_is_experts_op(space, variable);
         for (int o = 0; !is_possible && o < variable->options->count; o++)
-            is_possible = sp_score_experts(space, variable, o);
+            is_possible = sp_score_experts(space, variable, o) > 0;
         if (is_possible)
             continue;
         const sp_node *node = &space->graph->nodes[variable->subject];

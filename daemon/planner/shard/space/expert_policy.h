@@ -1,10 +1,10 @@
-/* What the option `experts` asks of a plan. */
+/* What the options `experts` and `recompute` ask of a mixture's experts. */
 #pragma once
 
 #include "daemon/planner/shard/space/space.h"
 
 bool sp_is_experts_op(const sp_space *space, const sp_variable *variable);
-/* For such a variable: only the options with the best score are allowed. */
+/* For such a variable: only the options with the best score are allowed, and -1 never is. */
 int sp_score_experts(const sp_space *space, const sp_variable *variable, int option);
 /* Whether it is a parameter with a row for each expert, and experts must be routed. */
 bool sp_must_lie_by_expert(const sp_space *space, int value);

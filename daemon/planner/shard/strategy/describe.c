@@ -42,6 +42,8 @@ const char *sp_strategy_name(sp_arena *arena, const sp_rule *rule, const sp_stra
         sp_text_printf(&text, " WITH %s", ways[strategy->split_attention->way]);
     else if (strategy->sync)
         sp_text_printf(&text, " WITH %s", rule->sync_name ? rule->sync_name : "SYNC");
+    if (strategy->expert_rerun)
+        sp_text_printf(&text, ", rerunning %s", sp_expert_rerun_name(strategy->expert_rerun));
     return sp_text_string(&text);
 }
 
@@ -97,6 +99,7 @@ sp_plan_strategy sp_describe_strategy(sp_arena *arena, const sp_network *network
         .split_count = strategy->split_count,
         .splits = sp_copy(arena, strategy->splits, (size_t)strategy->split_count, sizeof(sp_split)),
         .sync = strategy->sync,
+        .expert_rerun = strategy->expert_rerun,
         .forward_seconds = strategy->forward_seconds,
         .backward_seconds = strategy->backward_seconds,
         .output_bytes = sp_output_bytes(site, strategy),

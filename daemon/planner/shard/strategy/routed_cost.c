@@ -37,6 +37,7 @@ sp_routed_shard sp_routed_shard_of(const sp_rule *rule, const sp_strategy *strat
         .tokens = local_size(rule, strategy, mesh, routing->tokens),
         .experts = local_size(rule, strategy, mesh, routing->experts),
         .width = local_size(rule, strategy, mesh, routing->width),
+        .rerun = strategy->expert_rerun,
         .ranks = sp_mesh_group_size(mesh,
                                     sp_routed_axes(rule, strategy->splits, strategy->split_count))};
 }
@@ -80,6 +81,8 @@ int sp_routed_exchanges(const sp_network *network, const sp_op_site *site,
     if (is_backward) {
         if (routing->body->result_has_gradient)
             steps[count++] = back;
+        if (shard.rerun)
+            steps[count++] = there;
         if (routing->input_has_gradient)
             steps[count++] = there;
         return count;
@@ -113,21 +116,26 @@ static double product_seconds(const sp_cluster *cluster, const sp_rule *rule, sp
                               row_traffic + matrices);
 }
 
+static double kernel_seconds(const sp_cluster *cluster, const sp_rule *rule, sp_routed_shard shard,
+                             const sp_body_kernel *kernel, bool is_backward)
+{
+    const int times = is_backward ? kernel->gradient_count : 1;
+    const double bytes =
+        sp_rows_received(rule, shard) *
+        sp_shard_row_bytes(rule, shard, is_backward ? kernel->backward : kernel->forward);
+    if (!times || !(bytes > 0))
+        return 0;
+    return kernel->matrices < 0 ? sp_memory_seconds(cluster, bytes)
+                                : product_seconds(cluster, rule, shard, kernel, times, bytes);
+}
+
 static double body_seconds(const sp_cluster *cluster, const sp_rule *rule, sp_routed_shard shard,
                            bool is_backward)
 {
     const sp_expert_body *body = rule->routing->body;
     double seconds = 0;
-    for (const sp_body_kernel *k = body->kernels; k < body->kernels + body->kernel_count; k++) {
-        const int times = is_backward ? k->gradient_count : 1;
-        const double bytes =
-            sp_rows_received(rule, shard) *
-            sp_shard_row_bytes(rule, shard, is_backward ? k->backward : k->forward);
-        if (times && k->matrices >= 0)
-            seconds += product_seconds(cluster, rule, shard, k, times, bytes);
-        else if (times && bytes > 0)
-            seconds += sp_memory_seconds(cluster, bytes);
-    }
+    for (int k = 0; k < body->kernel_count; k++)
+        seconds += kernel_seconds(cluster, rule, shard, &body->kernels[k], is_backward);
     return seconds;
 }
 
@@ -158,6 +166,16 @@ static double forward_seconds(const sp_cluster *cluster, const sp_rule *rule, sp
            carrying_seconds(cluster, rule, shard, routing->result_bytes, false);
 }
 
+static double rerun_seconds(const sp_cluster *cluster, const sp_rule *rule, sp_routed_shard shard)
+{
+    const sp_expert_body *body = rule->routing->body;
+    double seconds = carrying_seconds(cluster, rule, shard, rule->routing->input_bytes, true);
+    for (int k = 0; k < body->last_product; k++)
+        if (body->kernels[k].matrices < 0 || shard.rerun == SP_EXPERTS_RERUN_PRODUCTS)
+            seconds += kernel_seconds(cluster, rule, shard, &body->kernels[k], false);
+    return seconds;
+}
+
 static double backward_seconds(const sp_cluster *cluster, const sp_rule *rule,
                                sp_routed_shard shard)
 {
@@ -167,6 +185,8 @@ static double backward_seconds(const sp_cluster *cluster, const sp_rule *rule,
     double seconds = carrying_seconds(cluster, rule, shard, routing->result_bytes, true) +
                      sp_memory_seconds(cluster, 2 * results) +
                      body_seconds(cluster, rule, shard, true);
+    if (shard.rerun)
+        seconds += rerun_seconds(cluster, rule, shard);
     if (routing->weights_have_gradient)
         seconds += sp_memory_seconds(cluster, 3 * results) + sp_memory_seconds(cluster, results);
     if (routing->input_has_gradient)
@@ -178,8 +198,9 @@ void sp_cost_routed(const sp_network *network, const sp_op_site *site, sp_strate
 {
     const sp_routed_shard shard = sp_routed_shard_of(site->rule, strategy, &network->mesh);
     strategy->forward_seconds = forward_seconds(network->cluster, site->rule, shard);
-    if (sp_site_has_backward(site))
-        strategy->backward_seconds = backward_seconds(network->cluster, site->rule, shard);
+    strategy->backward_seconds =
+        sp_site_has_backward(site) ? backward_seconds(network->cluster, site->rule, shard) : 0;
+    strategy->exchange_seconds = 0;
     for (int is_backward = 0; is_backward < 2; is_backward++) {
         sp_step steps[SP_MOST_ROUTED_EXCHANGES];
         const int count = sp_routed_exchanges(network, site, strategy, is_backward, steps);

@@ -270,6 +270,19 @@ static void record_splits(const lister *l, sp_strategy *strategy)
     }
 }
 
+/* Where an axis repeats the work, splitting it would save more memory, and time too. */
+static void emit_reruns(lister *l, sp_strategy strategy)
+{
+    for (int a = 0; a < l->mesh->axis_count; a++)
+        if (l->mesh->size[a] > 1 && !cuts_something(l->chosen[a]))
+            return;
+    while (strategy.expert_rerun < SP_EXPERTS_RERUN_PRODUCTS) {
+        strategy.expert_rerun++;
+        sp_cost_strategy(l->table->network, l->site, &strategy);
+        *SP_PUSH(l->table->arena, l->list) = strategy;
+    }
+}
+
 static void emit(lister *l)
 {
     const sp_rule *rule = l->site->rule;
@@ -286,6 +299,8 @@ static void emit(lister *l)
     record_splits(l, &strategy);
     sp_cost_strategy(l->table->network, l->site, &strategy);
     *SP_PUSH(l->table->arena, l->list) = strategy;
+    if (sp_may_rerun_experts(rule) && sp_site_has_backward(l->site))
+        emit_reruns(l, strategy);
 }
 
 static bool may_stop_following(lister *l, int depth)

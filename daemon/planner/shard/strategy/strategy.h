@@ -14,6 +14,7 @@ typedef struct sp_strategy {
     double forward_seconds, backward_seconds; /* with the exchanges inside the op */
     double exchange_seconds;
     const struct sp_split_attention *split_attention; /* if it splits attention's keys; or NULL */
+    sp_expert_rerun expert_rerun;
 } sp_strategy;
 
 /* How much of all that is possible to list. */
