@@ -8,6 +8,7 @@
 #include <grpc/grpc_posix.h>
 #include <grpc/support/alloc.h>
 #include <grpc/support/log.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -161,6 +162,8 @@ static grpc_server *create_core(const sp_rpc_server *server)
          .key = GRPC_ARG_RESOURCE_QUOTA,
          .value.pointer = {server->buffers, grpc_resource_quota_arg_vtable()}},
         sp_integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int)options->max_message_bytes),
+        sp_integer_argument("grpc.max_allowed_incoming_connections",
+                            options->max_tls_connections ? options->max_tls_connections : INT_MAX),
         sp_integer_argument(GRPC_ARG_ALLOW_REUSEPORT, 0),
         sp_integer_argument(GRPC_ARG_ENABLE_CHANNELZ, 0),
         /* gRPC inflates a message before it checks the size. */

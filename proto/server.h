@@ -34,6 +34,7 @@ typedef struct sp_rpc_server_options {
     size_t buffer_bytes;
     /* To listen with TLS: HOST:PORT and PEM texts. `client_roots` may be NULL. */
     const char *tls_address, *certificate_chain, *private_key, *client_roots;
+    int max_tls_connections; /* older versions of gRPC ignore it; 0: any number */
     /* Must call sp_rpc_attach or sp_rpc_finish. */
     void (*accepted)(void *context, sp_rpc *rpc, const sp_rpc_caller *caller);
     /* After sp_rpc_server_stop, once every connection has gone. The server is then freed. */

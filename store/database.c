@@ -86,8 +86,30 @@ sqlite3_stmt *sp_database_statement(sp_database *database, const char *sql, sp_e
     return *statement;
 }
 
+static void replace_reader(sp_side_reader *reader, sqlite3 *handle)
+{
+    pthread_mutex_lock(&reader->lock);
+    sqlite3_close(reader->handle);
+    reader->handle = handle;
+    pthread_mutex_unlock(&reader->lock);
+}
+
+/* Its first read opens the write-ahead log, while that is surely the one at the path. */
+static void open_reader(sp_database *database, const char *name, int flags)
+{
+    sqlite3 *handle;
+    if (sqlite3_open_v2(name, &handle, flags | SQLITE_OPEN_READONLY | SQLITE_OPEN_NOMUTEX, NULL) ==
+            SQLITE_OK &&
+        sqlite3_busy_timeout(handle, BUSY_TIMEOUT_MS) == SQLITE_OK &&
+        sqlite3_exec(handle, "SELECT id FROM entries LIMIT 1", NULL, NULL, NULL) == SQLITE_OK)
+        replace_reader(&database->reader, handle);
+    else
+        sqlite3_close(handle);
+}
+
 static void disconnect(sp_database *database)
 {
+    replace_reader(&database->reader, NULL);
     for (int i = 0; i < SP_MAX_STATEMENTS; i++)
         sqlite3_finalize(database->prepared[i].statement);
     memset(database->prepared, 0, sizeof database->prepared);
@@ -123,7 +145,7 @@ static bool take_lock(sp_database *database, sp_error *error)
 
 bool sp_database_claim(sp_database *database, const char *path, sp_error *error)
 {
-    *database = (sp_database){.lock = -1};
+    *database = (sp_database){.lock = -1, .reader.lock = PTHREAD_MUTEX_INITIALIZER};
     if (!*path || strlen(path) > PATH_MAX - 2 * LONGEST_SUFFIX)
         return sp_fail(error, SP_INVALID, "the database's path is empty or too long");
     /* "./" keeps SQLite from reading a name as a URI. */
@@ -243,8 +265,11 @@ static bool connect_for_reading(sp_database *database, sp_error *error)
         length += (size_t)sprintf(uri + length, "%%%02x", (unsigned char)*at);
     snprintf(uri + length, sizeof uri - length, "?immutable=1");
     int version = 0;
-    return open_file(database, uri, SQLITE_OPEN_READONLY | SQLITE_OPEN_URI, &version, error) &&
-           version == SP_COUNT_OF(migrations);
+    if (!open_file(database, uri, SQLITE_OPEN_READONLY | SQLITE_OPEN_URI, &version, error) ||
+        version != SP_COUNT_OF(migrations))
+        return false;
+    open_reader(database, uri, SQLITE_OPEN_URI);
+    return true;
 }
 
 bool sp_database_connect(sp_database *database, sp_error *error)
@@ -255,6 +280,7 @@ bool sp_database_connect(sp_database *database, sp_error *error)
         return false;
     database->writable = connect_for_writing(database, error);
     if (database->writable) {
+        open_reader(database, database->path, 0);
         database->file_inode = inode_of(database->path, "");
         database->log_inode = inode_of(database->path, "-wal");
         return true;

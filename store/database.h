@@ -4,15 +4,23 @@
 #include "store/store.h"
 
 #include <limits.h>
+#include <pthread.h>
 #include <sqlite3.h>
 #include <sys/types.h>
 
 enum { SP_MAX_STATEMENTS = 24 };
 
+/* A second connection, which other threads may use while the first is busy. */
+typedef struct sp_side_reader {
+    pthread_mutex_t lock;
+    sqlite3 *handle; /* or NULL */
+} sp_side_reader;
+
 typedef struct sp_database {
     char path[PATH_MAX];
     int lock;        /* a file descriptor, or -1 */
     sqlite3 *handle; /* NULL while the file cannot be opened */
+    sp_side_reader reader;
     bool writable;
     bool damaged;                /* a statement has said so */
     bool out_of_room;            /* the last failure may be that of a full disk */

@@ -63,6 +63,10 @@ typedef bool sp_entry_visitor(void *context, const sp_entry *entry, sp_error *er
 /* SP_NOT_FOUND also for an entry that was damaged. */
 bool sp_store_get(sp_store *store, const sp_digest *key, sp_entry_visitor *visit, void *context,
                   sp_error *error);
+/* For any thread, beside any other call: it reads what is committed, and leaves faults to
+ * sp_store_get. False if it finds no whole entry. */
+bool sp_store_glimpse(sp_store *store, const sp_digest *key, sp_entry_visitor *visit,
+                      void *context);
 /* Without contents, most recently used first. `kinds` has a bit for each kind. */
 bool sp_store_list(sp_store *store, unsigned kinds, sp_entry_visitor *visit, void *context,
                    sp_error *error);

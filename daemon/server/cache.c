@@ -1,5 +1,5 @@
-/* A hit in memory takes one short lock and never waits for the disk: its count, like new meta,
- * goes on a list that a thread writes behind. Whoever takes both locks takes `disk` first. */
+/* A hit never waits for a write or a cache command. Its count, like new meta, goes on a list that a
+ * thread writes behind. Whoever takes both locks takes `disk` first. */
 #include "daemon/server/cache_control.h"
 
 #include "base/checked.h"
@@ -49,7 +49,6 @@ struct sp_cache {
     uint8_t stored_meta[FILTER_BITS / 8];
     bool filter_is_filled;
     bool closing, must_recover;
-    atomic_int store_jobs; /* that have or await `disk` */
     pthread_t writer;
 };
 
@@ -114,7 +113,8 @@ static void count_unsaved(sp_cache *cache, resident *entry, bool unsaved)
     cache->unsaved_bytes[entry->blob.kind] += change * (int64_t)entry->contents->length;
 }
 
-typedef enum origin { UNSAVED, UNCHANGED, JUST_READ } origin;
+/* What was glimpsed may be on its way out of the store, so only its hit is remembered. */
+typedef enum origin { UNSAVED, UNCHANGED, JUST_READ, GLIMPSED } origin;
 
 /* Returns whether so much is unsaved that the caller should write it. */
 static bool remember(sp_cache *cache, const sp_blob *blob, sp_packet *contents, origin state)
@@ -128,17 +128,17 @@ static bool remember(sp_cache *cache, const sp_blob *blob, sp_packet *contents, 
     entry->blob.summary = memcpy(entry->summary, summary, summary_length);
     entry->blob.contents = sp_packet_bytes(contents);
     entry->contents = sp_packet_retain(contents);
-    entry->unsaved_hits = state == JUST_READ;
+    entry->unsaved_hits = state == JUST_READ || state == GLIMPSED;
 
     pthread_mutex_lock(&cache->lock);
-    resident *old = find_resident(cache, &blob->key);
+    resident *old = state == GLIMPSED ? NULL : find_resident(cache, &blob->key);
     if (old)
         forget(cache, old);
     count_unsaved(cache, entry, state == UNSAVED);
     if (state != UNCHANGED)
         make_pending(cache, entry);
     const int64_t room = sp_min(cache->limit_bytes, MEMORY_BYTES) - weight_of(entry);
-    if (room >= 0) {
+    if (room >= 0 && state != GLIMPSED) {
         shrink_to(cache, room);
         sp_chain_append(bucket_of(cache, &blob->key), &entry->in_bucket);
         sp_chain_append(&cache->by_use, &entry->by_use);
@@ -417,6 +417,7 @@ typedef struct search {
     sp_blob_kind kind;
     sp_packet *contents;
     double seconds;
+    bool has_disk;
 } search;
 
 static bool may_be_stored(const sp_cache *cache, sp_blob_kind kind, const sp_digest *key)
@@ -424,16 +425,6 @@ static bool may_be_stored(const sp_cache *cache, sp_blob_kind kind, const sp_dig
     const uint32_t bit = filter_bit(key);
     return kind != SP_BLOB_META || !cache->filter_is_filled ||
            cache->stored_meta[bit / 8] >> bit % 8 & 1;
-}
-
-bool sp_cache_would_wait(sp_cache *cache, sp_blob_kind kind, const sp_digest *key)
-{
-    if (!cache->store_jobs)
-        return false;
-    pthread_mutex_lock(&cache->lock);
-    const bool needs_disk = !find_resident(cache, key) && may_be_stored(cache, kind, key);
-    pthread_mutex_unlock(&cache->lock);
-    return needs_disk;
 }
 
 /* Returns whether the store should be asked. */
@@ -462,19 +453,26 @@ static bool load_entry(void *context, const sp_entry *entry, sp_error *error)
     if (entry->blob.kind == job->kind)
         job->contents = sp_packet_of_parts(&entry->blob.contents, 1);
     job->seconds = entry->blob.seconds;
-    if (job->contents)
-        remember(job->cache, &entry->blob, job->contents, JUST_READ);
+    if (!job->contents)
+        return true;
+    sp_packet *kept = job->has_disk ? sp_packet_retain(job->contents) : sp_packet_create(0);
+    if (kept)
+        remember(job->cache, &entry->blob, kept, job->has_disk ? JUST_READ : GLIMPSED);
+    sp_packet_release(kept);
     return true;
 }
 
 sp_packet *sp_cache_find(sp_cache *cache, sp_blob_kind kind, const sp_digest *key, double *seconds)
 {
     search job = {cache, kind};
-    if (search_memory(&job, key)) {
+    const bool asks_store = search_memory(&job, key);
+    job.has_disk = asks_store && pthread_mutex_trylock(&cache->disk) == 0;
+    if (job.has_disk) {
         sp_error absent;
-        pthread_mutex_lock(&cache->disk);
         sp_store_get(cache->store, key, load_entry, &job, &absent);
         unlock_disk(cache);
+    } else if (asks_store) {
+        sp_store_glimpse(cache->store, key, load_entry, &job);
     }
     *seconds = job.seconds;
     return job.contents;
@@ -543,12 +541,10 @@ bool sp_cache_with_store(sp_cache *cache,
                          bool (*body)(sp_store *store, void *context, sp_error *error),
                          void *context, sp_error *error)
 {
-    cache->store_jobs++;
     pthread_mutex_lock(&cache->disk);
     write_pending(cache);
     const bool done = sp_guard(run_store_job, &(store_job){cache->store, body, context}, error);
     unlock_disk(cache);
-    cache->store_jobs--;
     return done;
 }
 

@@ -24,8 +24,6 @@ void sp_cache_set_limit(sp_cache *cache, int64_t limit_bytes);
 sp_cache_status sp_cache_status_of(sp_cache *cache);
 void sp_cache_count(sp_cache *cache, sp_blob_kind kind, sp_cache_counts more);
 
-/* Whether sp_cache_find would now wait for a job of sp_cache_with_store. */
-bool sp_cache_would_wait(sp_cache *cache, sp_blob_kind kind, const sp_digest *key);
 /* A reference to an entry's contents, or NULL. Marks it as used, and counts nothing. */
 sp_packet *sp_cache_find(sp_cache *cache, sp_blob_kind kind, const sp_digest *key, double *seconds);
 /* sp_cache_put without a copy: `contents` stands for the blob's. */

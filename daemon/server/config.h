@@ -15,7 +15,7 @@ typedef struct sp_config {
     const char *db, *tls_cert, *tls_key, *tls_client_ca;
     sp_address metrics; /* its host is empty when there are none */
     int64_t cache_size, max_message_size, request_memory, queue_memory;
-    int64_t solve_threads, max_queue, max_calls, socket_mode;
+    int64_t solve_threads, max_queue, max_calls, max_connections, socket_mode;
     double idle_timeout, drain_timeout;
     sp_log_level log_level;
     bool insecure, background;

@@ -146,6 +146,7 @@ static const char *fixed_difference(const sp_config *old, const sp_config *new)
         {"db", same_text(old->db, new->db)},
         {"metrics", sp_address_equal(&old->metrics, &new->metrics)},
         {"solve-threads", old->solve_threads == new->solve_threads},
+        {"max-connections", old->max_connections == new->max_connections},
         {"max-message-size", old->max_message_size == new->max_message_size},
         {"socket-mode", old->socket_mode == new->socket_mode},
         {"insecure", old->insecure == new->insecure},

@@ -4,7 +4,12 @@
 #include "base/file.h"
 #include "daemon/server/systemd.h"
 
+#include <inttypes.h>
+#include <unistd.h>
+
 enum { MAX_PEM_BYTES = 16 << 20, SPARE_BUFFER_BYTES = 64 << 20 };
+/* More than the daemon needs for its database, its listeners and its loop. */
+enum { OWN_DESCRIPTORS = 64, REFUSAL_LOG_SECONDS = 10 };
 
 static bool check_plain(const sp_config *config, const sp_address *address, sp_error *error)
 {
@@ -99,11 +104,22 @@ bool sp_listeners_bind(sp_listeners *listeners, uv_loop_t *loop, sp_frame *frame
            (listeners->metrics = sp_listener_open(loop, &config->metrics, 0, error));
 }
 
+/* gRPC does not tell when it closes a socket. But the kernel hands out the lowest free descriptor,
+ * so a high one means that all below it are open. */
 static void on_connection(void *context, int socket)
 {
-    const sp_listeners *listeners = context;
-    listeners->frame->last_active = sp_now();
-    sp_rpc_server_adopt(listeners->server, socket);
+    sp_listeners *listeners = context;
+    const int64_t most = listeners->frame->config->max_connections;
+    const double now = listeners->frame->last_active = sp_now();
+    if (socket < most + OWN_DESCRIPTORS) {
+        sp_rpc_server_adopt(listeners->server, socket);
+        return;
+    }
+    close(socket);
+    if (now - listeners->last_refusal > REFUSAL_LOG_SECONDS)
+        sp_log(SP_LOG_WARNING, "refusing connections: %" PRId64 " are open (max-connections)",
+               most);
+    listeners->last_refusal = now;
 }
 
 static void on_call(void *context, sp_rpc *rpc, const sp_rpc_caller *caller)
@@ -142,6 +158,7 @@ static bool start_server(void *context, sp_error *error)
         (size_t)config->max_message_size,
         (size_t)sp_max(config->queue_memory, 2 * config->max_message_size + SPARE_BUFFER_BYTES),
         listeners->tls.host[0] ? tls.text : NULL,
+        .max_tls_connections = (int)config->max_connections,
         .accepted = on_call,
         .stopped = on_stopped,
         .context = listeners};

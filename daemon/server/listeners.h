@@ -13,6 +13,7 @@ typedef struct sp_listeners {
     sp_address tls; /* its host is empty without TLS */
     sp_scrapes scrapes;
     sp_pump *pump;
+    double last_refusal;   /* of a connection, on sp_now's clock */
     sp_rpc_server *server; /* NULL once every connection has gone */
 } sp_listeners;
 

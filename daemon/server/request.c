@@ -169,11 +169,6 @@ static bool run_errand(void *context, sp_error *error)
     return request->errand.run(request->errand.context, error);
 }
 
-bool sp_request_would_wait(sp_request *request, sp_blob_kind kind, const sp_digest *key)
-{
-    return request->lane == SP_LANE_FRONT && sp_cache_would_wait(request->frame->cache, kind, key);
-}
-
 static bool unpack(void *context, sp_error *error)
 {
     sp_request *request = context;
@@ -196,13 +191,6 @@ static bool handle(void *context, sp_error *error)
     request->stage = SP_STAGE_DONE;
     request->has_handled = true;
     return request->endpoint->method->handle(request, message, error);
-}
-
-static bool look_up_again(sp_request *request, const void *context, sp_error *error)
-{
-    (void)context, (void)error;
-    request->stage = SP_STAGE_COMPUTE;
-    return true;
 }
 
 /* Moves on to the answer if the cache has the result. */
@@ -289,16 +277,8 @@ void sp_request_run(sp_request *request)
         sp_request_mark(request, "queue");
     bool fine = sp_guard(stages[request->stage], request, status);
     /* A search goes back to the loop first, where others wait for its result. */
-    while (fine && !is_search && request->stage == SP_STAGE_COMPUTE) {
-        const sp_computation *wanted = &request->computation;
-        if (!wanted->no_cache && sp_request_would_wait(request, wanted->kind, &wanted->key))
-            fine = sp_request_continue(request, &(sp_continuation){SP_LANE_BULK, look_up_again},
-                                       status);
-        else if (look_up(request))
-            fine = sp_guard(answer, request, status);
-        else
-            break;
-    }
+    while (fine && !is_search && request->stage == SP_STAGE_COMPUTE && look_up(request))
+        fine = sp_guard(answer, request, status);
     if (fine && request->lost_message == SP_TOO_LARGE)
         fine = sp_fail(status, SP_TOO_LARGE,
                        "the answer is past the limit of %d MiB (request-memory); ask for less",

@@ -318,6 +318,16 @@ static void handle_on_loop(sp_request *request)
         sp_request_send_on_errand(request, &request->errand);
 }
 
+/* No pool holds back an answer that the loop makes itself, such as a status. */
+static bool would_overfill_outbox(const sp_server_call *call)
+{
+    const sp_method *method = call->endpoint->method;
+    const sp_task like = {.is_modest = false};
+    return method->lane == SP_LANE_LOOP && method->streaming == SP_UNARY &&
+           *call->calls_of_connection > MODEST_CALLS &&
+           sp_outbox_holds_back(&call->frame->outbox, &like);
+}
+
 /* Hits have some room of their own, since they give it back at once. */
 static bool has_room_for(const sp_frame *frame, sp_lane lane)
 {
@@ -345,6 +355,13 @@ void sp_schedule_message(sp_server_call *call, sp_packet *message)
     const sp_lane lane = first_lane(method, message);
     if (!has_room_for(frame, lane)) {
         sp_server_call_finish(call, NULL, &queue_is_full);
+        return;
+    }
+    if (would_overfill_outbox(call)) {
+        static const sp_error unread = {
+            SP_EXHAUSTED,
+            "the daemon is busy: unread answers fill its queue-memory; try again later"};
+        sp_server_call_finish(call, NULL, &unread);
         return;
     }
     sp_request *request = call->request ? call->request : create(call);

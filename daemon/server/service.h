@@ -109,9 +109,6 @@ typedef struct sp_continuation {
 
 /* Ends a handler that is not on the loop: `return sp_request_continue(request, &rest, error);`. */
 bool sp_request_continue(sp_request *request, const sp_continuation *rest, sp_error *error);
-/* Whether the handler is on the front lane, and looking this entry up would wait for a long job on
- * the store. It should then continue on the bulk lane. */
-bool sp_request_would_wait(sp_request *request, sp_blob_kind kind, const sp_digest *key);
 
 /* Long work for a method that has `closed`, one piece at a time. `run` has the request's arena to
  * itself on the bulk lane. Then `done` runs on the loop, unless the call has closed meanwhile. */

@@ -1,10 +1,13 @@
 /* The daemon with one more method, whose computation a test controls. Its request is a CacheEntry:
  * `key` names the result, `bytes` is its size, and the computation lasts while the file `summary`
  * exists. `kind` makes it "fail" or "provisional". The answer's `keep` says whether it was cached.
+ * HoldStore keeps the store to itself while the file exists, and writes "held" into it.
  */
+#include "daemon/server/cache_control.h"
 #include "daemon/server/daemon.h"
 #include "shardplan/v1/admin.pb-c.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -51,6 +54,26 @@ static bool handle(sp_request *request, const void *message, sp_error *error)
                                                .compute = compute, answer, (void *)message});
 }
 
+static bool wait_at_gate(sp_store *store, void *path, sp_error *error)
+{
+    (void)store;
+    FILE *gate = fopen(path, "w");
+    if (!gate)
+        return sp_fail(error, SP_INVALID, "no gate");
+    fputs("held", gate);
+    fclose(gate);
+    while (access(path, F_OK) == 0)
+        usleep(5000);
+    return true;
+}
+
+static bool hold_store(sp_request *request, const void *message, sp_error *error)
+{
+    const Shardplan__V1__CacheEntry *asked = message;
+    sp_request_send(request, asked);
+    return sp_cache_with_store(sp_request_cache(request), wait_at_gate, asked->summary, error);
+}
+
 int main(int argc, char **argv)
 {
     (void)argc;
@@ -58,6 +81,8 @@ int main(int argc, char **argv)
         {"/test.Probe/Compute", &shardplan__v1__cache_entry__descriptor, handle, .pure = true},
         {"/test.Probe/Watch", &shardplan__v1__cache_entry__descriptor, handle,
          .streaming = SP_SERVER_STREAM},
+        {"/test.Probe/HoldStore", &shardplan__v1__cache_entry__descriptor, hold_store,
+         .lane = SP_LANE_BULK},
         {0},
     };
     return sp_daemon_main(argv, &(sp_service){methods});

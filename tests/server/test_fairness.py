@@ -1,5 +1,8 @@
 """Long work does not hold up short work, and unread answers are bounded."""
 
+import contextlib
+import socket
+
 import grpc
 import pytest
 from probing import is_cached, plan_request, probe, refusal
@@ -37,6 +40,50 @@ def test_a_small_plan_passes_searches_that_hold_every_thread(start_probe, gate):
     assert not daemon.call("Planner/MakePlan", plan_request(), timeout=60).plan.cut_short
     gate.unlink()
     assert all(call.result() for call in long)
+
+
+def test_a_hit_on_the_disk_passes_a_cache_command_and_is_counted(start_probe, gate, pb):
+    daemon = start_probe()
+    is_cached(daemon, "k")
+    daemon.restart()
+    hold = daemon.channel.unary_unary("/test.Probe/HoldStore")
+    command = hold.future(pb.CacheEntry(summary=str(gate)).SerializeToString())
+    wait_until(gate.read_text)
+    assert is_cached(daemon, "k") and is_cached(daemon, "k")
+    assert not command.done()
+    gate.unlink()
+    command.result()
+    (entry,) = daemon.call("Admin/ListCache", pb.ListCacheRequest()).entries
+    assert entry.hits == 2
+
+
+def test_idle_connections_are_bounded(start_daemon):
+    daemon = start_daemon("--max-connections", "10")
+    daemon.status()
+    with contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(100)]
+        for connection in idle:
+            connection.connect(daemon.address.removeprefix("unix:"))
+        # A served connection gets HTTP/2's settings.
+        served = sum(bool(connection.recv(1)) for connection in idle)
+        assert 10 <= served < 10 + 64
+        assert daemon.status().pid and "max-connections" in daemon.log
+    wait_until(lambda: not daemon.cli("status", status=None).returncode)
+
+
+def test_a_flood_gets_no_status_while_its_answers_are_unread(start_probe, narrow_channel, pb):
+    daemon, size = start_probe("--queue-memory", "8MiB"), 7 << 20
+    is_cached(daemon, "k", size)
+    with narrow_channel(daemon) as channel:
+        unread = [probe(daemon, "k", size=size, stream=True, channel=channel)]
+        wait_until(lambda: daemon.status().load.unread_bytes >= size)
+        # Health watches stay open, and wait for no thread.
+        watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+        unread += [watch(b"") for _ in range(5)]
+        wait_until(lambda: daemon.status().load.open_calls > len(unread))
+        status = channel.unary_unary("/shardplan.v1.Admin/GetStatus")
+        code, message = refusal(status, pb.StatusRequest().SerializeToString())
+        assert code == "RESOURCE_EXHAUSTED" and "queue-memory" in message
 
 
 def test_the_solvers_time_limit_counts_in_the_queue(start_probe, gate, tmp_path):

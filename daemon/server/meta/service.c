@@ -169,13 +169,9 @@ static bool answer_graph_miss(sp_request *request, const void *context, sp_error
     return send_graph(request, blob.contents, false);
 }
 
-static bool look_graph_up(sp_request *request, const void *context, sp_error *error)
+static bool look_graph_up(sp_request *request, const graph_question *question, sp_error *error)
 {
-    const graph_question *question = context;
     const bool uses_cache = !question->asked->no_cache;
-    if (uses_cache && sp_request_would_wait(request, SP_BLOB_META, &question->key))
-        return sp_request_continue(
-            request, &(sp_continuation){SP_LANE_BULK, look_graph_up, question}, error);
     sp_bytes contents;
     if (uses_cache && sp_cache_get(sp_request_cache(request), sp_request_arena(request),
                                    SP_BLOB_META, &question->key, &contents))

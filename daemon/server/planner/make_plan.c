@@ -416,9 +416,6 @@ bool sp_handle_get_plan(sp_request *request, const void *message, sp_error *erro
     sp_bytes contents;
     if (!sp_digest_from_hex(asked->key, &key))
         return sp_fail(error, SP_INVALID, "key: a plan's key is %d hex digits", 2 * SP_DIGEST_SIZE);
-    if (sp_request_would_wait(request, SP_BLOB_PLAN, &key))
-        return sp_request_continue(
-            request, &(sp_continuation){SP_LANE_BULK, sp_handle_get_plan, message}, error);
     if (!sp_cache_get(sp_request_cache(request), sp_request_arena(request), SP_BLOB_PLAN, &key,
                       &contents))
         return sp_fail(error, SP_NOT_FOUND, "no cached plan has this key; ask with the graph");
