@@ -99,6 +99,30 @@ static const sp_node *emit_one_tensor(sp_graph_builder *builder, const sp_draft_
     return NULL;
 }
 
+/* The diagonal of a cube is that of its diagonal plane. Returns the filled value, or -1. */
+static int fill_diagonal(sp_graph_builder *builder, int value, sp_argument number)
+{
+    const sp_argument first = sp_tensor_argument(0);
+    if (sp_build_meta_of(builder, value)->shape.rank == 1)
+        return sp_build_add(builder, "aten.fill.Scalar", "filled", (sp_argument[]){first, number},
+                            2, &value);
+    int diagonal = sp_build_add(builder, "aten.diagonal.default", "diagonal", &first, 1, &value);
+    if (diagonal < 0 || (diagonal = fill_diagonal(builder, diagonal, number)) < 0)
+        return -1;
+    return sp_build_add(builder, "aten.diagonal_scatter.default", "filled",
+                        (sp_argument[]){first, sp_tensor_argument(1)}, 2, (int[]){value, diagonal});
+}
+
+/* fill_diagonal_ has no functional twin. With `wrap` it stays an op without a rule. */
+static bool fills_diagonal(sp_graph_builder *builder, const sp_draft_call *call)
+{
+    const sp_argument *wrap = call->argument_count == 3 ? &call->arguments[2] : NULL;
+    return (builder->options.version >= 2 || builder->options.meta_only) &&
+           call->operand_count == 1 && strcmp(call->op->name, "aten.fill_diagonal_.default") == 0 &&
+           sp_build_meta_of(builder, call->operands[0])->shape.rank >= 2 &&
+           (wrap ? wrap->kind == SP_ARG_BOOL && !wrap->flag : call->argument_count == 2);
+}
+
 bool sp_build_in_place(sp_graph_builder *builder, sp_scope *scope, const sp_source_node *source,
                        const sp_op_entry *op)
 {
@@ -110,6 +134,13 @@ bool sp_build_in_place(sp_graph_builder *builder, sp_scope *scope, const sp_sour
         return sp_fail(builder->error, SP_UNSUPPORTED,
                        "%s writes something other than one tensor; use its functional form",
                        op->name);
+    if (fills_diagonal(builder, &call)) {
+        sp_argument number = call.arguments[1];
+        number.name = NULL;
+        const int filled = fill_diagonal(builder, call.operands[self], number);
+        return filled >= 0 && finish_write(builder, scope, source, &(sp_node){.outputs = &filled},
+                                           call.objects[self], false);
+    }
     const sp_node *node =
         make_functional(builder, &call, self) ? emit_one_tensor(builder, &call) : NULL;
     return node &&

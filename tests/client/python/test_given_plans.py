@@ -121,3 +121,17 @@ def test_its_constants_do_not_outlive_a_change(mesh):
     for gain in (1.0, 3.0, 1.0):
         sharded.gain = plain.gain = gain
         assert_same_step(sharded, plain, x)
+
+
+class WithoutDiagonal(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).fill_diagonal_(7)
+
+
+@on_pair
+def test_an_exported_fill_of_a_diagonal_has_rules(mesh):
+    for shape in [(4, 6), (8, 6), (6, 6, 6)]:
+        x, (model, plain) = rows(*shape), twins(lambda: WithoutDiagonal(6, 6))
+        plan = from_export(model, x)
+        assert plan.to_dict()["fallbacks"] == []
+        assert_same_step(shardplan.parallelize(model, (x,), mesh, plan=plan), plain, x)
