@@ -19,7 +19,7 @@ from shardplan.capture.tracer import Trace
 from shardplan.errors import InputError
 from shardplan.local_batches import LocalBatches, LocalCall
 from shardplan.local_results import Cut, cuts_of, objection, warn_of_summed_loss
-from shardplan.padding import check_padding
+from shardplan.padding import adds_its_mask, check_padding
 from shardplan.plans import Plan
 from shardplan.runtime import eager_calls
 from shardplan.runtime.eager import EagerRunner
@@ -140,6 +140,7 @@ class LocalCaller(Caller):
         )
         self._seen: weakref.WeakSet[Variant] = weakref.WeakSet()
         self._may_be_padded: weakref.WeakSet[Variant] = weakref.WeakSet()
+        self._adds_mask: weakref.WeakKeyDictionary[Variant, bool] = weakref.WeakKeyDictionary()
 
     def call_of(self, args: Any, kwargs: Any) -> LocalCall:
         with torch.set_grad_enabled(self.trains):
@@ -169,12 +170,23 @@ class LocalCaller(Caller):
             self.board.call += 1
             call.variants |= {variant.number}
             return self.prepare(call)
+        if whole is None and self._shows_padding(variant, call):
+            self.board.call += 1
+            call.obstacle = "its attention would see the padding after rows that begin with padding"
+            return self.prepare(call)
         if whole is None and call.padding_problem:
             raise InputError(call.padding_problem)
         if variant not in self._seen:
             self._seen.add(variant)
             self.warn_of(variant, call)
         return variant, execution
+
+    def _shows_padding(self, variant: Variant, call: LocalCall) -> bool:
+        if not call.has_default_padding:
+            return False
+        if variant not in self._adds_mask:
+            self._adds_mask[variant] = adds_its_mask(variant.capture, call)
+        return self._adds_mask[variant] and self.batches.is_padded_on_the_left(call)
 
     def warn_of(self, variant: Variant, call: LocalCall) -> None:
         warn_of_summed_loss(variant.capture, call)

@@ -146,6 +146,13 @@ class LocalBatches:
             **about,
         )
 
+    def is_padded_on_the_left(self, call: LocalCall) -> bool:
+        """Whether any rank's mask hides the start of a row. It waits for the device."""
+        named = zip(call.names(), call.own_leaves, strict=True)
+        masks = (x for name, x in named if name.endswith(_MASKS) and isinstance(x, torch.Tensor))
+        is_own = any(mask.dim() == 2 and not mask[:, :1].all() for mask in masks)
+        return any(gather_objects(self._transport.mesh, is_own))
+
     def _dimensions(
         self, place: int, name: str, shapes: Sequence[Any]
     ) -> dict[tuple[int, int], Dimension]:

@@ -7,6 +7,7 @@ from torch import nn
 
 from shardplan.capture import Capture
 from shardplan.capture.tape import Node
+from shardplan.capture.tracer import Trace
 from shardplan.local_batches import PAD_VALUES, LocalCall
 from shardplan.tape_axes import (
     LABELLED,
@@ -35,14 +36,7 @@ _POOLS = {_aten.sum, _aten.amax, _aten.amin, _aten.max, _aten.min, _aten.logsume
 def check_padding(made: Capture, call: LocalCall) -> None:
     """For padding that the user has not asked for. It trusts a mask, and causal attention."""
     assert made.trace is not None
-    sizes = {
-        size
-        for shapes in call.own_shapes
-        for own, joined in zip(shapes, call.shapes, strict=True)
-        for short, size in zip((own or ())[1:], (joined or ())[1:], strict=True)
-        if short != size
-    }
-    length, found = Axis(made.trace, lambda dim: dim > 0, sizes), list(calls(made.trace))
+    length, found = _padded_axis(made.trace, call), list(calls(made.trace))
     has_mask = any(name.endswith("attention_mask") for name in call.names())
     marks = {getattr(module, "is_causal", None) for module in made.subject.model.modules()}
     is_causal = False not in marks and (
@@ -71,6 +65,31 @@ def check_padding(made: Capture, call: LocalCall) -> None:
             or (pools and not has_mask)
         ):
             raise Unjoinable(f"{node.name} would see the padding of shorter rows")
+
+
+def adds_its_mask(made: Capture, call: LocalCall) -> bool:
+    """Under such attention, a place that may see no other sees all of them, the padding too. Rows
+    that are padded on the left have such places."""
+    assert made.trace is not None
+    length = _padded_axis(made.trace, call)
+    for node, op, first in calls(made.trace):
+        mask = named_arguments(node)["attn_mask"] if op is _ATTENTION else None
+        if mask is not None and mask.type.dtype.is_floating_point:
+            return True
+        if op in SOFTMAXES and any(length.is_within(first, dim) for dim in working_dims(node)):
+            return True
+    return any(hasattr(member, "is_causal") for part in made.parts for member in part.members)
+
+
+def _padded_axis(trace: Trace, call: LocalCall) -> Axis:
+    sizes = {
+        size
+        for shapes in call.own_shapes
+        for own, joined in zip(shapes, call.shapes, strict=True)
+        for short, size in zip((own or ())[1:], (joined or ())[1:], strict=True)
+        if short != size
+    }
+    return Axis(trace, lambda dim: dim > 0, sizes)
 
 
 def _may_mix_places(node: Node, length: Axis) -> bool:

@@ -39,6 +39,7 @@ from shardplan.signature import (
     declared_dimensions,
     planned_dimensions,
 )
+from shardplan.stale_optimizers import watch_original
 from shardplan.state import ModelCopy, Unset, named_state, stored_as, stored_like
 from shardplan.stepping.batches import Cutter
 from shardplan.stepping.rows import places_with_rows, with_any_rows
@@ -113,7 +114,9 @@ def parallelize(
     trains = not caller.variants.planner.request.options.inference
     with torch.inference_mode(False), torch.set_grad_enabled(trains):
         unset = _start(caller, model_copy, as_arguments(args), kwargs or {}, given, transport)
-    return ParallelModule(caller, unset)
+    sharded = ParallelModule(caller, unset)
+    watch_original(model, sharded)
+    return sharded
 
 
 def _start(

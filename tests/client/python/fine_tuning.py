@@ -5,12 +5,18 @@ import os
 import warnings
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from oracle import whole
 
+from support.samples import THOROUGH
+
 VOCABULARY = 53
+# For tests that are about the trainer and not the model: a block takes most of a capture's time.
+FEWEST_LAYERS = {"num_hidden_layers": int(THOROUGH)}
+thorough = pytest.mark.skipif(not THOROUGH, reason="set SHARDPLAN_THOROUGH=1")
 
 
 @contextlib.contextmanager

@@ -1,11 +1,13 @@
 """accelerate's and Lightning's loops, and batch="ddp", give the weights that DDP does."""
 
+import copy
+import itertools
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from fine_tuning import assert_same_weights, collate, launched, sentences, small
+from fine_tuning import FEWEST_LAYERS, assert_same_weights, collate, launched, sentences, small
 from oracle import assert_same, opaque_modules, twins
 from ranks import device_mesh, on_pair
 from torch import nn
@@ -17,6 +19,7 @@ from torch.utils.data import DataLoader
 import shardplan
 from support.samples import THOROUGH
 
+PRELOAD = ["shardplan.integrations.accelerate", "shardplan.integrations.lightning"]
 FSDP = {"baseline": "fsdp"}
 
 
@@ -58,8 +61,12 @@ LOSSES = {
 WITHOUT_TAIL = ("by len", "selected", "batch norm")
 
 
-@pytest.mark.parametrize("gives_rows", [False, True])
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(
+    ("name", "gives_rows"),
+    list(itertools.product(LOSSES, [False, True]))
+    if THOROUGH
+    else [("sum", False), ("label mean", False), ("label mean", True), ("batch norm", True)],
+)
 @on_pair
 def test_rows_are_joined_only_where_that_gives_the_gradients_of_ddp(mesh, name, gives_rows):
     (loss, expected), rank = LOSSES[name], dist.get_rank()
@@ -79,6 +86,52 @@ def test_rows_are_joined_only_where_that_gives_the_gradients_of_ddp(mesh, name, 
         assert_same(sharded, plain, means[:1], means[1:])
         planned.append(not opaque_modules(sharded))
     assert planned == ([name not in WITHOUT_TAIL] * 3 if gives_rows else expected)
+
+
+class AddsItsMask(nn.Module):
+    is_causal = True
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(53, 4)
+
+    def forward(self, input_ids, attention_mask):
+        x = self.embedding(input_ids)
+        seen = attention_mask[:, None].expand(-1, x.shape[1], -1).tril()
+        return (x @ x.mT).masked_fill(seen == 0, -1e30).softmax(-1) @ x
+
+
+@on_pair
+def test_a_place_that_sees_no_other_does_not_see_another_ranks_padding(mesh):
+    model, plain = twins(AddsItsMask)
+    ids = torch.randint(53, (2, 4 + 2 * dist.get_rank()))
+    mask, sharded = torch.ones_like(ids), None
+    for is_on_the_left in (False, True, False):
+        mask[0, 0] = not (is_on_the_left and dist.get_rank() == 0)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "shardplan: .* rows that begin with padding")
+            sharded = sharded or shardplan.parallelize(model, (ids, mask), mesh, batch="local")
+            torch.testing.assert_close(sharded(ids, mask), plain(ids, mask))
+        assert bool(opaque_modules(sharded)) == is_on_the_left
+
+
+@on_pair
+def test_an_optimizer_of_the_original_is_refused_unless_that_trains_too(mesh):
+    model, x = nn.Linear(4, 4), torch.ones(2, 4)
+    early = torch.optim.AdamW(model.parameters())
+    sharded = shardplan.parallelize(model, (x,), mesh)
+    early.step()
+    for stale in (early, torch.optim.SGD(model.parameters())):
+        with pytest.raises(shardplan.InputError, match=r"has 'weight' of the original model"):
+            stale.step(lambda: sharded(x).sum().backward())
+    model(x).sum().backward()
+    early.step()
+    early.zero_grad(set_to_none=False)
+    with pytest.raises(shardplan.InputError, match="Make it after parallelize"):
+        early.step()
+    right = torch.optim.SGD(sharded.parameters(), 1.0)
+    early.step(), right.step()
+    assert (sharded.bias.full_tensor() < -1).all()
 
 
 def accelerate_loop(accelerator, model, folder, resume=False):
@@ -109,12 +162,14 @@ def accelerate_loop(accelerator, model, folder, resume=False):
 def transformers_model(folder):
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+    # A copy, since the files will be written again.
+    return copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(folder))
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16"] if THOROUGH else ["no"])
+@pytest.mark.parametrize("start", ["plain", "sharded"] if THOROUGH else ["plain"])
 @on_pair
-def test_an_accelerate_loop_takes_a_sharded_model_or_shards_one(mesh, tmp_path, precision):
+def test_an_accelerate_loop_takes_a_sharded_model_or_shards_one(mesh, tmp_path, precision, start):
     import accelerate
 
     from shardplan.integrations.accelerate import Accelerator
@@ -123,7 +178,7 @@ def test_an_accelerate_loop_takes_a_sharded_model_or_shards_one(mesh, tmp_path, 
         accelerator = kind(
             cpu=True, gradient_accumulation_steps=2, mixed_precision=precision, **more
         )
-        model = model or small("GPT2LMHeadModel")
+        model = model or small("GPT2LMHeadModel", **FEWEST_LAYERS)
         trained, dtype = accelerate_loop(accelerator, model, tmp_path / name, resume)
         accelerator.save_state(tmp_path / name / "state")
         accelerator.wait_for_everyone()
@@ -131,22 +186,24 @@ def test_an_accelerate_loop_takes_a_sharded_model_or_shards_one(mesh, tmp_path, 
         return trained
 
     tolerance = 2e-5 if precision == "no" else 1e-2
-    example = {**collate(sentences(2)), "use_cache": False}
-    del example["labels"]
-    model = small("GPT2LMHeadModel")
-    sharded = shardplan.parallelize(model, (), mesh, example, batch="local", **FSDP)
     with launched():
         expected = run(accelerate.Accelerator, "stock")
-        assert_same_weights(run(accelerate.Accelerator, "given", sharded), expected, tolerance)
-        assert_same_weights(run(Accelerator, "ours", shardplan=FSDP), expected, tolerance)
-        expected = run(accelerate.Accelerator, "stock", resume=True)
-        resumed = run(Accelerator, "ours", resume=True, shardplan=FSDP)
-        assert_same_weights(resumed, expected, tolerance)
-        sharded.load_state_dict(model.state_dict())
-        resumed = run(accelerate.Accelerator, "given", sharded, resume=True)
-        assert_same_weights(resumed, expected, tolerance)
-    casts = {kind.dtype for kind in sharded.plan.message.types}
-    assert ("bfloat16" in casts) == (precision == "bf16")
+        expected_later = run(accelerate.Accelerator, "stock", resume=True)
+        if start == "plain":
+            first = run(Accelerator, "ours", shardplan=FSDP)
+            later = run(Accelerator, "ours", resume=True, shardplan=FSDP)
+        else:
+            example = {**collate(sentences(2)), "use_cache": False}
+            del example["labels"]
+            model = small("GPT2LMHeadModel", **FEWEST_LAYERS)
+            sharded = shardplan.parallelize(model, (), mesh, example, batch="local", **FSDP)
+            first = run(accelerate.Accelerator, "ours", sharded)
+            sharded.load_state_dict(model.state_dict())
+            later = run(accelerate.Accelerator, "ours", sharded, resume=True)
+            casts = {kind.dtype for kind in sharded.plan.message.types}
+            assert ("bfloat16" in casts) == (precision == "bf16")
+    assert_same_weights(first, expected, tolerance)
+    assert_same_weights(later, expected_later, tolerance)
 
 
 def lightning_module(style):
@@ -233,7 +290,7 @@ def lightning_module(style):
 
 
 @pytest.mark.parametrize(
-    "style", ["Pieces", "Whole", *["Wrapper", "Given", "Unpadded", "Manual"] * THOROUGH]
+    "style", ["Pieces", *["Whole", "Wrapper", "Given", "Unpadded", "Manual"] * THOROUGH]
 )
 @on_pair
 def test_lightning_fits_validates_and_resumes_as_under_ddp(mesh, tmp_path, style):

@@ -1,5 +1,6 @@
 """load_pretrained, save_pretrained and generate give what transformers does without sharding."""
 
+import functools
 import json
 import re
 import warnings
@@ -11,12 +12,14 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
-from fine_tuning import assert_same_weights, collate, sentences, small, with_lora
+from fine_tuning import assert_same_weights, collate, sentences, small, thorough, with_lora
 from oracle import whole
 from ranks import device_mesh, on_pair
 
 import shardplan
 from support.samples import THOROUGH
+
+PRELOAD = ["shardplan.integrations.loading", "transformers.models.mixtral.modeling_mixtral"]
 
 
 def saved(model, folder, **options):
@@ -46,7 +49,8 @@ def load_generate_and_save(folder, kind, configuration, seed):
     saved(source, folder / "in", max_shard_size="4KB")
     plain = type(source).from_pretrained(folder / "in")
     options = {"baseline": None, "random_seed": seed}
-    model = sharded_meta(kind, device_mesh((2, 2)), configuration=configuration, **options)
+    mesh = device_mesh((2, dist.get_world_size() // 2))
+    model = sharded_meta(kind, mesh, configuration=configuration, **options)
     shardplan.load_pretrained(model, folder / "in")
     assert_same_weights(model, plain, 0)
     batch = collate(sentences(4))
@@ -62,6 +66,7 @@ def load_generate_and_save(folder, kind, configuration, seed):
     model.save_pretrained(folder / "out")
     assert keys_in(folder / "out") == keys_in(folder / "in")
     assert_same_weights(type(plain).from_pretrained(folder / "out"), plain, 0)
+    torch.testing.assert_close(whole(model.train()(**batch).loss), plain(**batch).loss)
 
 
 MODELS = [
@@ -74,10 +79,58 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("kind", "configuration"), MODELS if THOROUGH else MODELS[:1])
-def test_a_meta_model_loads_generates_and_saves(ranks, tmp_path, kind, configuration):
-    ranks.run(load_generate_and_save, tmp_path, kind, configuration, len(kind))
+def test_a_meta_model_loads_generates_and_saves(ranks, pair, tmp_path, kind, configuration):
+    pool = ranks if THOROUGH else pair
+    pool.run(load_generate_and_save, tmp_path, kind, configuration, len(kind))
 
 
+def use_in_stages(folder, adapts):
+    configuration = {"num_hidden_layers": 2, "tie_word_embeddings": True}
+    plain = small("LlamaForCausalLM", seed=7, **configuration)
+    sources = [saved(plain, folder / "in")]
+    wrap = functools.partial(with_lora, init_lora_weights=False) if adapts else lambda model: model
+    plain = wrap(plain)
+    sources += [saved(plain, folder / "adapter")] if adapts else []
+    mesh = device_mesh((2, dist.get_world_size() // 2))
+    cut = [path for path, _ in plain.named_modules() if path.endswith("layers.1")]
+    options = {"pipeline": 2, "cut": cut} | ({} if mesh.size() > 2 else {"baseline": None})
+    model = sharded_meta("LlamaForCausalLM", mesh, wrap, configuration, **options)
+    assert model.state_dict().keys() < plain.state_dict().keys()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "shardplan")
+        for source in sources:
+            shardplan.load_pretrained(model, source)
+    batch = collate(sentences(4))
+    torch.testing.assert_close(shardplan.step(model, **batch), plain(**batch).loss)
+    prompt = {"input_ids": batch["input_ids"][:, :3], "max_new_tokens": 3}
+    assert torch.equal(model.generate(**prompt), plain.generate(**prompt))
+    model.save_pretrained(folder / "out")
+    written, read = (
+        safetensors.torch.load_file(*path.glob("*.safetensors"))
+        for path in (folder / "out", sources[-1])
+    )
+    torch.testing.assert_close(written, read, atol=0, rtol=0)
+    with pytest.raises(shardplan.InputError, match="one stage's"):
+        model.save_pretrained(folder / "out", state_dict=model.state_dict())
+
+
+@pytest.mark.parametrize("adapts", [False, pytest.param(True, marks=thorough)])
+def test_a_pipelined_model_loads_generates_and_saves(ranks, pair, tmp_path, adapts):
+    (ranks if THOROUGH else pair).run(use_in_stages, tmp_path, adapts)
+
+
+@thorough
+@on_pair
+def test_a_model_whose_method_takes_no_state_dict_is_saved_whole(mesh, tmp_path):
+    import diffusers
+
+    plain = diffusers.VQModel(block_out_channels=(4,), norm_num_groups=2, num_vq_embeddings=4)
+    model = shardplan.parallelize(plain, (torch.ones(2, 3, 4, 4),), mesh, baseline="fsdp")
+    model.save_pretrained(tmp_path)
+    assert_same_weights(diffusers.VQModel.from_pretrained(tmp_path), plain, 0)
+
+
+@thorough
 @on_pair
 def test_old_files_of_a_base_model_fill_one_with_a_new_head(mesh, tmp_path):
     source = small("BertModel", seed=7)
@@ -93,6 +146,7 @@ def test_old_files_of_a_base_model_fill_one_with_a_new_head(mesh, tmp_path):
     assert_same_weights(model.bert, source, 0)
 
 
+@thorough
 @on_pair
 def test_adapters_load_over_their_base_and_ranks_generate_their_own_rows(mesh, tmp_path):
     import peft
@@ -121,7 +175,7 @@ def resident_bytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
-@pytest.mark.skipif(not THOROUGH, reason="set SHARDPLAN_THOROUGH=1")
+@thorough
 @on_pair
 def test_loading_takes_little_memory_besides_the_shards(mesh, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 8}
@@ -161,3 +215,5 @@ def test_wrong_files_are_refused_on_all_ranks(mesh, tmp_path):
         shardplan.load_pretrained(model, tmp_path / "nowhere")
     with pytest.raises(shardplan.ShardplanError, match="cannot save"):
         model.save_pretrained(tmp_path / "is damaged" / "config.json")
+    with pytest.raises(shardplan.InputError, match="every rank must call"):
+        model.generate() if dist.get_rank() else model.save_pretrained(tmp_path / "alone")

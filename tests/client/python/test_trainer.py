@@ -7,22 +7,28 @@ import torch
 import torch.distributed as dist
 import transformers
 from fine_tuning import (
+    FEWEST_LAYERS,
     VOCABULARY,
     assert_same_weights,
     collate,
     launched,
     sentences,
     small,
+    thorough,
     with_lora,
 )
 from oracle import opaque_modules
-from ranks import device_mesh, on_pair
+from ranks import Ranks, device_mesh, on_pair
 from torch.distributed.tensor import DTensor
 
 import shardplan
 from support.samples import THOROUGH
 
-thorough = pytest.mark.skipif(not THOROUGH, reason="set SHARDPLAN_THOROUGH=1")
+PRELOAD = [
+    "shardplan.integrations.transformers",
+    "trl.trainer.sft_trainer",
+    "trl.trainer.dpo_trainer",
+]
 _TIMINGS = ("runtime", "per_second", "preparation_time")
 FSDP = {"baseline": "fsdp"}
 
@@ -110,6 +116,10 @@ def collate_masked(rows):
     return {**batch, "labels": batch["labels"].masked_fill(batch["labels"] % 3 == 0, -100)}
 
 
+def collate_on_the_left(rows):
+    return {name: tensor.flip(1) for name, tensor in collate(rows).items()}
+
+
 # The model, its configuration, the training's settings, and why each rank runs its own rows.
 CASES = {
     "classes": ("BertForSequenceClassification", {}, {"collate": collate_classes}, None),
@@ -119,6 +129,13 @@ CASES = {
     "smoothing": ("GPT2LMHeadModel", {}, {"label_smoothing_factor": 0.1}, None),
     "checkpointing": ("LlamaForCausalLM", {}, {"activation_checkpointing": True}, None),
     "evaluation first": ("LlamaForCausalLM", {}, {"eval_on_start": True}, None),
+    "left padding": ("LlamaForCausalLM", {}, {"collate": collate_on_the_left}, None),
+    "left padding, added mask": (
+        "LlamaForCausalLM",
+        {"attn_implementation": "eager"},
+        {"collate": collate_on_the_left},
+        "begin with padding",
+    ),
     "offload": ("LlamaForCausalLM", {}, {"options": {"offload": "optimizer"}}, None),
     "experts": ("MixtralForCausalLM", {}, {}, None),
     "balanced experts": ("MixtralForCausalLM", {"output_router_logits": True}, {}, "own rows"),
@@ -136,7 +153,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES if THOROUGH else ["masked tokens"])
+@thorough
+@pytest.mark.parametrize("case", CASES)
 @on_pair
 def test_other_losses_are_those_of_ddp(mesh, tmp_path, case):
     kind, configuration, settings, reason = CASES[case]
@@ -156,43 +174,64 @@ def test_other_losses_are_those_of_ddp(mesh, tmp_path, case):
         )
 
 
-def train_and_save(folder, adapts):
-    model = small("LlamaForCausalLM")
+class Bigrams(torch.nn.Module):
+    """A Trainer also takes models that are not transformers'."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(VOCABULARY, 6)
+        self.head = torch.nn.Linear(6, VOCABULARY)
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = self.head(self.embedding(input_ids))
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        return {"loss": loss, "logits": logits}
+
+
+def model_to_resume(form, seed):
+    torch.manual_seed(seed)
+    if form == "lora":
+        return with_lora(small("LlamaForCausalLM"))
+    return Bigrams() if form == "own" else small("LlamaForCausalLM", seed=seed)
+
+
+def train_and_save(folder, form):
     settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    settings["keywords"] = {"data_collator": collate_alike} if form == "own" else {}
+    options = {"mesh": (2, 2), "random_seed": 3}
     with launched():
-        trainer = trainer_of(
-            with_lora(model) if adapts else model,
-            folder,
-            {"mesh": (2, 2), "random_seed": 3},
-            gradient_accumulation_steps=1,
-            **settings,
-        )
+        model = model_to_resume(form, 0)
+        trainer = trainer_of(model, folder, options, gradient_accumulation_steps=1, **settings)
         trainer.train()
     return logs_of(trainer, after=2)
 
 
-def resume(folder, adapts, start):
+def collate_alike(rows):
+    """A mean over each rank's labels is then the same for any number of ranks."""
+    return collate([row[:4] for row in rows])
+
+
+def resume(folder, form, start):
     with torch.device("meta" if start == "meta" else "cpu"):
-        model = small("LlamaForCausalLM", seed=0 if adapts else 5)
-    model = with_lora(model) if adapts else model
+        model = model_to_resume(form, 5)
     if start == "sharded":
         example = collate(sentences(2))
         model = shardplan.parallelize(model, (), device_mesh((2,)), example, batch="local", **FSDP)
     options = {"stock": None, "sharded": {}}.get(start, FSDP)
+    keywords = {"data_collator": collate_alike} if form == "own" else {}
     with launched():
-        trainer = trainer_of(model, folder / start, options, max_steps=4)
+        trainer = trainer_of(model, folder / start, options, keywords, max_steps=4)
         trainer.train(str(folder / "checkpoint-2"))
     return logs_of(trainer, after=2)
 
 
-@pytest.mark.parametrize("adapts", [False, pytest.param(True, marks=thorough)])
-def test_a_run_on_four_ranks_resumes_on_two(ranks, pair, tmp_path, adapts):
-    expected = ranks.run(train_and_save, tmp_path, adapts)[0]
+@pytest.mark.parametrize("form", ["own", *["llama", "lora"] * THOROUGH])
+def test_a_run_on_four_ranks_resumes_on_two(ranks, pair, tmp_path, form):
+    expected = ranks.run(train_and_save, tmp_path, form)[0]
     saved = os.listdir(tmp_path / "checkpoint-2")
-    assert ("adapter_model.safetensors" if adapts else "model.safetensors") in saved
-    starts = ["stock", "real" if adapts else "meta", *["sharded"] * THOROUGH]
-    for start in starts:
-        assert pair.run(resume, tmp_path, adapts, start)[0] == pytest.approx(expected, rel=2e-5)
+    assert ("adapter_model.safetensors" if form == "lora" else "model.safetensors") in saved
+    for start in ["stock", "real" if form == "lora" else "meta", *["sharded"] * (form != "own")]:
+        assert pair.run(resume, tmp_path, form, start)[0] == pytest.approx(expected, rel=2e-5)
 
 
 @thorough
@@ -257,8 +296,8 @@ def texts(count, **seeds):
 
 @pytest.mark.parametrize(
     ("method", "form"),
-    [("SFT", "sharded"), ("DPO", "lora")]
-    + [("SFT", "full"), ("SFT", "lora"), ("DPO", "full"), ("DPO", "precomputed")] * THOROUGH,
+    [("SFT", "lora"), ("DPO", "full")]
+    + [("SFT", "full"), ("SFT", "sharded"), ("DPO", "lora"), ("DPO", "precomputed")] * THOROUGH,
 )
 @on_pair
 def test_trl_trains_as_under_ddp(mesh, tmp_path, method, form):
@@ -274,7 +313,9 @@ def test_trl_trains_as_under_ddp(mesh, tmp_path, method, form):
         pass
 
     def make(kind, **keywords):
-        model, settings = small("LlamaForCausalLM"), {"eval_strategy": "steps", "eval_steps": 3}
+        layers = {} if form == "lora" else FEWEST_LAYERS
+        model = small("LlamaForCausalLM", **layers)
+        settings = {"eval_strategy": "steps", "eval_steps": 3} if THOROUGH else {}
         columns = {"text": 0} if method == "SFT" else {"prompt": 0, "chosen": 1, "rejected": 2}
         data = texts(24, **columns)
         if form == "lora":
@@ -286,7 +327,7 @@ def test_trl_trains_as_under_ddp(mesh, tmp_path, method, form):
             dist.barrier()
             data = datasets.load_from_disk(tmp_path / kind.__name__)
         elif method == "DPO":
-            keywords["ref_model"] = small("LlamaForCausalLM", seed=1)
+            keywords["ref_model"] = small("LlamaForCausalLM", seed=1, **layers)
         if form == "sharded" and keywords.pop("shardplan", None):
             model = shardplan.parallelize(model, (), mesh, collate(sentences(2)), batch="local")
         config = getattr(trl, f"{method}Config")
@@ -295,16 +336,35 @@ def test_trl_trains_as_under_ddp(mesh, tmp_path, method, form):
         return kind(model, args=args, processing_class=tokenizer(), **data, **keywords)
 
     with launched() as warnings:
-        ours = make(Ours, shardplan=FSDP)
-        assert_same_training(ours, make(stock_class), 1e-4)
+        ours, stock = make(Ours, shardplan=FSDP), make(stock_class)
+        assert_same_training(ours, stock, 1e-4)
         assert not warnings()
     # No step was captured anew, and only TRL's own kernel runs eagerly.
     variants = ours.model._parallel._caller.variants.known
     assert len(variants) <= 6 and all(variant.capture.trace for variant in variants)
+    if form == "lora":
+        merged = ours.model.merge_and_unload()
+        assert_same_weights(ours.model, stock.model, 1e-4)
+        assert_same_weights(merged, stock.model.merge_and_unload(), 1e-4)
+
+
+def train_alone(folder):
+    ours, stock = (small("LlamaForCausalLM") for _ in range(2))
+    with pytest.warns(UserWarning, match="without a plan, so baseline has no effect"):
+        trainer_of(ours, folder, FSDP).train()
+    trainer_of(stock, folder).train()
+    assert_same_weights(ours, stock, 0)
+
+
+def test_a_single_process_is_told_that_its_options_do_nothing(tmp_path):
+    with Ranks(1) as alone:
+        alone.run(train_alone, tmp_path)
 
 
 @on_pair
 def test_what_cannot_be_done_right_is_refused_by_name(mesh, tmp_path):
+    import accelerate
+
     from shardplan.integrations.transformers import TrainerMixin
 
     def refused(text, model=None, options=FSDP, **settings):
@@ -321,3 +381,8 @@ def test_what_cannot_be_done_right_is_refused_by_name(mesh, tmp_path):
         type("Mine", (transformers.Seq2SeqTrainer, TrainerMixin), {})
     linear = shardplan.parallelize(torch.nn.Linear(2, 2), (torch.ones(2, 2),), mesh)
     refused('batch="local"', linear, {})
+    layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    stages = shardplan.parallelize(layers, (torch.ones(2, 2),), mesh, batch="local", pipeline=2)
+    refused("a pipelined model needs shardplan.step", stages, {})
+    with launched(), pytest.raises(shardplan.InputError, match="a pipelined model needs"):
+        accelerate.Accelerator(cpu=True).prepare(stages)

@@ -6,6 +6,7 @@ import contextlib
 import os
 import traceback
 import types
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,12 +17,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardplan.errors import InputError
+from shardplan.integrations.all_ranks import require_holders
 from shardplan.integrations.in_place import (
     InPlace,
     Sharded,
     Sharding,
     checked_options,
     mesh_of,
+    refuse_pipelined,
     shard_at_first_call,
 )
 from shardplan.integrations.whole_state import (
@@ -45,9 +48,11 @@ class _WithWholeCheckpoints(accelerate.Accelerator):  # type: ignore[misc]
         """All ranks call it. A sharded model's is empty on those that do not save."""
         if not any(isinstance(parameter, DTensor) for parameter in model.parameters()):
             return super().get_state_dict(model, unwrap)
-        return whole_state_dict(model, keep=self._saves)
+        return whole_state_dict(model, "get_state_dict or save_model", keep=self._saves)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        for model in self._models:
+            require_holders(dict(model.named_parameters()), "save_state")
         with giving_whole_states(self._optimizers, keep=self._saves):
             folder = super().save_state(*args, **kwargs)
         self.wait_for_everyone()
@@ -91,14 +96,22 @@ class Accelerator(_WithWholeCheckpoints):
         self._configure(checked_options(shardplan))
 
     @classmethod
-    def replace(cls, stock: accelerate.Accelerator, options: dict[str, Any]) -> None:
+    def replace(
+        cls, stock: accelerate.Accelerator, options: dict[str, Any], **defaults: Any
+    ) -> None:
         """For one that a library has made."""
         stock.__class__ = cls
-        stock._configure(options)
+        stock._configure(options, **defaults)
 
-    def _configure(self, options: dict[str, Any]) -> None:
-        self._plan_options = options
+    def _configure(self, options: dict[str, Any], **defaults: Any) -> None:
+        self._plan_options = defaults | options
         _refuse_other_parallelism(self)
+        if self.num_processes == 1 and (unused := sorted(options.keys() - {"batch"})):
+            warnings.warn(
+                f"shardplan: a single process trains without a plan, so {', '.join(unused)} has no "
+                "effect. Start several with torchrun",
+                stacklevel=2,
+            )
 
     def sharding(self, *, trains: bool = True) -> Sharding:
         options = dict(self._plan_options)
@@ -163,6 +176,7 @@ def adopt(model: ParallelModule) -> bool:
     if found is None:
         return False
     _refuse_other_parallelism(found)
+    refuse_pipelined(model)
     if type(found) is accelerate.Accelerator:
         found.__class__ = _WithWholeCheckpoints
     forward = types.MethodType(type(model).forward, model)

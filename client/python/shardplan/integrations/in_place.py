@@ -12,7 +12,6 @@ import copy
 import copyreg
 import dataclasses
 import functools
-import gc
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -22,24 +21,27 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.optim import Optimizer
 
 from shardplan.ddp_calls import DdpCaller
 from shardplan.errors import InputError
-from shardplan.integrations.generating import generate
-from shardplan.integrations.methods import save_pretrained
+from shardplan.integrations.methods import METHODS
 from shardplan.integrations.whole_state import sharded_entry, sharded_like, sharded_state_dict
 from shardplan.lending import lending
 from shardplan.optimizer_state import adopt_if_offloaded
 from shardplan.options import mesh_sizes, plan_request
 from shardplan.parallel import ParallelModule, parallelize
 from shardplan.plans import Plan
+from shardplan.stale_optimizers import all_optimizers
 from shardplan.state import named_state
 from shardplan.transport.groups import local_device
 
 # Each parameter and buffer that was replaced, with its successor.
 Successors = list[tuple[torch.Tensor, torch.Tensor]]
 _ARGUMENTS = ("mesh", "memory", "pins", "transport", "plan", "eval_plan", "batch", "pad_values")
+_OWN_LOOP = (
+    "shardplan.step, which runs all microbatches both ways, but this trainer calls the model and "
+    "backward itself. Write the loop yourself"
+)
 # By default group: making a mesh makes process groups, which stay.
 _meshes: weakref.WeakKeyDictionary[Any, dict[Any, DeviceMesh]] = weakref.WeakKeyDictionary()
 
@@ -66,11 +68,13 @@ def checked_options(given: Any) -> dict[str, Any]:
     if options["batch"] not in ("ddp", "local"):
         raise InputError('a trainer gives each rank its own rows: batch must be "ddp" or "local"')
     if options.get("pipeline", "never") != "never" or options.get("global_batch"):
-        raise InputError(
-            "pipeline= and global_batch= need shardplan.step, which runs all microbatches both "
-            "ways, but this trainer calls the model and backward itself. Write the loop yourself"
-        )
+        raise InputError(f"pipeline= and global_batch= need {_OWN_LOOP}")
     return options
+
+
+def refuse_pipelined(model: ParallelModule) -> None:
+    if model._caller.variants.stage is not None:
+        raise InputError(f"a pipelined model needs {_OWN_LOOP}")
 
 
 def mesh_of(given: Any, device: torch.device, ranks_per_host: int) -> DeviceMesh:
@@ -173,12 +177,11 @@ def _replace_class(model: nn.Module, base: type, sharding: Sharding, own: dict[s
 
 
 def _make_sharded(model: nn.Module, parallel: ParallelModule, sharding: Sharding) -> None:
-    own: dict[str, Any] = {"_parallel": parallel}
-    if hasattr(type(model), "generate"):
-        own["generate"] = functools.partial(sharding.around(generate), parallel)
-    if hasattr(type(model), "save_pretrained"):
-        own["save_pretrained"] = functools.partial(save_pretrained, parallel)
-    own = {name: staticmethod(value) for name, value in own.items()}
+    methods = {name: method for name, method in METHODS.items() if hasattr(model, name)}
+    if "generate" in methods:
+        methods["generate"] = sharding.around(methods["generate"])
+    own: dict[str, Any] = {"_parallel": staticmethod(parallel)}
+    own |= {name: staticmethod(functools.partial(m, parallel)) for name, m in methods.items()}
     if hasattr(model, "is_activation_checkpointing"):
         # TRL turns it off and on around each pass without gradients. That leaves another hook on
         # the model each time, and so would have every step captured anew.
@@ -215,6 +218,7 @@ def _shard(model: nn.Module, sharding: Sharding, args: Any, kwargs: Any) -> None
             lambda: made.append(parallelize(model, args, sharding.mesh, kwargs, **sharding.options))
         )()
     parallel, before = made[0], named_state(model)
+    refuse_pipelined(parallel)
     for module, twin in list(zip(model.modules(), parallel._model.modules(), strict=True)):
         stop_waiting(module)
         module.__dict__ = vars(twin)
@@ -229,9 +233,8 @@ def _shard(model: nn.Module, sharding: Sharding, args: Any, kwargs: Any) -> None
 
 def _move_optimizers(successors: Mapping[int, torch.Tensor]) -> None:
     """All in the process, since one that kept the old parameters would train nothing."""
-    found = [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
-    for optimizer in found:
-        for group in vars(optimizer).get("param_groups", ()):
+    for optimizer in all_optimizers():
+        for group in optimizer.param_groups:
             for index, old in enumerate(group["params"]):
                 if (new := successors.get(id(old))) is None:
                     continue
@@ -240,5 +243,4 @@ def _move_optimizers(successors: Mapping[int, torch.Tensor]) -> None:
                     entry = optimizer.state[new] = sharded_entry(new, optimizer.state.pop(old))
                     if "step" in entry and (group.get("fused") or group.get("capturable")):
                         entry["step"] = entry["step"].to(new.device)
-        if "param_groups" in vars(optimizer):
-            adopt_if_offloaded(optimizer)
+        adopt_if_offloaded(optimizer)

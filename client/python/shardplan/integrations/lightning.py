@@ -30,6 +30,7 @@ from shardplan.integrations.in_place import (
     Successors,
     checked_options,
     mesh_of,
+    refuse_pipelined,
     shard_at_first_call,
     stop_waiting,
 )
@@ -90,6 +91,7 @@ class ShardplanStrategy(DDPStrategy):  # type: ignore[misc]
         memory, total = options.pop("memory", None), _size_of(root)
         for module in root.modules():
             if isinstance(module, ParallelModule):
+                refuse_pipelined(module)
                 vars(module)["forward"] = lending(None)(module.forward)
             if isinstance(module, InPlace) or not _can_be_sharded(module):
                 continue
@@ -180,7 +182,9 @@ class ShardplanStrategy(DDPStrategy):  # type: ignore[misc]
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         with lending(None):
-            return whole_state_dict(self.lightning_module, keep=self.is_global_zero)
+            return whole_state_dict(
+                self.lightning_module, "save_checkpoint", keep=self.is_global_zero
+            )
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         inner = optimizer._optimizer if isinstance(optimizer, LightningOptimizer) else optimizer

@@ -18,9 +18,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from shardplan.agreement import together
 from shardplan.errors import InputError, ShardplanError
+from shardplan.integrations.all_ranks import job_transport, require_all_ranks
 from shardplan.integrations.in_place import Sharded, Waiting, when_sharded
 from shardplan.integrations.pretrained_files import ADAPTER_FILES, MODEL_FILES, Reader, Source
-from shardplan.integrations.whole_state import own_part, sharded_state_dict
+from shardplan.integrations.whole_state import Substitutes, own_part, sharded_state_dict
 from shardplan.lending import lending, local_of
 from shardplan.parallel import ParallelModule
 from shardplan.state import listed
@@ -50,13 +51,17 @@ def load_pretrained(
 
     def load() -> None:
         try:
-            _load(parallel._model if is_sharded else model, Source(name_or_folder, hub_options))
+            with lending(Substitutes()):
+                _load(parallel._model if is_sharded else model, Source(name_or_folder, hub_options))
         except ShardplanError:
             raise
         except Exception as error:
             raise InputError(f"cannot load {os.fspath(name_or_folder)}: {error}") from error
 
-    together(parallel._transport.mesh if is_sharded else None, load)
+    mesh = job_transport(parallel).mesh if is_sharded else None
+    if mesh is not None:
+        require_all_ranks(mesh, "load_pretrained")
+    together(mesh, load)
 
 
 def _load(model: nn.Module, source: Source) -> None:
@@ -166,7 +171,12 @@ def _fill(
                     f"{list(stored.shape)} in the model"
                 )
             local, part = local_of(stored), own_part(stored, value)
-            if id(stored) in filled and not torch.equal(local, part.to(local)):
+            # Another stage of a pipeline holds those that are on the meta device.
+            if (
+                id(stored) in filled
+                and not local.is_meta
+                and not torch.equal(local, part.to(local))
+            ):
                 raise InputError(
                     f"'{filled[id(stored)]}' and '{name}' are tied in the model, but differ in "
                     f"{source.name}. Set tie_word_embeddings=False in the configuration"

@@ -16,9 +16,11 @@ from shardplan.calls import LocalCaller
 from shardplan.ddp_calls import DdpCaller
 from shardplan.errors import InputError
 from shardplan.integrations.accelerate import Accelerator
+from shardplan.integrations.all_ranks import require_holders
 from shardplan.integrations.in_place import (
     InPlace,
     checked_options,
+    refuse_pipelined,
     shard_at_first_call,
     stand_in_for,
     when_sharded,
@@ -103,11 +105,12 @@ class TrainerMixin:
                 raise InputError(f"{name} does not work with a sharded model: {why}")
         if self.args.n_gpu > 1:
             raise InputError("start one process for each GPU, with torchrun or accelerate launch")
-        counted = {
-            "microbatches": self.args.gradient_accumulation_steps,
-            "optimizer": _OPTIMIZERS.get(self.args.optim, "adamw"),
-        }
-        Accelerator.replace(self.accelerator, counted | self._plan_options)
+        Accelerator.replace(
+            self.accelerator,
+            self._plan_options,
+            microbatches=self.args.gradient_accumulation_steps,
+            optimizer=_OPTIMIZERS.get(self.args.optim, "adamw"),
+        )
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         is_own = self.optimizer is not None or getattr(self, "optimizer_cls_and_kwargs", None)
@@ -156,8 +159,9 @@ class TrainerMixin:
     # Checkpoints have the stock Trainer's files, so they open with any number of ranks.
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        whole = gathered(state_dict or saved_state(self.model), keep=self.args.should_save)
-        self._stock._save(output_dir, whole)
+        state = state_dict or saved_state(self.model)
+        require_holders(state, "save_model")
+        self._stock._save(output_dir, gathered(state, keep=self.args.should_save))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with giving_whole_states([self.optimizer], keep=self.args.should_save):
@@ -192,6 +196,7 @@ class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
 
 
 def _check_sharded(model: ParallelModule, options: dict[str, Any], kwargs: dict[str, Any]) -> None:
+    refuse_pipelined(model)
     if not isinstance(model._caller, LocalCaller):
         raise InputError(
             'a trainer gives each rank its own rows: pass batch="local" to parallelize'

@@ -8,16 +8,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from shardplan.integrations.all_ranks import require_holders
 from shardplan.layout import Position
-from shardplan.lending import local_of
+from shardplan.lending import Lender, local_of
 from shardplan.optimizer_state import is_offloaded
+from shardplan.pipeline.stage import Stage
 from shardplan.runtime.boundary import layout_of, like_stored
 from shardplan.state import named_state
+from shardplan.transport import open_transport
 from shardplan.transport.groups import local_device
+from shardplan.variants import whole_of
 
 
 def own_part(stored: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
@@ -38,29 +43,60 @@ def sharded_like(stored: torch.Tensor, value: Any, device: str | None = None) ->
     return like_stored(stored, local.copy_(own_part(stored, value.detach())))
 
 
-@torch.no_grad()
-def gathered(state: Mapping[str, Any], *, keep: bool) -> dict[str, Any]:
+def gathered(state: Mapping[str, Any], *, keep: bool, stage: Stage | None = None) -> dict[str, Any]:
     """One tensor at a time, into the host's memory of the ranks that `keep` them. Others get an
     empty dict. Ties are kept."""
     known: dict[int, Any] = {}
     for value in state.values():
-        if id(value) not in known:
-            whole = _whole(value) if isinstance(value, DTensor) else value
-            is_tensor = isinstance(whole, torch.Tensor)
-            known[id(value)] = keep and (whole.detach().cpu() if is_tensor else whole)
+        if id(value) not in known and isinstance(value, torch.Tensor):
+            whole = whole_tensor(value, stage)
+            known[id(value)] = whole.cpu() if keep else None
     made: Any = copy.copy(state)
-    made.update({name: known[id(value)] for name, value in state.items()})
+    made.update({name: known.get(id(value), value) for name, value in state.items()})
     return made if keep else {}
 
 
-def _whole(tensor: DTensor) -> torch.Tensor:
-    """Its shard may have been offloaded."""
-    local = local_of(tensor).to(local_device(tensor.device_mesh))
-    return like_stored(tensor, local).full_tensor()  # type: ignore[attr-defined, no-any-return]
+@torch.no_grad()
+def whole_tensor(stored: torch.Tensor, stage: Stage | None = None) -> torch.Tensor:
+    """On every rank. Of a pipeline's stages, the first that holds it sends it to the others."""
+    if stage is None or len(holders := stage.holders(stored)) == stage.count:
+        return _from_shards(stored)
+    column = stage.across.mesh
+    if stage.index == holders[0]:
+        whole = _from_shards(stored).contiguous()
+    else:
+        whole = torch.empty(stored.shape, dtype=stored.dtype, device=local_device(column))
+    dist.broadcast(
+        whole.view(-1).view(torch.uint8), int(column.mesh[holders[0]]), column.get_group()
+    )
+    return whole
 
 
-def whole_state_dict(model: nn.Module, *, keep: bool) -> dict[str, Any]:
-    return gathered(model.state_dict(keep_vars=True), keep=keep)
+def _from_shards(stored: torch.Tensor) -> torch.Tensor:
+    if not isinstance(stored, DTensor):
+        return stored.detach()
+    mesh = stored.device_mesh
+    # The shard may have been offloaded.
+    local = local_of(stored).detach().to(local_device(mesh))
+    return whole_of(like_stored(stored, local), open_transport("torch", mesh)).detach()
+
+
+class Substitutes(Lender):
+    """Gives these tensors, by id, for a model's own. While it lends, a pipelined model also lists
+    the other stages' tensors, which are on the meta device."""
+
+    def __init__(self, tensors: Mapping[int, torch.Tensor] | None = None) -> None:
+        self._tensors = tensors or {}
+
+    def lend(self, stored: torch.Tensor) -> torch.Tensor:
+        return self._tensors.get(id(stored), stored)
+
+
+def whole_state_dict(model: nn.Module, call: str, *, keep: bool) -> dict[str, Any]:
+    """`call` is what the user has called."""
+    state = model.state_dict(keep_vars=True)
+    require_holders(state, call)
+    return gathered(state, keep=keep)
 
 
 def sharded_state_dict(model: nn.Module, state: Mapping[str, Any]) -> Any:
