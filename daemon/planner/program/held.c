@@ -12,6 +12,10 @@ bool sp_can_hold_sum(const sp_layout *gradient)
     sp_layout summed = *gradient;
     SP_EACH_AXIS (axis, sp_layout_axes(gradient, SP_PARTIAL))
         summed.axis[axis] = (sp_placement){0};
+    /* It lies in `.grad`, and a DTensor cannot cut unevenly by whole heads. */
+    SP_EACH_AXIS (axis, sp_layout_axes(gradient, SP_SPLIT))
+        if (gradient->axis[axis].inner != 1)
+            return false;
     return sp_layout_axes(gradient, SP_PARTIAL) && sp_layout_is_storable(&summed);
 }
 

@@ -12,6 +12,8 @@ from ranks import device_mesh, on_pair
 from torch import nn
 
 import shardplan
+from shardplan.runtime.boundary import layout_of
+from support.samples import THOROUGH
 
 
 def accumulate(model, batches):
@@ -29,31 +31,27 @@ def train_held(mesh, transport, options):
     model = shardplan.parallelize(
         model, (), device_mesh(mesh), kwargs=batches[0], transport=transport, **options
     )
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, plain)]
-    for step in range(3):
-        with measures.Collectives(model._transport) as ran:
-            accumulate(model, batches)
-        accumulate(plain, batches)
-        assert_same(model, plain)
-        for optimizer in optimizers:
-            optimizer.step()
-            # The last step adds to gradients that are already reduced.
-            optimizer.zero_grad(set_to_none=step == 0)
-        if step == 1:
-            sent = sum(batch.bytes for batch in ran.batches)
-    plan = model.plan.message
+    with measures.Collectives(model._transport) as ran:
+        accumulate(model, batches)
+    # These add to gradients that are already reduced.
+    accumulate(model, batches[1:])
+    accumulate(plain, batches + batches[1:])
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        shard = layout_of(ours, ours.device_mesh).shard(theirs.grad, model._transport.position)
+        torch.testing.assert_close(ours.grad.to_local(), shard, rtol=1e-9, atol=1e-12)
+    plan, sent = model.plan.message, sum(batch.bytes for batch in ran.batches)
     return sum(edge.held for edge in plan.redistributions), plan.traffic_bytes, sent
 
 
 @pytest.mark.parametrize(
     ("mesh", "transport", "options"),
     [
-        ((4,), "torch", {"baseline": "fsdp"}),
+        ((2, 2), "torch", {"random_seed": 1}),
         ((2, 2), "ucx", {"baseline": "hsdp", "recompute": "always"}),
         ((2, 2), "torch", {"baseline": "tp"}),
-        ((2, 2), "torch", {"random_seed": 1}),
-        ((2, 2), "torch", {"random_seed": 2, "hold_parameters": "auto"}),
-    ],
+        *[((2, 2), "torch", {"random_seed": n}) for n in range(2, 8)],
+        *[((4,), "ucx", {"random_seed": n, "hold_parameters": "auto"}) for n in range(8, 12)],
+    ][: None if THOROUGH else 1],
 )
 def test_held_parameters_train_to_the_unsharded_numbers(ranks, mesh, transport, options):
     results = ranks.run(train_held, mesh, transport, options)
@@ -132,6 +130,7 @@ def test_many_small_gradients_do_not_vanish_in_16_bits(mesh):
         assert whole(model.weight.grad).unique().tolist() == [2 * (256 + 8)]
 
 
+@pytest.mark.skipif(not THOROUGH, reason="test_feature_pairs has a sample")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_peak_of_held_parameters_is_the_allocators(null_gpu, dtype):
     case = ("llama-8b", (8,), 8, 2048, {"num_hidden_layers": 2, "dtype": dtype})

@@ -7,6 +7,7 @@ import measures
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from oracle import assert_same, whole
 from ranks import on_pair
 from test_predictions import compare_collectives, measure_peak
 from test_training import train_and_compare
@@ -20,9 +21,11 @@ from torch.distributed.tensor import DTensor
 
 import shardplan
 from shardplan.errors import InputError
+from support.samples import THOROUGH
 
 SELECTIVE, ACTIVATIONS = {"recompute": "selective"}, {"offload": "activations"}
 THREE_LAYERS = {"sizes": {"layers": 3}}
+beyond_the_pairs = pytest.mark.skipif(not THOROUGH, reason="test_feature_pairs has a sample")
 
 
 @pytest.mark.parametrize(
@@ -35,7 +38,7 @@ THREE_LAYERS = {"sizes": {"layers": 3}}
         ("resnet", 3, "torch", SELECTIVE | ACTIVATIONS | THREE_LAYERS),
         ("gpt2", 5, "torch", SELECTIVE | THREE_LAYERS),
         ("gpt2", "ddp", "torch", ACTIVATIONS | THREE_LAYERS),
-    ],
+    ][: None if THOROUGH else 1],
 )
 def test_the_numbers_are_the_unsharded_ones(ranks, family, kind, transport, options):
     summary, *_ = ranks.run(train_and_compare, family, kind, (2, 2), transport, **options)
@@ -44,6 +47,7 @@ def test_the_numbers_are_the_unsharded_ones(ranks, family, kind, transport, opti
     assert bool(summary["offload"]) == (summary["host_bytes"] > 0) == ("offload" in options)
 
 
+@beyond_the_pairs
 @pytest.mark.parametrize(
     ("family", "kind", "options"),
     [("llama", "sequence", SELECTIVE), ("bert", "fsdp", SELECTIVE | ACTIVATIONS), ("gpt2", 5, {})],
@@ -52,6 +56,7 @@ def test_the_collectives_that_run_are_the_programs(ranks, tmp_path, family, kind
     assert compare_collectives(ranks, tmp_path / "trace.json", family, kind, (2, 2), **options) > 0
 
 
+@beyond_the_pairs
 def test_the_predicted_peak_is_measured_on_cpus(ranks):
     results = ranks.run(measure_peak, "llama", "sequence", (2, 2), **SELECTIVE)
     assert results[0][0] == pytest.approx(max(measured for _, measured in results), rel=0.05)
@@ -60,6 +65,7 @@ def test_the_predicted_peak_is_measured_on_cpus(ranks):
 FOUR_LAYERS = {"num_hidden_layers": 4, "vocab_size": 1024}
 
 
+@beyond_the_pairs
 @pytest.mark.parametrize(
     ("case", "options"),
     [
@@ -213,3 +219,53 @@ def state_on_a_gpu():
 def test_offloaded_state_leaves_the_gpu_and_is_loaded_past_it(null_gpu):
     on_device, on_host, predicted = null_gpu.run(state_on_a_gpu)
     assert on_device == 0 < on_host == predicted
+
+
+def backward_twice(run, x):
+    loss = run(x)
+    loss.backward(retain_graph=True)
+    (2 * loss).backward()
+
+
+def two_passes_in_flight(run, x):
+    first, second = run(x), run(2 * x)
+    with torch.no_grad():
+        run(x)
+    first.backward(), second.backward()
+
+
+def one_pass_abandoned(run, x):
+    run(x)
+    (run(3 * x) * run(x)).backward()
+
+
+@pytest.mark.parametrize("options", [SELECTIVE, ACTIVATIONS, SELECTIVE | ACTIVATIONS])
+@on_pair
+def test_any_order_of_passes_gives_the_unsharded_gradients(mesh, options):
+    model, x = layers()
+    model.eval()[0].requires_grad_(False)
+    options = options | {"baseline": "fsdp", "gather_again": "always"}
+    sharded = shardplan.parallelize(model, (x,), mesh, **options)
+    for passes in (backward_twice, two_passes_in_flight, one_pass_abandoned):
+        for module in (sharded, model):
+            module.zero_grad()
+            passes(lambda x, module=module: whole(module(x)).square().sum(), x)
+        assert_same(sharded, model)
+
+
+@on_pair
+def test_all_savings_together_take_local_batches_of_any_size(mesh):
+    model, x = layers()
+    options = SELECTIVE | ACTIVATIONS | {"microbatches": 3, "hold_parameters": "always"}
+    rank = mesh.get_local_rank()
+    sharded = shardplan.parallelize(
+        model.eval(), (x,), mesh, batch="local", baseline="fsdp", **options
+    )
+    for counts in ([3, 3], [5, 1], [2, 3]):
+        batch = x[: sum(counts)]
+        sharded.set_requires_gradient_sync(counts == [2, 3])
+        sharded(batch.split(counts)[rank]).square().sum().backward()
+        (model(batch).square().sum() / 2).backward()
+    assert_same(sharded, model)
+    summary = sharded.plan.to_dict()
+    assert all(summary[key] for key in ("recomputation", "offload", "held_parameters"))
