@@ -32,7 +32,7 @@ if nvcc.found()
     input: ['tests/gpu/cuda_test.cu', cuda_kernels, 'base/error.c'],
     depend_files: 'tests/gpu/kernel_cases.h', command: [nvcc_command, '@INPUT@', '-o', '@OUTPUT@'])
 endif
-alias_target('programs', shardplan, shardpland, worker, engine_lib, libshardplan)
+alias_target('programs', shardplan, shardpland, worker, engine_lib, checkpoint_lib, libshardplan)
 # What an analyser needs before anything is compiled.
 alias_target('generated', messages, standard_messages)
 subdir('daemon/packaging')

@@ -28,7 +28,7 @@ engine_external = [messages_dep, cuda_libraries, dependency('dl'),
   dependency('ucx', version: '>=1.13').partial_dependency(compile_args: true, includes: true)]
 engine_static_lib = static_library('sp_engine', cuda_kernels,
   files('engine/engine.c', 'engine/executor.c', 'engine/fabric.c', 'engine/file_boxes.c',
-    'engine/moves.c', 'engine/schedule.c', 'engine/ucx.c'),
+    'engine/folders.c', 'engine/job_files.c', 'engine/moves.c', 'engine/schedule.c', 'engine/ucx.c'),
   link_with: cpu_kernels_lib, dependencies: engine_external, gnu_symbol_visibility: 'hidden')
 engine_dep = declare_dependency(link_with: engine_static_lib, dependencies: engine_external)
 
@@ -39,6 +39,6 @@ engine_lib = shared_library('shardplan-engine', link_whole: engine_static_lib,
 install_headers('shardplan-engine.h')
 
 worker_lib = static_library('sp_worker',
-  files('worker/duty.c', 'worker/folders.c', 'worker/share.c', 'worker/worker.c'),
+  files('worker/duty.c', 'worker/share.c', 'worker/worker.c'),
   dependencies: [engine_dep, rpc_dep])
 worker_dep = declare_dependency(link_with: worker_lib, dependencies: [engine_dep, rpc_dep])

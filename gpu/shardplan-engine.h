@@ -44,10 +44,19 @@ SP_ENGINE_API int sp_engine_connect(sp_engine *engine, int rank, int size,
 SP_ENGINE_API void sp_engine_cancel(sp_engine *engine);
 /* Bytes sent to other ranks so far. */
 SP_ENGINE_API int64_t sp_engine_sent_bytes(const sp_engine *engine);
+/* Bytes written to this rank's shards so far, in memory and in files. */
+SP_ENGINE_API int64_t sp_engine_written_bytes(const sp_engine *engine);
 
 /* Checks and schedules this rank's part of a serialised shardplan.v1.TransferBatch. */
 SP_ENGINE_API int sp_batch_prepare(sp_engine *engine, const void *message, size_t length,
                                    sp_batch **batch);
+/* The same for a job's shardplan.v1.Assignment, whose shards may also be in files. It opens those
+ * and reserves the outputs, but only under the `count` folders. */
+SP_ENGINE_API int sp_batch_prepare_assignment(sp_engine *engine, const void *message, size_t length,
+                                              const char *const *folders, size_t count,
+                                              sp_batch **batch);
+/* After its run: flushes the outputs to disk under their names. Otherwise freeing removes them. */
+SP_ENGINE_API int sp_batch_publish(sp_batch *batch);
 SP_ENGINE_API void sp_batch_free(sp_batch *batch);
 
 typedef struct sp_run_options {
@@ -58,8 +67,9 @@ typedef struct sp_run_options {
     void *stream, *event;
 } sp_run_options;
 
-/* `shards` has the memory of each shard of this rank, in the order of the batch. Once a run has
- * ended, well or not, the engine touches none of it, and every stream sees what it wrote. */
+/* `shards` has the memory of each shard of this rank that is in no file, in the order of the batch.
+ * Once a run has ended, well or not, the engine touches none of it, and every stream sees what it
+ * wrote. */
 SP_ENGINE_API int sp_batch_run(sp_batch *batch, void *const *shards, const sp_run_options *options);
 /* The same, on the engine's own thread. */
 SP_ENGINE_API int sp_batch_start(sp_batch *batch, void *const *shards,

@@ -1,6 +1,7 @@
 client_sources = files('private_daemon.c')
 client_deps = [rpc_dep]
 subdir('graph')
+subdir('checkpoint')
 
 client_lib = static_library('sp_client', client_sources, dependencies: client_deps,
   c_args: '-DSP_BINDIR="@0@"'.format(get_option('prefix') / get_option('bindir')),

@@ -21,7 +21,13 @@ from setuptools.command.egg_info import egg_info
 COMPILER = "client/python/shardplan/v1/_compile.py"
 PROGRAMS = os.environ.get("SHARDPLAN_PROGRAMS", "")
 CLIENT_ONLY = PROGRAMS == "none"
-BUILT = ("shardplan", "shardpland", "shardplan-worker", "gpu/libshardplan-engine.so.0")
+BUILT = (
+    "shardplan",
+    "shardpland",
+    "shardplan-worker",
+    "gpu/libshardplan-engine.so.0",
+    "client/lib/checkpoint/libshardplan-checkpoint.so.0",
+)
 BUILT_WITH_NVCC = "shardplan-cuda-test"
 C_FOLDERS = ("base", "client/cli", "client/lib", "daemon", "gpu", "proto", "store")
 OTHER_SOURCES = (

@@ -4,6 +4,7 @@
 #include "gpu/engine/engine.h"
 
 #include "gpu/engine/executor.h"
+#include "gpu/engine/job_files.h"
 #include "proto/message.h"
 
 #include <errno.h>
@@ -25,6 +26,8 @@ struct sp_batch {
     sp_arena *arena;
     sp_moves moves;
     sp_schedule schedule;
+    sp_job_files files;
+    bool published;
 };
 
 struct sp_run {
@@ -226,9 +229,37 @@ typedef struct preparation {
     const sp_seat *seat;
     const Shardplan__V1__TransferBatch *message; /* NULL: it is in `packed` */
     sp_bytes packed;
+    const char *const *folders; /* for an assignment */
+    size_t folder_count;
 } preparation;
 
-static bool prepare_guarded(void *context, sp_error *error)
+static bool prepare_assignment(void *context, sp_error *error)
+{
+    const preparation *given = context;
+    sp_batch *batch = given->batch;
+    const Shardplan__V1__Assignment *assignment = sp_message_unpack(
+        batch->arena, &shardplan__v1__assignment__descriptor, given->packed, error);
+    if (!assignment)
+        return false;
+    sp_seat seat = *given->seat;
+    if (!assignment->batch || assignment->rank != (uint32_t)seat.rank ||
+        assignment->size != (uint32_t)seat.size)
+        return sp_fail(error, SP_INVALID, "the assignment has no list for rank %d of %d", seat.rank,
+                       seat.size);
+    sp_folders folders = {0};
+    for (size_t i = 0; i < given->folder_count; i++)
+        if (!sp_folders_allow(batch->arena, &folders, given->folders[i], error))
+            return false;
+    batch->files = sp_job_files_of(batch->arena, assignment);
+    seat.files = batch->files.files;
+    seat.file_count = assignment->n_files;
+    if (!sp_moves_read(batch->arena, assignment->batch, &seat, &batch->moves, error))
+        return false;
+    sp_schedule_make(batch->arena, &batch->moves, &seat, &batch->schedule);
+    return sp_job_files_open(&batch->files, &folders, error);
+}
+
+static bool prepare_list(void *context, sp_error *error)
 {
     const preparation *given = context;
     sp_batch *batch = given->batch;
@@ -244,43 +275,65 @@ static bool prepare_guarded(void *context, sp_error *error)
     return true;
 }
 
-static sp_batch *prepare(sp_engine *engine, preparation *given, sp_error *error)
+static sp_batch *prepare(sp_engine *engine, bool (*how)(void *, sp_error *), preparation *given,
+                         sp_error *error)
 {
     sp_arena *arena = sp_arena_create(MOST_BATCH_BYTES);
     given->batch = arena ? sp_try_alloc(arena, 1, sizeof *given->batch) : NULL;
-    if (given->batch) {
-        *given->batch = (sp_batch){.engine = engine, .arena = arena};
-        if (sp_guard(prepare_guarded, given, error))
-            return given->batch;
-    } else {
-        out_of_memory(error);
-    }
-    if (arena)
+    if (!given->batch) {
         sp_arena_destroy(arena);
+        return out_of_memory(error);
+    }
+    *given->batch = (sp_batch){.engine = engine, .arena = arena};
+    if (sp_guard(how, given, error))
+        return given->batch;
+    sp_batch_free(given->batch);
     return NULL;
 }
 
 sp_batch *sp_batch_create(sp_engine *engine, const Shardplan__V1__TransferBatch *message,
                           const sp_seat *seat, sp_error *error)
 {
-    return prepare(engine, &(preparation){.seat = seat, .message = message}, error);
+    return prepare(engine, prepare_list, &(preparation){.seat = seat, .message = message}, error);
 }
 
-int sp_batch_prepare(sp_engine *engine, const void *message, size_t length, sp_batch **batch)
+static int prepare_packed(sp_engine *engine, bool (*how)(void *, sp_error *), preparation given,
+                          sp_batch **batch)
 {
     if (!engine->seat.size)
         return status_of(sp_fail(&last_error, SP_INVALID, "connect the engine first"));
-    preparation given = {.seat = &engine->seat, .packed = {message, length}};
-    sp_batch *made = prepare(engine, &given, &last_error);
+    given.seat = &engine->seat;
+    sp_batch *made = prepare(engine, how, &given, &last_error);
     if (made)
         *batch = made;
     return status_of(made);
 }
 
+int sp_batch_prepare(sp_engine *engine, const void *message, size_t length, sp_batch **batch)
+{
+    return prepare_packed(engine, prepare_list, (preparation){.packed = {message, length}}, batch);
+}
+
+int sp_batch_prepare_assignment(sp_engine *engine, const void *message, size_t length,
+                                const char *const *folders, size_t count, sp_batch **batch)
+{
+    const preparation given = {
+        .packed = {message, length}, .folders = folders, .folder_count = count};
+    return prepare_packed(engine, prepare_assignment, given, batch);
+}
+
+int sp_batch_publish(sp_batch *batch)
+{
+    batch->published = sp_job_files_publish(&batch->files, &last_error);
+    return status_of(batch->published);
+}
+
 void sp_batch_free(sp_batch *batch)
 {
-    if (batch)
-        sp_arena_destroy(batch->arena);
+    if (!batch)
+        return;
+    sp_job_files_close(&batch->files, batch->published);
+    sp_arena_destroy(batch->arena);
 }
 
 /* ---- Engines ---- */

@@ -10,10 +10,7 @@ typedef sp_device *sp_device_maker(int number, int wake, sp_error *error);
 
 sp_engine *sp_engine_open(sp_device_maker *make_device, int number, size_t staging_bytes,
                           sp_error *error);
-/* Bytes written to this rank's shards so far. For any thread. */
-int64_t sp_engine_written_bytes(const sp_engine *engine);
 
-/* Prepares for the seat that the engine has or will have. The files must outlive the batch, and
- * need an engine for the CPU. */
+/* Prepares for the seat that the engine has or will have. The files must outlive the batch. */
 sp_batch *sp_batch_create(sp_engine *engine, const Shardplan__V1__TransferBatch *message,
                           const sp_seat *seat, sp_error *error);

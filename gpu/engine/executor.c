@@ -44,7 +44,8 @@ struct sp_executor {
     sp_box_copy boxes[MOST_BOXES]; /* for the next launch */
     int box_count;
     const char *terms[SP_MAX_REDUCED_TERMS];
-    char *file_scratch; /* a window and a slot, once a file needs them */
+    char *file_window; /* once a file needs it */
+    char *bounce;      /* a slot between files and kernels, which the host and kernels can use */
 
     void *const *shards; /* of the run */
     sp_error failure;
@@ -101,33 +102,77 @@ static bool is_done(const sp_executor *run, uint64_t ticket)
 /* False after a failure: nothing more is then read from or written to a file. */
 static bool can_use_files(sp_executor *run)
 {
-    if (!run->file_scratch && !(run->file_scratch = malloc(SP_FILE_WINDOW_BYTES + SP_SLOT_BYTES)))
+    if (!run->file_window && !(run->file_window = malloc(SP_FILE_WINDOW_BYTES)))
         sp_error_set(&run->failure, SP_EXHAUSTED, "out of memory");
     return !run->failure.code;
 }
 
-static void pack(sp_executor *run, const sp_piece *piece, char *packed)
+/* Before the host touches what kernels use. A file is slower than any of them. */
+static void finish_kernels(sp_executor *run)
+{
+    launch_boxes(run);
+    run->device->drain(run->device);
+    run->device->healthy(run->device, &run->failure);
+}
+
+static bool is_for_host(const sp_executor *run, const char *slot)
+{
+    return !run->on_device || slot == run->bounce;
+}
+
+static void read_piece(sp_executor *run, const sp_piece *piece, char *packed)
 {
     const sp_local_shard *shard = piece->move->source;
-    sp_box_copy from_file, *box = shard->file ? &from_file : next_box(run);
-    sp_piece_copy(piece, shard, NULL, box);
-    box->source = shard->file ? NULL : source_of(run, piece);
+    sp_box_copy box = {.target = is_for_host(run, packed) ? packed : run->bounce};
+    sp_piece_copy(piece, shard, NULL, &box);
+    if (box.target == run->bounce)
+        finish_kernels(run);
+    if (can_use_files(run))
+        sp_file_read_box(shard->file, shard->file_offset + piece->source_start, &box,
+                         run->file_window, &run->failure);
+    if (box.target != packed)
+        *next_box(run) =
+            (sp_box_copy){.source = run->bounce, .target = packed, .run = piece->bytes};
+}
+
+static void write_piece(sp_executor *run, const sp_piece *piece, const char *packed)
+{
+    const sp_local_shard *shard = piece->move->target;
+    sp_box_copy box = {.source = is_for_host(run, packed) ? packed : run->bounce};
+    sp_piece_copy(piece, NULL, shard, &box);
+    if (box.source != packed) {
+        launch_boxes(run); /* the boxes of one launch run in any order */
+        *next_box(run) =
+            (sp_box_copy){.source = packed, .target = run->bounce, .run = piece->bytes};
+    }
+    finish_kernels(run);
+    if (can_use_files(run))
+        sp_file_write_box(shard->file, shard->file_offset + piece->target_start, &box,
+                          run->file_window, &run->failure);
+}
+
+static void pack(sp_executor *run, const sp_piece *piece, char *packed)
+{
+    if (piece->move->source->file) {
+        read_piece(run, piece, packed);
+        return;
+    }
+    sp_box_copy *box = next_box(run);
+    sp_piece_copy(piece, piece->move->source, NULL, box);
+    box->source = source_of(run, piece);
     box->target = packed;
-    if (shard->file && can_use_files(run))
-        sp_file_read_box(shard->file, shard->file_offset + piece->source_start, box,
-                         run->file_scratch, &run->failure);
 }
 
 static void unpack(sp_executor *run, const sp_piece *piece, const char *packed)
 {
-    const sp_local_shard *shard = piece->move->target;
-    sp_box_copy to_file, *box = shard->file ? &to_file : next_box(run);
-    sp_piece_copy(piece, NULL, shard, box);
+    if (piece->move->target->file) {
+        write_piece(run, piece, packed);
+        return;
+    }
+    sp_box_copy *box = next_box(run);
+    sp_piece_copy(piece, NULL, piece->move->target, box);
     box->source = packed;
-    box->target = shard->file ? NULL : target_of(run, piece);
-    if (shard->file && can_use_files(run))
-        sp_file_write_box(shard->file, shard->file_offset + piece->target_start, box,
-                          run->file_scratch, &run->failure);
+    box->target = target_of(run, piece);
 }
 
 static void copy_locally(sp_executor *run, const sp_piece *piece)
@@ -138,12 +183,14 @@ static void copy_locally(sp_executor *run, const sp_piece *piece)
         sp_piece_copy(piece, move->source, move->target, box);
         box->source = source_of(run, piece);
         box->target = target_of(run, piece);
-    } else if (can_use_files(run)) {
-        char *packed = run->file_scratch + SP_FILE_WINDOW_BYTES;
-        pack(run, piece, packed);
+    } else if (run->device->host_memory && has_dense_source(piece)) {
+        write_piece(run, piece, source_of(run, piece));
+    } else if (run->device->host_memory && has_dense_target(piece)) {
+        read_piece(run, piece, target_of(run, piece));
+    } else {
         launch_boxes(run);
-        unpack(run, piece, packed);
-        launch_boxes(run);
+        pack(run, piece, run->bounce);
+        unpack(run, piece, run->bounce);
     }
     run->traffic->written_bytes += piece->bytes;
 }
@@ -426,7 +473,10 @@ sp_executor *sp_executor_create(sp_fabric *fabric, sp_device *device, size_t sta
         (int)sp_min(MOST_SLOTS, sp_max(2, (int64_t)(staging_bytes / SP_SLOT_BYTES / 2)));
     const size_t lane_bytes = (size_t)slots * SP_SLOT_BYTES;
     const bool on_device = !device->host_memory && sp_fabric_takes_cuda(fabric);
-    char *staging = device->staging(device, 2 * lane_bytes, !on_device);
+    char *bounce = device->staging(device, SP_SLOT_BYTES + (on_device ? 0 : 2 * lane_bytes), true);
+    char *staging = !bounce     ? NULL
+                    : on_device ? device->staging(device, 2 * lane_bytes, false)
+                                : bounce + SP_SLOT_BYTES;
     sp_executor *run = staging ? calloc(1, sizeof *run) : NULL;
     if (!run) {
         sp_error_set(error, SP_EXHAUSTED, "no memory for %d MiB of staging", 2 * slots);
@@ -437,6 +487,8 @@ sp_executor *sp_executor_create(sp_fabric *fabric, sp_device *device, size_t sta
     run->traffic = traffic;
     run->wake = wake;
     run->on_device = on_device;
+    run->bounce = bounce;
+    sp_fabric_register(fabric, staging, 2 * lane_bytes, on_device);
     run->direct = device->host_memory || on_device;
     give_slots(&run->sends, staging, slots);
     give_slots(&run->receives, staging + lane_bytes, slots);
@@ -445,6 +497,6 @@ sp_executor *sp_executor_create(sp_fabric *fabric, sp_device *device, size_t sta
 
 void sp_executor_destroy(sp_executor *run)
 {
-    free(run->file_scratch);
+    free(run->file_window);
     free(run);
 }

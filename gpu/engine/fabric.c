@@ -46,6 +46,8 @@ struct sp_fabric {
     bool takes_cuda, connected, any_lost;
     void *address;
     size_t address_length;
+    ucp_mem_h registered;
+    uintptr_t registered_start, registered_bytes;
     int rank, size;
     peer *peers;
     LIST_HEAD(, posting) posted, spare;
@@ -219,14 +221,38 @@ static void on_received(void *request, ucs_status_t status, const ucp_tag_recv_i
     sp_ucx.ucp_request_free(request);
 }
 
-/* The memory's type is stated because UCX's own detection relies on the hooks that are off. */
+/* It is stated because UCX's own detection relies on the hooks that are off. */
+static ucs_memory_type_t memory_type(bool on_device)
+{
+    return on_device ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+}
+
 static ucp_request_param_t options_for(posting *entry)
 {
-    return (ucp_request_param_t){
-        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                        UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-        .user_data = entry,
-        .memory_type = entry->parcel.on_device ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
+    const sp_fabric *fabric = entry->fabric;
+    const bool is_registered =
+        (uintptr_t)entry->parcel.data - fabric->registered_start < fabric->registered_bytes;
+    return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
+                                                 UCP_OP_ATTR_FIELD_USER_DATA |
+                                                 UCP_OP_ATTR_FIELD_MEMORY_TYPE |
+                                                 (is_registered ? UCP_OP_ATTR_FIELD_MEMH : 0),
+                                 .user_data = entry,
+                                 .memh = fabric->registered,
+                                 .memory_type = memory_type(entry->parcel.on_device)};
+}
+
+void sp_fabric_register(sp_fabric *fabric, void *start, size_t bytes, bool on_device)
+{
+    const ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
+                                                       UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+                                         .address = start,
+                                         .length = bytes,
+                                         .memory_type = memory_type(on_device)};
+    if (sp_ucx.ucp_mem_map(fabric->context, &params, &fabric->registered) != UCS_OK)
+        return;
+    fabric->registered_start = (uintptr_t)start;
+    fabric->registered_bytes = bytes;
 }
 
 static ucp_tag_t tag_of(int sender, uint64_t number)
@@ -513,6 +539,8 @@ void sp_fabric_close(sp_fabric *fabric)
         cancel_receives(fabric);
         sp_ucx.ucp_worker_destroy(fabric->worker);
     }
+    if (fabric->registered_bytes)
+        sp_ucx.ucp_mem_unmap(fabric->context, fabric->registered);
     if (fabric->context)
         sp_ucx.ucp_cleanup(fabric->context);
     free_postings(LIST_FIRST(&fabric->posted));

@@ -26,6 +26,9 @@ void sp_fabric_close(sp_fabric *fabric);
 const void *sp_fabric_address(const sp_fabric *fabric, size_t *length);
 /* Whether this build of UCX takes CUDA memory. */
 bool sp_fabric_takes_cuda(const sp_fabric *fabric);
+/* Registers the staging memory with the network cards, once and for all messages from it. If that
+ * fails, UCX registers each message, as it does those in other memory. */
+void sp_fabric_register(sp_fabric *fabric, void *start, size_t bytes, bool on_device);
 bool sp_fabric_connect(sp_fabric *fabric, int rank, int size, const void *const *addresses,
                        const size_t *lengths, sp_error *error);
 

@@ -15,6 +15,8 @@
     X(ucp_ep_create)                                                                               \
     X(ucp_ep_flush_nbx)                                                                            \
     X(ucp_init_version)                                                                            \
+    X(ucp_mem_map)                                                                                 \
+    X(ucp_mem_unmap)                                                                               \
     X(ucp_request_cancel)                                                                          \
     X(ucp_request_check_status)                                                                    \
     X(ucp_request_free)                                                                            \

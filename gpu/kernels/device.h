@@ -38,7 +38,8 @@ struct sp_device {
     int boxes_per_launch;
     void (*copy)(sp_device *device, const sp_box_copy *boxes, int count);
     void (*reduce)(sp_device *device, const sp_reduce *reduce);
-    /* Memory that kernels can use and, if `for_host`, the host too. It lasts until `destroy`. */
+    /* Memory that kernels can use and, if `for_host`, the host too. It lasts until `destroy`.
+     * Once for each kind. */
     char *(*staging)(sp_device *device, size_t bytes, bool for_host);
 
     /* Notes the work that a caller has queued so far. The only one for any thread. */

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/bytes.h"
-#include "gpu/worker/folders.h"
+#include "gpu/engine/folders.h"
 #include "shardplan/v1/transfer.pb-c.h"
 
 typedef struct sp_share sp_share;

@@ -1,7 +1,7 @@
 /* A worker's life: it stays registered with the daemon, and does its jobs, until a signal. */
 #pragma once
 
-#include "gpu/worker/folders.h"
+#include "gpu/engine/folders.h"
 
 typedef struct sp_worker_options {
     const char *server, *group;

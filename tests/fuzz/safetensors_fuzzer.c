@@ -1,5 +1,5 @@
 /* The JSON of a header, taken as that of a file with 64 bytes of data. */
-#include "client/cli/reshard/safetensors.h"
+#include "client/lib/checkpoint/safetensors.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <string.h>

@@ -3,6 +3,7 @@
 #include "daemon/server/router/transfer_list.h"
 #include "proto/message.h"
 #include "tests/gpu/kernel_cases.h"
+#include "tests/gpu/simulated_gpu.h"
 #include "tests/planner/layout/reference.h"
 
 enum { GUARD_BYTES = 64, UNWRITTEN = 0x55 };
@@ -162,6 +163,11 @@ part part_of(const member *self, sp_arena *arena, const change *wanted)
     return mine;
 }
 
+void *shard_at(const member *self, void *memory)
+{
+    return self->simulated_gpu ? on_simulated_gpu(memory) : memory;
+}
+
 prepared prepare_parts(const member *self, sp_arena *arena, const part *parts, int count)
 {
     prepared made = {.shards = SP_NEW(arena, void *, 2 * count)};
@@ -169,8 +175,8 @@ prepared prepare_parts(const member *self, sp_arena *arena, const part *parts, i
     batch.tensors = SP_NEW(arena, Shardplan__V1__TensorTransfers *, count);
     for (int i = 0; i < count; i++) {
         batch.tensors[batch.n_tensors++] = parts[i].list;
-        made.shards[2 * i] = parts[i].source;
-        made.shards[2 * i + 1] = parts[i].target;
+        made.shards[2 * i] = shard_at(self, parts[i].source);
+        made.shards[2 * i + 1] = shard_at(self, parts[i].target);
     }
     const sp_bytes packed = sp_message_pack(arena, &batch);
     EXPECT(self, !sp_batch_prepare(self->engine, packed.data, packed.length, &made.batch));

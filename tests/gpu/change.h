@@ -33,5 +33,7 @@ typedef struct prepared {
 } prepared;
 
 prepared prepare_parts(const member *self, sp_arena *arena, const part *parts, int count);
+/* Where the member's engine finds this memory. */
+void *shard_at(const member *self, void *memory);
 /* Compares the target, and the guard bytes behind it. It then spoils the target for another run. */
 bool has_arrived(const part *mine);

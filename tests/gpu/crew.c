@@ -113,7 +113,9 @@ void run_crew(const crew *plan)
     pid_t pids[MOST_MEMBERS] = {0};
     for (int rank = 0; rank < plan->size; rank++) {
         if ((pids[rank] = fork()) == 0)
-            live((member){rank, plan->size, .context = plan->context, .board = board}, plan);
+            live((member){rank, plan->size, .context = plan->context, .board = board,
+                          .simulated_gpu = plan->simulated_gpu},
+                 plan);
         assert_true(pids[rank] > 0);
     }
     int status = 0;

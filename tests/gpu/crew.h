@@ -13,6 +13,7 @@ typedef struct member {
     sp_arena *arena;
     const void *context;
     crew_board *board;
+    bool simulated_gpu;
 } member;
 
 typedef struct crew {

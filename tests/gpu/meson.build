@@ -9,6 +9,16 @@ foreach name : ['engine', 'faults']
     dependencies: crew_deps), timeout: 120)
 endforeach
 
+# UCX's CUDA module loads these two by their names.
+drivers = []
+foreach name : ['cuda', 'nvidia-ml']
+  drivers += shared_library(name, 'simulated_driver.c', include_directories: root_include,
+    soversion: 1, build_by_default: false)
+endforeach
+test('device', executable('device_test', 'device_test.c', link_with: crew_lib,
+  dependencies: crew_deps), depends: drivers, timeout: 120,
+  env: {'SHARDPLAN_TEST_DRIVERS': meson.current_build_dir()})
+
 if nvcc.found()
   # Meson 1.0 takes no custom target as a test's program.
   runner = find_program('env')

@@ -22,7 +22,7 @@ typedef struct gpu {
     int wake;
     STAILQ_HEAD(, launch) stream;
     uint64_t fenced, finished, polls;
-    char *staging;
+    char *staging[2]; /* the device's own, and the host's */
 } gpu;
 
 static launch *enqueue(sp_device *device, const void *table, size_t bytes)
@@ -52,20 +52,29 @@ static void run_first(gpu *self)
 
 static void copy(sp_device *device, const sp_box_copy *boxes, int count)
 {
-    enqueue(device, boxes, (size_t)count * sizeof *boxes)->box_count = count;
+    launch *entry = enqueue(device, boxes, (size_t)count * sizeof *boxes);
+    entry->box_count = count;
+    for (sp_box_copy *box = entry->boxes; box < entry->boxes + count; box++) {
+        box->source = behind(box->source);
+        box->target = behind(box->target);
+    }
 }
 
 static void reduce(sp_device *device, const sp_reduce *job)
 {
     launch *entry = enqueue(device, job->terms, (size_t)job->term_count * sizeof *job->terms);
     entry->reduce = *job;
-    entry->reduce.terms = (const char *const *)entry->boxes;
+    entry->reduce.target = behind(job->target);
+    const char **terms = (const char **)entry->boxes;
+    for (int term = 0; term < job->term_count; term++)
+        terms[term] = behind(terms[term]);
+    entry->reduce.terms = terms;
 }
 
 static char *staging(sp_device *device, size_t bytes, bool for_host)
 {
-    (void)for_host;
-    return ((gpu *)device)->staging = malloc(bytes);
+    char *memory = ((gpu *)device)->staging[for_host] = malloc(bytes);
+    return for_host ? memory : on_simulated_gpu(memory);
 }
 
 static bool mark(sp_device *device, void *stream, void *event, void **noted, sp_error *error)
@@ -113,7 +122,8 @@ static void drain(sp_device *device)
 static void destroy(sp_device *device)
 {
     drain(device);
-    free(((gpu *)device)->staging);
+    free(((gpu *)device)->staging[0]);
+    free(((gpu *)device)->staging[1]);
     free(device);
 }
 

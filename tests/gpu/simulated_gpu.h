@@ -4,6 +4,21 @@
 
 #include "gpu/kernels/device.h"
 
+/* The device sees the host's memory a second time, at addresses that the host cannot touch. */
+#define SIMULATED_GPU_BIT ((uintptr_t)1 << 55)
+
+// NOLINTBEGIN(performance-no-int-to-ptr)
+static inline void *on_simulated_gpu(const void *memory)
+{
+    return (void *)((uintptr_t)memory | SIMULATED_GPU_BIT);
+}
+
+static inline void *behind(const void *address)
+{
+    return (void *)((uintptr_t)address & ~SIMULATED_GPU_BIT);
+}
+// NOLINTEND(performance-no-int-to-ptr)
+
 /* An event: work on another stream, which runs only once something has waited for it. */
 typedef struct late_write {
     void *target;

@@ -1,4 +1,4 @@
-"""Jobs, from files to files, on a real daemon and real workers."""
+"""Jobs, on a real daemon and real workers."""
 
 import os
 import queue
@@ -463,6 +463,45 @@ def test_embedded_workers_meet_once_both_groups_are_whole(daemon):
     assert [peer.address for peer in met[0].members] == [b"a0", b"a1"]
     assert [peer.address for peer in met[0].partners] == [b"b0"]
     assert (met[1].members, met[1].partners) == (met[0].partners, met[0].members)
+
+
+def test_a_live_job_waits_for_its_ranks_and_ends_their_calls(start_daemon):
+    daemon, outboxes = start_daemon("--grant", "anyone: workers", listen="127.0.0.1:0"), []
+
+    def register(group, rank, size, takes_job=True):
+        outboxes.append(queue.SimpleQueue())
+        place = pb.Membership(rank=rank, size=size, takes_job=takes_job)
+        registration = pb.Registration(group=group, peer=pb.Peer(address=b"a"), membership=place)
+        outboxes[-1].put(pb.WorkerMessage(registration=registration))
+        call = daemon.call("Transfers/RegisterWorker", iter(outboxes[-1].get, None))
+        assert next(call).worker_id
+        return call
+
+    def ends_with(call, cause):
+        with pytest.raises(grpc.RpcError, match=cause):
+            list(call)
+
+    def submit(**fields):
+        return daemon.call("Transfers/RunLiveJob", pb.Job(**fields))
+
+    ends_with(submit(), "no live_groups")
+    ends_with(submit(live_groups=["a", "a"]), "listed twice")
+    ends_with(submit(live_groups=["a"], workers=2), "take the place of")
+    try:
+        waiting, leaving, other = register("a", 0, 3), register("a", 1, 3), register("b", 0, 1)
+        ends_with(register("a", 2, 3, takes_job=False), "only one of you takes a job")
+        leaving.cancel()
+        ends_with(waiting, "rank 1 of 'a' .* died or stopped waiting")
+        late = submit(live_groups=["a", "b"], deadline_seconds=0.05)
+        ends_with(late, "deadline"), ends_with(other, "deadline")
+
+        alone = register("c", 0, 1)
+        batch = {"tensors": [{"dtype": "int8", "shards": [{"rank": 1}]}]}
+        ends_with(submit(live_groups=["c"], batch=batch), "2 ranks, and its live groups 1")
+        ends_with(alone, "2 ranks")
+    finally:
+        for outbox in outboxes:
+            outbox.put(None)
 
 
 @pytest.mark.parametrize(

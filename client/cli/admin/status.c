@@ -1,4 +1,4 @@
-/* shardplan status, and the private daemon's start and stop. */
+/* shardplan status and cancel, and the private daemon's start and stop. */
 #include "base/text.h"
 #include "client/cli/table.h"
 #include "client/lib/private_daemon.h"
@@ -139,6 +139,27 @@ static bool run_status(sp_cli *cli, sp_error *error)
     return true;
 }
 
+static bool run_cancel(sp_cli *cli, sp_error *error)
+{
+    int64_t id;
+    if (!sp_parse_int(sp_cli_argument(cli, 0), 1, INT64_MAX, &id, error))
+        return sp_cli_misused(cli, error, "JOB is a job's id, as `shardplan status` shows it");
+    Shardplan__V1__CancelJobRequest request = SHARDPLAN__V1__CANCEL_JOB_REQUEST__INIT;
+    request.id = (uint64_t)id;
+    if (!sp_cli_call(cli, "/shardplan.v1.Transfers/CancelJob", &request,
+                     &shardplan__v1__cancel_job_response__descriptor, error))
+        return false;
+    sp_json *json = sp_cli_json(cli);
+    if (json) {
+        sp_json_begin_object(json, NULL);
+        sp_json_int(json, "cancelled", id);
+        sp_json_end_object(json);
+    } else {
+        sp_cli_print(cli, "Cancelled job %" PRId64 ".\n", id);
+    }
+    return true;
+}
+
 static bool check_no_server(sp_cli *cli, sp_error *error)
 {
     return !sp_cli_has(cli, "server") ||
@@ -180,6 +201,7 @@ static bool run_stop(sp_cli *cli, sp_error *error)
 
 const sp_command sp_status_commands[] = {
     {"status", "", "Show the daemon's cache, load, workers and jobs", run_status},
+    {"cancel", "JOB", "Cancel a transfer job", run_cancel},
     {"daemon start", "", "Start the private daemon if need be, and print its address", run_start},
     {"daemon stop", "", "Stop the private daemon", run_stop},
     {0},

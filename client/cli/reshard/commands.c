@@ -2,10 +2,10 @@
 #include "base/checked.h"
 #include "base/stop.h"
 #include "base/text.h"
-#include "client/cli/reshard/job.h"
 #include "client/cli/reshard/layouts.h"
-#include "client/cli/reshard/paths.h"
-#include "client/cli/reshard/staging.h"
+#include "client/lib/checkpoint/job.h"
+#include "client/lib/checkpoint/paths.h"
+#include "client/lib/checkpoint/staging.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -27,14 +27,6 @@ typedef struct reshard {
     int shown_percent;               /* -1 before any progress is shown */
 } reshard;
 
-static int count_ranks(const Shardplan__V1__ReshardRequest *request)
-{
-    int64_t ranks = 1;
-    for (size_t axis = 0; axis < request->n_mesh; axis++)
-        ranks = sp_saturating_mul(ranks, sp_max(request->mesh[axis], 1));
-    return (int)sp_min(ranks, INT32_MAX);
-}
-
 static bool read_options(reshard *self, sp_error *error)
 {
     sp_cli *cli = self->cli;
@@ -48,7 +40,7 @@ static bool read_options(reshard *self, sp_error *error)
         !sp_cli_int(cli, "workers", 1, INT32_MAX, &workers, error) ||
         !sp_cli_seconds(cli, "time-limit", &self->job.deadline_seconds, error))
         return false;
-    if (!plan && !globs && count_ranks(&self->request) > 1)
+    if (!plan && !globs && sp_reshard_ranks(&self->request) > 1)
         return sp_cli_misused(cli, error, "say how to split the tensors, with --plan or --layout");
     self->request.dedup = sp_cli_has(cli, "dedup");
     self->job.workers = (uint32_t)workers;
@@ -65,7 +57,7 @@ static bool read_input(reshard *self, sp_error *error)
     self->request.n_tensors = (size_t)self->checkpoint.tensors.count;
     if (!sp_choose_layouts(self->cli, &self->request, error))
         return false;
-    self->ranks = count_ranks(&self->request);
+    self->ranks = sp_reshard_ranks(&self->request);
     return true;
 }
 
@@ -145,6 +137,7 @@ static bool write_output(reshard *self, sp_error *error)
 {
     if (!sp_staging_begin(self->arena, &self->staging, self->output_bytes, error))
         return false;
+    sp_staging_watch_signals(&self->staging);
     const bool done = sp_guard(run_job, self, error);
     sp_staging_end(&self->staging);
     return done;

@@ -1,2 +1,1 @@
-cli_sources += files('assemble.c', 'checkpoint.c', 'commands.c', 'job.c', 'layouts.c', 'paths.c',
-  'safetensors.c', 'staging.c')
+cli_sources += files('commands.c', 'layouts.c')

@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from shardplan.planning import plan
     from shardplan.plans import Plan
     from shardplan.stepping.steps import evaluate, step
+    from shardplan.transport.ucx.checkpoints import load_checkpoint, save_checkpoint
+    from shardplan.transport.ucx.jobs import Job
     from shardplan.transport.ucx.redistribution import redistribute
     from shardplan.transport.ucx.state_dicts import receive_state_dict, send_state_dict
 
 # Loaded on first use, because most of them import torch.
 _MODULE_OF = {
+    "Job": "transport.ucx.jobs",
     "Layout": "layout",
     "Meta": "meta",
     "Options": "options",
@@ -42,6 +45,8 @@ _MODULE_OF = {
     "redistribute": "transport.ucx.redistribution",
     "send_state_dict": "transport.ucx.state_dicts",
     "receive_state_dict": "transport.ucx.state_dicts",
+    "save_checkpoint": "transport.ucx.checkpoints",
+    "load_checkpoint": "transport.ucx.checkpoints",
     "chunk": "chunking",
     "partition": "partitioning",
 }
@@ -49,6 +54,7 @@ _MODULE_OF = {
 __all__ = [
     "DaemonUnavailableError",
     "InputError",
+    "Job",
     "Layout",
     "Meta",
     "MismatchError",
@@ -61,12 +67,14 @@ __all__ = [
     "clip_grad_norm_",
     "evaluate",
     "infer_meta",
+    "load_checkpoint",
     "load_pretrained",
     "parallelize",
     "partition",
     "plan",
     "receive_state_dict",
     "redistribute",
+    "save_checkpoint",
     "send_state_dict",
     "step",
 ]

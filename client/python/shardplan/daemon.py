@@ -29,10 +29,13 @@ _HOW_TO_GET_A_DAEMON = (
 )
 
 
+def given_address(server: str | None = None) -> str:
+    return (server or os.environ.get("SHARDPLAN_SERVER", "")).strip()
+
+
 def find_address(server: str | None = None) -> str:
     """`server`, else $SHARDPLAN_SERVER, else the user's private daemon, started if need be."""
-    address = (server or os.environ.get("SHARDPLAN_SERVER", "")).strip()
-    if address:
+    if address := given_address(server):
         return address
     program = find_program("shardplan")
     if program is None:

@@ -1,9 +1,12 @@
 /* Takes tensors from the pieces of a checkpoint to a layout. Each byte is read from storage once,
- * by a rank that wants it, and that rank sends it to its replicas. */
+ * by a rank that wants it, and that rank sends it to its replicas. The pieces may also be the
+ * shards of live ranks: each then comes from the holder nearest to the rank that wants it. */
 #include "base/checked.h"
 #include "daemon/server/router/change.h"
 #include "daemon/server/router/handlers.h"
 #include "daemon/server/router/transfer_list.h"
+
+#include <string.h>
 
 typedef Shardplan__V1__StoredTensor stored_tensor;
 typedef Shardplan__V1__StoredTensor__Piece stored_piece;
@@ -11,7 +14,7 @@ typedef Shardplan__V1__ReshardResponse__Tensor moved_tensor;
 
 typedef struct resharder {
     sp_arena *arena;
-    sp_mesh mesh;
+    sp_mesh mesh, live_mesh;
     bool dedup;
     int64_t *load;   /* by rank: the bytes that it reads */
     int64_t entries; /* shards and transfers so far */
@@ -19,12 +22,14 @@ typedef struct resharder {
     /* Of the tensor at hand. */
     sp_extents shape;
     sp_dtype dtype;
-    sp_layout layout;
+    sp_layout layout, live_layout;
     sp_distribution to;
     sp_axis_set replicas;
     sp_transfer_list list;
-    int *reader; /* by the lowest rank that holds a shard: the rank that reads it */
-    int *shard;  /* by rank: its new shard's index, or -1 */
+    int *reader;     /* by the lowest rank that holds a shard: the rank that reads it */
+    int *shard;      /* by rank: its new shard's index, or -1 */
+    int *live_shard; /* by live rank: its shard's index + 1, once it is listed. NULL for files */
+    int holder;      /* the lowest live rank that has the piece at hand */
 } resharder;
 
 static bool count_entries(resharder *self, int64_t count, sp_error *error)
@@ -83,11 +88,48 @@ static void add_targets(resharder *self, moved_tensor *moved)
     moved->n_offsets = (size_t)offsets.count;
 }
 
+/* The holder that has the coordinates of `wanting` on the axes where all have a copy. */
+static int nearest_holder(const resharder *self, int wanting)
+{
+    const sp_mesh *mesh = &self->live_mesh;
+    int holder = self->holder;
+    for (int axis = 0; axis < mesh->axis_count; axis++)
+        if (self->live_layout.axis[axis].kind == SP_WHOLE)
+            holder += sp_mesh_coordinate(mesh, wanting % sp_mesh_devices(mesh), axis) *
+                      sp_mesh_stride(mesh, axis);
+    return holder;
+}
+
+static bool add_live_box(resharder *self, const stored_piece *piece, sp_transfer box, int rank,
+                         sp_error *error)
+{
+    const sp_axis_set partial = sp_layout_axes(&self->live_layout, SP_PARTIAL);
+    const int first = nearest_holder(self, rank);
+    box.terms = sp_mesh_group_size(&self->live_mesh, partial);
+    if (!count_entries(self, 1 + box.terms, error))
+        return false;
+    for (int term = 0; term < box.terms; term++) {
+        const int holder = first + sp_mesh_member(&self->live_mesh, partial, term);
+        if (!self->live_shard[holder])
+            self->live_shard[holder] =
+                1 + sp_transfer_list_add_shard(&self->list, holder, piece->shape);
+        sp_transfer_list_add(&self->list, self->live_shard[holder] - 1, self->shard[rank], &box);
+    }
+    return true;
+}
+
 static bool add_box(resharder *self, const stored_piece *piece, const sp_transfer *box, int lowest,
                     sp_error *error)
 {
     const int reader = self->reader[lowest];
     const int copies = self->dedup ? 1 : sp_mesh_group_size(&self->mesh, self->replicas);
+    if (!piece->span) {
+        for (int copy = 0; copy < copies; copy++)
+            if (!add_live_box(self, piece, *box, self->dedup ? reader : replica(self, lowest, copy),
+                              error))
+                return false;
+        return true;
+    }
     if (!count_entries(self, 1 + copies, error))
         return false;
     const int source = sp_transfer_list_add_shard(&self->list, reader, piece->shape);
@@ -132,6 +174,38 @@ static bool add_piece(resharder *self, const stored_piece *piece, sp_error *erro
     return empty || cut_piece(self, piece, &(sp_transfer){0}, 0, 0, error);
 }
 
+static bool add_live_pieces(resharder *self, const stored_tensor *tensor, sp_error *error)
+{
+    const sp_mesh *mesh = &self->live_mesh;
+    if (tensor->n_pieces)
+        return sp_fail(error, SP_INVALID, "with a live_mesh, it has a live_layout and no pieces");
+    if (!sp_layout_parse(tensor->live_layout, &self->shape, mesh, &self->live_layout, error))
+        return sp_fail_in(error, "live_layout");
+    memset(self->live_shard, 0, (size_t)sp_mesh_devices(mesh) * sizeof *self->live_shard);
+    const sp_distribution from = {&self->shape, mesh, &self->live_layout};
+    const sp_axis_set split = sp_layout_axes(&self->live_layout, SP_SPLIT);
+    for (int index = 0; index < sp_mesh_group_size(mesh, split); index++) {
+        self->holder = sp_mesh_member(mesh, split, index);
+        int64_t offset[SP_MAX_RANK];
+        sp_extents local = sp_rank_shape(&from, self->holder);
+        if (!sp_extents_elements(&local))
+            continue;
+        for (int dim = 0; dim < local.rank; dim++) {
+            const sp_indices held = sp_indices_of(&from, self->holder, dim);
+            const sp_span run = sp_indices_run(&held, 0);
+            if (run.length != held.count)
+                return sp_fail(error, SP_INVALID,
+                               "in the live_layout '%s' a rank has several boxes",
+                               tensor->live_layout);
+            offset[dim] = run.begin;
+        }
+        const stored_piece piece = {.offset = offset, .shape = local.size};
+        if (!cut_piece(self, &piece, &(sp_transfer){0}, 0, 0, error))
+            return false;
+    }
+    return true;
+}
+
 static bool move_tensor(resharder *self, const stored_tensor *tensor, moved_tensor *moved,
                         sp_error *error)
 {
@@ -150,10 +224,16 @@ static bool move_tensor(resharder *self, const stored_tensor *tensor, moved_tens
     self->list = (sp_transfer_list){self->arena, self->shape.rank};
     choose_readers(self);
     add_targets(self, moved);
+    if (self->live_shard && !add_live_pieces(self, tensor, error))
+        return false;
+    if (!self->live_shard && *tensor->live_layout)
+        return sp_fail(error, SP_INVALID, "it has a live_layout, but there is no live_mesh");
     for (size_t index = 0; index < tensor->n_pieces; index++)
         if (!add_piece(self, tensor->pieces[index], error))
             return false;
     moved->list = sp_transfer_list_message(&self->list, tensor->name, self->dtype);
+    SP_EACH_AXIS (axis, sp_layout_axes(&self->live_layout, SP_PARTIAL))
+        moved->list->reduction = self->live_layout.axis[axis].reduction;
     return true;
 }
 
@@ -164,6 +244,11 @@ bool sp_handle_plan_reshard(sp_request *request, const void *message, sp_error *
     resharder self = {sp_request_arena(request), .dedup = asked->dedup};
     if (!sp_mesh_make(asked->mesh, asked->n_mesh, &self.mesh, error))
         return false;
+    if (asked->n_live_mesh) {
+        if (!sp_mesh_make(asked->live_mesh, asked->n_live_mesh, &self.live_mesh, error))
+            return sp_fail_in(error, "live_mesh");
+        self.live_shard = SP_NEW(self.arena, int, sp_mesh_devices(&self.live_mesh));
+    }
     self.to = (sp_distribution){&self.shape, &self.mesh, &self.layout};
     self.load = SP_NEW(self.arena, int64_t, sp_mesh_devices(&self.mesh));
     self.reader = SP_NEW(self.arena, int, sp_mesh_devices(&self.mesh));

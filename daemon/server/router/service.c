@@ -59,8 +59,10 @@ static bool plan_reshard(sp_request *request, const void *message, sp_error *err
     double pieces = 0;
     for (size_t index = 0; index < asked->n_tensors; index++)
         pieces += (double)asked->tensors[index]->n_pieces + 1;
-    return queue(request, (sp_continuation){.run = sp_handle_plan_reshard, message},
-                 pieces * ranks_of(asked->mesh, asked->n_mesh), error);
+    const double ranks =
+        fmax(ranks_of(asked->mesh, asked->n_mesh), ranks_of(asked->live_mesh, asked->n_live_mesh));
+    return queue(request, (sp_continuation){.run = sp_handle_plan_reshard, message}, pieces * ranks,
+                 error);
 }
 
 static const sp_method methods[] = {

@@ -15,7 +15,7 @@ typedef Shardplan__V1__TensorTransfers tensor_message;
 typedef Shardplan__V1__BoxTransfer box_message;
 typedef Shardplan__V1__Shard shard_message;
 
-enum { MOST_DESCRIPTION_BYTES = 16 << 10 };
+enum { MOST_DESCRIPTION_BYTES = 16 << 10, MOST_LIVE_GROUPS = 16 };
 
 /* ---- Checks ---- */
 
@@ -33,7 +33,8 @@ static bool check_file(const file_message *file, sp_error *error)
 static bool check_shard(const job_message *job, const shard_message *shard, sp_error *error)
 {
     if (!shard->span)
-        return sp_fail(error, SP_INVALID, "it has no span; every shard of a job is in a file");
+        return job->n_live_groups ||
+               sp_fail(error, SP_INVALID, "it has no span, and the job has no live groups");
     if (shard->span->file >= job->n_files)
         return sp_fail(error, SP_INVALID, "there is no file %u", shard->span->file);
     const file_message *file = job->files[shard->span->file];
@@ -48,9 +49,10 @@ static bool check_box(const job_message *job, const tensor_message *tensor, cons
     if (box->source >= tensor->n_shards || box->target >= tensor->n_shards)
         return sp_fail(error, SP_INVALID, "there is no shard %u",
                        (unsigned)sp_max(box->source, box->target));
-    const file_message *file = job->files[tensor->shards[box->target]->span->file];
-    return file->output ||
-           sp_fail(error, SP_INVALID, "it writes to %s, which is not an output", file->path);
+    const Shardplan__V1__FileSpan *span = tensor->shards[box->target]->span;
+    return !span || job->files[span->file]->output ||
+           sp_fail(error, SP_INVALID, "it writes to %s, which is not an output",
+                   job->files[span->file]->path);
 }
 
 static int64_t box_bytes(const box_message *box, sp_dtype dtype)
@@ -85,6 +87,22 @@ static bool check_tensor(const job_message *job, const tensor_message *tensor,
     return true;
 }
 
+static bool check_live_groups(const job_message *job, sp_error *error)
+{
+    if (!job->n_live_groups)
+        return !job->commits || sp_fail(error, SP_INVALID, "only a job with live_groups commits");
+    if (*job->group || job->workers)
+        return sp_fail(error, SP_INVALID, "live_groups take the place of group and workers");
+    if (job->n_live_groups > MOST_LIVE_GROUPS)
+        return sp_fail(error, SP_TOO_LARGE, "a job may have %d live groups", MOST_LIVE_GROUPS);
+    for (size_t i = 0; i < job->n_live_groups; i++)
+        for (size_t before = 0; before < i; before++)
+            if (strcmp(job->live_groups[i], job->live_groups[before]) == 0)
+                return sp_fail(error, SP_INVALID, "the live group '%.255s' is listed twice",
+                               job->live_groups[i]);
+    return true;
+}
+
 bool sp_job_check(const job_message *job, sp_job_extent *extent, sp_error *error)
 {
     *extent = (sp_job_extent){.ranks = 1};
@@ -93,6 +111,8 @@ bool sp_job_check(const job_message *job, sp_job_extent *extent, sp_error *error
     if (strlen(job->description) > MOST_DESCRIPTION_BYTES)
         return sp_fail(error, SP_INVALID, "the description may have %d bytes at most",
                        MOST_DESCRIPTION_BYTES);
+    if (!check_live_groups(job, error))
+        return false;
     for (size_t i = 0; i < job->n_files; i++)
         if (!check_file(job->files[i], error))
             return sp_fail_in(error, "file %zu", i);
@@ -138,7 +158,7 @@ static uint32_t place_shard(builder *build, const tensor_message *tensor, uint32
     shard_message *shard = sp_copy(build->arena, whole, 1, sizeof *shard);
     shard->rank %= build->workers;
     shard->span = NULL;
-    if (shard->rank == build->worker) {
+    if (shard->rank == build->worker && whole->span) {
         shard->span = sp_copy(build->arena, whole->span, 1, sizeof *shard->span);
         shard->span->file = place_file(build, whole->span->file);
     }

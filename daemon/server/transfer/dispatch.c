@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "daemon/server/transfer/job.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 enum { MOST_LOCAL_JOBS = 4, USUAL_LOCAL_WORKERS = 8, MOST_LOCAL_WORKERS = 64, STUCK_SECONDS = 2 };
@@ -66,6 +67,7 @@ static void pack_assignment(void *context, Shardplan__V1__Assignment *assignment
     command.job = job->id;
     command.kind_case = SHARDPLAN__V1__WORKER_COMMAND__KIND_ASSIGNMENT;
     command.assignment = assignment;
+    assignment->same_connection = job->same_connection;
     job->assignments[assignment->rank] = sp_packet_of_message(&command);
 }
 
@@ -95,10 +97,29 @@ void sp_job_forget_assignments(sp_job *job)
         sp_packet_release(job->assignments[--job->assignment_count]);
 }
 
+static sp_worker **live_ranks(const sp_job *job, int count)
+{
+    sp_worker **ranks = SP_NEW(sp_request_arena(job->call), sp_worker *, count);
+    sp_meeting_gather(job->transfers, job->message, ranks);
+    return ranks;
+}
+
+static int seat_live_ranks(sp_job *job)
+{
+    sp_worker **ranks = live_ranks(job, job->assignment_count);
+    for (int rank = 0; rank < job->assignment_count; rank++) {
+        job->seats[rank] = (sp_job_seat){ranks[rank], SHARDPLAN__V1__PEER__INIT};
+        ranks[rank]->has_peers = true;
+    }
+    return job->assignment_count;
+}
+
 static void hand_out(sp_job *job)
 {
     job->seats = SP_NEW(sp_request_arena(job->call), sp_job_seat, job->assignment_count);
-    job->seat_count = count_idle(job, job->assignment_count, job->seats, &(bool){false});
+    job->seat_count = sp_job_is_live(job)
+                          ? seat_live_ranks(job)
+                          : count_idle(job, job->assignment_count, job->seats, &(bool){false});
     sp_job_enter(job, SP_JOB_PREPARING);
     for (int rank = 0; rank < job->seat_count; rank++) {
         sp_worker *worker = job->seats[rank].worker;
@@ -155,10 +176,38 @@ static bool start_local_workers(sp_job *job, sp_error *error)
                           server, job->local_workers, error);
 }
 
+static bool have_one_connection(sp_worker *const *ranks, int count)
+{
+    const ProtobufCBinaryData first = ranks[0]->registration->membership->connection;
+    for (int rank = 0; rank < count; rank++) {
+        const ProtobufCBinaryData own = ranks[rank]->registration->membership->connection;
+        if (!own.len || own.len != first.len || memcmp(own.data, first.data, own.len) != 0)
+            return false;
+    }
+    return true;
+}
+
+static bool try_to_start_live(sp_job *job, sp_error *error)
+{
+    const int count = sp_meeting_gather(job->transfers, job->message, NULL);
+    if (!count)
+        return true;
+    if (job->extent.ranks > count)
+        return sp_fail(error, SP_INVALID, "the job has %" PRId64 " ranks, and its live groups %d",
+                       job->extent.ranks, count);
+    const bool same_connection = have_one_connection(live_ranks(job, count), count);
+    if (count != job->assignment_count || same_connection != job->same_connection)
+        sp_job_forget_assignments(job);
+    job->same_connection = same_connection;
+    return assign(job, count, error);
+}
+
 /* A job takes the workers that are idle, however few: any number can act for its ranks. */
 static bool try_to_start(void *context, sp_error *error)
 {
     sp_job *job = context;
+    if (sp_job_is_live(job))
+        return try_to_start_live(job, error);
     const int64_t asked = job->message->workers ? job->message->workers : UINT32_MAX;
     const int most = (int)sp_min(sp_min(asked, job->extent.ranks), INT32_MAX);
     bool any_eligible = false;

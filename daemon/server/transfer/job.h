@@ -9,15 +9,17 @@ typedef enum sp_job_phase {
     SP_JOB_STARTING, /* local workers */
     SP_JOB_PREPARING,
     SP_JOB_RUNNING,
+    SP_JOB_COMMITTING,
     SP_JOB_ENDING,
     SP_JOB_ENDED
 } sp_job_phase;
 
 /* A worker's part in the job. */
 typedef struct sp_job_seat {
-    sp_worker *worker; /* NULL once it has released the job, or is gone */
+    /* NULL once it is gone, or has released the job. A live rank stays, to hear the outcome. */
+    sp_worker *worker;
     Shardplan__V1__Peer peer;
-    bool finished;
+    bool ready, finished, released;
     int64_t done_bytes;
     int silent_ticks;
 } sp_job_seat;
@@ -36,6 +38,7 @@ struct sp_job {
     sp_packet **assignments;
     int assignment_count;
     bool is_being_split;
+    bool same_connection; /* as the assignments say */
     sp_job_seat *seats;
     int seat_count;
     int64_t reported_bytes;
@@ -46,6 +49,11 @@ struct sp_job {
 static inline sp_job *sp_job_at(const sp_chain *link)
 {
     return SP_MEMBER(link, sp_job, link);
+}
+
+static inline bool sp_job_is_live(const sp_job *job)
+{
+    return job->message->n_live_groups > 0;
 }
 
 static inline void sp_job_enter(sp_job *job, sp_job_phase phase)

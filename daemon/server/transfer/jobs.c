@@ -5,8 +5,9 @@
 #include "daemon/server/transfer/job.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
-enum { MOST_JOBS = 64 };
+enum { MOST_JOBS = 64, MOST_LIVE_JOBS = 1024 };
 
 /* Silence is counted in ticks, so that a pause of the daemon itself is not taken for it. */
 enum {
@@ -16,6 +17,7 @@ enum {
     /* An ending job waits for its workers to clean up, but not for one that has missed beats. */
     MISSED_BEATS_TICKS = 600 / SP_TICK_MS,
     ENDING_TICKS = 1000 / SP_TICK_MS,
+    TICKS_BETWEEN_NEWS = 200 / SP_TICK_MS,
 };
 
 static sp_job *find_job(const sp_transfers *transfers, uint64_t id)
@@ -24,6 +26,27 @@ static sp_job *find_job(const sp_transfers *transfers, uint64_t id)
         if (sp_job_at(link)->id == id)
             return sp_job_at(link);
     return NULL;
+}
+
+typedef struct worker_name {
+    char text[600];
+} worker_name;
+
+static worker_name name_of(const sp_worker *worker)
+{
+    worker_name name;
+    const Shardplan__V1__Registration *given = worker->registration;
+    if (given->membership)
+        snprintf(name.text, sizeof name.text, "rank %u of '%s' (pid %u on %s)",
+                 given->membership->rank, given->group, given->peer->pid, given->peer->host);
+    else
+        snprintf(name.text, sizeof name.text, SP_WORKER_NAME_FORMAT, SP_WORKER_NAME(worker));
+    return name;
+}
+
+static bool is_at_work(const sp_job_seat *place)
+{
+    return place->worker && !place->released;
 }
 
 /* ---- Status ---- */
@@ -71,12 +94,27 @@ void sp_job_send_status(const sp_job *job)
     sp_request_send(job->call, &status);
 }
 
+static void tell_live_ranks(const sp_job *job, void (*send)(sp_request *, const void *))
+{
+    Shardplan__V1__JobStatus status = status_of(job);
+    Shardplan__V1__WorkerCommand command = SHARDPLAN__V1__WORKER_COMMAND__INIT;
+    command.job = job->id;
+    command.kind_case = SHARDPLAN__V1__WORKER_COMMAND__KIND_STATUS;
+    command.status = &status;
+    status.description = "";
+    for (int i = 0; sp_job_is_live(job) && i < job->seat_count; i++)
+        if (job->seats[i].worker)
+            send(job->seats[i].worker->call, &command);
+}
+
 static void report_progress(sp_job *job)
 {
     const Shardplan__V1__JobStatus status = status_of(job);
     if (status.done_bytes != job->reported_bytes)
         sp_request_progress(job->call, &status);
     job->reported_bytes = status.done_bytes;
+    if (job->phase == SP_JOB_RUNNING && job->phase_ticks % TICKS_BETWEEN_NEWS == 1)
+        tell_live_ranks(job, sp_request_progress);
 }
 
 /* ---- Ending ---- */
@@ -91,8 +129,12 @@ static void vacate(sp_job_seat *place)
 static void retire(sp_job *job)
 {
     sp_job_enter(job, SP_JOB_ENDED);
-    for (int i = 0; i < job->seat_count; i++)
+    tell_live_ranks(job, sp_request_send);
+    for (int i = 0; i < job->seat_count; i++) {
+        if (sp_job_is_live(job) && job->seats[i].worker)
+            sp_request_finish(job->seats[i].worker->call, job->failure.code ? &job->failure : NULL);
         vacate(&job->seats[i]);
+    }
     sp_chain_remove(&job->link);
     if (job->local_workers)
         sp_local_dismiss(job->transfers, job->id);
@@ -109,9 +151,9 @@ static void retire(sp_job *job)
 static void name_silent_worker(sp_job *job)
 {
     for (int i = 0; i < job->seat_count; i++)
-        if (job->seats[i].worker && job->seats[i].silent_ticks >= MISSED_BEATS_TICKS) {
-            sp_error_prefix(&job->failure, SP_WORKER_NAME_FORMAT " is stopped or cut off",
-                            SP_WORKER_NAME(job->seats[i].worker));
+        if (is_at_work(&job->seats[i]) && job->seats[i].silent_ticks >= MISSED_BEATS_TICKS) {
+            sp_error_prefix(&job->failure, "%s is stopped or cut off",
+                            name_of(job->seats[i].worker).text);
             return;
         }
 }
@@ -121,7 +163,7 @@ static void finish_if_released(sp_job *job)
     if (job->phase != SP_JOB_ENDING)
         return;
     for (int i = 0; i < job->seat_count && job->phase_ticks < ENDING_TICKS; i++)
-        if (job->seats[i].worker && job->seats[i].silent_ticks < MISSED_BEATS_TICKS)
+        if (is_at_work(&job->seats[i]) && job->seats[i].silent_ticks < MISSED_BEATS_TICKS)
             return;
     if (job->failure.code == SP_DEADLINE)
         name_silent_worker(job);
@@ -155,11 +197,19 @@ static void fail(sp_job *job, const sp_error *cause, bool is_hearsay)
     finish_if_released(job);
 }
 
+/* Also for the ranks that still wait for it. */
+static void call_off(sp_job *job, const sp_error *cause)
+{
+    for (size_t i = 0; job->phase == SP_JOB_QUEUED && i < job->message->n_live_groups; i++)
+        sp_meeting_dismiss(job->transfers, job->message->live_groups[i], cause);
+    fail(job, cause, false);
+}
+
 void sp_job_fail_by_id(sp_transfers *transfers, uint64_t id, const sp_error *cause)
 {
     sp_job *job = find_job(transfers, id);
     if (job)
-        fail(job, cause, false);
+        call_off(job, cause);
 }
 
 void sp_job_lose(sp_worker *worker)
@@ -167,8 +217,10 @@ void sp_job_lose(sp_worker *worker)
     sp_job *job = worker->job;
     vacate(&job->seats[worker->rank]);
     sp_error cause;
-    sp_error_set(&cause, SP_ABORTED, SP_WORKER_NAME_FORMAT " died or lost its connection",
-                 SP_WORKER_NAME(worker));
+    sp_error_set(&cause, SP_ABORTED, "%s died or lost its connection", name_of(worker).text);
+    /* It has done its part, or the job would not be committing. */
+    if (job->seats[worker->rank].released || (job->phase == SP_JOB_COMMITTING && worker->rank))
+        return;
     fail(job, &cause, false);
 }
 
@@ -179,7 +231,10 @@ void sp_job_closed(sp_request *call)
         return;
     sp_job_forget_assignments(job);
     if (job->phase < SP_JOB_ENDING) {
-        sp_error_set(&job->failure, SP_CANCELLED, "its caller left");
+        if (sp_job_is_live(job))
+            sp_error_set(&job->failure, SP_ABORTED, "the rank that began the job died or left");
+        else
+            sp_error_set(&job->failure, SP_CANCELLED, "its caller left");
         tell_workers_the_end(job);
     }
     if (job->phase != SP_JOB_ENDED)
@@ -191,11 +246,11 @@ bool sp_handle_cancel_job(sp_request *call, const void *message, sp_error *error
 {
     const uint64_t id = ((const Shardplan__V1__CancelJobRequest *)message)->id;
     sp_job *job = find_job(sp_request_state(call), id);
-    if (!job || job->phase >= SP_JOB_ENDING)
+    if (!job || job->phase >= SP_JOB_COMMITTING)
         return sp_fail(error, SP_NOT_FOUND, "job %" PRIu64 " is neither queued nor running", id);
     sp_error cause;
     sp_error_set(&cause, SP_CANCELLED, "the job was cancelled by %s", sp_request_peer(call));
-    fail(job, &cause, false);
+    call_off(job, &cause);
     sp_request_send(call,
                     &(Shardplan__V1__CancelJobResponse)SHARDPLAN__V1__CANCEL_JOB_RESPONSE__INIT);
     return true;
@@ -206,31 +261,51 @@ bool sp_handle_cancel_job(sp_request *call, const void *message, sp_error *error
 typedef struct readiness {
     sp_job *job;
     sp_job_seat *place;
-    ProtobufCBinaryData address;
+    const Shardplan__V1__WorkerMessage__Ready *said;
 } readiness;
+
+static ProtobufCBinaryData copy_of(sp_arena *arena, ProtobufCBinaryData bytes)
+{
+    return (ProtobufCBinaryData){bytes.len, sp_copy(arena, bytes.data, bytes.len, 1)};
+}
+
+static void note_ready(sp_arena *arena, const readiness *news)
+{
+    const Shardplan__V1__Peer *registered = news->place->worker->registration->peer;
+    Shardplan__V1__Peer *peer = &news->place->peer;
+    peer->address = copy_of(arena, news->said->address);
+    peer->host = sp_strdup(arena, registered->host);
+    peer->pid = registered->pid;
+    peer->details = copy_of(arena, registered->details);
+    news->place->ready = true;
+    sp_job_extent *extent = &news->job->extent;
+    extent->bytes = sp_saturating_add(extent->bytes, sp_max(news->said->own_bytes, 0));
+}
 
 static bool run_if_all_are_ready(void *context, sp_error *error)
 {
-    (void)error;
     const readiness *news = context;
     sp_job *job = news->job;
     sp_arena *arena = sp_request_arena(job->call);
-    news->place->peer.address = (ProtobufCBinaryData){
-        news->address.len, sp_copy(arena, news->address.data, news->address.len, 1)};
+    note_ready(arena, news);
     for (int i = 0; i < job->seat_count; i++)
-        if (!job->seats[i].peer.address.len)
+        if (!job->seats[i].ready)
             return true;
     Shardplan__V1__Peers peers = SHARDPLAN__V1__PEERS__INIT;
     peers.members = SP_NEW(arena, Shardplan__V1__Peer *, job->seat_count);
     for (int i = 0; i < job->seat_count; i++)
         peers.members[peers.n_members++] = &job->seats[i].peer;
+    Shardplan__V1__WorkerCommand command = SHARDPLAN__V1__WORKER_COMMAND__INIT;
+    command.job = job->id;
+    command.kind_case = SHARDPLAN__V1__WORKER_COMMAND__KIND_PEERS;
+    command.peers = &peers;
+    sp_packet *shared = sp_packet_of_message(&command);
+    if (!shared)
+        return sp_fail_no_memory(error);
     sp_job_enter(job, SP_JOB_RUNNING);
     for (int i = 0; i < job->seat_count; i++)
-        sp_worker_command(
-            job->seats[i].worker,
-            (Shardplan__V1__WorkerCommand){.job = job->id,
-                                           .kind_case = SHARDPLAN__V1__WORKER_COMMAND__KIND_PEERS,
-                                           .peers = &peers});
+        sp_request_send_packet(job->seats[i].worker->call, shared);
+    sp_packet_release(shared);
     return true;
 }
 
@@ -240,8 +315,8 @@ static void hear_failure(sp_worker *worker, const Shardplan__V1__WorkerMessage__
     const bool passes = result->code <= SP_UNAUTHENTICATED && result->code != SP_EXHAUSTED &&
                         result->code != SP_UNAVAILABLE;
     sp_error cause;
-    sp_error_set(&cause, passes ? (sp_code)result->code : SP_ABORTED, SP_WORKER_NAME_FORMAT ": %s",
-                 SP_WORKER_NAME(worker), result->message);
+    sp_error_set(&cause, passes ? (sp_code)result->code : SP_ABORTED, "%s: %s",
+                 name_of(worker).text, result->message);
     fail(worker->job, &cause, result->code == SP_ABORTED);
 }
 
@@ -251,7 +326,16 @@ static void hear_success(sp_job *job, sp_job_seat *place)
     for (int i = 0; i < job->seat_count; i++)
         if (!job->seats[i].finished)
             return;
-    tell_workers_the_end(job);
+    if (!job->message->commits) {
+        tell_workers_the_end(job);
+        return;
+    }
+    sp_job_enter(job, SP_JOB_COMMITTING);
+    sp_worker_command(
+        job->seats[0].worker,
+        (Shardplan__V1__WorkerCommand){.job = job->id,
+                                       .kind_case = SHARDPLAN__V1__WORKER_COMMAND__KIND_COMMIT,
+                                       .commit = true});
 }
 
 void sp_job_hear(sp_worker *worker, const Shardplan__V1__WorkerMessage *message)
@@ -262,25 +346,30 @@ void sp_job_hear(sp_worker *worker, const Shardplan__V1__WorkerMessage *message)
     sp_error error;
     switch (message->kind_case) {
     case SHARDPLAN__V1__WORKER_MESSAGE__KIND_READY:
-        if (job->phase == SP_JOB_PREPARING &&
-            !sp_guard(run_if_all_are_ready, &(readiness){job, place, message->ready->address},
-                      &error))
+        if (job->phase == SP_JOB_PREPARING && !place->ready &&
+            !sp_guard(run_if_all_are_ready, &(readiness){job, place, message->ready}, &error))
             fail(job, &error, false);
         break;
     case SHARDPLAN__V1__WORKER_MESSAGE__KIND_DONE_BYTES:
         place->done_bytes = sp_max(place->done_bytes, message->done_bytes);
         break;
     case SHARDPLAN__V1__WORKER_MESSAGE__KIND_RESULT:
+        if (job->phase == SP_JOB_COMMITTING && worker->rank)
+            break;
         if (message->result->code)
             hear_failure(worker, message->result);
         else if (job->phase == SP_JOB_RUNNING)
             hear_success(job, place);
+        else if (job->phase == SP_JOB_COMMITTING)
+            tell_workers_the_end(job);
         break;
     case SHARDPLAN__V1__WORKER_MESSAGE__KIND_RELEASED:
         if (job->phase < SP_JOB_ENDING) {
             sp_job_lose(worker);
         } else { /* as it was told to: that must not pass for the cause of a failure */
-            vacate(place);
+            place->released = true;
+            if (!sp_job_is_live(job))
+                vacate(place);
             finish_if_released(job);
         }
         break;
@@ -297,7 +386,7 @@ static bool is_in_time(sp_job *job, sp_error *error)
     for (int i = 0; i < job->seat_count; i++)
         silence |= ++job->seats[i].silent_ticks >= SILENCE_SECONDS * TICKS_PER_SECOND &&
                    job->seats[i].worker;
-    if (silence)
+    if (silence && !sp_job_is_live(job))
         return sp_fail(error, SP_DEADLINE, "it has been silent for %d s", SILENCE_SECONDS);
     if (job->phase == SP_JOB_STARTING && job->phase_ticks >= STARTING_SECONDS * TICKS_PER_SECOND)
         return sp_fail(error, SP_DEADLINE, "the local workers did not start within %d s",
@@ -321,7 +410,7 @@ static void tick(uv_timer_t *ticker)
         if (is_in_time(job, &error) || job->phase == SP_JOB_ENDING)
             finish_if_released(job);
         else
-            fail(job, &error, false);
+            call_off(job, &error);
     }
     if (++transfers->ticks % TICKS_PER_SECOND == 0)
         sp_jobs_dispatch(transfers); /* a worker that a job waits for may be stuck by now */
@@ -333,13 +422,13 @@ static void tick(uv_timer_t *ticker)
 bool sp_handle_run_job(sp_request *call, const void *message, sp_error *error)
 {
     sp_transfers *transfers = sp_request_state(call);
-    int jobs = 0;
-    SP_FOR_EACH (link, &transfers->jobs)
-        jobs++;
-    if (jobs == MOST_JOBS)
-        return sp_fail(error, SP_EXHAUSTED, "%d jobs are queued or running; try again later", jobs);
     sp_job *job = SP_NEW(sp_request_arena(call), sp_job, 1);
     *job = (sp_job){.transfers = transfers, .call = call, .message = message};
+    int jobs = 0;
+    SP_FOR_EACH (link, &transfers->jobs)
+        jobs += sp_job_is_live(sp_job_at(link)) == sp_job_is_live(job);
+    if (jobs == (sp_job_is_live(job) ? MOST_LIVE_JOBS : MOST_JOBS))
+        return sp_fail(error, SP_EXHAUSTED, "%d jobs are queued or running; try again later", jobs);
     if (!sp_job_check(message, &job->extent, error))
         return false;
     job->id = ++transfers->last_job_id;
@@ -352,4 +441,11 @@ bool sp_handle_run_job(sp_request *call, const void *message, sp_error *error)
     sp_job_send_status(job);
     sp_jobs_dispatch(transfers);
     return true;
+}
+
+bool sp_handle_run_live_job(sp_request *call, const void *message, sp_error *error)
+{
+    if (!((const Shardplan__V1__Job *)message)->n_live_groups)
+        return sp_fail(error, SP_INVALID, "the job has no live_groups; give it to RunJob");
+    return sp_handle_run_job(call, message, error);
 }

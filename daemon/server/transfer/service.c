@@ -57,6 +57,8 @@ static const sp_method methods[] = {
      .closed = sp_worker_closed},
     {"/shardplan.v1.Transfers/RunJob", &shardplan__v1__job__descriptor, sp_handle_run_job,
      SP_RIGHT_JOBS, SP_LANE_LOOP, SP_SERVER_STREAM, .closed = sp_job_closed},
+    {"/shardplan.v1.Transfers/RunLiveJob", &shardplan__v1__job__descriptor, sp_handle_run_live_job,
+     SP_RIGHT_WORKERS, SP_LANE_LOOP, SP_SERVER_STREAM, .closed = sp_job_closed},
     {"/shardplan.v1.Transfers/CancelJob", &shardplan__v1__cancel_job_request__descriptor,
      sp_handle_cancel_job, SP_RIGHT_JOBS, SP_LANE_LOOP},
     {0},

@@ -24,7 +24,7 @@ typedef struct sp_worker {
     sp_request *call;
     uint64_t id;
     const Shardplan__V1__Registration *registration;
-    bool has_peers;       /* an embedded one's meeting has taken place */
+    bool has_peers;       /* an embedded one no longer waits in its group */
     uint64_t started_for; /* the job that the daemon started it for, or 0 */
     /* `job_id` stays until the worker has released the job, which may be after the job is gone. */
     uint64_t job_id;
@@ -47,12 +47,21 @@ Shardplan__V1__WorkerStatus *sp_worker_status(sp_arena *arena, const sp_worker *
 
 /* ---- meeting.c ---- */
 
-/* Sends embedded workers their peers, if `arrived` completes its group and the partner. */
+/* Sends embedded workers their peers, if `arrived` completes its group and the partner. One that
+ * takes a job only joins its group. */
 bool sp_meeting_join(sp_arena *scratch, sp_worker *arrived, sp_error *error);
+/* How many ranks wait for this live job, or 0 unless all do. `ranks` is NULL, or gets them. */
+int sp_meeting_gather(const sp_transfers *transfers, const Shardplan__V1__Job *job,
+                      sp_worker **ranks);
+/* Ends the calls of the group's ranks that wait for a job. */
+void sp_meeting_dismiss(const sp_transfers *transfers, const char *group, const sp_error *cause);
+/* For a worker that has left the list. */
+void sp_meeting_leave(const sp_worker *gone);
 
 /* ---- jobs.c ---- */
 
 bool sp_handle_run_job(sp_request *call, const void *message, sp_error *error);
+bool sp_handle_run_live_job(sp_request *call, const void *message, sp_error *error);
 void sp_job_closed(sp_request *call);
 bool sp_handle_cancel_job(sp_request *call, const void *message, sp_error *error);
 void sp_job_hear(sp_worker *worker, const Shardplan__V1__WorkerMessage *message);

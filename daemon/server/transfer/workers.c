@@ -29,7 +29,7 @@ static bool check_registration(const registration_message *given, sp_error *erro
         return sp_fail(error, SP_INVALID, "there is no rank %u in a group of %u", place->rank,
                        place->size);
     const size_t length = given->peer->address.len;
-    return place->connected || (length > 0 && length <= MOST_ADDRESS_BYTES) ||
+    return place->connected || place->takes_job || (length > 0 && length <= MOST_ADDRESS_BYTES) ||
            sp_fail(error, SP_INVALID, "an embedded worker needs an address of 1 to %d bytes",
                    MOST_ADDRESS_BYTES);
 }
@@ -124,6 +124,7 @@ void sp_worker_closed(sp_request *call)
     if (!worker->started_for && !worker->registration->membership)
         sp_log(SP_LOG_INFO, SP_WORKER_NAME_FORMAT " left", SP_WORKER_NAME(worker));
     sp_chain_remove(&worker->link);
+    sp_meeting_leave(worker);
     if (worker->job)
         sp_job_lose(worker);
     sp_jobs_dispatch(worker->transfers);

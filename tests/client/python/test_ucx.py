@@ -299,7 +299,7 @@ def send_what_does_not_fit():
         (fine, {**fine, "b": torch.ones(1)}, "only the receiver has 'b'"),
         (fine, {"w": torch.ones(5)}, r"'w' is \[4\] at the sender and \[5\] at the receiver"),
         ({"w": torch.ones(rank)}, fine, "the sender's ranks 0 and 1 differ"),
-        ({"w": liar}, fine, "its layout says" if rank == 0 else "rank 0 failed|died, left"),
+        ({"w": liar}, fine, r"its layout says \[2\]"),
     ]:
         with pytest.raises(shardplan.ShardplanError, match=cause):
             if rank < 2:

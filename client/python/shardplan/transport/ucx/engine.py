@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import atexit
 import collections
+import contextlib
 import ctypes
 import functools
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from shardplan.errors import InputError, ShardplanError
-from shardplan.installation import BUNDLED, find_program, ucx_setting
+from shardplan.installation import ucx_setting
+from shardplan.transport.ucx.libraries import load_library
 from shardplan.v1 import transfer_pb2
 
-_LIBRARY = "libshardplan-engine.so.0"
 _CPU = -1
 
 
@@ -32,7 +32,6 @@ class _RunOptions(ctypes.Structure):
 
 
 _INT, _SIZE, _POINTER = ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p
-# The result's type, then the arguments'.
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "sp_engine_error": (ctypes.c_char_p,),
     "sp_engine_create": (_INT, _INT, _SIZE, _POINTER),
@@ -41,7 +40,18 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "sp_engine_connect": (_INT, _POINTER, _INT, _INT, _POINTER, _POINTER),
     "sp_engine_cancel": (None, _POINTER),
     "sp_engine_sent_bytes": (ctypes.c_int64, _POINTER),
+    "sp_engine_written_bytes": (ctypes.c_int64, _POINTER),
     "sp_batch_prepare": (_INT, _POINTER, ctypes.c_char_p, _SIZE, _POINTER),
+    "sp_batch_prepare_assignment": (
+        _INT,
+        _POINTER,
+        ctypes.c_char_p,
+        _SIZE,
+        _POINTER,
+        _SIZE,
+        _POINTER,
+    ),
+    "sp_batch_publish": (_INT, _POINTER),
     "sp_batch_free": (None, _POINTER),
     "sp_batch_run": (_INT, _POINTER, _POINTER, _POINTER),
     "sp_batch_start": (_INT, _POINTER, _POINTER, _POINTER, _POINTER),
@@ -49,35 +59,21 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _library_folders() -> Iterator[Path]:
-    yield Path(BUNDLED)
-    # After `pip install -e`, the one on PATH is only a command that runs the checkout's.
-    for program in filter(None, (find_program("shardplan-worker", on) for on in (True, False))):
-        folder = Path(program).resolve().parent
-        yield folder / "gpu"
-        yield from folder.parent.glob("lib*")
-        yield from folder.parent.glob("lib/*-linux-*")
-
-
 @functools.cache
 def _library() -> ctypes.CDLL:
     os.environ.update(ucx_setting())
-    found = (path for folder in _library_folders() if (path := folder / _LIBRARY).exists())
-    try:
-        library = ctypes.CDLL(str(next(found, _LIBRARY)))
-    except OSError as error:
-        raise ShardplanError(
-            f"cannot load the transfer engine ({error}). Install shardplan's wheel or Debian "
-            "package, or run `./dev build` in a checkout of shardplan"
-        ) from None
-    for name, (result, *arguments) in _PROTOTYPES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
-    return library
+    return load_library("gpu/libshardplan-engine.so.0", _PROTOTYPES)
 
 
-def _last_error() -> ShardplanError:
-    return ShardplanError(_library().sp_engine_error().decode(errors="replace"))
+class EngineError(ShardplanError):
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code  # gRPC's
+
+
+def _check(status: int) -> None:
+    if status:
+        raise EngineError(_library().sp_engine_error().decode(errors="replace"), status)
 
 
 def plain_memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -105,9 +101,10 @@ class Engine:
         # Started and not yet seen to end. They keep their tensors alive, even if nobody waits.
         self._runs: collections.deque[Run] = collections.deque()
         self._lock = threading.Lock()
+        # Keeps the handle from being closed while another thread uses it.
+        self._life_lock = threading.Lock()
         number = _CPU if self._on_cpu else device.index
-        if self._library.sp_engine_create(number, 0, ctypes.byref(self._handle)):
-            raise _last_error()
+        _check(self._library.sp_engine_create(number, 0, ctypes.byref(self._handle)))
         atexit.register(self.close)
 
     @property
@@ -120,32 +117,61 @@ class Engine:
     def sent_bytes(self) -> int:
         return int(self._library.sp_engine_sent_bytes(self._handle))
 
+    @property
+    def written_bytes(self) -> int:
+        with self._life_lock:
+            return int(self._library.sp_engine_written_bytes(self._handle)) if self._handle else 0
+
+    def set_timeout(self, timeout: float) -> None:
+        self._options = _RunOptions(timeout)
+
+    def cancel(self) -> None:
+        """Breaks the engine, from any thread."""
+        with self._life_lock:
+            if self._handle:
+                self._library.sp_engine_cancel(self._handle)
+
     def connect(self, rank: int, addresses: Sequence[bytes]) -> None:
         count = len(addresses)
         starts = (ctypes.c_char_p * count)(*addresses)
         lengths = (_SIZE * count)(*map(len, addresses))
-        if self._library.sp_engine_connect(self._handle, rank, count, starts, lengths):
-            raise _last_error()
+        _check(self._library.sp_engine_connect(self._handle, rank, count, starts, lengths))
         self.rank = rank
 
     def prepare(self, message: transfer_pb2.TransferBatch) -> Batch:
         packed, handle = message.SerializeToString(), _POINTER()
-        if self._library.sp_batch_prepare(self._handle, packed, len(packed), ctypes.byref(handle)):
-            raise _last_error()
+        _check(
+            self._library.sp_batch_prepare(self._handle, packed, len(packed), ctypes.byref(handle))
+        )
         batch = Batch(message, self.rank, handle)
         weakref.finalize(batch, self._library.sp_batch_free, handle).atexit = False
         return batch
 
+    @contextlib.contextmanager
+    def assigned(
+        self, assignment: transfer_pb2.Assignment, folders: Sequence[str]
+    ) -> Iterator[Batch]:
+        """A job's list, with its files open. Those must lie under the folders."""
+        packed, handle = assignment.SerializeToString(), _POINTER()
+        paths = (ctypes.c_char_p * len(folders))(*map(os.fsencode, folders))
+        arguments = packed, len(packed), paths, len(paths), ctypes.byref(handle)
+        _check(self._library.sp_batch_prepare_assignment(self._handle, *arguments))
+        try:
+            yield Batch(assignment.batch, self.rank, handle)
+        finally:
+            self._library.sp_batch_free(handle)
+
+    def publish(self, batch: Batch) -> None:
+        _check(self._library.sp_batch_publish(batch.handle))
+
     def run(self, batch: Batch, shards: Sequence[torch.Tensor]) -> None:
         """`shards` are this rank's, in the batch's order, and in plain memory."""
-        if self._library.sp_batch_run(batch.handle, *self._arguments(batch, shards)):
-            raise _last_error()
+        _check(self._library.sp_batch_run(batch.handle, *self._arguments(batch, shards)))
 
     def start(self, batch: Batch, shards: Sequence[torch.Tensor]) -> Run:
         run = Run(batch, shards)
         arguments = self._arguments(batch, shards)
-        if self._library.sp_batch_start(batch.handle, *arguments, ctypes.byref(run.handle)):
-            raise _last_error()
+        _check(self._library.sp_batch_start(batch.handle, *arguments, ctypes.byref(run.handle)))
         self._runs.append(run)
         return run
 
@@ -161,19 +187,22 @@ class Engine:
         if not self._handle or os.getpid() != self._pid:
             return
         if give_up or self._runs:
-            self._library.sp_engine_cancel(self._handle)
+            self.cancel()
         with self._lock:
             while self._runs:
                 self._end_oldest_run()
-        self._library.sp_engine_destroy(self._handle)
-        self._handle = _POINTER()
+        with self._life_lock:
+            handle, self._handle = self._handle, _POINTER()
+        self._library.sp_engine_destroy(handle)
         atexit.unregister(self.close)
 
     def _end_oldest_run(self) -> None:
         run = self._runs.popleft()
         handle, run.handle = run.handle, _POINTER()
-        if self._library.sp_run_wait(handle):
-            run.error = _last_error()
+        try:
+            _check(self._library.sp_run_wait(handle))
+        except EngineError as error:
+            run.error = error
         run.shards = ()
 
     def _arguments(self, batch: Batch, shards: Sequence[torch.Tensor]) -> tuple[Any, Any]:
@@ -202,13 +231,15 @@ class Batch:
         self, message: transfer_pb2.TransferBatch, rank: int, handle: ctypes.c_void_p
     ) -> None:
         self.handle = handle
-        # The name, shape and bytes of each of this rank's shards.
-        self.shards = [
-            (tensor.name, list(shard.shape), _bytes(tensor, shard.shape))
+        own = [
+            (tensor, shard)
             for tensor in message.tensors
             for shard in tensor.shards
-            if shard.rank == rank
+            if shard.rank == rank and not shard.HasField("span")
         ]
+        # The name, shape and bytes of each of this rank's shards in memory.
+        self.shards = [(t.name, list(shard.shape), _bytes(t, shard.shape)) for t, shard in own]
+        self.dtypes = [tensor.dtype for tensor, _ in own]
         self.pointers = _POINTER * len(self.shards)
         self._message, self._rank = message, rank
 

@@ -1,28 +1,24 @@
 """Sends a sharded state dict from one group of processes to another, with a different mesh.
 
-The groups need no process group in common: they meet at the daemon, once for each transfer, so
-either of them may have been started anew since the last.
+The groups need no process group in common: they meet at the daemon, in a job for each transfer,
+so either of them may have been started anew since the last.
 """
 
 import functools
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from shardplan import daemon
 from shardplan.errors import InputError
-from shardplan.layout import Layout
-from shardplan.transport.groups import local_device
-from shardplan.transport.ucx.engine import Engine, dtype_name, plain_memory
-from shardplan.transport.ucx.lists import all_reduce_list
-from shardplan.transport.ucx.worker import describe, host_numbers, meet
+from shardplan.transport.ucx.connections import Connection
+from shardplan.transport.ucx.held import Catalogue, Held, details_of, told_by_first
+from shardplan.transport.ucx.jobs import Job, Part, Progress, check_timeout
+from shardplan.transport.ucx.worker import host_numbers
 from shardplan.v1 import route_pb2, transfer_pb2
 
 
@@ -33,15 +29,16 @@ def send_state_dict(
     name: str = "weights",
     timeout: float = 600,
     server: str | None = None,
+    progress: Progress | None = None,
 ) -> None:
     """Sends the tensors to the group that calls `receive_state_dict` with the same `name`.
 
     All ranks of `mesh` call it together; without a mesh, this process is the whole group. A value
     is a DTensor on the mesh or on a named slice of it, or a plain tensor that is the same on every
     rank. It returns once every receiver has everything. `timeout` is for the wait for the other
-    group, and again for the transfer.
+    group, and again for the transfer. `progress` is as in `Job.wait`.
     """
-    _exchange(_Side(state_dict, mesh, sends=True), name, timeout, server)
+    _exchange(Held(state_dict, mesh, is_target=False), name, timeout, server, progress)
 
 
 def receive_state_dict(
@@ -51,76 +48,57 @@ def receive_state_dict(
     name: str = "weights",
     timeout: float = 600,
     server: str | None = None,
+    progress: Progress | None = None,
 ) -> None:
     """Overwrites the tensors, in place, with those of `send_state_dict`.
 
     Keys and shapes must be the sender's; layouts and dtypes need not. After an error the tensors
     may hold a mix of old and new values.
     """
-    _exchange(_Side(state_dict, mesh, sends=False), name, timeout, server)
+    _exchange(Held(state_dict, mesh, is_target=True), name, timeout, server, progress)
 
 
-@dataclass(frozen=True)
-class _Catalogue:
-    """What a group holds: by key, the shape, dtype and layout."""
+class _Exchange(Part):
+    """The senders are the job's first ranks. Each rank asks for its own list."""
 
-    mesh: list[int]
-    tensors: dict[str, tuple[list[int], str, str]]
-
-
-class _Side:
-    """This process's part of one of the two groups."""
-
-    def __init__(
-        self, state_dict: Mapping[str, torch.Tensor], mesh: DeviceMesh | None, sends: bool
-    ) -> None:
-        coordinates = mesh.get_coordinate() if mesh is not None else [0]
-        if coordinates is None:
-            raise InputError("this process is not in the mesh")
-        sizes = list(mesh.shape) if mesh is not None else [1]
-        self.sends = sends
-        self.rank, self.size = int(np.ravel_multi_index(coordinates, sizes)), int(np.prod(sizes))
-        self.locals: dict[str, torch.Tensor] = {}
-        self.catalogue = _Catalogue(sizes, {})
-        for key, tensor in sorted(state_dict.items()):
-            if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
-                raise InputError(f"{key!r} is not a tensor with data; leave it out on both sides")
-            layout = Layout.from_placements(_placements(key, tensor, mesh), tensor.ndim, sizes)
-            if layout.partials and not sends:
-                raise InputError(f"{key!r} is Partial; receive it whole or sharded")
-            self.catalogue.tensors[key] = list(tensor.shape), dtype_name(tensor.dtype), str(layout)
-            local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-            self.locals[key] = local.detach()
-        devices = [local.device for local in self.locals.values()] or [torch.device("cpu")]
-        self.device = local_device(mesh) if mesh is not None else devices[0]
+    def __init__(self, held: Held, name: str) -> None:
+        self.held, self.description = held, f"send {name}"
+        self.groups = f"senders of {name}", f"receivers of {name}"
+        self.group = self.groups[held.is_target]
+        self.connection_key = self.group, held.rank, held.size
+        if held.is_target:
+            self.own_bytes = sum(local.nbytes for local in held.locals.values())
 
     def details(self) -> bytes:
-        """Rank 0 has the catalogue, behind the digest that every rank has."""
-        text = json.dumps(vars(self.catalogue)).encode()
-        return hashlib.sha256(text).digest() + (text if self.rank == 0 else b"")
+        catalogue = self.held.catalogue.packed()
+        return details_of(catalogue, catalogue if self.held.rank == 0 else b"")
+
+    def run(
+        self,
+        connection: Connection,
+        assignment: transfer_pb2.Assignment,
+        peers: Sequence[transfer_pb2.Peer],
+        address: str,
+    ) -> None:
+        count = len(peers) - self.held.size if self.held.is_target else self.held.size
+        sides = {"the sender's": peers[:count], "the receiver's": peers[count:]}
+        catalogues = [
+            told_by_first(side, whose, "keys, shapes, dtypes or layouts")
+            for whose, side in sides.items()
+        ]
+        if connection.prepared is None or connection.prepared[0] != catalogues:
+            sent, wanted = (Catalogue(**json.loads(packed)) for packed in catalogues)
+            kinds = _kinds(sent, wanted)
+            lists = _lists(sent, wanted, kinds, assignment.rank, host_numbers(peers), address)
+            connection.prepared = catalogues, connection.engine.prepare(lists)
+        self.held.run(connection.engine, connection.prepared[1])
 
 
-def _placements(key: str, tensor: torch.Tensor, mesh: DeviceMesh | None) -> Sequence[Placement]:
-    if not isinstance(tensor, DTensor):
-        return []
-    own = tensor.device_mesh
-    if mesh is not None and torch.equal(own.mesh, mesh.mesh):
-        return tensor.placements
-    names, axes = own.mesh_dim_names, mesh.mesh_dim_names if mesh is not None else None
-    if mesh is None or not names or not axes or not set(names) <= set(axes):
-        raise InputError(f"{key!r} is on {own}; pass that mesh, or one that it is a named slice of")
-    by_name = dict(zip(names, tensor.placements, strict=True))
-    return [by_name.get(axis, Replicate()) for axis in axes]
-
-
-def _catalogue_of(peers: Sequence[transfer_pb2.Peer], role: str) -> _Catalogue:
-    digest_size = hashlib.sha256().digest_size
-    for rank, peer in enumerate(peers):
-        if peer.details[:digest_size] != peers[0].details[:digest_size]:
-            raise InputError(
-                f"the {role}'s ranks 0 and {rank} differ in their keys, shapes, dtypes or layouts"
-            )
-    return _Catalogue(**json.loads(peers[0].details[digest_size:]))
+def _exchange(
+    held: Held, name: str, timeout: float, server: str | None, progress: Progress | None
+) -> None:
+    check_timeout(timeout)
+    Job(_Exchange(held, name), timeout, server, is_awaited=True).wait(progress)
 
 
 class _Kind(NamedTuple):
@@ -132,7 +110,7 @@ class _Kind(NamedTuple):
     target: str
 
 
-def _kinds(sent: _Catalogue, wanted: _Catalogue) -> dict[str, _Kind]:
+def _kinds(sent: Catalogue, wanted: Catalogue) -> dict[str, _Kind]:
     if lone := sorted(sent.tensors.keys() ^ wanted.tensors.keys()):
         owner = "sender" if lone[0] in sent.tensors else "receiver"
         raise InputError(f"only the {owner} has {lone[0]!r} (keys on one side only: {len(lone)})")
@@ -152,8 +130,8 @@ def _ask_for_lists(request: bytes, address: str) -> transfer_pb2.TransferBatch:
 
 
 def _lists(
-    sent: _Catalogue,
-    wanted: _Catalogue,
+    sent: Catalogue,
+    wanted: Catalogue,
     kinds: dict[str, _Kind],
     rank: int,
     hosts: Sequence[int],
@@ -179,54 +157,3 @@ def _lists(
     for tensor, key in zip(lists.tensors, kinds, strict=True):
         tensor.name = key
     return lists
-
-
-def _run(engine: Engine, side: _Side, lists: transfer_pb2.TransferBatch) -> None:
-    """Tensors travel in the receiver's dtype."""
-    tensors = [side.locals[tensor.name] for tensor in lists.tensors]
-    shards = [
-        plain_memory(tensor.to(side.device, getattr(torch, listed.dtype)))
-        for tensor, listed in zip(tensors, lists.tensors, strict=True)
-    ]
-    engine.run(engine.prepare(lists), shards)
-    if side.sends:
-        return
-    for tensor, shard in zip(tensors, shards, strict=True):
-        if shard is not tensor:
-            tensor.copy_(shard)
-        torch.autograd.graph.increment_version(tensor)
-
-
-def _await_everyone(engine: Engine, processes: int) -> None:
-    """So that no rank reports success unless all have theirs."""
-    roll_call = all_reduce_list(range(processes), engine.rank, 1, torch.uint8, "max")
-    shards = torch.zeros(2, 1, dtype=torch.uint8, device=engine.device).unbind()
-    engine.run(engine.prepare(transfer_pb2.TransferBatch(tensors=[roll_call])), shards)
-
-
-def _exchange(side: _Side, name: str, timeout: float, server: str | None) -> None:
-    if not timeout > 0:
-        raise InputError(f"timeout must be more than 0 seconds, not {timeout}")
-    address = daemon.find_address(server)
-    groups = f"senders of {name}", f"receivers of {name}"
-    group, partner = groups if side.sends else reversed(groups)
-    engine, done = Engine(side.device, timeout), False
-    try:
-        place = transfer_pb2.Membership(rank=side.rank, size=side.size, partner=partner)
-        own = describe(engine, side.details())
-        met = meet(
-            address, transfer_pb2.Registration(group=group, peer=own, membership=place), timeout
-        )
-        senders, receivers = (
-            (met.members, met.partners) if side.sends else (met.partners, met.members)
-        )
-        sent, wanted = _catalogue_of(senders, "sender"), _catalogue_of(receivers, "receiver")
-        kinds = _kinds(sent, wanted)
-        peers = [*senders, *receivers]
-        rank = side.rank if side.sends else len(senders) + side.rank
-        engine.connect(rank, [peer.address for peer in peers])
-        _run(engine, side, _lists(sent, wanted, kinds, rank, host_numbers(peers), address))
-        _await_everyone(engine, len(peers))
-        done = True
-    finally:
-        engine.close(give_up=not done)

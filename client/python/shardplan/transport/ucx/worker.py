@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardplan import daemon
-from shardplan.errors import DaemonUnavailableError, InputError, ShardplanError
+from shardplan.errors import DaemonUnavailableError, InputError
 from shardplan.transport.groups import gather_objects, local_device, timeout_seconds
 from shardplan.transport.ucx.engine import Engine
 from shardplan.v1 import transfer_pb2
@@ -26,22 +26,22 @@ _RETRY_SECONDS = 1.0
 _LISTING_SECONDS = 2.0
 
 
-def describe(engine: Engine, details: bytes = b"") -> transfer_pb2.Peer:
-    return transfer_pb2.Peer(
-        address=engine.address, host=socket.gethostname(), pid=os.getpid(), details=details
-    )
-
-
 def host_numbers(peers: Sequence[transfer_pb2.Peer]) -> list[int]:
     numbers: dict[str, int] = {}
     return [numbers.setdefault(peer.host, len(numbers)) for peer in peers]
 
 
-@contextlib.contextmanager
-def _registered(
-    address: str, registration: transfer_pb2.Registration, timeout: float | None = None
-) -> Iterator[Any]:
+def register_worker(channel: grpc.Channel, messages: Iterator[bytes]) -> Any:
     """The call, which gives the daemon's commands."""
+    register = channel.stream_stream(
+        "/shardplan.v1.Transfers/RegisterWorker",
+        response_deserializer=transfer_pb2.WorkerCommand.FromString,
+    )
+    return register(messages, metadata=daemon.call_metadata())
+
+
+@contextlib.contextmanager
+def _registered(address: str, registration: transfer_pb2.Registration) -> Iterator[Any]:
     ended = threading.Event()
 
     def messages() -> Iterator[bytes]:
@@ -49,33 +49,10 @@ def _registered(
         ended.wait()
 
     with daemon.open_channel(address) as channel:
-        register = channel.stream_stream(
-            "/shardplan.v1.Transfers/RegisterWorker",
-            response_deserializer=transfer_pb2.WorkerCommand.FromString,
-        )
         try:
-            yield register(messages(), timeout=timeout, metadata=daemon.call_metadata())
+            yield register_worker(channel, messages())
         finally:
             ended.set()
-
-
-def meet(
-    address: str, registration: transfer_pb2.Registration, timeout: float
-) -> transfer_pb2.Peers:
-    """Waits at the daemon for the rest of the group, and for its partner."""
-    try:
-        with _registered(address, registration, timeout) as commands:
-            for command in commands:
-                if command.HasField("peers"):
-                    return command.peers  # type: ignore[no-any-return]
-    except grpc.RpcError as error:
-        if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise daemon.translate_error(error, address) from None
-    raise ShardplanError(
-        f"the ranks of {registration.group!r} and {registration.membership.partner!r} did not all "
-        f"come to the daemon at {address} within {timeout:g} s; `shardplan status` lists those "
-        "that wait"
-    )
 
 
 class _Listing:
@@ -124,7 +101,7 @@ class Worker:
     def __init__(self, mesh: DeviceMesh, server: str | None) -> None:
         self._members = sorted(_global_ranks(mesh))
         self.engine = Engine(local_device(mesh), timeout_seconds(mesh))
-        own = describe(self.engine)
+        own = transfer_pb2.Peer(address=self.engine.address, host=socket.gethostname(), pid=os.getpid())
         everyone = gather_objects(mesh, (dist.get_rank(), own.SerializeToString()))
         peers = [transfer_pb2.Peer.FromString(packed) for _, packed in sorted(everyone)]
         rank = self._members.index(dist.get_rank())

@@ -1,4 +1,4 @@
-#include "client/cli/reshard/safetensors.h"
+#include "client/lib/checkpoint/safetensors.h"
 
 #include "base/checked.h"
 #include "base/intern.h"
@@ -216,6 +216,15 @@ bool sp_safetensors_parse(sp_arena *arena, sp_bytes header, int64_t file_size, s
         if (!read_note(arena, note, &names, file, error))
             return sp_fail_in(error, "metadata '%s'", note->key);
     return check_data(file, file_size - (int64_t)header.length, error);
+}
+
+bool sp_safetensors_can_store(const char *name, sp_dtype dtype, sp_error *error)
+{
+    if (strcmp(name, METADATA) == 0)
+        return sp_fail(error, SP_INVALID, "safetensors reserves the name '" METADATA "'");
+    return DTYPE_NAMES[dtype] ||
+           sp_fail(error, SP_UNSUPPORTED, "tensor '%s': safetensors cannot store %s; convert it",
+                   name, sp_dtype_name(dtype));
 }
 
 static const char *sharding_info(sp_arena *arena, const sp_safetensors *file)

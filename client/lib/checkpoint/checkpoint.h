@@ -1,7 +1,7 @@
 /* A checkpoint on disk, known from its headers alone. */
 #pragma once
 
-#include "client/cli/reshard/safetensors.h"
+#include "client/lib/checkpoint/safetensors.h"
 #include "shardplan/v1/route.pb-c.h"
 
 #include <sys/stat.h>
@@ -19,6 +19,8 @@ typedef struct sp_checkpoint {
     /* Without layouts. Each element is in exactly one piece, whose span indexes `files`. */
     SP_LIST(Shardplan__V1__StoredTensor *) tensors;
     int64_t bytes; /* of the whole tensors */
+    /* Tensors in the memory of live ranks have no files, and bring their notes here. */
+    sp_header_notes live_notes;
 } sp_checkpoint;
 
 /* `path` is a safetensors file, an index of several, or a folder with either or with DCP's files.

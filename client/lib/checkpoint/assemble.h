@@ -1,7 +1,7 @@
 /* Puts the boxes of a checkpoint's files together into whole tensors. */
 #pragma once
 
-#include "client/cli/reshard/checkpoint.h"
+#include "client/lib/checkpoint/checkpoint.h"
 
 /* Fills in `tensors` and `bytes` from `files`. A tensor ends where its last box does. Of equal
  * boxes one is used; boxes that overlap otherwise, or leave a gap, are an error. */

@@ -1,4 +1,4 @@
-#include "client/cli/reshard/paths.h"
+#include "client/lib/checkpoint/paths.h"
 
 #include "base/utf8.h"
 

@@ -1,15 +1,16 @@
-#include "client/cli/reshard/staging.h"
+#include "client/lib/checkpoint/staging.h"
 
 #include "base/checked.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "base/utf8.h"
-#include "client/cli/reshard/paths.h"
+#include "client/lib/checkpoint/paths.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -55,9 +56,9 @@ static void clean_up_and_die(int number)
     raise(number);
 }
 
-static void watch_signals(const char *folder)
+void sp_staging_watch_signals(const sp_staging *staging)
 {
-    unfinished_folder = folder;
+    unfinished_folder = staging->folder;
     for (int index = 0; index < SP_COUNT_OF(FATAL_SIGNALS); index++) {
         struct sigaction old;
         if (sigaction(FATAL_SIGNALS[index], NULL, &old) == 0 && old.sa_handler == SIG_DFL)
@@ -175,7 +176,6 @@ bool sp_staging_begin(sp_arena *arena, sp_staging *staging, int64_t bytes, sp_er
     const mode_t mode = inherited_mode(staging);
     if (mkdir(staging->folder, mode ? mode : 0777) != 0)
         return cannot_write(staging, error);
-    watch_signals(staging->folder);
     staging->lock = open(staging->folder, OPEN_FOLDER);
     /* Both are best efforts: some file systems have neither locks nor modes. */
     flock(staging->lock, LOCK_EX | LOCK_NB);
@@ -212,4 +212,12 @@ void sp_staging_end(const sp_staging *staging)
     remove_folder(staging->folder);
     unfinished_folder = NULL;
     close(staging->lock);
+}
+
+void sp_staging_discard(const char *folder)
+{
+    char aside[PATH_MAX];
+    if (snprintf(aside, sizeof aside, "%s-failed", folder) < (int)sizeof aside &&
+        rename(folder, aside) == 0)
+        remove_folder(aside);
 }

@@ -1,11 +1,11 @@
 /* Finds a checkpoint's files and reads their headers. */
-#include "client/cli/reshard/checkpoint.h"
+#include "client/lib/checkpoint/checkpoint.h"
 
 #include "base/file.h"
 #include "base/intern.h"
 #include "base/utf8.h"
-#include "client/cli/reshard/assemble.h"
-#include "client/cli/reshard/paths.h"
+#include "client/lib/checkpoint/assemble.h"
+#include "client/lib/checkpoint/paths.h"
 #include "client/lib/graph/json_tree.h"
 
 #include <errno.h>

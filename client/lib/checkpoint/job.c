@@ -1,8 +1,11 @@
-#include "client/cli/reshard/job.h"
+#include "client/lib/checkpoint/job.h"
 
 #include "base/checked.h"
 #include "base/digest.h"
 #include "proto/message.h"
+
+#include <time.h>
+#include <unistd.h>
 
 typedef Shardplan__V1__ReshardResponse__Tensor moved_tensor;
 
@@ -12,6 +15,25 @@ typedef struct output_file {
     sp_safetensors header;
     int64_t data_size;
 } output_file;
+
+int sp_reshard_ranks(const Shardplan__V1__ReshardRequest *request)
+{
+    int64_t ranks = 1;
+    for (size_t axis = 0; axis < request->n_mesh; axis++)
+        ranks = sp_saturating_mul(ranks, sp_max(request->mesh[axis], 1));
+    return (int)sp_min(ranks, INT32_MAX);
+}
+
+void sp_list_inputs(sp_arena *arena, const sp_checkpoint *checkpoint, int outputs,
+                    Shardplan__V1__Job *job)
+{
+    job->n_files = (size_t)checkpoint->files.count + (size_t)outputs;
+    job->files = sp_messages_new(arena, &shardplan__v1__job_file__descriptor, job->n_files);
+    for (int index = 0; index < checkpoint->files.count; index++) {
+        job->files[index]->path = checkpoint->files.items[index].real_path;
+        job->files[index]->size = checkpoint->files.items[index].size;
+    }
+}
 
 static bool fits_request(const moved_tensor *moved, size_t dims, int ranks)
 {
@@ -51,12 +73,18 @@ static void place_tensor(sp_arena *arena, const Shardplan__V1__StoredTensor *ten
 }
 
 /* Differs unless the very same input files, unchanged, are split in the same way: a run that is
- * repeated gives the same bytes. */
+ * repeated gives the same bytes. Live tensors are never taken for the same. */
 static const char *checkpoint_id(sp_arena *arena, const sp_checkpoint *input,
                                  const output_file *outputs, int ranks)
 {
     sp_hasher hasher;
     sp_hasher_start(&hasher, "checkpoint");
+    if (!input->files.count) {
+        struct timespec now;
+        clock_gettime(CLOCK_REALTIME, &now);
+        const int64_t moment[] = {now.tv_sec, now.tv_nsec, getpid()};
+        sp_hash_bytes(&hasher, moment, sizeof moment);
+    }
     for (int index = 0; index < input->files.count; index++) {
         const sp_checkpoint_file *file = &input->files.items[index];
         const int64_t version[] = {(int64_t)file->status.st_ino, file->size,
@@ -79,10 +107,10 @@ static const char *checkpoint_id(sp_arena *arena, const sp_checkpoint *input,
     return id;
 }
 
-static void describe_output(sp_arena *arena, const sp_safetensors *input, output_file *output,
-                            int rank, int ranks, Shardplan__V1__JobFile *file)
+static void describe_output(sp_arena *arena, sp_header_notes notes, output_file *output, int rank,
+                            int ranks, Shardplan__V1__JobFile *file)
 {
-    output->header.notes = input->notes;
+    output->header.notes = notes;
     output->header.sharded = ranks > 1;
     output->header.file_count = ranks;
     const sp_bytes header = sp_safetensors_header(arena, &output->header);
@@ -106,6 +134,10 @@ bool sp_reshard_job(sp_arena *arena, const sp_checkpoint *checkpoint,
         sound = fits_request(moves->tensors[index], tensors[index]->n_shape, ranks);
     if (!sound)
         return sp_fail(error, SP_INTERNAL, "the daemon's transfers are not for these tensors");
+    for (int index = 0; index < count; index++)
+        if (!sp_safetensors_can_store(tensors[index]->name, sp_dtype_parse(tensors[index]->dtype),
+                                      error))
+            return false;
 
     /* Wide elements go first, so that every tensor is aligned. */
     output_file *outputs = SP_NEW(arena, output_file, ranks);
@@ -114,17 +146,13 @@ bool sp_reshard_job(sp_arena *arena, const sp_checkpoint *checkpoint,
             if (sp_dtype_bytes(sp_dtype_parse(tensors[index]->dtype)) == width)
                 place_tensor(arena, tensors[index], moves->tensors[index], outputs);
 
-    job->n_files = (size_t)inputs + (size_t)ranks;
-    job->files = sp_messages_new(arena, &shardplan__v1__job_file__descriptor, job->n_files);
-    for (int index = 0; index < inputs; index++) {
-        job->files[index]->path = checkpoint->files.items[index].real_path;
-        job->files[index]->size = checkpoint->files.items[index].size;
-    }
+    sp_list_inputs(arena, checkpoint, ranks, job);
+    const sp_header_notes notes =
+        inputs ? checkpoint->files.items[0].header.notes : checkpoint->live_notes;
     const char *id = checkpoint_id(arena, checkpoint, outputs, ranks);
     for (int rank = 0; rank < ranks; rank++) {
         outputs[rank].header.checkpoint_id = id;
-        describe_output(arena, &checkpoint->files.items[0].header, &outputs[rank], rank, ranks,
-                        job->files[inputs + rank]);
+        describe_output(arena, notes, &outputs[rank], rank, ranks, job->files[inputs + rank]);
     }
 
     job->batch = sp_message_new(arena, &shardplan__v1__transfer_batch__descriptor);

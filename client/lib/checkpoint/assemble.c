@@ -1,4 +1,4 @@
-#include "client/cli/reshard/assemble.h"
+#include "client/lib/checkpoint/assemble.h"
 
 #include "base/checked.h"
 #include "base/intern.h"

@@ -1,4 +1,4 @@
-#include "gpu/worker/folders.h"
+#include "gpu/engine/folders.h"
 
 #include "base/file.h"
 
@@ -56,8 +56,8 @@ static bool is_allowed(const sp_folders *folders, const char *path)
 static int refuse(const char *path, sp_error *error)
 {
     sp_error_set(error, SP_DENIED,
-                 "%s is, or links to, a place outside the worker's folders; start the worker with "
-                 "--allow FOLDER",
+                 "%s is, or links to, a place outside the worker's folders; give a "
+                 "shardplan-worker more with --allow FOLDER",
                  path);
     return -1;
 }
