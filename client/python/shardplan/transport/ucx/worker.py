@@ -101,7 +101,9 @@ class Worker:
     def __init__(self, mesh: DeviceMesh, server: str | None) -> None:
         self._members = sorted(_global_ranks(mesh))
         self.engine = Engine(local_device(mesh), timeout_seconds(mesh))
-        own = transfer_pb2.Peer(address=self.engine.address, host=socket.gethostname(), pid=os.getpid())
+        own = transfer_pb2.Peer(
+            address=self.engine.address, host=socket.gethostname(), pid=os.getpid()
+        )
         everyone = gather_objects(mesh, (dist.get_rank(), own.SerializeToString()))
         peers = [transfer_pb2.Peer.FromString(packed) for _, packed in sorted(everyone)]
         rank = self._members.index(dist.get_rank())
