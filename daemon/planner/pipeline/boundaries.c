@@ -26,8 +26,8 @@ static bool try_units(fixer *f, int first, int end, sp_stage_load load, trial *m
     void **known = sp_intern_value(&f->trials, (int[]){first, end}, 2 * sizeof(int));
     if (!*known) {
         *known = SP_NEW(f->scratch, sp_part_plan, 1);
-        if (!sp_try_units(f->scratch, f->planner->effort, f->model, &f->network.mesh,
-                          *f->planner->settings, load, first, end, *known, error))
+        if (!sp_try_units(f->scratch, f->planner->effort, f->planner->layout, load, first, end,
+                          *known, error))
             return false;
     }
     made->plan = ((const sp_part_plan *)*known)->plan;

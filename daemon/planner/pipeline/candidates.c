@@ -226,7 +226,7 @@ static double guess_with(sp_arena *arena, const sp_job_layout *layout, const sp_
 }
 
 static void add_layout(sp_arena *arena, sp_microbatch_model *model, int depth, sp_mesh mesh,
-                       sp_job_layouts *layouts)
+                       bool is_chosen, sp_job_layouts *layouts)
 {
     sp_job_layout layout = {model, depth, mesh, busiest_share(model, depth)};
     const sp_mesh own = sp_mesh_within(&layout);
@@ -237,7 +237,26 @@ static void add_layout(sp_arena *arena, sp_microbatch_model *model, int depth, s
     layout.least_bytes = model->settings.offload && depth == 1
                              ? 0
                              : model->total.state_bytes / sp_mesh_devices(&mesh);
+    const sp_plan_settings *asked = &model->settings;
+    const int outer = mesh.size[depth > 1];
+    layout.has_data_axis = sp_axes_within(&layout) > 2 && (is_chosen || depth > 1) && outer > 1 &&
+                           model->rows % outer == 0 && !asked->pin_count && !asked->family &&
+                           !asked->random_seed;
     *SP_PUSH(arena, layouts) = layout;
+}
+
+sp_plan_settings sp_settings_within(sp_arena *arena, const sp_job_layout *layout,
+                                    sp_plan_settings settings, const sp_subgraph *part)
+{
+    const sp_microbatch_model *model = layout->model;
+    if (!layout->has_data_axis)
+        return settings;
+    sp_batch_place *own = SP_NEW(arena, sp_batch_place, part ? part->graph->value_count : 0);
+    for (int v = 0; part && v < part->graph->value_count; v++)
+        own[v] = model->batch_places[part->values[v]];
+    const sp_data_axis data = {layout->depth > 1, model->rows, part ? own : model->batch_places};
+    settings.data_axis = sp_copy(arena, &data, 1, sizeof data);
+    return settings;
 }
 
 static void add_axes(sp_arena *arena, sp_microbatch_model *model, int depth, const int sizes[3],
@@ -248,15 +267,7 @@ static void add_axes(sp_arena *arena, sp_microbatch_model *model, int depth, con
         if (sizes[i] > 1)
             mesh.size[mesh.axis_count++] = sizes[i];
     mesh.axis_count = (int)sp_max(mesh.axis_count, 1);
-    add_layout(arena, model, depth, mesh, layouts);
-}
-
-static bool has_experts(const sp_graph *graph)
-{
-    for (int n = 0; n < graph->node_count; n++)
-        if (graph->nodes[n].rule->routing)
-            return true;
-    return false;
+    add_layout(arena, model, depth, mesh, true, layouts);
 }
 
 /* One axis, and two. A third splits the outer one where the batch cannot fill it. Where it can,
@@ -267,9 +278,7 @@ static void add_meshes(sp_arena *arena, sp_microbatch_model *model, int depth, i
 {
     const int host = model->settings.cluster.devices_per_host;
     const int64_t longest = (int64_t)host * INNER_AXIS_HOSTS;
-    const int64_t longest_group = depth == 1                        ? longest * host
-                                  : has_experts(model->units.graph) ? longest
-                                                                    : 0;
+    const int64_t longest_group = depth == 1 ? longest * host : model->has_experts ? longest : 0;
     for (int inner = 1; inner == 1 || (inner < devices && inner <= longest); inner++) {
         const int outer = devices / inner, filled = (int)sp_gcd(model->rows, outer);
         if (devices % inner)
@@ -334,6 +343,6 @@ void sp_list_job_layouts(sp_arena *arena, sp_microbatch_model *model, const sp_m
         if (devices)
             add_meshes(arena, model, depth, devices / depth, layouts);
         else
-            add_layout(arena, model, depth, *mesh, layouts);
+            add_layout(arena, model, depth, *mesh, false, layouts);
     }
 }

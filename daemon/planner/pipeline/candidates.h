@@ -13,6 +13,7 @@ typedef struct sp_job_layout {
     double lower_bound_seconds;
     double guessed_seconds; /* only orders the trials */
     double least_bytes;     /* on the fullest device */
+    bool has_data_axis;     /* the outermost within a stage is an sp_data_axis */
 } sp_job_layout;
 
 typedef SP_LIST(sp_job_layout) sp_job_layouts;
@@ -33,6 +34,10 @@ static inline bool sp_is_too_full(const sp_job_layout *layout)
     const sp_plan_settings *settings = &layout->model->settings;
     return layout->least_bytes > (double)settings->memory_bytes && !settings->random_seed;
 }
+
+/* `settings` for a search of a part of the layout's model, or of all if that is NULL. */
+sp_plan_settings sp_settings_within(sp_arena *arena, const sp_job_layout *layout,
+                                    sp_plan_settings settings, const sp_subgraph *part);
 
 /* Adds those on `mesh`, or on any mesh of `devices` if that is not 0, that the options allow. If it
  * adds none, `why` says so. */

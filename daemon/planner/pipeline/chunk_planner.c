@@ -5,7 +5,7 @@
 #include <math.h>
 
 /* Where nothing fits, the search for the smallest peak takes this many ordinary ones. */
-static const double WORK_FOR_SMALLEST = 4, BRIEF_WORK = 0.7;
+static const double WORK_FOR_SMALLEST = 4, BRIEF_WORK = 0.7, FOR_A_DATA_AXIS = 3;
 
 bool sp_is_out_of_time(sp_job_effort *effort)
 {
@@ -14,7 +14,7 @@ bool sp_is_out_of_time(sp_job_effort *effort)
     return is;
 }
 
-double sp_search_work(const sp_graph *graph, const sp_mesh *mesh)
+double sp_search_work(const sp_graph *graph, const sp_mesh *mesh, bool has_data_axis)
 {
     /* By the number of axes. Tables are made for each distinct op, and searched for each node. */
     static const double FOR_A_SIGNATURE[SP_MAX_AXES + 1] = {1e-5, 5e-5, 5e-4, 2e-2, 6e-2};
@@ -22,8 +22,9 @@ double sp_search_work(const sp_graph *graph, const sp_mesh *mesh)
     int axes = 0;
     for (int axis = 0; axis < mesh->axis_count; axis++)
         axes += mesh->size[axis] > 1;
-    return FOR_A_SIGNATURE[axes] * graph->signature_count +
-           FOR_A_NODE[axes] * (graph->node_count + 1);
+    axes -= has_data_axis;
+    return (has_data_axis ? FOR_A_DATA_AXIS : 1) * (FOR_A_SIGNATURE[axes] * graph->signature_count +
+                                                    FOR_A_NODE[axes] * (graph->node_count + 1));
 }
 
 bool sp_search_part(sp_arena *arena, sp_job_effort *effort, const sp_graph *graph,
@@ -40,15 +41,15 @@ bool sp_search_part(sp_arena *arena, sp_job_effort *effort, const sp_graph *grap
                                       .smallest_peak = &found->smallest_peak};
     const int graph_guards = sp_guard_count(graph->symbols);
     sp_arena *own = sp_arena_child(arena);
-    effort->work += sp_search_work(graph, mesh) * (sp_is_brief(settings) ? BRIEF_WORK : 1);
+    const double work = sp_search_work(graph, mesh, settings->data_axis);
+    effort->work += work * (sp_is_brief(settings) ? BRIEF_WORK : 1);
     sp_error why = {0};
     const bool is_found = sp_shard(own, &request, &found->plan, &why);
     found->guards = sp_guards_take(graph->symbols, graph_guards);
     effort->cut_short |= is_found ? found->plan->cut_short : why.code == SP_DEADLINE;
     if (is_found)
         return true;
-    effort->work +=
-        (found->smallest_peak < INT64_MAX) * WORK_FOR_SMALLEST * sp_search_work(graph, mesh);
+    effort->work += (found->smallest_peak < INT64_MAX) * WORK_FOR_SMALLEST * work;
     sp_arena_destroy(own);
     if (found->smallest_peak == INT64_MAX && !sp_is_brief(settings))
         effort->refusal = why;
@@ -87,10 +88,14 @@ static bool has_attention(const sp_graph *graph)
     return false;
 }
 
-static const sp_plan_settings *under_load(sp_arena *arena, const sp_microbatch_model *model,
-                                          const sp_subgraph *part, sp_plan_settings settings,
-                                          sp_stage_load load, const sp_layout *const *fixed)
+static const sp_plan_settings *under_load(sp_arena *arena, const sp_job_layout *layout,
+                                          const sp_subgraph *part, sp_stage_load load,
+                                          const sp_layout *const *fixed)
 {
+    const sp_microbatch_model *model = layout->model;
+    sp_plan_settings settings = sp_settings_within(
+        arena, layout, layout->depth > 1 ? sp_chunk_settings(&model->settings) : model->settings,
+        part);
     /* A way to attend is refused only if no part of the model can follow it. */
     if (settings.attention && !has_attention(part->graph) && has_attention(model->units.graph))
         settings.attention = SP_ATTENTION_AUTO;
@@ -100,25 +105,28 @@ static const sp_plan_settings *under_load(sp_arena *arena, const sp_microbatch_m
     return sp_copy(arena, &settings, 1, sizeof settings);
 }
 
-bool sp_try_units(sp_arena *arena, sp_job_effort *effort, sp_microbatch_model *model,
-                  const sp_mesh *mesh, sp_plan_settings settings, sp_stage_load load,
-                  int first_unit, int end_unit, sp_part_plan *found, sp_error *error)
+bool sp_try_units(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
+                  sp_stage_load load, int first_unit, int end_unit, sp_part_plan *found,
+                  sp_error *error)
 {
-    const sp_subgraph *part = sp_part_of(model, first_unit, end_unit);
-    return sp_search_part(arena, effort, part->graph, mesh,
-                          under_load(arena, model, part, settings, load, NULL),
-                          pins_of(arena, model, part), found, error);
+    const sp_subgraph *part = sp_part_of(layout->model, first_unit, end_unit);
+    const sp_mesh mesh = sp_mesh_within(layout);
+    return sp_search_part(arena, effort, part->graph, &mesh,
+                          under_load(arena, layout, part, load, NULL),
+                          pins_of(arena, layout->model, part), found, error);
 }
 
 sp_chunk_planner *sp_chunk_planner_create(sp_arena *arena, sp_job_effort *effort,
-                                          sp_microbatch_model *model, const sp_mesh *mesh)
+                                          const sp_job_layout *layout)
 {
+    sp_microbatch_model *model = layout->model;
     const sp_plan_settings settings = sp_chunk_settings(&model->settings);
     const sp_chunk_planner planner = {
         .arena = arena,
         .effort = effort,
         .model = model,
-        .mesh = *mesh,
+        .layout = layout,
+        .mesh = layout->mesh,
         .settings = sp_copy(arena, &settings, 1, sizeof settings),
         .fixed = SP_NEW(arena, const sp_layout *, model->units.graph->value_count),
         .kinds = {arena},
@@ -212,8 +220,7 @@ bool sp_plan_kind(sp_chunk_planner *planner, sp_chunk_kind *kind, sp_stage_load 
     sp_arena *arena = planner->arena;
     const sp_mesh mesh = sp_stage_mesh(planner->mesh);
     const sp_plan_settings *settings =
-        under_load(arena, planner->model, kind->part, *planner->settings, load,
-                   fixed_in(arena, planner, kind->part));
+        under_load(arena, planner->layout, kind->part, load, fixed_in(arena, planner, kind->part));
     sp_part_plan found;
     if (!sp_search_part(arena, planner->effort, kind->part->graph, &mesh, settings,
                         pins_of(arena, planner->model, kind->part), &found, error))

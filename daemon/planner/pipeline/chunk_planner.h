@@ -2,8 +2,7 @@
  * once for each limit. */
 #pragma once
 
-#include "daemon/planner/pipeline/microbatch.h"
-#include "daemon/planner/pipeline/pipeline.h"
+#include "daemon/planner/pipeline/candidates.h"
 #include "daemon/planner/shard/shard.h"
 
 /* What all candidates of a search share. */
@@ -17,7 +16,7 @@ typedef struct sp_job_effort {
 
 /* Notes it, if so. */
 bool sp_is_out_of_time(sp_job_effort *effort);
-double sp_search_work(const sp_graph *graph, const sp_mesh *mesh);
+double sp_search_work(const sp_graph *graph, const sp_mesh *mesh, bool has_data_axis);
 
 /* The answer of one search. */
 typedef struct sp_part_plan {
@@ -41,10 +40,10 @@ typedef struct sp_stage_load {
 /* If all of the model were like these units, and evenly cut into `depth` stages. */
 sp_stage_load sp_even_load(const sp_microbatch_model *model, int depth, int first_unit,
                            int end_unit);
-/* Some units with free layouts at their ends. `settings` are complete but for the load. */
-bool sp_try_units(sp_arena *arena, sp_job_effort *effort, sp_microbatch_model *model,
-                  const sp_mesh *mesh, sp_plan_settings settings, sp_stage_load load,
-                  int first_unit, int end_unit, sp_part_plan *found, sp_error *error);
+/* Some units with free layouts at their ends. */
+bool sp_try_units(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
+                  sp_stage_load load, int first_unit, int end_unit, sp_part_plan *found,
+                  sp_error *error);
 
 /* Chunks that are the same but for names. */
 typedef struct sp_chunk_kind {
@@ -57,6 +56,7 @@ typedef struct sp_chunk_kind {
 typedef struct sp_chunk_planner {
     sp_arena *arena;
     sp_job_effort *effort;
+    const sp_job_layout *layout;
     sp_microbatch_model *model;
     sp_mesh mesh; /* with the stages on axis 0 */
     const sp_plan_settings *settings;
@@ -66,7 +66,7 @@ typedef struct sp_chunk_planner {
 
 /* Its `fixed` is still empty: see boundaries.h. */
 sp_chunk_planner *sp_chunk_planner_create(sp_arena *arena, sp_job_effort *effort,
-                                          sp_microbatch_model *model, const sp_mesh *mesh);
+                                          const sp_job_layout *layout);
 /* With its first plan, if there is any. */
 bool sp_kind_of_units(sp_chunk_planner *planner, int first_unit, int end_unit, sp_chunk_kind **kind,
                       sp_error *error);

@@ -10,38 +10,20 @@
  */
 static const double DOUBT = 0.04, FAR = 3;
 /* One of three axes must look this much better, and none is tried that looks this much worse. */
-static const double FOR_THREE_AXES = 0.05, HOPELESS = 0.25;
+static const double FOR_THREE_AXES = 0.02, HOPELESS = 0.25;
 /* Unless they are that much better, they get only this share of the work. */
-static const double SHARE_OF_THREE_AXES = 0.3;
+static const double SHARE_OF_THREE_AXES = 0.5;
 /* One that does not fit counts as this many times slower than the best. */
 static const double MISFIT = 2;
 
-static bool try_sample(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
-                       sp_microbatch_model *stand_in, bool is_brief, sp_part_plan *sample,
-                       sp_error *error)
+bool sp_plan_sample(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
+                    bool is_brief, sp_part_plan *sample, sp_error *error)
 {
-    sp_microbatch_model *model = layout->model;
-    sp_plan_settings settings =
-        layout->depth > 1 ? sp_chunk_settings(&model->settings) : model->settings;
+    const sp_microbatch_model *model = layout->model;
     sp_stage_load load = sp_even_load(model, layout->depth, model->sample_first, model->sample_end);
     load.is_brief = is_brief;
-    sp_mesh mesh = sp_mesh_within(layout);
-    if (stand_in) {
-        /* The axis that it lacks is taken to spread the optimizer's state thin. */
-        const int outer = layout->depth > 1;
-        if (layout->depth == 1)
-            load.copies = fmax(1, load.copies / mesh.size[outer]);
-        mesh.size[outer] = 1;
-        settings.optimizer_states = settings.update_temporaries = 0;
-    }
-    return sp_try_units(arena, effort, stand_in ? stand_in : model, &mesh, settings, load,
-                        model->sample_first, model->sample_end, sample, error);
-}
-
-bool sp_plan_sample(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
-                    sp_part_plan *sample, sp_error *error)
-{
-    return try_sample(arena, effort, layout, NULL, false, sample, error);
+    return sp_try_units(arena, effort, layout, load, model->sample_first, model->sample_end, sample,
+                        error);
 }
 
 static double estimate_from(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
@@ -57,20 +39,17 @@ static double estimate_from(sp_arena *arena, sp_job_effort *effort, const sp_job
     return sp_estimate_pipeline(arena, effort, layout, &stage);
 }
 
-bool sp_estimate_layout(sp_arena *arena, sp_job_effort *effort, sp_layout_trial *trial,
-                        bool is_brief, sp_error *error)
+static bool estimate_layout(sp_arena *arena, sp_job_effort *effort, sp_layout_trial *trial,
+                            bool is_brief, sp_error *error)
 {
     const sp_job_layout *layout = &trial->layout;
     sp_arena *scratch = sp_arena_child(arena);
     sp_part_plan sample;
-    if (!try_sample(scratch, effort, layout, trial->stand_in, is_brief, &sample, error))
+    if (!sp_plan_sample(scratch, effort, layout, is_brief, &sample, error))
         return false;
     trial->is_sampled = true;
     trial->sample_peak = sample.plan ? 0 : sample.smallest_peak;
     trial->estimate = sample.plan ? estimate_from(scratch, effort, layout, sample.plan) : INFINITY;
-    /* A stand-in knows nothing of the parameters' traffic on the axis that it lacks. */
-    if (trial->stand_in)
-        trial->estimate = fmax(trial->estimate, layout->guessed_seconds);
     sp_arena_destroy(scratch);
     return true;
 }
@@ -144,7 +123,7 @@ bool sp_estimate_layouts(sp_arena *arena, sp_job_effort *effort, sp_layout_trial
             break;
         sp_layout_trial *trial = &trials.items[next];
         const double before = effort->work;
-        if (!sp_estimate_layout(arena, effort, trial, best < INFINITY, error))
+        if (!estimate_layout(arena, effort, trial, best < INFINITY, error))
             return false;
         best = fmin(best, trial->estimate);
         if (sp_axes_within(&trial->layout) > 2)

@@ -7,9 +7,6 @@
 /* A layout, and what the search has found out about it. */
 typedef struct sp_layout_trial {
     sp_job_layout layout;
-    /* Three axes are dear. Where the outermost splits the batch, the other two may stand in for
-     * them with this model, which has one of its ranks' rows. Or NULL. */
-    sp_microbatch_model *stand_in;
     int number;
     double estimate;     /* INFINITY if its sample did not fit, or was not tried */
     int64_t sample_peak; /* if it did not fit */
@@ -20,10 +17,7 @@ typedef SP_LIST(sp_layout_trial) sp_layout_trials;
 
 /* The model's sample, as it would run on a full stage. */
 bool sp_plan_sample(sp_arena *arena, sp_job_effort *effort, const sp_job_layout *layout,
-                    sp_part_plan *sample, sp_error *error);
-
-bool sp_estimate_layout(sp_arena *arena, sp_job_effort *effort, sp_layout_trial *trial,
-                        bool is_brief, sp_error *error);
+                    bool is_brief, sp_part_plan *sample, sp_error *error);
 
 /* Estimates the most promising ones, until `most_work` is done if one of them fits, and
  * `desperate_work` if none does. */

@@ -120,34 +120,44 @@ static bool has_blocks(const fitter *f, int c)
     return f->chunks[c].part->graph->block_count > 0;
 }
 
+/* Against chunk c. Sizes are those of the kinds' first plans, since the chunks' own may be lean by
+ * different degrees. */
+static void add_alike(const fitter *f, int c, int d, sp_stage_load *load)
+{
+    const sp_chunk_plan *own = f->kinds[c]->plans.items[0], *other = f->kinds[d]->plans.items[0];
+    load->copies +=
+        fmax(1, (double)other->cost.resident_bytes) / fmax(1, (double)own->cost.resident_bytes);
+    load->in_flight +=
+        f->in_flight[d] * fmax(1, (double)other->memory.saved) / fmax(1, (double)own->memory.saved);
+}
+
 /* The chunks with blocks shrink together, and the others stay; or the other way round. */
 static sp_stage_load load_of(const fitter *f, int c)
 {
     const sp_chunk_plan *own = f->chunks[c].planned;
-    double resident = 0, saved = 0, others = f->pass_rest - (double)own->memory.workspace;
-    double passing = 0;
+    double others = f->pass_rest - (double)own->memory.workspace, passing = 0;
+    sp_stage_load load = {0};
     for (int slot = 0; slot < f->shape->stage_chunks; slot++) {
         const int d = chunk_at(f, slot);
-        const double bytes = (double)f->chunks[d].planned->cost.resident_bytes;
-        const bool shrinks = has_blocks(f, d) == has_blocks(f, c);
-        resident += shrinks ? bytes : 0;
-        saved += shrinks ? saved_bytes(f, d) : 0;
-        others += shrinks ? 0 : bytes + saved_bytes(f, d);
+        if (has_blocks(f, d) == has_blocks(f, c))
+            add_alike(f, c, d, &load);
+        else
+            others += (double)f->chunks[d].planned->cost.resident_bytes + saved_bytes(f, d);
         passing =
             fmax(passing, f->kinds[d] == f->kinds[c] ? 0 : passing_bytes(f->chunks[d].planned));
     }
     others += fmax(0, passing - passing_bytes(own));
     others = fmax(others, f->end_rest - (double)own->memory.workspace);
-    return (sp_stage_load){fmax(1, resident / fmax(1, (double)own->cost.resident_bytes)),
-                           fmax(1, saved / fmax(1, (double)own->memory.saved)),
-                           (int64_t)fmax(1, f->limit - fmax(others, 0))};
+    load.in_flight = fmax(1, load.in_flight);
+    load.memory_bytes = (int64_t)fmax(1, f->limit - fmax(others, 0));
+    return load;
 }
 
 /* A plan that is somewhat too large may be much faster, and fit beside one that is leaner than it
  * need be. */
 static bool plan_for_mixing(fitter *f, int c, sp_stage_load load, sp_error *error)
 {
-    const sp_chunk_plan *own = f->chunks[c].planned;
+    const sp_chunk_plan *own = f->kinds[c]->plans.items[0];
     const double room = (double)load.memory_bytes - passing_bytes(own) -
                         load.copies * (double)own->cost.resident_bytes;
     const double share = room / (load.in_flight * fmax(1, (double)own->memory.saved));

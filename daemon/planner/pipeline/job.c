@@ -14,15 +14,17 @@
 #include <stdlib.h>
 
 enum { MOST_MICROBATCHES = 1 << 16, MOST_SIZES = 24, SHIFTS_TO_FIT = 3 };
-/* In units of sp_job_effort: for the estimates; for those and the layouts' plans; for the other
- * cuts of one layout, and of the best; and for all, while nothing fits or much is to gain. */
-static const double ESTIMATES_WORK = 1.5, LAYOUTS_WORK = 2.9, LAYOUT_WORK = 0.4, WINNER_WORK = 1;
+/* In units of sp_job_effort: for the estimates; for the layouts' plans; for the other cuts of one
+ * layout, and of the best; and for all, while nothing fits or much is to gain. */
+static const double ESTIMATES_WORK = 2, LAYOUTS_WORK = 1.5, LAYOUT_WORK = 0.4, WINNER_WORK = 1;
 static const double DESPERATE_WORK = 20;
+/* Experts have more layouts, which take longer to plan, and arithmetic knows less of them. */
+static const double FOR_EXPERTS = 2.5;
 /* With no more units and work than this, every layout, schedule and cut is planned. */
 enum { FEW_UNITS = 10 };
 static const double LITTLE_WORK = 15;
 /* By how much an estimate may be too slow: from a sample, and from all units. */
-static const double SAMPLE_ERROR = 0.15, UNIT_ERROR = 0.1;
+static const double SAMPLE_ERROR = 0.08, UNIT_ERROR = 0.05;
 /* A layout that promises this gain is planned whatever it takes. */
 static const double WORTH_ANY_WORK = 0.05;
 static const double ROUNDING = 1e-6;
@@ -42,6 +44,7 @@ typedef struct job_search {
     sp_job_effort effort;
     sp_layout_trials trials;
     bool is_exhaustive;
+    double layouts_end; /* the work by which the layouts are to be planned */
     sp_job_plan *job;
     /* Of the best so far. */
     double seconds;
@@ -105,20 +108,6 @@ static count_list list_microbatch_counts(const job_search *s)
     return counts;
 }
 
-static void find_stand_ins(job_search *s)
-{
-    sp_layout_trial *first = s->trials.items, *end = first + s->trials.count;
-    for (sp_layout_trial *t = first; t < end && !s->request->shard.settings->pin_count; t++) {
-        const sp_microbatch_model *model = t->layout.model;
-        const int outer = t->layout.mesh.size[t->layout.depth > 1];
-        for (const sp_layout_trial *other = first;
-             other < t && sp_axes_within(&t->layout) > 2 && outer > 1 && !t->stand_in; other++)
-            if (other->layout.model->rows * outer == model->rows &&
-                other->layout.model->units.count == model->units.count)
-                t->stand_in = other->layout.model;
-    }
-}
-
 static bool list_trials(job_search *s, sp_error *error)
 {
     const sp_plan_settings *settings = s->request->shard.settings;
@@ -137,7 +126,6 @@ static bool list_trials(job_search *s, sp_error *error)
     for (int i = 0; i < counts.count; i++)
         if (!add_microbatch(s, batch / counts.items[i], counts.items[i], &why, error))
             return false;
-    find_stand_ins(s);
     *error = why;
     return s->trials.count > 0;
 }
@@ -148,9 +136,10 @@ static double work_to_plan(const sp_job_layout *layout)
     sp_microbatch_model *model = layout->model;
     const sp_mesh mesh = sp_mesh_within(layout);
     if (layout->depth == 1)
-        return sp_search_work(model->units.graph, &mesh);
+        return sp_search_work(model->units.graph, &mesh, layout->has_data_axis);
     return SEARCHES_OF_A_PIPELINE *
-           sp_search_work(sp_part_of(model, model->sample_first, model->sample_end)->graph, &mesh);
+           sp_search_work(sp_part_of(model, model->sample_first, model->sample_end)->graph, &mesh,
+                          layout->has_data_axis);
 }
 
 static bool is_small(const job_search *s)
@@ -177,11 +166,13 @@ static int by_promise(const void *a, const void *b)
 
 static bool order_trials(job_search *s, sp_error *error)
 {
+    const double scale = s->trials.items->layout.model->has_experts ? FOR_EXPERTS : 1;
     s->is_exhaustive = is_small(s);
     if (s->trials.count > 1 && !s->is_exhaustive &&
-        !sp_estimate_layouts(s->arena, &s->effort, s->trials, ESTIMATES_WORK, DESPERATE_WORK / 2,
-                             error))
+        !sp_estimate_layouts(s->arena, &s->effort, s->trials, scale * ESTIMATES_WORK,
+                             DESPERATE_WORK / 2, error))
         return false;
+    s->layouts_end = fmax(s->effort.work, ESTIMATES_WORK) + scale * LAYOUTS_WORK;
     qsort(s->trials.items, (size_t)s->trials.count, sizeof(sp_layout_trial), by_promise);
     return true;
 }
@@ -248,9 +239,10 @@ static bool plan_without_pipeline(job_search *s, sp_arena *arena, sp_layout_tria
                                   sp_error *error)
 {
     const sp_microbatch_model *model = t->layout.model;
+    const sp_plan_settings settings = sp_settings_within(arena, &t->layout, model->settings, NULL);
     sp_part_plan found;
-    if (!sp_search_part(arena, &s->effort, model->units.graph, &t->layout.mesh, &model->settings,
-                        model->pins, &found, error))
+    if (!sp_search_part(arena, &s->effort, model->units.graph, &t->layout.mesh,
+                        sp_copy(arena, &settings, 1, sizeof settings), model->pins, &found, error))
         return false;
     if (found.plan)
         t->layout.lower_bound_seconds =
@@ -350,11 +342,10 @@ static bool plan_cuts(job_search *s, const sp_layout_trial *t, cut_queue *queue,
 static bool plan_pipelines(job_search *s, sp_arena *arena, const sp_layout_trial *t,
                            sp_error *error)
 {
-    cut_queue queue = {
-        sp_chunk_planner_create(arena, &s->effort, t->layout.model, &t->layout.mesh)};
+    cut_queue queue = {sp_chunk_planner_create(arena, &s->effort, &t->layout)};
     sp_arena *scratch = sp_arena_child(arena);
     sp_part_plan sample;
-    if (!sp_plan_sample(scratch, &s->effort, &t->layout, &sample, error) ||
+    if (!sp_plan_sample(scratch, &s->effort, &t->layout, false, &sample, error) ||
         !sp_fix_boundaries(queue.planner, sample.plan, error))
         return false;
     const sp_chunk_plan priced =
@@ -402,18 +393,11 @@ static bool deserves_plans(const job_search *s, const sp_layout_trial *t)
         t->estimate < to_beat * (is_first_without_pipeline(s, t) ? 1 : 1 - WORTH_ANY_WORK);
     return t->estimate < to_beat * (1 + SAMPLE_ERROR) && !repeats_another(s, t) &&
            s->effort.work + work_to_plan(&t->layout) <
-               (is_promising ? DESPERATE_WORK : LAYOUTS_WORK);
+               (is_promising ? DESPERATE_WORK : s->layouts_end);
 }
 
 static bool plan_trial(job_search *s, sp_layout_trial *t, sp_error *error)
 {
-    if (t->stand_in && t->is_sampled && s->winner && t->layout.depth == 1) {
-        t->stand_in = NULL;
-        if (!sp_estimate_layout(s->arena, &s->effort, t, true, error))
-            return false;
-        if (!deserves_plans(s, t))
-            return true;
-    }
     sp_arena *own = sp_arena_child(s->arena);
     t->is_planned = true;
     if (!(t->layout.depth > 1 ? plan_pipelines(s, own, t, error)
@@ -431,8 +415,9 @@ static bool plan_trials(job_search *s, sp_error *error)
 {
     for (int pass = 0; pass < 2; pass++)
         for (sp_layout_trial *t = s->trials.items; t < s->trials.items + s->trials.count; t++) {
-            const bool waits = !pass && (t->estimate == INFINITY ||
-                                         work_to_plan(&t->layout) > LAYOUTS_WORK - ESTIMATES_WORK);
+            const bool waits =
+                !pass && (t->estimate == INFINITY ||
+                          work_to_plan(&t->layout) > s->layouts_end - s->effort.work);
             const bool is_hopeless =
                 sp_is_too_full(&t->layout) && (s->winner || t > s->trials.items);
             if (waits || is_hopeless || t->is_planned || !deserves_plans(s, t))
@@ -442,8 +427,9 @@ static bool plan_trials(job_search *s, sp_error *error)
             if (!plan_trial(s, t, error))
                 return false;
         }
-    return !s->job->pipeline || plan_cuts(s, s->winner, &s->winner_cuts, UNIT_ERROR,
-                                          fmax(s->effort.work, LAYOUTS_WORK) + WINNER_WORK, error);
+    return !s->job->pipeline ||
+           plan_cuts(s, s->winner, &s->winner_cuts, UNIT_ERROR,
+                     fmax(s->effort.work, s->layouts_end) + WINNER_WORK, error);
 }
 
 static void record_estimates(job_search *s)

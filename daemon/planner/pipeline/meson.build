@@ -8,6 +8,7 @@ pipeline_sources = files(
   'estimates.c',
   'fit.c',
   'job.c',
+  'meshes.c',
   'microbatch.c',
   'pipeline.c',
   'schedule_memory.c',

@@ -208,6 +208,9 @@ sp_microbatch_model *sp_describe_microbatch(sp_arena *arena, const sp_graph *gra
     model->sizes = size_units(model);
     model->total = sp_size_of_units(model, 0, model->units.count);
     model->is_chain = is_chain(model);
+    model->batch_places = sp_find_batch_places(arena, graph, model->rows);
+    for (int n = 0; n < graph->node_count; n++)
+        model->has_experts |= graph->nodes[n].rule->routing != NULL;
     choose_sample(model);
     return model;
 }

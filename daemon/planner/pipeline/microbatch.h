@@ -4,6 +4,7 @@
 #include "base/intern.h"
 #include "daemon/planner/pipeline/subgraph.h"
 #include "daemon/planner/program/settings.h"
+#include "daemon/planner/summary/batch_dims.h"
 
 typedef struct sp_unit_size {
     double seconds; /* both passes, on one device */
@@ -25,8 +26,10 @@ typedef struct sp_microbatch_model {
     const int *asked_cut; /* or NULL */
     const sp_unit_size *sizes;
     sp_unit_size total;
-    bool is_chain; /* each unit reads from the one before it, and sends a gradient back if any does
-                    */
+    const sp_batch_place *batch_places; /* by value */
+    bool has_experts;
+    /* Each unit reads from the one before it, and sends a gradient back if any does. */
+    bool is_chain;
     /* The units that stand for all in a trial: two typical ones, if there are two. */
     int sample_first, sample_end;
     double cut_bytes; /* of the largest tensor that the first of them hands on */

@@ -80,7 +80,8 @@ typedef struct sp_plan_settings {
     /* Set by the search, as `offload` allows. Blocks count from the first. */
     int offloadable_blocks;
     bool offloads_optimizer;
-    const struct sp_chunk_terms *chunk; /* set by the search for a part of a pipeline, or NULL */
+    const struct sp_chunk_terms *chunk;   /* set by the search for a part of a pipeline, or NULL */
+    const struct sp_data_axis *data_axis; /* set by the search, or NULL */
     bool is_rough; /* set by the search, for a quick answer: every axis follows the one before it */
 } sp_plan_settings;
 

@@ -18,6 +18,9 @@ typedef struct sp_shard_request {
     void (*progress)(void *context, double step_seconds, double lower_bound_seconds);
     void *progress_context;
     int64_t *smallest_peak; /* if not NULL, set when the error gives one */
+    /* If not 0, the step of a plan on another mesh. Under a limit that binds, the search then gives
+     * up as soon as it cannot hope to beat that: SP_INFEASIBLE, with no smallest peak. */
+    double rival_seconds;
 } sp_shard_request;
 
 /* The plan has passed the verifier. SP_INFEASIBLE: nothing fits. */

@@ -1,6 +1,6 @@
 /* A plan request's way: decode, key, cache, search, and the answer in the caller's names. */
 #include "base/text.h"
-#include "daemon/planner/shard/search/meshes.h"
+#include "daemon/planner/pipeline/meshes.h"
 #include "daemon/planner/shard/space/pins.h"
 #include "daemon/server/codec/cluster_codec.h"
 #include "daemon/server/codec/graph_decode.h"

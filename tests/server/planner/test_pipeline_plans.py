@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import re
 
 import pytest
@@ -218,8 +219,8 @@ def test_the_sample_of_a_pipelined_plan_opens(cli, tmp_path):
     contents = json.loads(sample.read_text())
     assert contents["plan"]["pipeline"]["ties"]
     # As any later planner sees it, which prices it otherwise.
-    for each in (contents["plan"], *contents["plan"]["chunk_plans"]):
-        each["planner_version"] -= 1
+    for each in contents["plan"]["chunk_plans"]:
+        each["program"]["planner_version"] -= 1
     (tmp_path / "plan.json").write_text(json.dumps(contents))
     cli("verify", DATA / "models/tiny-with-weights.pt2", tmp_path / "plan.json")
 
@@ -293,3 +294,31 @@ def test_the_verifier_finds_a_corrupted_pipeline(cli, tmp_path, change, message)
     change(contents["plan"])
     path.write_text(json.dumps(contents))
     assert message in cli.error("verify", QWEN, path)
+
+
+def numbers_in(message):
+    """Each one's holder and key. JSON has 64-bit integers as text."""
+    for key, value in message.items() if isinstance(message, dict) else enumerate(message):
+        if isinstance(value, dict | list):
+            yield from numbers_in(value)
+        elif re.fullmatch(r"-?\d+", str(value)):
+            yield message, key
+
+
+def test_no_wrong_number_in_a_pipelined_plan_harms_the_daemon(cli, tmp_path):
+    graph, path = DATA / "models/tiny-with-weights.pt2", tmp_path / "plan.json"
+    cli("plan", graph, "--mesh", "2x2", "--pipeline", 2, "--microbatches", 2, "-o", path)
+    contents, seeded = json.loads(path.read_text()), random.Random(0)
+    plan = contents["plan"]
+    parts = [plan["pipeline"], plan["chunk_plans"], plan["mesh"], plan["options"]]
+    refused = 0
+    for _ in range(1500 if THOROUGH else 30):
+        holder, key = seeded.choice(list(numbers_in(seeded.choice(parts))))
+        right, holder[key] = holder[key], seeded.choice([0, 1, 2, 3, 7, 2**31 - 1])
+        path.write_text(json.dumps(contents))
+        holder[key] = right
+        done = cli("verify", graph, path, status=None)
+        assert done.returncode in (0, 1)
+        assert "daemon" not in done.stderr
+        refused += done.returncode
+    assert refused > 10

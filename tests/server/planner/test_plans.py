@@ -266,12 +266,9 @@ def test_precision_optimizer_and_accumulation_change_memory_and_time(plan):
 def test_devices_searches_the_meshes(cli, models, plan):
     made = cli.json("plan", models / "gpt2.pt2", "--devices", "16")
     times = [tried["step_seconds"] for tried in made["meshes"]]
-    assert sorted(tuple(tried["mesh"]) for tried in made["meshes"]) == [
-        (2, 8),
-        (4, 4),
-        (8, 2),
-        (16,),
-    ]
+    *others, three_axes = sorted((tried["mesh"] for tried in made["meshes"]), key=len)
+    assert sorted(others) == [[2, 8], [4, 4], [8, 2], [16]]
+    assert sorted(three_axes) == [2, 2, 4]
     assert times == sorted(times)
     assert made["step_seconds"] == times[0] <= plan("gpt2", "2x8")["step_seconds"]
 

@@ -25,6 +25,8 @@ static const double WORTH_A_SEARCH = 0.03;
  */
 enum { HOST_ROUNDS = 4 };
 static const double LEAST_DEVICE_SHARE = 1.0 / 32, WORTH_A_HOST_SEARCH = 0.005;
+/* A simulated step may be this much faster than the solver's estimate. */
+static const double MOST_OVERESTIMATE = 0.15;
 static const double ROUNDING = 1e-6;
 
 typedef struct chooser {
@@ -85,6 +87,12 @@ static bool find_fastest(chooser *c, sp_candidate_plan *best, sp_error *error)
     if (!sp_is_cramped(s, *best))
         return true;
     c->limit_binds = true;
+    const double rival = s->request->rival_seconds;
+    if (rival > 0 && !sp_plan_fits(*best) &&
+        sp_ticks_seconds(s->model, unlimited.bound) * (1 - MOST_OVERESTIMATE) > rival) {
+        best->plan = NULL;
+        return true;
+    }
     add_starts_for_limit(c, unlimited.decisions);
     return sp_solve_to_fit_with_head(s, c->allowed, best, error);
 }
@@ -248,7 +256,7 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
         return false;
     *gap = sp_gap_of(best->outcome);
     if (!best->plan && (best->outcome.exists || s->cut_short) && !sp_is_brief(s->settings) &&
-        !find_smallest(c, best, gap, error))
+        s->request->rival_seconds == 0 && !find_smallest(c, best, gap, error))
         return false;
     if (sp_plan_fits(*best) && (!solve_with_simulated_overlap(c, best, gap, error) ||
                                 !solve_for_host(c, best, gap, error)))

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "daemon/planner/shard/space/pins.h"
 #include "daemon/planner/shard/strategy/split_attention.h"
+#include "daemon/planner/summary/batch_dims.h"
 
 sp_option_lists *sp_option_lists_create(sp_pair_table *pairs, const sp_flow *flow,
                                         sp_breadth breadth)
@@ -66,13 +67,38 @@ static void add_pinned_strategies(sp_option_lists *lists, int n, const sp_placed
     list->count = kept;
 }
 
+static bool splits_batch(const sp_option_lists *lists, const sp_strategy *strategy,
+                         sp_batch_place place)
+{
+    const sp_data_axis *data = lists->data_axis;
+    const sp_placed *result = strategy->outputs[0].layout;
+    return result && result->layout.axis[data->axis].kind == SP_SPLIT &&
+           sp_splits_batch(&result->layout, data->axis, &lists->pairs->network->mesh, place,
+                           data->rows);
+}
+
+/* The first stays, which splits nothing; and all do if none splits the batch. */
+static void keep_data_parallel(const sp_option_lists *lists, sp_batch_place place,
+                               sp_strategy_list *list)
+{
+    int kept = 1;
+    for (int s = 1; s < list->count; s++)
+        if (splits_batch(lists, &list->items[s], place))
+            list->items[kept++] = list->items[s];
+    list->count = kept > 1 ? kept : list->count;
+}
+
 const sp_options *sp_op_options(sp_option_lists *lists, int n, const sp_placed *const *pinned,
                                 const char *pinned_name)
 {
     const sp_node *node = &lists->flow->graph->nodes[n];
     const sp_op_site *site = &lists->flow->sites[n];
-    const int64_t facts[] = {node->signature, (int64_t)site->may_be_partial, site->is_view,
-                             site->passes_partial_gradient};
+    const sp_batch_place place = lists->data_axis && node->output_count
+                                     ? lists->data_axis->places[node->outputs[0]]
+                                     : (sp_batch_place){0};
+    const int64_t facts[] = {node->signature, (int64_t)site->may_be_partial,
+                             site->is_view,   site->passes_partial_gradient,
+                             place.dim,       place.outer};
     sp_text key = {lists->arena};
     sp_text_append(&key, facts, sizeof facts);
     sp_text_append(&key, site->operand_gradient, (size_t)node->operand_count);
@@ -94,6 +120,8 @@ const sp_options *sp_op_options(sp_option_lists *lists, int n, const sp_placed *
         if (is_pinned)
             add_pinned_strategies(lists, n, pinned, pinned_name, &list);
         sp_list_split_attention(lists->pairs, site, lists->breadth, is_pinned, &list);
+        if (place.is_known)
+            keep_data_parallel(lists, place, &list);
         *known = (void *)options_of_strategies(lists, site->rule, &list);
     }
     return *known;

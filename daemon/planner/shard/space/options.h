@@ -26,6 +26,7 @@ typedef struct sp_option_lists {
     const sp_flow *flow;
     sp_breadth breadth;
     sp_intern_table columns, ops, stored, copies;
+    const struct sp_data_axis *data_axis; /* or NULL */
 } sp_option_lists;
 
 sp_option_lists *sp_option_lists_create(sp_pair_table *pairs, const sp_flow *flow,

@@ -356,6 +356,7 @@ const sp_space *sp_build_space(sp_arena *arena, const sp_graph *graph, const sp_
     builder b = {space, sp_option_lists_create(space->pairs, space->flow, breadth),
                  SP_NEW(arena, const sp_options *, graph->node_count),
                  SP_NEW(arena, bool, graph->block_count), SP_NEW(arena, int, graph->value_count)};
+    b.lists->data_axis = settings->data_axis;
 
     for (int v = 0; v < graph->value_count; v++) {
         space->paths[v].shared = -1;

@@ -1,0 +1,184 @@
+#include "daemon/planner/pipeline/meshes.h"
+
+#include "daemon/planner/pipeline/chunk_planner.h"
+#include "daemon/planner/shard/search/attempt.h"
+#include "daemon/planner/solve/crew.h"
+
+#include <stdlib.h>
+
+/* For a model without experts, an inner axis that spans more hosts than this only repeats what the
+ * outer one offers. */
+enum { INNER_AXIS_HOSTS = 4 };
+/* Meshes of three axes that are planned: one, but more where two axes cannot fit the batch. */
+enum { FOR_A_SMALL_BATCH = 2 };
+/* A search of more work than this may be given up for a rival's plan. */
+static const double LONG_SEARCH = 0.2;
+
+/* One mesh's search, in an arena of its own. */
+typedef struct trial {
+    sp_arena *arena;
+    sp_shard_request request;
+    sp_attempt made;
+} trial;
+
+/* With fewer axes, or else with shorter inner ones. */
+static bool is_simpler(const sp_mesh *a, const sp_mesh *b)
+{
+    if (a->axis_count != b->axis_count)
+        return a->axis_count < b->axis_count;
+    int axis = a->axis_count - 1;
+    while (axis > 0 && a->size[axis] == b->size[axis])
+        axis--;
+    return a->size[axis] < b->size[axis];
+}
+
+static int best_guess_of_three_axes(sp_job_layouts all)
+{
+    int best = -1;
+    for (int i = 0; i < all.count; i++)
+        if (all.items[i].mesh.axis_count == 3 && !sp_is_too_full(&all.items[i]) &&
+            (best < 0 || all.items[i].guessed_seconds < all.items[best].guessed_seconds))
+            best = i;
+    return best;
+}
+
+/* The likeliest first, so that the others have its plan to beat. */
+static int by_guess(const void *a, const void *b)
+{
+    const sp_job_layout *first = a, *second = b;
+    if (first->guessed_seconds != second->guessed_seconds)
+        return first->guessed_seconds < second->guessed_seconds ? -1 : 1;
+    return is_simpler(&second->mesh, &first->mesh) - is_simpler(&first->mesh, &second->mesh);
+}
+
+static sp_job_layouts list_meshes(sp_arena *arena, sp_microbatch_model *model, int devices)
+{
+    sp_job_layouts all = {0}, listed = {0};
+    sp_list_job_layouts(arena, model, NULL, devices, &all, &(sp_error){0});
+    const int64_t longest = (int64_t)model->settings.cluster.devices_per_host * INNER_AXIS_HOSTS;
+    for (const sp_job_layout *layout = all.items; layout < all.items + all.count; layout++)
+        if (layout->mesh.axis_count == 1 ||
+            (layout->mesh.axis_count == 2 &&
+             (layout->mesh.size[1] <= longest || model->has_experts)))
+            *SP_PUSH(arena, &listed) = *layout;
+    for (int wanted = model->rows < devices ? FOR_A_SMALL_BATCH : 1; wanted > 0; wanted--) {
+        const int best = best_guess_of_three_axes(all);
+        if (best < 0)
+            break;
+        *SP_PUSH(arena, &listed) = all.items[best];
+        all.items[best] = all.items[--all.count];
+    }
+    qsort(listed.items, (size_t)listed.count, sizeof *listed.items, by_guess);
+    return listed;
+}
+
+static trial prepare(sp_arena *arena, const sp_shard_request *request, const sp_job_layout *layout,
+                     const sp_plan *rival, bool side_by_side)
+{
+    trial made = {sp_arena_child(arena), *request};
+    const sp_plan_settings settings =
+        sp_settings_within(made.arena, layout, *request->settings, NULL);
+    made.request.mesh = layout->mesh;
+    made.request.settings = sp_copy(made.arena, &settings, 1, sizeof settings);
+    if (rival && sp_search_work(request->graph, &layout->mesh, layout->has_data_axis) > LONG_SEARCH)
+        made.request.rival_seconds = rival->step_seconds;
+    if (side_by_side) {
+        /* A search writes to the table of symbols, even to an empty one. */
+        sp_graph *graph = sp_copy(made.arena, request->graph, 1, sizeof *graph);
+        graph->symbols = sp_symbols_create(made.arena);
+        made.request.graph = graph;
+        made.request.threads = 1;
+    }
+    return made;
+}
+
+static bool run_unguarded(void *context, sp_error *error)
+{
+    trial *own = context;
+    own->made = sp_attempt_plan(own->arena, own->request, sp_shard);
+    const sp_error *why = &own->made.error;
+    if (own->made.plan || why->code == SP_INFEASIBLE || why->code == SP_DEADLINE)
+        return true;
+    *error = *why;
+    return false;
+}
+
+static bool run_trial(void *context, bool side_by_side, sp_error *error)
+{
+    (void)side_by_side;
+    return sp_guard(run_unguarded, context, error);
+}
+
+static bool is_ahead(const sp_mesh_trial *a, const sp_mesh_trial *b)
+{
+    if (a->fits != b->fits)
+        return a->fits;
+    return a->step_seconds != b->step_seconds ? a->step_seconds < b->step_seconds
+                                              : is_simpler(&a->mesh, &b->mesh);
+}
+
+static int insert_in_order(sp_arena *arena, sp_mesh_trials *trials, sp_mesh_trial tried)
+{
+    SP_PUSH(arena, trials);
+    int place = trials->count - 1;
+    for (; place > 0 && is_ahead(&tried, &trials->items[place - 1]); place--)
+        trials->items[place] = trials->items[place - 1];
+    trials->items[place] = tried;
+    return place;
+}
+
+/* `*best` is the fastest so far, or else the one that came nearest to fitting. */
+static void keep_better(sp_arena *arena, sp_mesh_trials *trials, trial *best, trial other)
+{
+    const sp_plan *plan = other.made.plan;
+    const sp_mesh_trial tried = {other.request.mesh, plan != NULL, plan ? plan->step_seconds : 0,
+                                 plan ? plan->peak_bytes : 0};
+    const bool gave_up = !plan && other.request.rival_seconds > 0;
+    const bool is_fastest = !gave_up && insert_in_order(arena, trials, tried) == 0 && plan;
+    const bool wins = is_fastest || !best->arena ||
+                      (!best->made.plan && other.made.smallest_peak < best->made.smallest_peak);
+    sp_arena *lost = wins ? best->arena : other.arena;
+    if (lost)
+        sp_arena_destroy(lost);
+    if (wins)
+        *best = other;
+}
+
+bool sp_search_meshes(sp_arena *arena, const sp_shard_request *request, int devices,
+                      const sp_plan **plan, sp_mesh_trials *trials, sp_error *error)
+{
+    sp_microbatch_model *model =
+        sp_describe_microbatch(arena, request->graph, request->pins, request->settings, error);
+    if (!model)
+        return false;
+    const sp_job_layouts meshes = list_meshes(arena, model, devices);
+    const bool may_share = request->threads > 1 && !sp_symbol_count(request->graph->symbols);
+    trial best = {0};
+    bool cut_short = false;
+    *trials = (sp_mesh_trials){0};
+    for (int i = 0, count; i < meshes.count; i += count) {
+        /* In pairs on any number of threads, so that each mesh always has the same rival. */
+        count = i + 1 < meshes.count ? SP_CREW_SIZE : 1;
+        const bool side_by_side = may_share && count > 1;
+        trial some[SP_CREW_SIZE];
+        for (int j = 0; j < count; j++) {
+            some[j] = prepare(arena, request, &meshes.items[i + j], best.made.plan, side_by_side);
+            some[j].request.progress = j && side_by_side ? NULL : request->progress;
+        }
+        if (count > 1 ? !sp_crew_run(run_trial, (void *const[]){&some[0], &some[1]},
+                                     side_by_side ? count : 1, error)
+                      : !run_unguarded(some, error))
+            return false;
+        for (int j = 0; j < count; j++) {
+            const sp_attempt *made = &some[j].made;
+            cut_short |= made->plan ? made->plan->cut_short : made->error.code == SP_DEADLINE;
+            keep_better(arena, trials, &best, some[j]);
+        }
+    }
+    if (!sp_accept_attempt(request, &best.made, plan, error))
+        return sp_fail_in(error, "no mesh of %d devices will do", devices);
+    sp_plan *chosen = sp_copy(arena, *plan, 1, sizeof **plan);
+    chosen->cut_short = cut_short;
+    *plan = chosen;
+    return true;
+}
