@@ -48,6 +48,7 @@ class DdpCaller(LocalCaller):
         variants = caller.variants.copy_for(caller.variants.planner.subject)
         made = DdpCaller(variants, caller.signature, caller.board, caller.batches)
         made.latest_plan, made.whole_batches = caller.latest_plan, caller.whole_batches
+        made.cutter = caller.cutter
         return made
 
     def call_of(self, args: Any, kwargs: Any) -> LocalCall:

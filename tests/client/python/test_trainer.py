@@ -222,6 +222,7 @@ def resume(folder, form, start):
     with launched():
         trainer = trainer_of(model, folder / start, options, keywords, max_steps=4)
         trainer.train(str(folder / "checkpoint-2"))
+        trainer.save_model()
     return logs_of(trainer, after=2)
 
 
@@ -230,7 +231,7 @@ def test_a_run_on_four_ranks_resumes_on_two(ranks, pair, tmp_path, form):
     expected = ranks.run(train_and_save, tmp_path, form)[0]
     saved = os.listdir(tmp_path / "checkpoint-2")
     assert ("adapter_model.safetensors" if form == "lora" else "model.safetensors") in saved
-    for start in ["stock", "real" if form == "lora" else "meta", *["sharded"] * (form != "own")]:
+    for start in ["stock", "real" if form == "lora" else "meta", *["sharded"] * THOROUGH]:
         assert pair.run(resume, tmp_path, form, start)[0] == pytest.approx(expected, rel=2e-5)
 
 
