@@ -6,6 +6,14 @@ cpu_kernels_lib = static_library('sp_cpu_kernels', files('kernels/cpu.c', 'kerne
 
 # nvcc is called directly, so that C compiler options (sanitizers, warnings) never reach it.
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+# A machine's nvcc often cannot use a conda environment's compiler.
+if nvcc.found() and get_option('cuda').auto()
+  nvcc_trial = run_command(nvcc, '-E', '-x', 'cu', '/dev/null', '-o', '/dev/null', check: false)
+  if nvcc_trial.returncode() != 0
+    warning('no CUDA kernels are built, since nvcc cannot compile:\n' + nvcc_trial.stderr())
+    nvcc = find_program('nvcc', required: get_option('cuda').disable_auto_if(true))
+  endif
+endif
 if nvcc.found()
   nvcc_command = [nvcc, '-O3', '-fmad=false', '-I', meson.project_source_root(),
     '-gencode', 'arch=compute_80,code=sm_80', '-gencode', 'arch=compute_90,code=[sm_90,compute_90]']
