@@ -253,6 +253,23 @@ static const char *use_text(sp_arena *arena, const sp_plan_message *plan,
                      copy->gather_again ? ", again in backward" : "");
 }
 
+/* Layers that differ give one pattern several groups. Those go side by side. */
+static sp_parameter_groups by_pattern(sp_arena *arena, sp_parameter_groups groups)
+{
+    sp_intern_table patterns = {arena};
+    sp_parameter_groups *alike = SP_NEW(arena, sp_parameter_groups, groups.count), ordered = {0};
+    for (int g = 0; g < groups.count; g++) {
+        const char *pattern = groups.items[g].pattern;
+        bool added;
+        sp_parameter_groups *own = &alike[sp_intern(&patterns, pattern, strlen(pattern), &added)];
+        *SP_PUSH(arena, own) = groups.items[g];
+    }
+    for (int p = 0; p < patterns.keys.count; p++)
+        for (int g = 0; g < alike[p].count; g++)
+            *SP_PUSH(arena, &ordered) = alike[p].items[g];
+    return ordered;
+}
+
 sp_parameter_groups sp_group_parameters(sp_arena *arena, const sp_plan_message *plan)
 {
     const char **used = SP_NEW(arena, const char *, plan->n_tensors);
@@ -279,5 +296,5 @@ sp_parameter_groups sp_group_parameters(sp_arena *arena, const sp_plan_message *
         /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): each key has its group */
         groups.items[number].count++;
     }
-    return groups;
+    return by_pattern(arena, groups);
 }

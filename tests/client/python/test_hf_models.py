@@ -1,6 +1,7 @@
 """`hf:FOLDER` as a graph, from a config.json alone."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -14,6 +15,8 @@ from shardplan.huggingface.graphs import Question, packed_graph
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 96}
 LLAMA = SIZES | {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2}
+WIDE = LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16}
+WIDE |= {"num_key_value_heads": 16, "dtype": "bfloat16"}
 BERT = SIZES | {"model_type": "bert", "num_attention_heads": 4}
 GPT2 = {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 16}
 T5 = {"model_type": "t5", "d_model": 32, "d_ff": 64, "num_layers": 1, "decoder_start_token_id": 0}
@@ -38,7 +41,8 @@ def graph_file(config, tmp_path, rows=ROWS, length=LENGTH, inference=False, any_
 
 
 def test_a_folder_gets_the_plan_that_python_makes_for_its_model(daemon, tmp_path):
-    graph = f"hf:{folder_with(LLAMA | {'dtype': 'bfloat16'}, tmp_path)}"
+    graph_file(LLAMA | {"dtype": "bfloat16"}, tmp_path)  # the tutorial's test starts without one
+    graph = f"hf:{tmp_path}"
     sizes = "--batch", ROWS, "--length", LENGTH
     python = {"SHARDPLAN_PYTHON": sys.executable}
     file = tmp_path / "plan.json"
@@ -106,6 +110,35 @@ def test_a_symbolic_batch_may_have_one_row(cli, tmp_path):
     assert cli.json("plan", graph, "--mesh", 2)["tensors"]["input_ids"]["shape"] == [1, LENGTH]
 
 
+@pytest.mark.parametrize(
+    ("config", "rows", "length", "words", "degree"),
+    [
+        (WIDE | {"model_type": "mixtral"}, 4, 2048, "--mesh 4", "expert"),
+        (WIDE, 1, 32768, "--mesh 2x2", "context"),
+        (WIDE, 2, 2048, "--mesh 2x2 --pipeline 2 --microbatches 8", "pipeline"),
+    ],
+)
+def test_other_trainers_get_each_degree(cli, tmp_path, config, rows, length, words, degree):
+    graph = graph_file(config, tmp_path, rows, length)
+    profile = tmp_path / "profile.json"
+    profile.write_text('{"devices_per_host": 2, "between_hosts": {"bytes_per_second": 1e9}}')
+    wanted = "--flags-for", "megatron", "--flags-for", "torchtitan", "--cluster", profile
+    trainers = cli.json("plan", graph, *words.split(), *wanted)["trainers"]
+    for name, advice in trainers.items():
+        flags = dict(line.partition(" ")[::2] for line in advice["flags"])
+        (size,) = (
+            int(value)
+            for flag, value in flags.items()
+            if re.fullmatch(rf"--(parallelism\.)?{degree}(-model)?.parallel.(size|degree)", flag)
+        )
+        assert size > 1
+        assert f"{degree[0].upper()}P {size}" in advice["scheme"]
+        if (name, degree) == ("megatron", "pipeline"):
+            layout = flags["--pipeline-model-parallel-layout"]
+            assert sum(map(int, re.findall(r"t\*(\d+)", layout))) == WIDE["num_hidden_layers"]
+            assert (layout.count("|") + 1) % size == 0
+
+
 def test_a_changed_config_or_a_damaged_entry_is_captured_again(tmp_path):
     first = graph_file(LLAMA, tmp_path).read_bytes()
     (entry,) = (tmp_path / "cache/shardplan/graphs").iterdir()
@@ -130,6 +163,8 @@ def test_code_that_a_config_names_is_never_run(tmp_path):
     [
         ("{", "config.json is no JSON"),
         ("[]", 'no "model_type"'),
+        (LLAMA | {"model_type": "LLaMA"}, "Did you mean 'llama'"),
+        (LLAMA | {"vocab_size": "96"}, "'vocab_size' expected int"),
         (GPT2 | {"n_positions": 8}, "--length 16: the model has only 8 positions"),
         (GPT2 | {"n_head": 5}, "transformers cannot make this model"),
     ],

@@ -94,9 +94,20 @@ static int64_t titan_layers_per_stage(const Shardplan__V1__Pipeline *pipeline)
     return sp_ceil_div(layers, each) == (int64_t)pipeline->n_chunks ? each : 0;
 }
 
+/* What torch.distributed.pipelining asks of the number of microbatches. */
+static bool torch_can_schedule(const Shardplan__V1__Pipeline *pipeline, int64_t count)
+{
+    const int64_t stages = (int64_t)pipeline->n_stages;
+    if (strcmp(pipeline->schedule, "interleaved") == 0)
+        return count % sp_max(count / stages, 1) == 0;
+    return strcmp(pipeline->schedule, "1f1b") != 0 || count >= stages;
+}
+
 static bool titan_can_express(const sp_recipe *r)
 {
     const Shardplan__V1__Pipeline *pipeline = r->plan->pipeline;
+    if (pipeline && !torch_can_schedule(pipeline, microbatches(r)))
+        return false;
     if (pipeline && pipeline->n_chunks > 2 * pipeline->n_stages &&
         !titan_layers_per_stage(pipeline))
         return false;
@@ -193,6 +204,9 @@ static bool has_short_dtypes(const sp_recipe *r)
 
 static bool megatron_can_express(const sp_recipe *r)
 {
+    const Shardplan__V1__Pipeline *pipeline = r->plan->pipeline;
+    if (pipeline && pipeline->n_chunks > pipeline->n_stages && microbatches(r) % r->pipeline)
+        return false;
     /* Experts under tensor parallelism need the sequence split. */
     const Shardplan__V1__Summary *summary = r->plan->summary;
     return has_short_dtypes(r) && (r->replicas == 1 || r->sharding != SP_FULLY_SHARDED) &&

@@ -1,5 +1,6 @@
 """A transformers model and a batch for it, from its config.json alone, and their graph."""
 
+import difflib
 import json
 import re
 from pathlib import Path
@@ -72,9 +73,12 @@ def _parse_config(contents: bytes) -> Any:
     if not isinstance(kind, str):
         raise InputError('config.json has no "model_type"')
     if kind not in transformers.CONFIG_MAPPING:
-        remote = " It comes with code of its own, which is never run." * ("auto_map" in fields)
+        near = difflib.get_close_matches(kind.lower(), transformers.CONFIG_MAPPING.keys(), 1, 0.8)
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        if "auto_map" in fields:
+            hint = " It comes with code of its own, which is never run."
         raise InputError(
-            f"transformers {transformers.__version__} has no model of type {kind!r}.{remote} "
+            f"transformers {transformers.__version__} has no model of type {kind!r}.{hint} "
             f"{_USE_PYTHON}"
         )
     config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
