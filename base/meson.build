@@ -1,4 +1,5 @@
-base_external = [dependency('threads'), cc.find_library('m'), dependency('libsodium'),
+base_external = [dependency('threads'), cc.find_library('m'), dependency('iconv'),
+  dependency('libsodium'),
   dependency('libxxhash', version: '>=0.8'), dependency('yajl')]
 base_lib = static_library('sp_base',
   files('arena.c', 'digest.c', 'dtype.c', 'error.c', 'intern.c', 'stop.c', 'text.c'),

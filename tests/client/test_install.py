@@ -142,7 +142,7 @@ def test_the_source_distribution_configures_with_just_the_listed_libraries(sourc
     run("meson", "setup", "-Dtests=false", "-Dcuda=disabled", tmp_path, source)
     found = json.loads((tmp_path / "meson-info/intro-dependencies.json").read_text())
     listed = {need.name.split()[0] for need in build_package.LIBRARIES}
-    assert {each["name"] for each in found} - {"threads", "dl"} == listed
+    assert {each["name"] for each in found} - {"threads", "dl", "iconv"} == listed
 
 
 def test_dev_and_the_manual_install_what_a_build_asks_for():
