@@ -229,7 +229,7 @@ def _widened(
     actual: Mapping[str, torch.Tensor | None],
     compute_dtype: torch.dtype,
 ) -> Iterator[tuple[str, torch.Tensor | None]]:
-    """A plan's results keep the model's dtypes, where autocast leaves them in its own."""
+    """A plan hands out logits after the loss has cast them, where autocast leaves them narrow."""
     for name, result in expected.items():
         ours = actual.get(name)
         if result is not None and ours is not None and result.dtype == compute_dtype:

@@ -4,6 +4,7 @@
 #include "base/advice.h"
 #include "daemon/planner/graph/build_arguments.h"
 #include "daemon/planner/graph/build_attention.h"
+#include "daemon/planner/graph/build_dense_experts.h"
 #include "daemon/planner/graph/build_experts.h"
 #include "daemon/planner/graph/build_finish.h"
 #include "daemon/planner/graph/build_in_place.h"
@@ -71,7 +72,8 @@ static bool build_call(sp_graph_builder *builder, sp_scope *scope, const sp_sour
     sp_draft_call call = {op};
     if (!sp_build_read_call(builder, scope, source, &call) ||
         !sp_build_simplify_attention(builder, &call) || !sp_build_fuse_experts(builder, &call) ||
-        !sp_build_route_experts(builder, &call) || !sp_build_autocast(builder, &call))
+        !sp_build_route_experts(builder, &call) || !sp_build_route_dense_experts(builder, &call) ||
+        !sp_build_autocast(builder, &call))
         return false;
     const sp_argument *number = NULL;
     const sp_node *node = sp_build_emit(builder, &call, &number);

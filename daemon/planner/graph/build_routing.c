@@ -3,7 +3,6 @@
 #include "base/checked.h"
 #include "daemon/planner/graph/build_writes.h"
 #include "daemon/planner/graph/elements.h"
-#include "daemon/planner/graph/expert_steps.h"
 
 #include <string.h>
 
@@ -24,8 +23,7 @@ static const sp_shape *shape_of(const sp_graph_builder *builder, int value)
     return &sp_build_meta_of(builder, value)->shape;
 }
 
-/* The earliest value with the same elements in the same order and the same gradient. */
-static int before_reshapes(const sp_graph_builder *builder, int value)
+int sp_before_reshapes(const sp_graph_builder *builder, int value)
 {
     const sp_meta *meta = sp_build_meta_of(builder, value);
     for (const sp_node *node; (node = sp_made_by(builder, value, RESHAPES));) {
@@ -77,11 +75,11 @@ static bool read_weighted_rows(const sp_graph_builder *builder, int rows, int we
     if (all->rank != 3 || each->rank != 3 || all->dim[1].expr || all->dim[0].value < 1 ||
         all->dim[1].value < 1 || !sp_size_same(all->dim[0], each->dim[0]) ||
         !sp_size_same(all->dim[1], each->dim[1]) || !sp_size_same(each->dim[2], sp_constant(1)) ||
-        !read_unsorting(builder, before_reshapes(builder, rows), found))
+        !read_unsorting(builder, sp_before_reshapes(builder, rows), found))
         return false;
     found->tokens = all->dim[0];
     found->sorted.choices = all->dim[1].value;
-    found->weights = before_reshapes(builder, weights);
+    found->weights = sp_before_reshapes(builder, weights);
     const sp_dtype dtype = sp_build_meta_of(builder, weights)->dtype;
     return sp_size_same(shape_of(builder, found->result)->dim[1], all->dim[2]) &&
            sp_dtype_class_of(dtype) == SP_FLOATING &&
@@ -89,31 +87,34 @@ static bool read_weighted_rows(const sp_graph_builder *builder, int rows, int we
                sp_max(4, sp_dtype_bytes(sp_build_meta_of(builder, rows)->dtype));
 }
 
-/* The product that the call sums over dimension 1, or NULL. */
-static const sp_node *summed_product(sp_graph_builder *builder, const sp_draft_call *call)
+bool sp_sums_over(sp_graph_builder *builder, const sp_draft_call *call, int dim)
 {
     if (call->operand_count != 1 || strcmp(call->op->name, "aten.sum.dim_IntList") != 0)
-        return NULL;
-    const sp_node *product = sp_made_by(builder, call->operands[0], " mul ");
+        return false;
     const sp_meta *meta = sp_build_meta_of(builder, call->operands[0]);
     sp_call bound = {call->op->op, call->argument_count, 1, call->arguments, &meta};
     sp_error unsuited;
-    if (!product || product->operand_count != 2 ||
-        product->grad_enabled != builder->mode.grad_enabled ||
-        !sp_op_bind(builder->scratch, &bound, &unsuited))
-        return NULL;
+    if (meta->shape.rank != 3 || !sp_op_bind(builder->scratch, &bound, &unsuited))
+        return false;
     const sp_node sum = {.argument_count = bound.argument_count, .arguments = bound.arguments};
     const sp_argument *dims = sp_node_argument(&sum, "dim");
-    const bool is_plain = dims->kind == SP_ARG_LIST && dims->list.count == 1 &&
-                          sp_named_dim(dims->list.items, 3) == 1 &&
-                          !sp_node_argument(&sum, "keepdim")->flag &&
-                          sp_node_argument(&sum, "dtype")->kind == SP_ARG_NONE;
-    return is_plain ? product : NULL;
+    return dims->kind == SP_ARG_LIST && dims->list.count == 1 &&
+           sp_named_dim(dims->list.items, 3) == dim && !sp_node_argument(&sum, "keepdim")->flag &&
+           sp_node_argument(&sum, "dtype")->kind == SP_ARG_NONE;
 }
 
-/* Marks the nodes between `value` and the new op's operands, to be dropped if nothing reads them.
- */
-static void bypass(sp_graph_builder *builder, int value, const int *operands, int count)
+/* The product that the call sums over dimension 1, or NULL. */
+static const sp_node *summed_product(sp_graph_builder *builder, const sp_draft_call *call)
+{
+    const sp_node *product =
+        sp_sums_over(builder, call, 1) ? sp_made_by(builder, call->operands[0], " mul ") : NULL;
+    return product && product->operand_count == 2 &&
+                   product->grad_enabled == builder->mode.grad_enabled
+               ? product
+               : NULL;
+}
+
+void sp_build_bypass(sp_graph_builder *builder, int value, const int *operands, int count)
 {
     SP_LIST(int) pending = {0};
     *SP_PUSH(builder->scratch, &pending) = value;
@@ -139,11 +140,11 @@ static void bypass(sp_graph_builder *builder, int value, const int *operands, in
     }
 }
 
-static int by_token(sp_graph_builder *builder, int value, const region *found)
+static int by_token(sp_graph_builder *builder, int value, const sp_expert_steps *steps)
 {
     const sp_shape *shape = shape_of(builder, value);
-    const sp_argument sizes[] = {sp_size_argument(found->tokens),
-                                 sp_size_argument(sp_constant(found->sorted.choices))};
+    const sp_argument sizes[] = {sp_size_argument(shape_of(builder, steps->tokens)->dim[0]),
+                                 sp_size_argument(sp_constant(steps->sorted.choices))};
     if (shape->rank == 2 && sp_size_same(shape->dim[0], sizes[0].integer))
         return value;
     const sp_argument arguments[] = {sp_tensor_argument(0),
@@ -175,26 +176,23 @@ static const sp_op_entry *op_for(sp_graph_builder *builder, sp_expert_steps *ste
     return *known;
 }
 
-static int add_routed(sp_graph_builder *builder, const region *found, sp_expert_steps *steps,
-                      const char *text, int product)
+static int add_routed(sp_graph_builder *builder, sp_expert_steps *steps, const char *text, int ids,
+                      int weights)
 {
     const sp_expert_body *body = &steps->body;
     sp_find_expert_width(steps);
     sp_draft_call call = {op_for(builder, steps, text), "routed_experts"};
     call.operand_count = SP_ROUTED_PARAMETERS + body->parameter_count;
     int *operands = call.operands = SP_NEW(builder->scratch, int, call.operand_count);
-    operands[SP_ROUTED_INPUT] = steps->tokens;
-    operands[SP_ROUTED_IDS] = before_reshapes(builder, found->sorted.flat_ids);
-    operands[SP_ROUTED_WEIGHTS] = found->weights;
     sp_argument *parameters = SP_NEW(builder->scratch, sp_argument, body->parameter_count);
     for (int p = 0; p < body->parameter_count; p++) {
         operands[SP_ROUTED_PARAMETERS + p] = steps->parameters[p];
         parameters[p] = sp_tensor_argument(SP_ROUTED_PARAMETERS + p);
     }
-    bypass(builder, product, operands, call.operand_count);
-    if ((operands[0] = sp_build_cast(builder, operands[0], sp_row_meta(steps, 0)->dtype)) < 0 ||
-        (operands[1] = by_token(builder, operands[1], found)) < 0 ||
-        (operands[2] = by_token(builder, operands[2], found)) < 0)
+    if ((operands[SP_ROUTED_INPUT] =
+             sp_build_cast(builder, steps->tokens, sp_row_meta(steps, 0)->dtype)) < 0 ||
+        (operands[SP_ROUTED_IDS] = by_token(builder, ids, steps)) < 0 ||
+        (operands[SP_ROUTED_WEIGHTS] = by_token(builder, weights, steps)) < 0)
         return -1;
     const double imbalance = builder->options.expert_imbalance;
     const int listed = body->parameter_count - body->ends_with_bias;
@@ -237,6 +235,23 @@ static void skip_widening(sp_graph_builder *builder, sp_draft_call *call)
     read_from(builder, call, cast->operands[0]);
 }
 
+bool sp_build_replace_sum(sp_graph_builder *builder, sp_draft_call *call, sp_expert_steps *steps,
+                          const char *text, int ids, int weights)
+{
+    sp_dtype dtype = sp_build_meta_of(builder, call->operands[0])->dtype;
+    if (builder->mode.autocast && dtype != SP_FLOAT64)
+        dtype = SP_FLOAT32;
+    const int routed = add_routed(builder, steps, text, ids, weights);
+    if (routed < 0)
+        return false;
+    const sp_argument cast[] = {sp_tensor_argument(0), {.kind = SP_ARG_DTYPE, .dtype = dtype}};
+    call->op = sp_build_op(builder, "aten.to.dtype");
+    call->argument_count = 2;
+    call->arguments = sp_copy(builder->scratch, cast, 2, sizeof *cast);
+    read_from(builder, call, routed);
+    return true;
+}
+
 bool sp_build_route_experts(sp_graph_builder *builder, sp_draft_call *call)
 {
     if (builder->options.version < 2 || call->op->user_rule)
@@ -254,18 +269,12 @@ bool sp_build_route_experts(sp_graph_builder *builder, sp_draft_call *call)
                            : NULL;
     if (!text || !sp_size_same(shape_of(builder, steps->tokens)->dim[0], found.tokens))
         return true;
-    sp_dtype dtype = sp_build_meta_of(builder, call->operands[0])->dtype;
-    if (builder->mode.autocast && dtype != SP_FLOAT64)
-        dtype = SP_FLOAT32;
-    const int routed = add_routed(builder, &found, steps, text, call->operands[0]);
-    if (routed < 0)
-        return false;
-    const sp_argument cast[] = {sp_tensor_argument(0), {.kind = SP_ARG_DTYPE, .dtype = dtype}};
-    call->op = sp_build_op(builder, "aten.to.dtype");
-    call->argument_count = 2;
-    call->arguments = sp_copy(builder->scratch, cast, 2, sizeof *cast);
-    read_from(builder, call, routed);
-    return true;
+    const int ids = sp_before_reshapes(builder, found.sorted.flat_ids);
+    int kept[SP_ROUTED_PARAMETERS + SP_MOST_BODY_PARAMETERS] = {steps->tokens, ids, found.weights};
+    memcpy(kept + SP_ROUTED_PARAMETERS, steps->parameters, sizeof steps->parameters);
+    sp_build_bypass(builder, call->operands[0], kept,
+                    SP_ROUTED_PARAMETERS + steps->body.parameter_count);
+    return sp_build_replace_sum(builder, call, steps, text, ids, found.weights);
 }
 
 bool sp_build_check_experts(sp_graph_builder *builder)

@@ -15,7 +15,8 @@ int sp_score_experts(const sp_space *space, const sp_variable *variable, int opt
 {
     const sp_rule *rule = space->graph->nodes[variable->subject].rule;
     const sp_strategy *strategy = &variable->options->strategies[option];
-    if (strategy->expert_rerun && space->settings->recompute != SP_AUTO)
+    if (strategy->expert_rerun &&
+        (space->settings->recompute != SP_AUTO || space->settings->recomputes_whole_blocks))
         return -1;
     const bool splits_experts = sp_split_factors(strategy) >> rule->routing->experts & 1;
     if (space->settings->route_experts == SP_ALWAYS)
