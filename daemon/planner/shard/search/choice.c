@@ -65,6 +65,48 @@ static void add_starts_for_limit(chooser *c, sp_decisions unlimited)
             *SP_PUSH(s->arena, &s->starts) = c->baselines[family].within_limit.outcome.decisions;
 }
 
+static bool fit_routed_fsdp(sp_plan_search *side, sp_candidate_plan *found, sp_error *error)
+{
+    const bool *const *allowed = sp_allow_routed_fsdp(side->model);
+    sp_outcome unlimited;
+    if (!sp_solve_plan(side, side->model, allowed, SP_NO_LIMIT, &unlimited, error))
+        return false;
+    if (!unlimited.fits)
+        return true;
+    *found = sp_simulate_if_near(side, unlimited);
+    *SP_PUSH(side->arena, &side->starts) = unlimited.decisions;
+    return !sp_is_cramped(side, *found) || sp_solve_to_fit_with_head(side, allowed, found, error);
+}
+
+/* Gathered experts fill the memory in each layer by itself, where the solver's gap closes slowly.
+ * So the usual layout of a mixture is found first, and if it fits, the searches after it are brief.
+ */
+static bool fit_mixture(chooser *c, sp_candidate_plan *best, sp_error *error)
+{
+    sp_plan_search *s = &c->search, side = *s;
+    sp_shard_request quiet = *s->request;
+    quiet.progress = NULL;
+    side.request = &quiet;
+    side.starts = (sp_decisions_list){0};
+    sp_candidate_plan usual = {0};
+    if (!fit_routed_fsdp(&side, &usual, error))
+        return false;
+    s->cut_short = side.cut_short;
+    if (!sp_plan_fits(usual) || !is_allowed(c, usual.outcome))
+        return sp_solve_to_fit_with_head(s, c->allowed, best, error);
+    *SP_PUSH(s->arena, &s->starts) = usual.outcome.decisions;
+    if (!s->most_work && !sp_is_exact(s)) {
+        s->most_work = sp_brief_work(s, false);
+        s->is_side_search = true;
+    }
+    if (!sp_solve_to_fit_with_head(s, c->allowed, best, error))
+        return false;
+    usual.outcome.bound = sp_min(best->outcome.bound, usual.outcome.bound);
+    if (sp_prefer(best, usual, 0))
+        s->model = side.model;
+    return true;
+}
+
 /* `best->outcome.exists` says whether any plan is allowed, fitting or not. */
 static bool find_fastest(chooser *c, sp_candidate_plan *best, sp_error *error)
 {
@@ -94,6 +136,8 @@ static bool find_fastest(chooser *c, sp_candidate_plan *best, sp_error *error)
         return true;
     }
     add_starts_for_limit(c, unlimited.decisions);
+    if (s->settings->family == SP_ANY_PLAN && sp_may_route_experts(s->model->space))
+        return fit_mixture(c, best, error);
     return sp_solve_to_fit_with_head(s, c->allowed, best, error);
 }
 

@@ -9,9 +9,20 @@ bool sp_is_experts_op(const sp_space *space, const sp_variable *variable)
     return variable->kind == SP_OP && space->graph->nodes[variable->subject].rule->routing;
 }
 
+bool sp_may_route_experts(const sp_space *space)
+{
+    if (space->settings->route_experts != SP_AUTO || space->settings->cluster.runs_compiled)
+        return false;
+    for (int n = 0; n < space->graph->node_count; n++)
+        if (space->graph->nodes[n].rule->routing)
+            return true;
+    return false;
+}
+
 /* Under torch.compile, a call whose sizes the data decides would run eagerly. With a single token
  * there is nothing to route, and it is enough that the experts are split. */
-int sp_score_experts(const sp_space *space, const sp_variable *variable, int option)
+int sp_score_experts(const sp_space *space, sp_policy routes, const sp_variable *variable,
+                     int option)
 {
     const sp_rule *rule = space->graph->nodes[variable->subject].rule;
     const sp_strategy *strategy = &variable->options->strategies[option];
@@ -19,16 +30,15 @@ int sp_score_experts(const sp_space *space, const sp_variable *variable, int opt
         (space->settings->recompute != SP_AUTO || space->settings->recomputes_whole_blocks))
         return -1;
     const bool splits_experts = sp_split_factors(strategy) >> rule->routing->experts & 1;
-    if (space->settings->route_experts == SP_ALWAYS)
+    if (routes == SP_ALWAYS)
         return splits_experts + !!sp_routed_axes(rule, strategy->splits, strategy->split_count);
-    return !splits_experts ||
-           (space->settings->route_experts == SP_AUTO && !space->settings->cluster.runs_compiled);
+    return !splits_experts || (routes == SP_AUTO && !space->settings->cluster.runs_compiled);
 }
 
-bool sp_must_lie_by_expert(const sp_space *space, int value)
+bool sp_is_stack_of_experts(const sp_space *space, int value)
 {
     const sp_value *parameter = &space->graph->values[value];
-    for (int u = 0; space->settings->route_experts == SP_ALWAYS && u < parameter->use_count; u++) {
+    for (int u = 0; u < parameter->use_count; u++) {
         const sp_use use = parameter->uses[u];
         const sp_rule *rule = space->graph->nodes[use.node].rule;
         if (rule->routing &&
@@ -45,7 +55,7 @@ bool sp_check_expert_policy(const sp_space *space, sp_error *error)
         const sp_variable *variable = &space->variables.items[v];
         bool is_possible = !sp_is_experts_op(space, variable);
         for (int o = 0; !is_possible && o < variable->options->count; o++)
-            is_possible = sp_score_experts(space, variable, o) > 0;
+            is_possible = sp_score_experts(space, SP_ALWAYS, variable, o) > 0;
         if (is_possible)
             continue;
         const sp_node *node = &space->graph->nodes[variable->subject];

@@ -19,8 +19,19 @@ typedef struct judge {
     bool with_pins;
     const sp_plan *earlier;
     bool stored_only;
-    const int *like; /* by variable: the option to follow on the data axes; or NULL */
+    bool routes_experts; /* whatever the request asks */
+    const int *like;     /* by variable: the option to follow on the data axes; or NULL */
 } judge;
+
+static sp_policy routing_of(const judge *j)
+{
+    return j->routes_experts ? SP_ALWAYS : j->space->settings->route_experts;
+}
+
+static bool must_lie_by_expert(const judge *j, int value)
+{
+    return routing_of(j) == SP_ALWAYS && sp_is_stack_of_experts(j->space, value);
+}
 
 static family_axes axes_of(const sp_mesh *mesh, sp_family family)
 {
@@ -100,7 +111,7 @@ static int score_in_family(const judge *j, const sp_variable *variable, int opti
     if (j->family == SP_ANY_PLAN)
         return 0;
     if (variable->kind == SP_PARAMETER_COPY)
-        return j->stored_only || sp_must_lie_by_expert(j->space, variable->subject)
+        return j->stored_only || must_lie_by_expert(j, variable->subject)
                    ? 0
                    : score_parameter_copy(j, variable, option);
     if (variable->kind != SP_STORED)
@@ -110,7 +121,7 @@ static int score_in_family(const judge *j, const sp_variable *variable, int opti
     case SP_VALUE_INPUT:
         return score_stored(layout, j->axes.data, 0, 0);
     case SP_VALUE_PARAMETER:
-        if (sp_must_lie_by_expert(j->space, variable->subject))
+        if (must_lie_by_expert(j, variable->subject))
             return score_stored_experts(layout, j->axes.shard | j->axes.tensor);
         return score_stored(layout, j->axes.shard, j->axes.tensor, j->axes.tensor ? 3 : 2);
     default:
@@ -217,8 +228,9 @@ static int score(const judge *j, const sp_variable *variable, int option)
         (j->with_pins && !suits_pins(j->space, variable, option)) ||
         (variable->kind == SP_PARAMETER_COPY && !suits_gather_policy(j, variable, option)))
         return REFUSED;
-    return sp_is_experts_op(j->space, variable) ? sp_score_experts(j->space, variable, option)
-                                                : score_in_family(j, variable, option);
+    return sp_is_experts_op(j->space, variable)
+               ? sp_score_experts(j->space, routing_of(j), variable, option)
+               : score_in_family(j, variable, option);
 }
 
 static bool is_judged_by_name(const judge *j)
@@ -234,7 +246,7 @@ static int kind_of(const judge *j, sp_intern_table *kinds, int v, bool *is_new)
     intptr_t key[6] = {(intptr_t)variable->options, variable->kind, j->like ? j->like[v] : 0,
                        is_judged_by_name(j) ? v : 0};
     if (variable->kind == SP_STORED || variable->kind == SP_PARAMETER_COPY)
-        key[1] += (intptr_t)sp_must_lie_by_expert(space, variable->subject) << 8;
+        key[1] += (intptr_t)must_lie_by_expert(j, variable->subject) << 8;
     if (variable->kind == SP_STORED)
         key[4] = space->graph->values[variable->subject].kind;
     if (variable->kind == SP_PARAMETER_COPY) {
@@ -290,6 +302,13 @@ const bool *const *sp_allow_family(const sp_model *model, sp_family family)
     const sp_space *space = model->space;
     return allow(model,
                  &(judge){space, family, axes_of(&space->network.mesh, family), .with_pins = true});
+}
+
+const bool *const *sp_allow_routed_fsdp(const sp_model *model)
+{
+    const sp_space *space = model->space;
+    return allow(model, &(judge){space, SP_FSDP, axes_of(&space->network.mesh, SP_FSDP),
+                                 .with_pins = true, .routes_experts = true});
 }
 
 const bool *const *sp_allow_baseline(const sp_model *model, sp_family family)

@@ -8,7 +8,9 @@ bool sp_family_applies(const sp_space *space, sp_family family);
 /* By variable, as sp_restriction wants it. A family fixes how inputs are split and how parameters
  * are stored and used, and leaves the rest to the search. */
 const bool *const *sp_allow_family(const sp_model *model, sp_family family);
-/* The same without the pins. */
+/* That of FSDP, with a mixture's experts on their own ranks. */
+const bool *const *sp_allow_routed_fsdp(const sp_model *model);
+/* A family's, without the pins. */
 const bool *const *sp_allow_baseline(const sp_model *model, sp_family family);
 /* Of that, what does on the axes that split the batch just what `fastest` does. */
 const bool *const *sp_allow_baseline_like(const sp_model *model, sp_family family,
