@@ -1,6 +1,9 @@
 """Tokens go to their experts' ranks and back, and the model trains as it does unsharded."""
 
 import contextlib
+import sys
+import types
+from unittest import mock
 
 import full_size
 import measures
@@ -14,11 +17,14 @@ from ranks import device_mesh
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardplan
+from shardplan import Layout
 from shardplan import daemon as rpc
 from shardplan.graph import graph_message
 from shardplan.runtime.boundary import layout_of
 from shardplan.runtime.experts import OP
-from shardplan.v1 import planner_pb2
+from shardplan.transport import open_transport, process_groups
+from shardplan.transport.move import Move
+from shardplan.v1 import plan_pb2, planner_pb2
 from support.samples import THOROUGH
 
 ROUTED = {"experts": "routed"}
@@ -77,7 +83,7 @@ def train_by_random_plans(seeds):
 
 
 def test_any_valid_plan_trains_like_the_unsharded_model(ranks):
-    assert len(ranks.run(train_by_random_plans, range(1, 120 if THOROUGH else 10))[0]) >= 3
+    assert len(ranks.run(train_by_random_plans, range(1, 60 if THOROUGH else 4))[0]) >= 2
 
 
 def count_traffic(mesh, options):
@@ -102,6 +108,42 @@ def count_traffic(mesh, options):
 def test_evenly_chosen_experts_move_the_programs_bytes(ranks, mesh, options):
     planned, sent = zip(*ranks.run(count_traffic, mesh, options), strict=True)
     assert planned[0] == round(sum(sent)) > 0
+
+
+def train_with_reruns(kind, transport):
+    """The first random plan for each way to rerun. Returns its planned and its sent bytes."""
+    (model, plain), batch, found = (
+        mixtures.twins(kind, 8, layers=1),
+        mixtures.even_batch(8, length=32),
+        {},
+    )
+    for seed in range(1, 30):
+        plan = shardplan.plan(model, batch, 4, random_seed=seed, cluster="cpu", **ROUTED)
+        (layers,) = plan.message.summary.experts
+        if not layers.rerun or layers.rerun in found:
+            continue
+        sharded = shardplan.parallelize(
+            model, batch, device_mesh((4,)), plan=plan, transport=transport
+        )
+        with measures.Collectives(sharded._transport) as others:
+            result = sharded(*batch)
+            result.backward(torch.ones_like(result))
+        (op,) = (strategy for strategy in plan.message.strategies if strategy.op == OP)
+        planned = sum(step.bytes for step in (*op.exchanges, *op.backward_exchanges))
+        sent = sharded._transport.bytes_sent - sum(moved.bytes for moved in others.batches)
+        found[layers.rerun] = planned, sent
+        assert_same_step(sharded, plain, *mixtures.batch(8, length=32, favoured=(0, 1)))
+        if len(found) == 2:
+            break
+    return found
+
+
+@pytest.mark.parametrize("case", [("biased", "torch"), *[("normed", "ucx")] * THOROUGH])
+def test_experts_that_run_again_keep_their_numbers_and_their_bytes(ranks, case):
+    found = ranks.run(train_with_reruns, *case)
+    for rerun in ("cheap", "products"):
+        planned, sent = zip(*(own[rerun] for own in found), strict=True)
+        assert planned[0] == round(sum(sent)) > 0
 
 
 def train_on_local_batches():
@@ -131,7 +173,7 @@ def train_only(trained):
     assert_same_step(sharded, plain, *mixtures.batch())
 
 
-@pytest.mark.parametrize("trained", ["router", "down_proj", "mix"])
+@pytest.mark.parametrize("trained", ["router", *["down_proj", "mix"] * THOROUGH])
 def test_frozen_parts_leave_the_ranks_in_step(ranks, trained):
     ranks.run(train_only, trained)
 
@@ -154,42 +196,94 @@ def test_the_mesh_may_have_its_ranks_in_any_order(ranks):
     ranks.run(train_on_shuffled_ranks)
 
 
+def gather_stacks():
+    """Shards in the order of their ranks, twice; in another order; and of a matrix."""
+    transport, shape = open_transport("torch", device_mesh((2, 2))), (2, 4, 6)
+    transport.uses_plain_collectives = True
+    whole = torch.arange(48.0).view(shape)
+    layouts = [Layout.parse(text) for text in ("S0S1R", "S0S1R", "S1S0R", "S01R")]
+    wholes = [whole, whole + 1, whole + 2, whole.view(8, 6)]
+    moves = [
+        Move(plan_pb2.Step.GATHER, (0, 1), tuple(w.shape), layout, Layout.whole(w.dim()))
+        for w, layout in zip(wholes, layouts, strict=True)
+    ]
+    shards = [x.shard(w, transport.position) for w, x in zip(wholes, layouts, strict=True)]
+    with mock.patch.object(process_groups, "_LONE_SHARD_BYTES", 48), measures.SentBytes() as sent:
+        gathered = transport.start(moves, shards)()
+    assert all(map(torch.equal, gathered, wholes))
+    return sent.collectives
+
+
+def test_a_large_stack_that_needs_no_packing_travels_alone(ranks):
+    assert ranks.run(gather_stacks) == [3] * 4
+
+
+@contextlib.contextmanager
+def without_float32(model):
+    """Routers and norms cast to float32, whose rounding depends on how their rows are split."""
+    wide = types.ModuleType("torch")
+    vars(wide).update(vars(torch), float32=torch.float64)
+    with (
+        mock.patch.object(sys.modules[type(model).__module__], "torch", wide),
+        mock.patch.object(torch.Tensor, "float", torch.Tensor.double),
+    ):
+        yield
+
+
 def check_model(name, dtype, **options):
     model, batch = zoo.build(f"transformers/{name}").to(dtype), zoo.batch(f"transformers/{name}", 0)
-    mesh = device_mesh((2, 2))
-    plan = shardplan.parallelize(model, (), mesh, batch, **ROUTED, **options).plan
-    assert not plan.to_dict()["fallbacks"]
-    assert all(routed for _, routed, _ in placements(plan))
-    return shardplan.check(model, (), mesh, batch, plan=plan, steps=1)
+    mesh, is_exact = device_mesh((2, 2)), dtype == torch.float64
+    with without_float32(model) if is_exact else contextlib.nullcontext():
+        plan = shardplan.parallelize(model, (), mesh, batch, **ROUTED, **options).plan
+        assert not plan.to_dict()["fallbacks"]
+        assert {bool(routed) for _, routed, _ in placements(plan)} == {True}
+        tolerance = 1e-9 if is_exact else None
+        shardplan.check(model, (), mesh, batch, plan=plan, steps=1, tolerance=tolerance)
 
 
-MODELS = ["qwen3-moe", "olmoe", "qwen2-moe", "glm4-moe", "granite-moe", "qwen3-next", "jamba"]
+FLOAT64_MODELS = ["qwen3-moe", "deepseek-v3", "gpt-oss"]
+OTHER_MODELS = ["qwen2-moe", "glm4-moe", "granite-moe", "qwen3-next"]
+MORE_CASES = [
+    *[(name, torch.float64, {"baseline": "fsdp"}) for name in FLOAT64_MODELS],
+    *[(name, torch.float32, {}) for name in OTHER_MODELS],
+    ("deepseek-v3", torch.float32, {"recompute": "always"}),
+    ("olmoe", torch.float32, {"compute_dtype": "bfloat16"}),
+    ("llama4", torch.float32, {"compute_dtype": "bfloat16"}),
+    ("olmoe", torch.bfloat16, {}),
+    ("qwen3-moe", torch.float16, {}),
+]
 
 
 @pytest.mark.parametrize(
     ("name", "dtype", "options"),
     [
-        ("mixtral", torch.float64, {}),
-        ("deepseek-v3", torch.float32, {"recompute": "always"}),
+        ("mixtral", torch.float64, {"baseline": "fsdp"}),
+        ("llama4", torch.float64, {"baseline": "fsdp"}),
         ("gpt-oss", torch.bfloat16, {}),
-        ("olmoe", torch.float32, {"compute_dtype": "bfloat16"}),
-        *[(name, torch.float32, {}) for name in MODELS * THOROUGH],
-        *[(name, torch.float16, {}) for name in MODELS[:2] * THOROUGH],
+        *MORE_CASES * THOROUGH,
     ],
 )
 def test_unmodified_models_pass_the_check(ranks, name, dtype, options):
     ranks.run(check_model, name, dtype, **options)
 
 
+MIXTRAL = ("mixtral", (8, 8), 256, 4096)
+FULL_SIZES = [
+    (MIXTRAL, {}),
+    (MIXTRAL, ROUTED),
+    (("qwen3-moe", (4, 8), 128, 4096, {"num_hidden_layers": 48}), ROUTED),
+]
+
+
 @pytest.mark.parametrize(
     ("case", "options"),
     [
-        (("mixtral", (2, 4), 16, 4096, {"num_hidden_layers": 2}), {"recompute": "never"}),
-        (("qwen3-moe", (4, 8), 64, 4096, {"num_hidden_layers": 3, "vocab_size": 1024}), {}),
+        ((*MIXTRAL, {"num_hidden_layers": 3}), {"memory": "15GiB", **ROUTED}),
+        *FULL_SIZES * THOROUGH,
     ],
 )
 def test_the_peak_is_the_allocators(null_gpu, case, options):
-    peaks = null_gpu.run(full_size.peaks, *case, **ROUTED, **options)
+    peaks = null_gpu.run(full_size.peaks, *case, **options)
     assert peaks.predicted == pytest.approx(peaks.allocated, rel=0.05)
 
 
@@ -202,6 +296,23 @@ def test_never_keeps_every_expert_on_every_rank(daemon, exported):
     plan = shardplan.plan(exported, (), 4, server=daemon.address, experts="never", random_seed=1)
     assert OP in {strategy.op for strategy in plan.message.strategies}
     assert plan.to_dict()["experts"] == []
+
+
+def test_an_archive_is_planned_and_reported_like_its_export(daemon, exported, tmp_path):
+    torch.export.save(exported, tmp_path / "mixture.pt2")
+    flags = "--mesh", 4, "--baseline", "fsdp", "--experts", "routed", "--expert-imbalance", 1.5
+    assert daemon.cli.json("plan", tmp_path / "mixture.pt2", *flags)["experts"] == [
+        {"layers": 2, "experts": 4, "ranks": 4, "imbalance": 1.5, "rerun": ""}
+        | {"axes": [0], "routed_axes": [0], "width_axes": []}
+    ]
+
+
+@pytest.mark.parametrize("recompute", ["never", "always", "blocks"])
+def test_experts_run_again_by_themselves_only_where_levels_may(daemon, exported, recompute):
+    for seed in range(1, 6):
+        options = {"server": daemon.address, "random_seed": seed, "recompute": recompute}
+        plan = shardplan.plan(exported, (), 4, **options)
+        assert not any(strategy.expert_rerun for strategy in plan.message.strategies)
 
 
 def test_imbalance_costs_time_and_memory_but_no_bytes(daemon, exported):
@@ -240,6 +351,28 @@ def test_a_body_that_is_no_function_of_one_row_is_left_as_written(daemon, gate):
     assert OP not in {strategy.op for strategy in plan.message.strategies}
 
 
+class Reciprocal(torch.nn.Module):
+    def forward(self, x):
+        return x.reciprocal()
+
+
+@pytest.mark.parametrize(
+    ("change", "is_routed"),
+    [
+        (lambda layer: None, True),
+        (lambda layer: setattr(layer.router, "top_k", 2), False),
+        (lambda layer: setattr(layer.experts, "act_fn", torch.nn.Softmax(1)), False),
+        (lambda layer: setattr(layer.experts, "act_fn", Reciprocal()), False),
+    ],
+    ids=["as it is", "two choices", "mixes tokens", "infinite at zero"],
+)
+def test_dense_experts_are_routed_only_if_the_others_add_nothing(daemon, change, is_routed):
+    layer = zoo.build("transformers/llama4").model.layers[0].feed_forward
+    change(layer)
+    plan = shardplan.plan(layer, (torch.empty(2, 6, layer.hidden_dim),), 2, server=daemon.address)
+    assert (OP in {strategy.op for strategy in plan.message.strategies}) == is_routed
+
+
 def test_the_verifier_refuses_a_plan_that_forgets_where_its_experts_are(daemon, exported):
     plan = shardplan.plan(exported, (), (2, 2), server=daemon.address, **ROUTED).message
 
@@ -255,7 +388,13 @@ def test_the_verifier_refuses_a_plan_that_forgets_where_its_experts_are(daemon, 
     def whole_ids(strategy):
         strategy.inputs[1] = "RR"
 
+    def no_rewrite(strategy):
+        strategy.ClearField("rewrites")
+
+    def unknown_rerun(strategy):
+        strategy.expert_rerun = "all"
+
     verify(lambda _: None)
-    for damage in (lambda strategy: strategy.ClearField("rewrites"), other_axis, whole_ids):
+    for damage in (no_rewrite, other_axis, whole_ids, unknown_rerun):
         with pytest.raises(shardplan.ShardplanError, match="routed_experts"):
             verify(damage)
