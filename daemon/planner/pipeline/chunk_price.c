@@ -1,6 +1,7 @@
 /* What one chunk's plan takes in a pipeline. */
 #include "base/checked.h"
 #include "daemon/planner/pipeline/pipeline.h"
+#include "daemon/planner/program/footprint.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include <math.h>
@@ -16,52 +17,55 @@ sp_plan_settings sp_chunk_settings(const sp_plan_settings *settings)
     return own;
 }
 
-/* The operand that is multiplied with a weight whose gradient can wait; or -1. */
+/* The weight of a product, if its gradient can wait; or -1. */
 static int deferred_operand(const sp_plan *plan, int n)
 {
     const sp_node *node = &plan->graph->nodes[n];
     if (node->rule->kernel != SP_KERNEL_PRODUCT)
         return -1;
-    const int sides[] = {node->rule->product.left, node->rule->product.right};
-    for (int i = 0; i < 2; i++) {
-        const sp_value *weight = &plan->graph->values[node->operands[sides[i]]];
-        if (weight->kind == SP_VALUE_PARAMETER && weight->meta->shape.rank == 2 &&
-            plan->flow->sites[n].operand_gradient[sides[i]])
-            return sides[1 - i];
-    }
-    return -1;
+    const int right = node->rule->product.right;
+    const sp_value *weight = &plan->graph->values[node->operands[right]];
+    const bool can_wait = weight->kind == SP_VALUE_PARAMETER && weight->meta->shape.rank == 2;
+    return can_wait && plan->flow->sites[n].operand_gradient[right] ? right : -1;
 }
 
-static int64_t slot_bytes(const sp_work_order *order, int slot)
+static double weight_seconds(const sp_plan *plan, int n)
 {
-    return sp_min(sp_tensor_bytes(&order->local.tensors[slot]), SP_MOST_BYTES);
+    const sp_plan_strategy *strategy = sp_strategy_of_node(plan, n);
+    double seconds = strategy->backward_seconds;
+    for (int i = 0; i < strategy->backward_exchanges.count; i++)
+        seconds -= strategy->backward_exchanges.items[i].seconds;
+    const int input = plan->graph->nodes[n].rule->product.left;
+    return seconds / (1 + plan->flow->sites[n].operand_gradient[input]);
 }
 
-/* A deferred product keeps its input and its result's gradient. */
-static void price_deferral(sp_arena *arena, const sp_work_order *order, sp_chunk_cost *cost)
+static void price_deferral(sp_arena *arena, const sp_work_order *order,
+                           const sp_chunk_memory *whole, sp_chunk_cost *cost)
 {
     const sp_plan *plan = order->plan;
-    bool *is_kept = SP_NEW(arena, bool, order->local.tensor_count);
-    int64_t largest_gradient = 0;
+    int *deferred = SP_NEW(arena, int, plan->graph->node_count);
+    for (int n = 0; n < plan->graph->node_count; n++)
+        deferred[n] = -1;
     for (const sp_work *work = order->work; work < order->work + order->work_count; work++) {
         const int n = work->action.subject;
-        const int other = work->action.kind == SP_RUN_NODE ? deferred_operand(plan, n) : -1;
-        if (other < 0)
-            continue;
-        const sp_plan_strategy *strategy = sp_strategy_of_node(plan, n);
-        double seconds = strategy->backward_seconds;
-        for (int i = 0; i < strategy->backward_exchanges.count; i++)
-            seconds -= strategy->backward_exchanges.items[i].seconds;
-        cost->weight_seconds += seconds / (1 + plan->flow->sites[n].operand_gradient[other]);
-        const sp_product *product = &work->step->rule->product;
-        const int input = work->step->operands[other];
-        const int weight = work->step->operands[product->left + product->right - other];
-        cost->deferred_bytes += slot_bytes(order, work->step->outputs[0]) +
-                                (is_kept[input] ? 0 : slot_bytes(order, input));
-        is_kept[input] = true;
-        largest_gradient = sp_max(largest_gradient, slot_bytes(order, weight));
+        if (work->action.kind == SP_RUN_NODE && (deferred[n] = deferred_operand(plan, n)) >= 0)
+            cost->weight_seconds += weight_seconds(plan, n);
     }
-    cost->weight_bytes = cost->deferred_bytes + largest_gradient;
+    sp_expansion split =
+        sp_expand(arena, order, &plan->schedule, (sp_microbatch){.deferred = deferred});
+    const sp_memory *memory = sp_follow_memory(arena, plan, &split, &(sp_host_copies){0});
+    const int64_t besides = cost->resident_bytes + whole->workspace;
+    for (int i = 0; i < split.program.step_count; i++) {
+        const int64_t own = sp_memory_total(&memory[i]) - besides;
+        /* The chunk's inputs go with its backward pass. */
+        const int64_t later = sp_max(own - split.held.bytes[SP_ACTIVATIONS], 0);
+        if (i == split.first_weight_step)
+            cost->deferred_bytes = later;
+        if (i >= split.first_weight_step)
+            cost->weight_bytes = sp_max(cost->weight_bytes, later);
+        else if (split.program.steps[i].pass != SP_FORWARD)
+            cost->split_backward_bytes = sp_max(cost->split_backward_bytes, own);
+    }
 }
 
 sp_chunk_plan sp_price_chunk(sp_arena *arena, const sp_plan *plan)
@@ -73,11 +77,14 @@ sp_chunk_plan sp_price_chunk(sp_arena *arena, const sp_plan *plan)
     sp_chunk_cost cost = {.forward_seconds = time.forward,
                           .backward_seconds = time.backward,
                           .resident_bytes = sp_memory_total(&memory.resident),
+                          .gradient_bytes = memory.resident.bytes[SP_GRADIENTS],
+                          .unsaved_bytes = memory.unsaved,
                           .saved_bytes = memory.saved,
                           .forward_bytes = memory.forward,
                           .backward_bytes = memory.backward};
     sp_time_held_traffic(scratch, order, &cost.gather_seconds, &cost.reduce_seconds);
-    price_deferral(scratch, order, &cost);
+    if (!plan->settings->inference)
+        price_deferral(scratch, order, &memory, &cost);
     sp_arena_destroy(scratch);
     return (sp_chunk_plan){plan, cost, memory, time.host_lead};
 }

@@ -212,11 +212,6 @@ void sp_join_chunks(sp_arena *arena, sp_pipeline *p)
         costs[c] = planned->cost;
         costs[c].resident_bytes += sp_max(planned->memory.workspace - *workspace, 0);
         *workspace = sp_max(*workspace, planned->memory.workspace);
-        /* By the end of backward, all that waits for the weights' gradients is there. */
-        if (p->shape.schedule == SP_SCHEDULE_ZBV)
-            costs[c].backward_bytes =
-                sp_max(costs[c].backward_bytes,
-                       costs[c].deferred_bytes + costs[c].backward_bytes - costs[c].saved_bytes);
     }
     for (int t = 0; t < p->ties.count; t++)
         price_tie(p, &p->ties.items[t], costs);
@@ -233,7 +228,9 @@ static int64_t end_peak(const sp_pipeline *p, int stage)
         const int c = sp_chunk_of_stage(&p->shape, stage, slot);
         const sp_chunk_memory *memory = &p->chunks[c].planned->memory;
         resident += p->costs.chunks[c].resident_bytes;
-        reducing = sp_max(reducing, memory->reducing);
+        /* Later chunks are reduced first, and then let go of what they held for the step. */
+        const int64_t released = sp_memory_total(&memory->resident) - memory->updated;
+        reducing = sp_max(reducing - released, memory->reducing);
         updated += memory->updated;
         temporaries = p->settings->cluster.is_gpu ? temporaries + memory->update_temporaries
                                                   : sp_max(temporaries, memory->update_temporaries);

@@ -115,11 +115,13 @@ typedef struct sp_chunk_cost {
 
     /* Only sp_pipeline_peaks reads the rest. */
     int64_t resident_bytes; /* all the time */
-    int64_t held_bytes;     /* from the gather to the end of the step */
+    int64_t gradient_bytes; /* the part of those that comes only with the first backward */
+    int64_t unsaved_bytes;  /* and the part that goes with the last forward */
     int64_t saved_bytes;    /* of a microbatch, from its forward to its backward */
     int64_t deferred_bytes; /* under ZBV, from there to its weight-backward */
     /* The most that a microbatch has during that pass, with the two above and what it received. */
     int64_t forward_bytes, backward_bytes, weight_bytes;
+    int64_t split_backward_bytes; /* under ZBV, in place of backward_bytes */
 } sp_chunk_cost;
 
 typedef struct sp_pipeline_costs {

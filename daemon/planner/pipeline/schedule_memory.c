@@ -94,15 +94,21 @@ static void count_pass(ledger *l, sp_stage_action pass, bool has_transfers)
 {
     const sp_chunk_cost *chunk = &l->costs->chunks[pass.chunk];
     const int64_t saved = l->shape->forward_only ? 0 : chunk->saved_bytes;
-    const int64_t deferred = l->shape->schedule == SP_SCHEDULE_ZBV ? chunk->deferred_bytes : 0;
+    const bool defers = l->shape->schedule == SP_SCHEDULE_ZBV;
+    const int64_t deferred = defers ? chunk->deferred_bytes : 0;
     const int64_t before[] = {0, saved, deferred}, after[] = {saved, deferred, 0};
-    const int64_t during[] = {chunk->forward_bytes, chunk->backward_bytes, chunk->weight_bytes};
+    const int64_t during[] = {chunk->forward_bytes,
+                              defers ? chunk->split_backward_bytes : chunk->backward_bytes,
+                              chunk->weight_bytes};
     const int at = (int)pass.kind - SP_STAGE_FORWARD;
     const bool has_links = has_transfers && pass.kind != SP_STAGE_WEIGHT_BACKWARD;
     l->now -= has_links ? l->links[pass.chunk].taken[at] : 0;
     l->now -= before[at];
+    l->now += pass.kind == SP_STAGE_BACKWARD && pass.microbatch == 0 ? chunk->gradient_bytes : 0;
     l->most = l->now + during[at] > l->most ? l->now + during[at] : l->most;
     l->now += after[at];
+    if (pass.kind == SP_STAGE_FORWARD && pass.microbatch == l->shape->microbatches - 1)
+        l->now -= chunk->unsaved_bytes;
     l->now += has_links ? l->links[pass.chunk].left[at] : 0;
     for (int age = SP_SEND_LAG; age > 0; age--)
         l->sent[age] = l->sent[age - 1];
@@ -127,16 +133,16 @@ static int64_t stage_peak(ledger l, int stage, const sp_stage_action_list *list)
     bool has_transfers = false;
     for (int i = 0; i < list->count && !has_transfers; i++)
         has_transfers = sp_is_stage_transfer(list->items[i].kind);
-    for (int slot = 0; slot < l.shape->stage_chunks; slot++)
-        l.now += costs->chunks[sp_chunk_of_stage(l.shape, stage, slot)].resident_bytes;
+    for (int slot = 0; slot < l.shape->stage_chunks; slot++) {
+        const sp_chunk_cost *chunk = &costs->chunks[sp_chunk_of_stage(l.shape, stage, slot)];
+        l.now += chunk->resident_bytes - chunk->gradient_bytes;
+    }
     for (int i = 0; i < list->count; i++) {
         const sp_stage_action action = list->items[i];
         if (sp_is_stage_pass(action.kind))
             count_pass(&l, action, has_transfers);
         else if (sp_is_stage_transfer(action.kind))
             count_transfer(&l, action);
-        else if (action.kind == SP_STAGE_GATHER)
-            l.now += costs->chunks[action.chunk].held_bytes;
         l.most = l.now > l.most ? l.now : l.most;
     }
     return l.most > INT64_MAX ? INT64_MAX : (int64_t)l.most;

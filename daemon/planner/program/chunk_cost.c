@@ -41,6 +41,11 @@ static void measure_step_end(sp_arena *arena, const sp_work_order *order,
         if (is_reduction(last.program.steps[i].action) && i + 1 < last.program.step_count)
             chunk->reducing = sp_max(chunk->reducing, sp_memory_total(&memory[i]) - besides -
                                                           memory[i].bytes[SP_ACTIVATIONS]);
+    int forward_end = 0;
+    while (forward_end + 1 < last.program.step_count &&
+           last.program.steps[forward_end + 1].pass == SP_FORWARD)
+        forward_end++;
+    chunk->unsaved = sp_max(besides + chunk->saved - sp_memory_total(&memory[forward_end]), 0);
     const int64_t *update = memory[last.program.step_count - 1].bytes;
     chunk->updated = update[SP_PARAMETERS] + update[SP_OPTIMIZER] +
                      sp_max(update[SP_GRADIENTS] - bytes_of_inputs(order, true), 0);

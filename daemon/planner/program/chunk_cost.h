@@ -23,6 +23,7 @@ static inline bool sp_is_brief(const sp_plan_settings *settings)
 /* On the fullest device. No part has the libraries' workspace, which chunks share. */
 typedef struct sp_chunk_memory {
     sp_memory resident; /* from one microbatch to the next */
+    int64_t unsaved;    /* the held copies among those that backward does not read */
     int64_t saved;      /* of a microbatch, between its passes */
     /* The most besides the resident bytes: in a pass, with what is saved, and in the step's last
      * reductions. */

@@ -33,6 +33,7 @@ typedef struct expander {
     sp_usage unlooped;
     const int *unlooped_steps;   /* by node */
     const int **early_gradients; /* by a loop's step: see sp_emit_loop_forward */
+    tensor_list *postponed;      /* by node: what its deferred gradient is made of */
 } expander;
 
 static const sp_route NO_ROUTE;
@@ -238,6 +239,22 @@ static bool shares_gradient(const expander *x, const sp_instruction *step, int o
            sp_local_elements(term) == sp_local_elements(sum);
 }
 
+static bool is_deferred(const expander *x, int node, int operand)
+{
+    return x->microbatch.deferred && x->microbatch.deferred[node] == operand;
+}
+
+static void postpone(expander *x, const sp_instruction *product)
+{
+    tensor_list *kept = &x->postponed[product->origin];
+    const sp_product *sides = &product->rule->product;
+    const int input = sides->left + sides->right - x->microbatch.deferred[product->origin];
+    if (x->gradient[product->outputs[0]] < 0)
+        return;
+    *SP_PUSH(x->e.arena, kept) = x->gradient[product->outputs[0]];
+    *SP_PUSH(x->e.arena, kept) = as_saved(x, product->operands[input]);
+}
+
 static void run_node_backward(expander *x, const sp_work *work)
 {
     const sp_instruction *template = work->step;
@@ -256,7 +273,9 @@ static void run_node_backward(expander *x, const sp_work *work)
         if (site->rule->operands[i].saved ||
             (x->order->slots[slot].regathered == slot && !work->repeats))
             will_read(x, as_saved(x, slot));
-        if (site->operand_gradient[i] && !shares_gradient(x, template, i))
+        if (is_deferred(x, template->origin, i))
+            postpone(x, template);
+        else if (site->operand_gradient[i] && !shares_gradient(x, template, i))
             will_make(x, sp_emit_like(&x->e, slot, SP_TEMPORARIES));
     }
     will_read(x, x->saved_scratch[template->origin]);
@@ -268,7 +287,7 @@ static void run_node_backward(expander *x, const sp_work *work)
     add_exchanges(x, kernel, strategy);
     for (int i = 0; i < template->operand_count; i++) {
         const int slot = template->operands[i];
-        if (site->operand_gradient[i])
+        if (site->operand_gradient[i] && !is_deferred(x, template->origin, i))
             accumulate(x, slot,
                        shares_gradient(x, template, i)
                            ? emit_alias(x, x->gradient[template->outputs[0]], slot)
@@ -440,6 +459,54 @@ static void run_actions(expander *x, const sp_action_list *actions)
         else
             run_backward(x, &x->order->work[w--]);
     }
+}
+
+static void run_weight_backward(expander *x, const sp_work *work)
+{
+    if (work->action.kind == SP_REDISTRIBUTE)
+        run_backward(x, work);
+    if (work->action.kind != SP_RUN_NODE || !x->postponed[work->step->origin].count)
+        return;
+    const tensor_list *kept = &x->postponed[work->step->origin];
+    const int weight = work->step->operands[x->microbatch.deferred[work->step->origin]];
+    const int gradient = sp_emit_like(&x->e, weight, SP_TEMPORARIES);
+    sp_emit(&x->e, kept->items, kept->count, &gradient, 1);
+    accumulate(x, weight, gradient);
+}
+
+/* It goes through backward's actions again, with no gradients but the deferred ones. */
+static void run_weight_pass(expander *x)
+{
+    for (int slot = 0; slot < x->order->local.tensor_count; slot++)
+        x->gradient[slot] = -1;
+    for (int bucket = 0; bucket < x->schedule->buckets.count; bucket++)
+        x->batches[bucket] = (sp_route_batch){0};
+    bool *has_gradient = SP_NEW(x->e.arena, bool, x->plan->graph->value_count);
+    int w = x->order->work_count - 1;
+    emit(x);
+    for (int i = 0; i < x->schedule->backward.count; i++) {
+        const sp_action action = x->e.action = x->schedule->backward.items[i];
+        if (action.kind == SP_START_REDUCTION)
+            start_reduction(x, action.subject);
+        else if (action.kind == SP_FINISH_REDUCTION)
+            finish_reduction(x, action.subject, has_gradient);
+        else if (action.kind <= SP_RUN_LOOP)
+            run_weight_backward(x, &x->order->work[w--]);
+    }
+}
+
+/* The inputs' gradients leave before that pass. Returns its first step. */
+static int run_deferred(expander *x)
+{
+    if (!x->microbatch.deferred)
+        return x->e.steps.count;
+    for (int v = 0; v < x->plan->graph->value_count; v++)
+        if (x->plan->graph->values[v].kind == SP_VALUE_INPUT)
+            will_read(x, x->gradient[v]);
+    emit(x);
+    const int first = x->e.steps.count;
+    run_weight_pass(x);
+    return first;
 }
 
 /* Returns the caller's tensors. What is written back comes after those, and is let go. */
@@ -618,6 +685,8 @@ sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
                   .batches = SP_NEW(arena, sp_route_batch, schedule->buckets.count)};
     if (plan->chunked)
         x.early_gradients = SP_NEW(arena, const int *, order->local.step_count);
+    if (microbatch.deferred)
+        x.postponed = SP_NEW(arena, tensor_list, plan->graph->node_count);
     declare_slots(&x);
     take_over_held(&x);
     run_actions(&x, &schedule->forward);
@@ -625,11 +694,13 @@ sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
     x.e.pass = SP_BACKWARD;
     receive_gradients(&x);
     run_actions(&x, &schedule->backward);
+    const int first_weight_step = run_deferred(&x);
     end_microbatch(&x, results);
     return (sp_expansion){{.tensor_count = x.e.tensors.count,
                            .step_count = x.e.steps.count,
                            .tensors = x.e.tensors.items,
                            .steps = x.e.steps.items},
                           x.e.collective_count,
-                          held_throughout(&x)};
+                          held_throughout(&x),
+                          first_weight_step};
 }

@@ -7,12 +7,15 @@
 typedef struct sp_expansion {
     sp_program program;
     int collective_count;
-    sp_memory held; /* throughout, besides the program's tensors */
+    sp_memory held;        /* throughout, besides the program's tensors */
+    int first_weight_step; /* of the pass that makes the deferred gradients */
 } sp_expansion;
 
 /* Only the first gathers held parameters, and only the last reduces held gradients. */
 typedef struct sp_microbatch {
     bool is_first, is_last;
+    /* By node, or NULL: the operand whose gradient waits for a pass after backward, or -1. */
+    const int *deferred;
 } sp_microbatch;
 
 sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,

@@ -139,6 +139,19 @@ static void in_flight_counts_are_the_published_ones(void **state)
     }
 }
 
+static void gradients_count_from_the_first_backward(void **state)
+{
+    for (int microbatches = 1; microbatches <= 2; microbatches++) {
+        const job j = even_job(*state, SP_SCHEDULE_1F1B, 1, 1, microbatches);
+        j.chunks[0] = (sp_chunk_cost){
+            .resident_bytes = 100, .gradient_bytes = 30, .forward_bytes = 50, .backward_bytes = 5};
+        const sp_timetable work = sp_order_work(*state, &j.shape);
+        const sp_pipeline_costs costs = costs_of(&j);
+        assert_int_equal(sp_pipeline_peaks(*state, &work, &costs)[0],
+                         microbatches == 1 ? 120 : 150);
+    }
+}
+
 static void buffers_count_while_they_travel(void **state)
 {
     job j = even_job(*state, SP_SCHEDULE_1F1B, 2, 1, 8);
@@ -355,6 +368,7 @@ int main(void)
         ARENA_TEST(even_chunks_have_the_published_bubbles),
         ARENA_TEST(gathers_hide_in_the_fill_and_ties_come_last),
         ARENA_TEST(in_flight_counts_are_the_published_ones),
+        ARENA_TEST(gradients_count_from_the_first_backward),
         ARENA_TEST(buffers_count_while_they_travel),
         ARENA_TEST(random_pipelines_verify_and_take_the_simulated_time),
         ARENA_TEST(lists_verify_with_the_last_microbatches_or_backward_left_out),
