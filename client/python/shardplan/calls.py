@@ -12,6 +12,7 @@ import torch
 
 from shardplan import trees
 from shardplan.agreement import Board
+from shardplan.capture import Capture
 from shardplan.capture.sizes import Dynamic, Shapes
 from shardplan.capture.subject import Subject, shapes_of
 from shardplan.capture.tape import TensorType
@@ -28,6 +29,7 @@ from shardplan.runtime.rows import Handover, OwnRows
 from shardplan.runtime.runner import Runner
 from shardplan.signature import Signature, WholeBatches
 from shardplan.tape_axes import Unjoinable
+from shardplan.v1 import plan_pb2
 from shardplan.variants import Call, Execution, Miss, Variant, Variants
 
 if TYPE_CHECKING:
@@ -126,6 +128,11 @@ class Caller:
         return runner.run(state, call.leaves)
 
 
+def _objection(options: plan_pb2.PlanOptions, made: Capture, call: Any) -> str | None:
+    """A pipeline's step hands out only its loss, and `evaluate` names a result that it cannot."""
+    return objection(made, call, cuts_results=options.pipeline in ("", "never"))
+
+
 class LocalCaller(Caller):
     """For batch="local"."""
 
@@ -134,7 +141,7 @@ class LocalCaller(Caller):
     ) -> None:
         super().__init__(variants, signature, board)
         self.batches = batches
-        variants.objection = objection  # type: ignore[assignment]
+        variants.objection = functools.partial(_objection, variants.planner.request.options)
         self._cuts: weakref.WeakKeyDictionary[Variant, dict[Any, list[Cut] | str]] = (
             weakref.WeakKeyDictionary()
         )
@@ -159,6 +166,8 @@ class LocalCaller(Caller):
         whole = found.capture.whole
         if whole is not None and call.is_padded and not whole.habits.runs_apart:
             call.obstacle = "the ranks' rows have different lengths"
+        elif whole is None and self.variants.stage is not None:
+            call.obstacle = self._padding_problem(found, call)
         elif whole is None and isinstance(cuts := self.cuts_for(found, call), str):
             call.obstacle = cuts
         return self.find(call) if call.obstacle else found
@@ -197,14 +206,21 @@ class LocalCaller(Caller):
             if len(known) > _KEPT_CUTS:
                 known.clear()
             try:
-                if call.has_default_padding and variant not in self._may_be_padded:
-                    check_padding(variant.capture, call)
-                    self._may_be_padded.add(variant)
                 with torch.set_grad_enabled(self.trains):
-                    known[key] = cuts_of(variant.capture, call)
+                    problem = self._padding_problem(variant, call)
+                    known[key] = problem or cuts_of(variant.capture, call)
             except Unjoinable as reason:
                 known[key] = str(reason)
         return known[key]
+
+    def _padding_problem(self, variant: Variant, call: LocalCall) -> str:
+        if call.has_default_padding and variant not in self._may_be_padded:
+            try:
+                check_padding(variant.capture, call)
+            except Unjoinable as reason:
+                return str(reason)
+            self._may_be_padded.add(variant)
+        return ""
 
     def shapes_behind_numbers(self, trace: Trace, call: Call) -> Shapes:
         """A count goes with the scalars, if there are any, and else with the rank's rows."""

@@ -16,18 +16,23 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from shardplan import trees
+from shardplan.agreement import together
 from shardplan.check_experts import RecordedChoices, UnshardedExperts
 from shardplan.copying import copy_model
 from shardplan.errors import InputError, MismatchError
 from shardplan.host_operands import host_operands
+from shardplan.integrations.whole_state import whole_tensor
 from shardplan.lending import local_of
 from shardplan.options import Options, Pins
 from shardplan.parallel import ParallelModule, parallelize
+from shardplan.pipeline.runner import PipelineRunner
+from shardplan.pipeline.stage import Stage
 from shardplan.planning import PlanSource
 from shardplan.randomness import first_ranks_numbers, host_generators, restoring, torch_generators
 from shardplan.runtime.boundary import layout_of
 from shardplan.signature import as_arguments
 from shardplan.state import named_state
+from shardplan.stepping import steps as stepping
 from shardplan.summary import OPAQUE_OP
 from shardplan.transport import Transport
 from shardplan.transport.groups import gather_objects, local_device
@@ -97,10 +102,11 @@ def compare_training(
 ) -> float:
     """`sharded` must not have run yet. It is trained, and loses its dropout."""
     plan, transport = sharded.plan.message, sharded._transport
-    _turn_dropout_off(plan)
+    stage, plans = sharded._caller.variants.stage, _running_plans(sharded)
+    together(sharded._caller.cutter.transport.mesh, lambda: list(map(_turn_dropout_off, plans)))
     limit = default_tolerance(plan) if tolerance is None else tolerance
     device = local_device(transport.mesh)
-    reference, choices = _unsharded_copy(sharded._model), RecordedChoices(plan)
+    reference, choices = _unsharded_copy(sharded._model, stage), RecordedChoices(plan)
     compute_dtype = getattr(torch, plan.options.compute_dtype or "float32")
 
     def run_reference(*args: Any, **kwargs: Any) -> Any:
@@ -108,12 +114,16 @@ def compare_training(
         trains = torch.set_grad_enabled(not plan.options.inference)
         experts = UnshardedExperts(choices, transport, limit)
         with _WithoutDropout(), experts, autocast, host_operands(), trains:
-            return reference(*args, **kwargs)
+            results = reference(*args, **kwargs)
+        return stepping.loss_in(results) if stage and not plan.options.inference else results
 
     def run_sharded(*args: Any, **kwargs: Any) -> Any:
-        has_parts = any(strategy.op == OPAQUE_OP for strategy in plan.strategies)
+        has_parts = any(strategy.op == OPAQUE_OP for each in plans for strategy in each.strategies)
         with _WithoutDropout() if has_parts else contextlib.nullcontext(), choices.recording():
-            return sharded(*args, **kwargs)
+            if stage is None:
+                return sharded(*args, **kwargs)
+            run = stepping.evaluate if plan.options.inference else stepping.step
+            return run(sharded, *args, **kwargs)
 
     worst = 0.0
     for step in range(1, steps + 1):
@@ -127,9 +137,19 @@ def compare_training(
             expected["result"] = dict(_widened(expected["result"], actual["result"], compute_dtype))
         largest_step = _descend(reference, sharded)
         expected["value"], actual["value"] = named_state(reference), named_state(sharded)
-        errors = dict(_errors(expected, actual, largest_step, transport))
-        worst = max(worst, _judge(gather_objects(transport.mesh, errors), limit, step))
+        elsewhere = expected["value"].keys() - actual["value"].keys() if stage else set()
+        errors = dict(_errors(expected, actual, largest_step, transport, elsewhere))
+        by_rank = gather_objects(sharded._caller.cutter.transport.mesh, errors)
+        worst = max(worst, _judge(by_rank, limit, step))
     return worst
+
+
+def _running_plans(sharded: ParallelModule) -> list[plan_pb2.Plan]:
+    """Of a pipeline, those of this stage's chunks."""
+    runner = sharded._caller.variants.known[0].executions[0].runner
+    if isinstance(runner, PipelineRunner):
+        return [chunk.plan for chunk in runner.chunks.values()]
+    return [sharded.plan.message]
 
 
 def default_tolerance(plan: plan_pb2.Plan) -> float:
@@ -187,9 +207,9 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _unsharded_copy(model: nn.Module) -> nn.Module:
+def _unsharded_copy(model: nn.Module, stage: Stage | None) -> nn.Module:
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        whole = _whole(tensor.detach()).clone()
+        whole = (whole_tensor(tensor, stage) if stage else _whole(tensor.detach())).clone()
         if isinstance(tensor, nn.Parameter):
             whole = nn.Parameter(whole, tensor.requires_grad)
             for hook in (tensor._backward_hooks or {}).values():
@@ -266,13 +286,17 @@ def _errors(
     actual: Mapping[str, Mapping[str, torch.Tensor | None]],
     largest_step: float,
     transport: Transport,
+    elsewhere: set[str],
 ) -> Iterator[tuple[str, float]]:
-    """Of this rank's shards, so that replicas that drift apart are seen too."""
+    """Of this rank's shards, so that replicas that drift apart are seen too. Other stages hold
+    those that are `elsewhere`."""
     for kind, tensors in expected.items():
         scales = {name: _largest(t) for name, t in tensors.items() if t is not None}
         largest = {"gradient": max(scales.values(), default=0), "value": largest_step}
         least = _LEAST_SCALE * largest.get(kind, 0)
         for name, whole in tensors.items():
+            if name in elsewhere:
+                continue
             difference = _difference(whole, actual[kind].get(name), transport)
             scale = max(scales.get(name, 0), least) or 1.0
             yield f"{kind} {name}".strip(), difference / scale
@@ -302,7 +326,8 @@ def _difference(
 
 
 def _judge(by_rank: Sequence[Mapping[str, float]], tolerance: float, step: int) -> float:
-    errors = {name: max(theirs[name] for theirs in by_rank) for name in by_rank[0]}
+    names = dict.fromkeys(name for theirs in by_rank for name in theirs)
+    errors = {name: max(theirs.get(name, 0) for theirs in by_rank) for name in names}
     wrong = [f"{name}: {error:.1e}" for name, error in errors.items() if error > tolerance]
     if wrong:
         more = len(wrong) - _NAMED_MISMATCHES

@@ -31,7 +31,7 @@ class Cut(NamedTuple):
     unpadded: dict[Shapes, tuple[int, ...]]
 
 
-def objection(made: Capture, call: LocalCall) -> str | None:
+def objection(made: Capture, call: LocalCall, *, cuts_results: bool) -> str | None:
     """Why each rank must run its own rows."""
     if made.trace is None:
         return None
@@ -39,7 +39,8 @@ def objection(made: Capture, call: LocalCall) -> str | None:
         _check_rows(made, made.trace, call)
         if call.has_default_padding:
             check_padding(made, call)
-        cuts_of(made, call)
+        if cuts_results:
+            cuts_of(made, call)
     except Unjoinable as reason:
         return str(reason)
     return None

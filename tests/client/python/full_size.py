@@ -5,9 +5,11 @@ import functools
 import math
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
+from torch.distributed.device_mesh import DeviceMesh
 
 import null_gpu
 import shardplan
@@ -92,3 +94,25 @@ def peaks(name, mesh, rows, length, sizes=None, steps=2, keeps_results=True, **o
     return Peaks(
         plan.options.memory_bytes, plan.peak_bytes, allocated, torch.cuda.max_memory_reserved()
     )
+
+
+def stage_peaks(name, mesh, rows, length, stage, sizes=None, **options):
+    """Predicted and allocated, on one stage of a pipeline. `rows` are those of a microbatch."""
+    warnings.simplefilter("ignore")
+    devices = DeviceMesh("cuda", null_gpu.join(*mesh).mesh.roll(stage, 0))
+    model, batch = build(name, rows * options["microbatches"], length, **sizes or {})
+    callers = torch.cuda.memory_allocated()
+    example = {key: tensor[:rows] for key, tensor in batch.items()}
+    options = {"compute_dtype": "bfloat16", "reduce_dtype": "float32"} | options
+    # No other rank is there to ask for the plan.
+    with mock.patch("shardplan.planning.on_first_rank", lambda _, work: work()):
+        model = shardplan.parallelize(model, (), devices, example, pipeline=mesh[0], **options)
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(2):
+        shardplan.step(model, **batch)
+        shardplan.clip_grad_norm_(model, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    predicted = model.plan.message.pipeline.stages[stage].peak_bytes
+    return predicted, torch.cuda.max_memory_allocated() - callers

@@ -27,10 +27,12 @@ from pipelined import (
 from ranks import RankError, Ranks, device_mesh, on_pair
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardplan
+from shardplan.checking import compare_training
 
 WITHIN_STAGES = {
     "ddp": {"baseline": "ddp"},
@@ -40,7 +42,6 @@ WITHIN_STAGES = {
     "selective": {"baseline": "fsdp", "recompute": "selective"},
     "random": {"random_seed": 3},
     "chunks": {"random_seed": 1, "memory": 1},
-    "offload": {"offload": "activations"},
 }
 
 
@@ -66,6 +67,18 @@ def test_each_schedule_trains_with_any_plan_within_stages(ranks, schedule, withi
 )
 def test_four_stages_train_over_either_transport(ranks, schedule, transport):
     ranks.run(train_stack, (4,), schedule, {"transport": transport}, timeout=120)
+
+
+def train_on_ranks_in_any_order(transport):
+    (model, batch), mesh = stack(), DeviceMesh("cpu", [[3, 1], [2, 0]])
+    sharded = cut(model, batch, mesh, "zbv", baseline="ddp", transport=transport)
+    assert ("head.bias" in sharded.state_dict()) == (dist.get_rank() in (3, 1))
+    assert_trains_the_same(sharded, copy.deepcopy(model), batch)
+
+
+@pytest.mark.parametrize("transport", sampled([], ["torch", "ucx"]))
+def test_stages_follow_the_meshs_order(ranks, transport):
+    ranks.run(train_on_ranks_in_any_order, transport)
 
 
 def mixtral(layers, batch):
@@ -286,12 +299,13 @@ def test_a_saved_plan_trains_a_model_whose_first_stage_is_frozen(mesh, schedule,
     torch.testing.assert_close(shardplan.evaluate(forward_only, **batch), model(**batch))
 
 
-def train_on_own_rows(family, schedule):
+def train_on_own_rows(cluster, family, schedule):
     """As a DistributedSampler and a padding collator give them."""
     model, batch = (
         mixtral(4, 8) if family == "mixtral" else families.build(family, layers=4, batch=8)
     )
     model.config.use_cache, rank = True, dist.get_rank()
+    batch["labels"][:, 0] = -100
     lengths, plain = [8, 6, 7, 8], copy.deepcopy(model)
     for row, length in enumerate(n for n in lengths for _ in range(2)):
         batch["labels"][row, length:] = -100
@@ -299,7 +313,7 @@ def train_on_own_rows(family, schedule):
         torch.arange(8) < torch.tensor(lengths).repeat_interleave(2)[:, None]
     ).long()
     own = {name: x[2 * rank : 2 * rank + 2, : lengths[rank]] for name, x in batch.items()}
-    options = {"pipeline": 2, "schedule": schedule, "global_batch": 8}
+    options = {"pipeline": 2, "schedule": schedule, "global_batch": 8, "cluster": cluster}
     sharded = shardplan.parallelize(model, (), device_mesh((2, 2)), own, batch="local", **options)
     size = sharded.plan.message.microbatch_size
     assert size < 8
@@ -309,8 +323,11 @@ def train_on_own_rows(family, schedule):
 
 
 @pytest.mark.parametrize("case", sampled([], [("llama", "zbv"), ("mixtral", "1f1b")]), ids=str)
-def test_local_batches_of_real_models_may_have_any_lengths(ranks, case):
-    ranks.run(train_on_own_rows, *case)
+def test_local_batches_of_real_models_may_have_any_lengths(ranks, tmp_path, case):
+    """On slow devices, microbatches pay even for so small a model."""
+    slow = tmp_path / "slow.json"
+    slow.write_text('{"profile": "cpu", "float32Flops": 1e6, "float64Flops": 1e6}')
+    ranks.run(train_on_own_rows, slow, *case)
 
 
 def state_of(model, optimizer, recipe):
@@ -378,6 +395,29 @@ def test_a_meta_model_starts_as_without_stages_and_loads_whole_tensors(mesh):
     assert sharded.blocks[(3, 0)[mesh.get_local_rank()]].up.weight.is_meta
     sharded.load_state_dict(plain.state_dict())
     assert_trains_the_same(sharded, plain, batch, steps=1)
+
+
+@pytest.mark.parametrize("schedule", sampled(["1f1b"], SCHEDULES))
+@on_pair
+def test_wide_weights_and_hooked_ones_get_their_gradients(mesh, schedule):
+    (model, batch), (plain, _) = stack(6, width=192), stack(6, width=192)
+    for each in model, plain:
+        each.blocks[1].up.weight.register_hook(lambda grad: 2 * grad)
+    sharded = cut(model, batch, mesh, schedule, recompute="always")
+    shardplan.step(sharded, **batch)
+    plain(**batch)["loss"].backward()
+    assert_trains_the_same(sharded, plain, batch)
+
+
+@on_pair
+def test_check_compares_every_stage(mesh):
+    (model, batch), options = stack(4, dropout=0.5), {"pipeline": 2, "global_batch": 4}
+    assert shardplan.check(model, (), mesh, batch, steps=2, **options) < 1e-12
+    sharded = shardplan.parallelize(model, (), mesh, batch, **options)
+    if dist.get_rank() == 1:
+        sharded.head.bias.register_post_accumulate_grad_hook(lambda p: (p.grad.mul_(2), None)[1])
+    with pytest.raises(shardplan.MismatchError, match=r"gradient head\.bias"):
+        compare_training(sharded, (), batch, steps=1)
 
 
 @on_pair

@@ -12,6 +12,7 @@ import torch
 from shardplan.capture.tracer import Trace
 from shardplan.copying import storage_of
 from shardplan.pipeline.deferring import Deferrals, Postponed
+from shardplan.pipeline.leaves import LeafFlow, Leaves
 from shardplan.randomness import host_generators, restoring, seeded, torch_generators
 from shardplan.runtime.boundary import Outcome
 from shardplan.runtime.held import HeldGradients
@@ -65,14 +66,29 @@ class ChunkRunner(Runner):
         # The pipeline sets these: the whole model's sizes, and the next forward pass's seed.
         self.symbols: dict[str, int] = {}
         self.seed = 0
+        self._leaves: Leaves | None = None
         arriving = [t for t in whole.pipeline.transfers if t.to_chunk == index]
         self._received = {self.plan.inputs[transfer.input] for transfer in arriving}
         self._trained_inputs = [transfer.input for transfer in arriving if transfer.has_gradient]
         self._outputs = [place for place, o in enumerate(self.plan.outputs) if o.tensor >= 0]
         self._anchor = torch.empty(0, device=self.device, requires_grad=True)
-        self._deferrals = Deferrals(self.device)
-        if whole.pipeline.schedule == "zbv":
-            self.bind_node = self._deferrals.bind_node
+        self._deferrals = Deferrals(self.device, defers=whole.pipeline.schedule == "zbv")
+        self.bind_node = self._deferrals.bind_node
+
+    def begin_training(self, values: Sequence[torch.Tensor], unreached: set[int]) -> None:
+        self._leaves = Leaves(dict(zip(self.state, values, strict=True)), unreached)
+
+    def end_training(self) -> None:
+        """The parameters get their gradients."""
+        assert self._leaves is not None
+        self._leaves.hand_back()
+        self._leaves = None
+        self.held.flush()
+
+    def flow_of(self, state: Mapping[int, torch.Tensor]) -> ParameterFlow:
+        if self._leaves is None:
+            return super().flow_of(state)
+        return LeafFlow(self.transport, state, self.held, self._leaves)
 
     def gather(self, values: Sequence[torch.Tensor]) -> None:
         """Gathers the parameters that it holds, which its first forward pass would do otherwise."""
@@ -113,6 +129,8 @@ class ChunkRunner(Runner):
         grads.clear()
         if flight.token is not None:
             torch.autograd.backward(flight.token, flight.token.detach())
+        assert isinstance(flight.flow, LeafFlow)
+        flight.flow.claim_new_gradients()
 
         def protect(grad: torch.Tensor) -> torch.Tensor:
             """A parameter may have got this very tensor, and later microbatches add to that."""

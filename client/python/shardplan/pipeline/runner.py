@@ -213,11 +213,13 @@ class _Round:
             _Kind.SEND: self._send,
             _Kind.RECEIVE: self._receive,
             _Kind.GATHER: self._gather,
-            _Kind.REDUCE: lambda action: self._runner.chunks[action.chunk].held.flush(),
+            _Kind.REDUCE: lambda action: self._runner.chunks[action.chunk].end_training(),
         }
+        count, trains = len(self._microbatches), self._loss is not None
         for chunk in self._runner.chunks.values():
             chunk.symbols = self.symbols
-        count, trains = len(self._microbatches), self._loss is not None
+            if trains:
+                chunk.begin_training(self._values[chunk.index], self._unreached)
         for action in self._runner.actions:
             if action.kind not in handlers:
                 raise ShardplanError("the plan's pipeline needs a newer shardplan package")

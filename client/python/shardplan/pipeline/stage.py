@@ -39,7 +39,7 @@ _meshes: weakref.WeakKeyDictionary[Any, dict[DeviceMesh, _Meshes]] = weakref.Wea
 
 def _split(mesh: DeviceMesh) -> _Meshes:
     timeout, kind = datetime.timedelta(seconds=timeout_seconds(mesh)), mesh.device_type
-    stage = mesh.get_local_rank(0)
+    stage = (mesh.get_coordinate() or ())[0]
     names = mesh.mesh_dim_names or tuple(f"axis{axis}" for axis in range(mesh.ndim))
     along = [new_group(group_ranks(mesh, [axis]), timeout=timeout) for axis in range(mesh.ndim)]
     alone = new_group([dist.get_rank()], timeout=timeout)
@@ -62,13 +62,13 @@ class Stage:
             known[mesh] = _split(mesh)
         self._whole_mesh, self._meshes = mesh, known[mesh]
         own, column, way_back = self._meshes
-        self.index, self.count = mesh.get_local_rank(0), mesh.shape[0]
         self.within = open_transport(transport, own, server)
         self.across = open_transport(transport, column, server)
+        self.index, self.count = self.across.position.coordinates[0], mesh.shape[0]
         self.wire: Wire = (
-            UcxWire(column, server)
+            UcxWire(column, self.index, server)
             if transport == "ucx"
-            else GroupWire(column, column.get_group(), way_back)
+            else GroupWire(column, self.index, column.get_group(), way_back)
         )
         # By the id of a parameter or buffer, the stages that hold it, in order.
         self.homes: dict[int, tuple[int, ...]] = {}

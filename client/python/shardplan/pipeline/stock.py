@@ -94,7 +94,7 @@ class _Group(dict[str, Any]):
     def __init__(self, group: dict[str, Any], others: list[str]) -> None:
         """`others` are the names of its members on other stages, where those are known."""
         super().__init__(group)
-        self._others, self._takes_names = others, True
+        self._others, self._takes_names = dict.fromkeys(others), True
 
     def __setitem__(self, key: str, value: Any) -> None:
         # get_state_dict puts names in place of the numbers.
@@ -103,6 +103,11 @@ class _Group(dict[str, Any]):
             super().__setitem__(key, [*value, *self._others])
         elif key not in ("params", "param_names"):
             super().__setitem__(key, value)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        """A flattened state has keys for each member, and a stage asks only for its own."""
+        value = super().pop(key, *default)
+        return [x for x in value if x not in self._others] if key == "params" else value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return collections.OrderedDict(self).__reduce__()

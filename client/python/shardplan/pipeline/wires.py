@@ -35,8 +35,8 @@ def _as_bytes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 class GroupWire(Wire):
     """NCCL runs one transfer at a time between two ranks of a group, so each way has its own."""
 
-    def __init__(self, column: DeviceMesh, onward: Any, back: Any) -> None:
-        self._own, self._onward, self._back = column.get_local_rank(), onward, back
+    def __init__(self, column: DeviceMesh, own: int, onward: Any, back: Any) -> None:
+        self._own, self._onward, self._back = own, onward, back
         self._peers = [dist.get_group_rank(onward, rank) for rank in column.mesh.tolist()]
 
     def send(self, tensors: Sequence[torch.Tensor], stage: int) -> Done:
@@ -59,12 +59,12 @@ def _all_of(works: list[Any]) -> Done:
 class UcxWire(Wire):
     """An engine does one run at a time, so this is another than the stage's collectives have."""
 
-    def __init__(self, column: DeviceMesh, server: str | None) -> None:
+    def __init__(self, column: DeviceMesh, own: int, server: str | None) -> None:
         from shardplan.transport.ucx.worker import worker_of
 
         worker = worker_of(column, server)
         self._engine, self._processes = worker.engine, worker.processes(column)
-        self._own = column.get_local_rank()
+        self._own = own
         self._prepared = functools.lru_cache(_KEPT_BATCHES)(self._prepare)
 
     def send(self, tensors: Sequence[torch.Tensor], stage: int) -> Done:

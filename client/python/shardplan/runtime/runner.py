@@ -105,7 +105,7 @@ class Runner:
         state = dict(zip(self.state, values, strict=True))
         symbols = self.bind_symbols(arguments)
         program = self._program(tuple(symbols.items()))
-        flow = ParameterFlow(self.transport, state, self._held)
+        flow = self.flow_of(state)
         copies = GatheredCopies(flow, program.backward_gathers)
         seed = self.draw_seed() if program.draws_random_numbers else 0
 
@@ -145,6 +145,9 @@ class Runner:
         """For a backward that also visits the results that are not `used`. An autograd function
         there makes zeros of their missing gradients, and an optimizer would step on those."""
         flow.unreached = self._unreached(used)
+
+    def flow_of(self, state: Mapping[int, torch.Tensor]) -> ParameterFlow:
+        return ParameterFlow(self.transport, state, self._held)
 
     def bind_symbols(self, arguments: Sequence[Any]) -> dict[str, int]:
         return bind_symbols(self.plan, arguments)

@@ -32,9 +32,8 @@ def step(model: nn.Module, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         raise InputError("step needs gradients; without them, use shardplan.evaluate")
     batch = _batch_of(sharded, args, kwargs)
     if batch is None or _is_eager(batch):
-        leaves, form = trees.flatten(_call_at_once(model, sharded, batch, args, kwargs))
-        loss = passes.whole_result(leaves[_place_of_loss(leaves, form)], sharded._transport)
-        del leaves
+        loss = loss_in(_call_at_once(model, sharded, batch, args, kwargs))
+        loss = passes.whole_result(loss, sharded._transport)
         loss.backward()
         return loss.detach()
     results = [v.capture.trace for v, _ in batch.prepared if v.capture.trace]
@@ -115,6 +114,12 @@ def _compiled(model: nn.Module, sharded: ParallelModule) -> passes.Compiled:
     if is_compiled and sharded._is_pipelined:
         warnings.warn("shardplan: a pipeline's stages run without torch.compile", stacklevel=3)
     return model if is_compiled and not isinstance(sharded._caller, LocalCaller) else None
+
+
+def loss_in(results: Any) -> torch.Tensor:
+    leaves, form = trees.flatten(results)
+    loss: torch.Tensor = leaves[_place_of_loss(leaves, form)]
+    return loss
 
 
 def _place_of_loss(leaves: Sequence[Any], form: trees.Form) -> int:
