@@ -1,7 +1,7 @@
 cmocka = dependency('cmocka')
 
 foreach folder : ['support', 'base', 'planner/graph', 'planner/ops', 'planner/layout',
-  'planner/solve', 'planner/shard', 'planner/program',
+  'planner/solve', 'planner/shard', 'planner/program', 'planner/pipeline',
   'planner/chunk', 'planner/partition', 'proto', 'store', 'gpu',
   'null_gpu', 'server', 'client', 'client/graph', 'fuzz', 'bench']
   subdir(folder)
