@@ -56,10 +56,13 @@ def copy_model(
     """`replace` gives each parameter's and buffer's stand-in. Without `share`, what others hold too
     is copied as well. Tensor attributes that lie with the parameters move to `device`."""
     copier = _Copier(model, _owned_by(model, share), device)
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        copier.copies[id(tensor)] = replace(tensor)
-    copier.replaced = set(copier.copies)
     modules = list(model.modules())
+    # Also those of other stages, which `parameters()` leaves out.
+    for table in (*(m._parameters for m in modules), *(m._buffers for m in modules)):
+        for tensor in dict.values(table):
+            if tensor is not None and id(tensor) not in copier.copies:
+                copier.copies[id(tensor)] = replace(tensor)
+    copier.replaced = set(copier.copies)
     copier.copies.update({id(module): object.__new__(type(module)) for module in modules})
     # A handle that the model keeps leads to one of these.
     tables = [t for m in modules for name, t in vars(m).items() if _has_hooks(name, t)]

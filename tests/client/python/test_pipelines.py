@@ -414,7 +414,7 @@ def test_check_compares_every_stage(mesh):
     (model, batch), options = stack(4, dropout=0.5), {"pipeline": 2, "global_batch": 4}
     assert shardplan.check(model, (), mesh, batch, steps=2, **options) < 1e-12
     sharded = shardplan.parallelize(model, (), mesh, batch, **options)
-    if dist.get_rank() == 1:
+    if "head.bias" in sharded.state_dict():
         sharded.head.bias.register_post_accumulate_grad_hook(lambda p: (p.grad.mul_(2), None)[1])
     with pytest.raises(shardplan.MismatchError, match=r"gradient head\.bias"):
         compare_training(sharded, (), batch, steps=1)
