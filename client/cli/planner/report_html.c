@@ -135,10 +135,10 @@ static void write_memory(page *p)
     sp_text_printf(&p->html,
                    "<path d='M0 %dH%d' stroke='#c0392b' stroke-dasharray='6 4'/>"
                    "<text y=%d>limit %s%s</text><text y=%d>forward</text>"
-                   "<text x=%d y=%d>%s</text></svg><p>",
+                   "<text x=%d y=%d text-anchor=end>%s</text></svg><p>",
                    CHART_TOP, scale < limit ? 0 : CHART_WIDTH, CHART_TOP - 6,
                    sp_bytes_text(p->arena, plan->options->memory_bytes),
-                   scale < limit ? ", above this chart" : "", CHART_HEIGHT + 16, CHART_WIDTH / 2,
+                   scale < limit ? ", above this chart" : "", CHART_HEIGHT + 16, CHART_WIDTH,
                    CHART_HEIGHT + 16, plan->options->inference ? "" : "backward");
     for (int part = 0; part < SP_MEMORY_PARTS; part++)
         sp_text_printf(&p->html, "<i style='background:%s'></i>%s %s ", PART_COLOURS[part],
@@ -165,9 +165,10 @@ static void write_baselines(page *p)
     for (size_t b = 0; b < plan->n_baselines; b++)
         longest = fmax(longest, plan->baselines[b]->step_seconds);
     sp_text_puts(&p->html,
-                 "<div><h2>Baselines</h2><table><tr><th>plan<th>peak memory<th>step<th>\n");
+                 "<div><h2>Baselines</h2><table><tr><th>plan<th>peak memory<th>step<th><th>\n");
     write_bar_row(p, "this one", sp_bytes_text(p->arena, plan->peak_bytes), plan->step_seconds,
                   longest, true);
+    sp_text_puts(&p->html, "<td>\n");
     for (size_t b = 0; b < plan->n_baselines; b++) {
         const Shardplan__V1__Baseline *baseline = plan->baselines[b];
         write_bar_row(p, baseline->name, sp_bytes_text(p->arena, baseline->peak_bytes),
