@@ -48,7 +48,7 @@ def packed_graph(name: str, question: Question, *, use_cache: bool) -> bytes:
         from shardplan.huggingface.models import capture_graph, hub_config
     except ImportError as error:
         raise InputError(f"{sys.executable} says: {error}") from None
-    packed = capture_graph(config or hub_config(name), question).SerializeToString()
+    packed: bytes = capture_graph(config or hub_config(name), question).SerializeToString()
     if use_cache:
         with contextlib.suppress(OSError):
             _write_entry(entry, packed)
