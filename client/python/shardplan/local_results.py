@@ -31,7 +31,7 @@ class Cut(NamedTuple):
     unpadded: dict[Shapes, tuple[int, ...]]
 
 
-def objection(made: Capture, call: LocalCall, *, cuts_results: bool) -> str | None:
+def objection(made: Capture, call: LocalCall, *, cuts_results: bool = True) -> str | None:
     """Why each rank must run its own rows."""
     if made.trace is None:
         return None
