@@ -1,9 +1,10 @@
 """The cost model's errors on other people's GPU runs and kernels.
 
-PYTHONPATH=tests:client/python python tests/bench/published_runs.py
+PYTHONPATH=tests:client/python python tests/bench/published_runs.py [--pipelined]
 """
 
 import statistics
+import sys
 
 from support import published
 from support.programs import Daemon
@@ -16,9 +17,11 @@ def print_errors(groups):
 
 
 def main():
-    runs = published.plannable_runs()
+    pipelined = "--pipelined" in sys.argv
+    runs = published.plannable_runs(pipelined)
     with Daemon() as daemon:
-        print_errors(published.kernel_errors(published.read("kernels.tsv"), daemon))
+        if not pipelined:
+            print_errors(published.kernel_errors(published.read("kernels.tsv"), daemon))
         seconds = [published.predicted_seconds(run, daemon.address) for run in runs]
     print_errors(published.errors_by_source(runs, seconds))
     correlations = sorted(published.rank_correlations(runs, seconds))

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import csv
 import json
+import re
 import statistics
 import tempfile
 
@@ -37,13 +38,14 @@ def read(name):
         return [Row({key: parse(cell) for key, cell in row.items()}) for row in rows]
 
 
-def plannable_runs():
-    """Without fp8, pipelines, context or expert parallelism, or a stack's own recomputation."""
+def plannable_runs(pipelined=False):
+    """Without fp8, context or expert parallelism, or a stack's own recomputation."""
     return [
         run
         for run in read("runs.tsv")
         if run.precision != "fp8"
-        and run.pp == run.cp == run.ep == 1
+        and (run.pp > 1) == pipelined
+        and run.cp == run.ep == 1
         and run.recompute in (None, "none", "full")
     ]
 
@@ -146,6 +148,22 @@ def layout_of(run):
     return (replicas, run.tp), {"pins": pins}
 
 
+def in_stages(run, mesh, options):
+    """That layout within each stage. The layers are dealt out evenly, wherever they divide."""
+    chunks = run.virtual_stages or 1
+    options = options | {"pipeline": run.pp, "schedule": "1f1b"}
+    if "interleaved" in (run.schedule or ""):
+        options |= {"schedule": "interleaved", "stage_chunks": run.virtual_stages}
+    length, rest = divmod(run.layers, run.pp * chunks)
+    if not rest and (run.virtual_stages or options["schedule"] == "1f1b"):
+        options["cut"] = [f"layers.{first}" for first in range(length, run.layers, length)]
+    options["pins"] = {
+        name: re.sub(r"\d", lambda axis: str(int(axis[0]) + 1), layout)
+        for name, layout in options.get("pins", {}).items()
+    }
+    return (run.pp, *np.atleast_1d(mesh).tolist()), {k: v for k, v in options.items() if v}
+
+
 def cluster_of(run):
     cluster = {"profile": run.gpu.split("-")[0]}
     if "hbm2e" in run.gpu:
@@ -158,7 +176,7 @@ def cluster_of(run):
 
 def predicted_seconds(run, server):
     rows = (run.micro_batch or 1) * run.dp_replicate * run.dp_shard
-    mesh, options = layout_of(run)
+    mesh, options = in_stages(run, *layout_of(run)) if run.pp > 1 else layout_of(run)
     options["recompute"] = "always" if run.recompute == "full" else "never"
     options["microbatches"] = run.global_batch // rows
     options["compiled"] = uses(run, "compiled")

@@ -178,9 +178,10 @@ static double gather_seconds(const sp_job_layout *layout, const struct sp_group 
 }
 
 /* As if the model were a transformer. Axes that the batch cannot fill split the sequence, but for
- * `tensor_axis`, which splits the weights; it may be -1. */
+ * `weight_axis`, which splits the weights; it may be -1. If it `routes`, it splits them by expert.
+ */
 static double guess_with(sp_arena *arena, const sp_job_layout *layout, const sp_network *network,
-                         int tensor_axis)
+                         int weight_axis, bool routes)
 {
     const sp_microbatch_model *model = layout->model;
     const sp_mesh *mesh = &network->mesh;
@@ -191,8 +192,10 @@ static double guess_with(sp_arena *arena, const sp_job_layout *layout, const sp_
     int64_t rows = model->rows;
     for (int axis = 0; axis < mesh->axis_count; axis++) {
         const struct sp_group *group = &network->group[1U << axis];
-        if (axis == tensor_axis) {
-            traffic += group->latency_seconds + shard * (group->size - 1) / group->bytes_per_second;
+        if (axis == weight_axis) {
+            traffic += group->latency_seconds +
+                       (routes ? shard / group->all_to_all_bytes_per_second
+                               : shard * (group->size - 1) / group->bytes_per_second);
             weights /= group->size;
             continue;
         }
@@ -232,8 +235,11 @@ static void add_layout(sp_arena *arena, sp_microbatch_model *model, int depth, s
     const sp_mesh own = sp_mesh_within(&layout);
     const sp_network network = sp_network_make(&model->settings.cluster, &own);
     layout.lower_bound_seconds = lower_bound(arena, &layout);
-    layout.guessed_seconds = fmin(guess_with(arena, &layout, &network, -1),
-                                  guess_with(arena, &layout, &network, own.axis_count - 1));
+    layout.guessed_seconds = fmin(guess_with(arena, &layout, &network, -1, false),
+                                  guess_with(arena, &layout, &network, own.axis_count - 1, false));
+    if (model->has_experts && model->rows % sp_mesh_devices(&own) == 0)
+        layout.guessed_seconds = fmin(
+            layout.guessed_seconds, guess_with(arena, &layout, &network, own.axis_count - 1, true));
     layout.least_bytes = model->settings.offload && depth == 1
                              ? 0
                              : model->total.state_bytes / sp_mesh_devices(&mesh);
@@ -334,7 +340,9 @@ void sp_list_job_layouts(sp_arena *arena, sp_microbatch_model *model, const sp_m
                          asked, asked, sp_mesh_text(arena, mesh));
         return;
     }
-    const int deepest = devices ? devices : mesh->size[0];
+    const int deepest = !devices                ? mesh->size[0]
+                        : asked == SP_ANY_DEPTH ? (int)sp_min(devices, model->units.count)
+                                                : asked;
     for (int depth = 1; depth <= deepest; depth++) {
         const bool is_possible = devices ? devices % depth == 0 : depth == 1 || depth == deepest;
         if (!is_possible || (asked != SP_ANY_DEPTH && depth != asked) ||

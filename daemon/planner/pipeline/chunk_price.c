@@ -73,7 +73,8 @@ sp_chunk_plan sp_price_chunk(sp_arena *arena, const sp_plan *plan)
     sp_arena *scratch = sp_arena_child(arena);
     const sp_work_order *order = sp_find_order(scratch, plan);
     const sp_chunk_memory memory = sp_measure_chunk_memory(scratch, order, &plan->schedule);
-    const sp_microbatch_time time = sp_time_middle_microbatch(scratch, order);
+    const sp_microbatch_time time = sp_time_microbatch(scratch, order, SP_MIDDLE_MICROBATCH);
+    const double lead = time.forward + time.backward - time.host;
     sp_chunk_cost cost = {.forward_seconds = time.forward,
                           .backward_seconds = time.backward,
                           .resident_bytes = sp_memory_total(&memory.resident),
@@ -83,8 +84,15 @@ sp_chunk_plan sp_price_chunk(sp_arena *arena, const sp_plan *plan)
                           .forward_bytes = memory.forward,
                           .backward_bytes = memory.backward};
     sp_time_held_traffic(scratch, order, &cost.gather_seconds, &cost.reduce_seconds);
+    /* Neither is done before the host has issued it. */
+    cost.gather_seconds =
+        fmax(cost.gather_seconds,
+             sp_time_microbatch(scratch, order, SP_FIRST_MICROBATCH).host - time.host);
+    cost.reduce_seconds =
+        fmax(cost.reduce_seconds,
+             sp_time_microbatch(scratch, order, SP_LAST_MICROBATCH).host - time.host - lead);
     if (!plan->settings->inference)
         price_deferral(scratch, order, &memory, &cost);
     sp_arena_destroy(scratch);
-    return (sp_chunk_plan){plan, cost, memory, time.host_lead};
+    return (sp_chunk_plan){plan, cost, memory, lead};
 }

@@ -216,8 +216,7 @@ static bool fit_stage(fitter *f, double most_work, bool *changed, sp_error *erro
     return true;
 }
 
-/* The fullest first, since its plans may serve the others. `*changed` is false if one cannot fit.
- */
+/* The fullest first, as its plans may serve the others. `*changed` is false if one cannot fit. */
 static bool fit_stages(sp_arena *arena, fitter *f, const sp_pipeline *measured, double most_work,
                        bool *changed, sp_error *error)
 {

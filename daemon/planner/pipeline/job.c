@@ -20,9 +20,10 @@ static const double ESTIMATES_WORK = 2, LAYOUTS_WORK = 1.5, LAYOUT_WORK = 0.4, W
 static const double DESPERATE_WORK = 20;
 /* Experts have more layouts, which take longer to plan, and arithmetic knows less of them. */
 static const double FOR_EXPERTS = 2.5;
-/* With no more units and work than this, every layout, schedule and cut is planned. */
+/* With no more units and work than this, every layout, schedule and cut is planned. If a tight
+ * limit makes that take long, cuts that look far worse than the best are left out. */
 enum { FEW_UNITS = 10 };
-static const double LITTLE_WORK = 15;
+static const double LITTLE_WORK = 15, FAR_WORSE = 0.3;
 /* By how much an estimate may be too slow: from a sample, and from all units. */
 static const double SAMPLE_ERROR = 0.08, UNIT_ERROR = 0.05;
 /* A layout that promises this gain is planned whatever it takes. */
@@ -326,11 +327,14 @@ static bool plan_cuts(job_search *s, const sp_layout_trial *t, cut_queue *queue,
         const bool is_worth_it = cut.seconds < s->seconds * (1 + allowance) &&
                                  (!queue->next || s->effort.work + queue->latest_work <
                                                       (is_promising ? DESPERATE_WORK : most_work));
-        if ((!is_worth_it && !s->is_exhaustive) || (queue->next && sp_is_out_of_time(&s->effort)))
+        const bool is_owed =
+            s->is_exhaustive && s->effort.work < DESPERATE_WORK &&
+            (s->effort.work < LITTLE_WORK / 3 || cut.seconds < s->seconds * (1 + FAR_WORSE));
+        if ((!is_worth_it && !is_owed) || (queue->next && sp_is_out_of_time(&s->effort)))
             break;
         const double before = s->effort.work;
         bool fits;
-        if (!plan_cut(s, queue->planner, t, cut, s->is_exhaustive ? INFINITY : most_work, &fits,
+        if (!plan_cut(s, queue->planner, t, cut, is_owed ? DESPERATE_WORK : most_work, &fits,
                       error))
             return false;
         queue->any_fits |= fits;

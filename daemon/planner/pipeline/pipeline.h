@@ -12,7 +12,7 @@ typedef struct sp_chunk_plan {
     const sp_plan *plan;
     sp_chunk_cost cost;
     sp_chunk_memory memory;
-    double host_lead_seconds; /* in a microbatch, as in sp_microbatch_time */
+    double host_lead_seconds; /* how long before its device a host is done with a microbatch */
     sp_guard_list guards;
 } sp_chunk_plan;
 

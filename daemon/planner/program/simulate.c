@@ -243,13 +243,13 @@ void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_
     sp_add_stage_memory(arena, order, plan, events);
 }
 
-sp_microbatch_time sp_time_middle_microbatch(sp_arena *arena, const sp_work_order *order)
+sp_microbatch_time sp_time_microbatch(sp_arena *arena, const sp_work_order *order, int which)
 {
     sp_plan_settings settings = *order->plan->settings;
-    settings.microbatches = 3;
+    settings.microbatches = SP_LAST_MICROBATCH + 1;
     sp_plan plan = *order->plan;
     plan.settings = &settings;
-    simulator s = {arena, &plan, .microbatch = 1, .repeats = 1};
+    simulator s = {arena, &plan, .microbatch = which, .repeats = 1};
     replay(&s, order);
-    return (sp_microbatch_time){s.forward_end, s.stream - s.forward_end, s.stream - s.host};
+    return (sp_microbatch_time){s.forward_end, s.stream - s.forward_end, s.host};
 }

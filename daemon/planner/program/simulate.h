@@ -25,8 +25,8 @@ void sp_simulate(sp_arena *arena, const sp_work_order *order, sp_plan *plan, sp_
 
 typedef struct sp_microbatch_time {
     double forward, backward;
-    double host_lead; /* how long before the device the host is done */
+    double host; /* by when it has issued both */
 } sp_microbatch_time;
 
-/* Of a microbatch that is neither the step's first nor its last. */
-sp_microbatch_time sp_time_middle_microbatch(sp_arena *arena, const sp_work_order *order);
+enum { SP_FIRST_MICROBATCH, SP_MIDDLE_MICROBATCH, SP_LAST_MICROBATCH };
+sp_microbatch_time sp_time_microbatch(sp_arena *arena, const sp_work_order *order, int which);

@@ -97,6 +97,24 @@ def test_every_family_can_be_cut(plan, family, words):
     assert made["file"]["pipeline"]["transfers"]
 
 
+def test_a_balance_loss_gets_the_router_logits_of_every_stage(daemon):
+    import torch
+    import transformers
+
+    import shardplan
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 64, "num_hidden_layers": 3}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    config.output_router_logits, config.use_cache = True, False
+    with torch.device("meta"):
+        model, tokens = transformers.MixtralForCausalLM(config), torch.zeros(2, 8, dtype=torch.long)
+    options = {"pipeline": 3, "cut": ["model.layers.1", "model.layers.2"], "server": daemon.address}
+    batch = {"input_ids": tokens, "labels": tokens.clone()}
+    made = shardplan.plan(model, (), 3, kwargs=batch, microbatches=2, **options).message.pipeline
+    crossings = [(t.from_chunk, t.to_chunk) for t in made.transfers if t.has_gradient]
+    assert sorted(crossings) == [(0, 1), (0, 2), (1, 2), (1, 2)]
+
+
 def test_pins_and_baselines_hold_within_every_stage(plan):
     words = "--mesh 2x4 --pipeline 2 --microbatches 4 --schedule 1f1b --memory 1TiB"
     pinned = plan(GPT2, words, "--pin", "*c_fc.weight=RS1")["parameters"]
@@ -125,6 +143,12 @@ def test_a_global_batch_needs_no_pipeline(plan, cli):
     for count in (2, 4, 8, 16):
         done = cli("plan", GPT2, *words, "--microbatches", count, "--json", status=None)
         assert done.returncode or json.loads(done.stdout)["step_seconds"] >= made["step_seconds"]
+
+
+def test_a_third_axis_serves_a_batch_that_cannot_fill_the_outer_one(cli):
+    made = cli.json("plan", QWEN, "--devices", 16, "--global-batch", 2, "--cluster", "cpu")
+    meshes = [each["mesh"] for each in made["meshes"]]
+    assert {(2, 2, 4), (2, 4, 2)} <= set(map(tuple, meshes))
 
 
 def every_layout(devices, batch):
