@@ -60,7 +60,8 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _lent(stored: Any) -> Any:
+def lent(stored: Any) -> Any:
+    """What the lenders that are at work give for it."""
     lenders = _lenders() if stored is not None else ()
     before, _current.lender = _current.lender, None
     try:
@@ -78,7 +79,7 @@ class Table(dict[str, Any]):
     elsewhere: frozenset[str] = frozenset()
 
     def __getitem__(self, name: str) -> Any:
-        return _lent(super().__getitem__(name))
+        return lent(super().__getitem__(name))
 
     def __setitem__(self, name: str, value: Any) -> None:
         for lender in _lenders():
@@ -119,13 +120,13 @@ def lent_outright(model: nn.Module, lender: Lender) -> Iterator[None]:
     tables = [(s, name, s[name]) for s in states for name in ("_parameters", "_buffers")]
     with lending(lender):
         loans = [dict(table.items()) for _, _, table in tables]
-    for (state, name, _), lent in zip(tables, loans, strict=True):
-        state[name] = dict(lent)
+    for (state, name, _), loan in zip(tables, loans, strict=True):
+        state[name] = dict(loan)
     try:
         yield
     finally:
-        for (state, name, table), lent in zip(tables, loans, strict=True):
-            changed = {k: t for k, t in state[name].items() if k not in lent or t is not lent[k]}
+        for (state, name, table), loan in zip(tables, loans, strict=True):
+            changed = {k: t for k, t in state[name].items() if k not in loan or t is not loan[k]}
             dict.update(table, changed)
             state[name] = table
 

@@ -135,7 +135,8 @@ def test_an_optimizer_of_the_original_is_refused_unless_that_trains_too(mesh):
 
 
 def accelerate_loop(accelerator, model, folder, resume=False):
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, eps=1e-3)
+    parameters = tuple(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, 1e-2, eps=1e-3)
     loader = DataLoader(sentences(16), 2, collate_fn=collate)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     if resume:
@@ -146,7 +147,7 @@ def accelerate_loop(accelerator, model, folder, resume=False):
             logits = model(**batch, use_cache=False).logits
             accelerator.backward(functional.cross_entropy(logits.mT, batch["input_ids"]))
             if accelerator.sync_gradients:
-                accelerator.clip_grad_norm_(model.parameters(), 0.5)
+                accelerator.clip_grad_norm_(parameters, 0.05)
             optimizer.step()
             optimizer.zero_grad()
     model = accelerator.unwrap_model(model)
@@ -204,6 +205,17 @@ def test_an_accelerate_loop_takes_a_sharded_model_or_shards_one(mesh, tmp_path, 
             assert ("bfloat16" in casts) == (precision == "bf16")
     assert_same_weights(first, expected, tolerance)
     assert_same_weights(later, expected_later, tolerance)
+
+
+@on_pair
+def test_two_prepared_models_cannot_share_a_weight(mesh):
+    from shardplan.integrations.accelerate import Accelerator
+
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    second.weight = first.weight
+    with launched(), pytest.raises(shardplan.InputError, match="'weight' also belongs to a model"):
+        first, second = Accelerator(cpu=True).prepare(first, second)
+        second(first(torch.ones(2, 2)))
 
 
 def lightning_module(style):
@@ -283,14 +295,38 @@ def lightning_module(style):
             self.optimizers().step()
             self.zero_grad()
 
+    class Adversaries(Base):
+        """The critic's first call comes while it is frozen."""
+
+        automatic_optimization = False
+
+        def __init__(self):
+            super().__init__()
+            self.maker, self.critic = nn.Embedding(53, 8), nn.Linear(8, 2, bias=False)
+            self.clipped = [self.critic.weight]
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(m.parameters(), 0.1) for m in (self.maker, self.critic)]
+
+        def loss(self, batch):
+            return self.critic(self.maker(batch["input_ids"][:, :4])).sin().mean()
+
+        def training_step(self, batch, index):
+            for optimizer, sign in zip(self.optimizers(), (1, -1), strict=True):
+                with self.toggled_optimizer(optimizer):
+                    self.manual_backward(sign * self.loss(batch))
+                    nn.utils.clip_grad_norm_(self.clipped, 0.01)
+                    optimizer.step()
+                    optimizer.zero_grad()
+
     torch.manual_seed(0)
-    return {kind.__name__: kind for kind in (Wrapper, Given, Pieces, Whole, Unpadded, Manual)}[
-        style
-    ]()
+    kinds = (Wrapper, Given, Pieces, Whole, Unpadded, Manual, Adversaries)
+    return {kind.__name__: kind for kind in kinds}[style]()
 
 
 @pytest.mark.parametrize(
-    "style", ["Pieces", *["Whole", "Wrapper", "Given", "Unpadded", "Manual"] * THOROUGH]
+    "style",
+    ["Pieces", *["Whole", "Wrapper", "Given", "Unpadded", "Manual", "Adversaries"] * THOROUGH],
 )
 @on_pair
 def test_lightning_fits_validates_and_resumes_as_under_ddp(mesh, tmp_path, style):
@@ -322,7 +358,7 @@ def test_lightning_fits_validates_and_resumes_as_under_ddp(mesh, tmp_path, style
         return module, metrics, best
 
     with launched() as warned:
-        plain, expected, _ = fit("ddp", 2)
+        plain, expected, _ = fit("ddp_find_unused_parameters_true", 2)
         _, _, checkpoint = fit(ShardplanStrategy(**FSDP), 1)
         module, metrics, _ = fit(ShardplanStrategy(), 2, checkpoint)
         assert bool(warned()) == (style == "Unpadded"), warned()

@@ -237,6 +237,28 @@ def test_a_run_on_four_ranks_resumes_on_two(ranks, pair, tmp_path, form):
 
 @thorough
 @on_pair
+def test_a_tuned_prompt_is_saved_and_loaded(mesh, tmp_path):
+    import peft
+
+    def prompted():
+        config = peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")
+        return peft.get_peft_model(small("LlamaForCausalLM"), config)
+
+    settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    with launched():
+        ours, stock = (
+            trainer_of(prompted(), tmp_path / name, options, **settings)
+            for name, options in (("ours", FSDP), ("stock", None))
+        )
+        assert_same_training(ours, stock)
+    shardplan.load_pretrained(ours.model, tmp_path / "ours/checkpoint-1")
+    base = small("LlamaForCausalLM")
+    earlier = peft.PeftModel.from_pretrained(base, tmp_path / "stock/checkpoint-1")
+    assert_same_weights(ours.model, earlier)
+
+
+@thorough
+@on_pair
 def test_the_best_model_is_loaded_at_the_end(mesh, tmp_path):
     settings = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1}
     settings |= {"save_steps": 1, "load_best_model_at_end": True, "metric_for_best_model": "luck"}

@@ -25,13 +25,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardplan.ddp_calls import DdpCaller
 from shardplan.errors import InputError
 from shardplan.integrations.methods import METHODS
-from shardplan.integrations.whole_state import sharded_entry, sharded_like, sharded_state_dict
+from shardplan.integrations.replaced import forward_to, move_optimizers, refuse_replaced
+from shardplan.integrations.whole_state import sharded_state_dict
 from shardplan.lending import lending
-from shardplan.optimizer_state import adopt_if_offloaded
 from shardplan.options import mesh_sizes, plan_request
 from shardplan.parallel import ParallelModule, parallelize
 from shardplan.plans import Plan
-from shardplan.stale_optimizers import all_optimizers
 from shardplan.state import named_state
 from shardplan.transport.groups import local_device
 
@@ -211,6 +210,7 @@ def _generate_unsharded(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _shard(model: nn.Module, sharding: Sharding, args: Any, kwargs: Any) -> None:
+    refuse_replaced(model)
     made: list[ParallelModule] = []
     with _as_plain(model):
         # `around` may convert what its function returns.
@@ -225,22 +225,9 @@ def _shard(model: nn.Module, sharding: Sharding, args: Any, kwargs: Any) -> None
     _make_sharded(model, parallel, sharding)
     pairs = {id(before[name]): (before[name], new) for name, new in named_state(model).items()}
     with torch.inference_mode(False):
-        _move_optimizers({key: new for key, (_, new) in pairs.items()})
+        move_optimizers({key: new for key, (_, new) in pairs.items()})
         for work in sharding.when_sharded:
             work(list(pairs.values()))
+    for old, new in pairs.values():
+        forward_to(new, old)
     sharding.when_sharded = []
-
-
-def _move_optimizers(successors: Mapping[int, torch.Tensor]) -> None:
-    """All in the process, since one that kept the old parameters would train nothing."""
-    for optimizer in all_optimizers():
-        for group in optimizer.param_groups:
-            for index, old in enumerate(group["params"]):
-                if (new := successors.get(id(old))) is None:
-                    continue
-                group["params"][index], new.grad = new, sharded_like(new, old.grad)
-                if old in optimizer.state:
-                    entry = optimizer.state[new] = sharded_entry(new, optimizer.state.pop(old))
-                    if "step" in entry and (group.get("fused") or group.get("capturable")):
-                        entry["step"] = entry["step"].to(new.device)
-        adopt_if_offloaded(optimizer)

@@ -111,6 +111,8 @@ class ShardplanStrategy(DDPStrategy):  # type: ignore[misc]
         for module in self.lightning_module.modules():
             if not _can_be_sharded(module):
                 stop_waiting(module)
+        toggled = self.lightning_module._param_requires_grad_state
+        toggled.update({new: toggled.pop(old) for old, new in successors if old in toggled})
         # Lightning keeps its metrics by id, and they are copies now.
         self.lightning_module._metric_attributes = None
         for old, new in successors:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import re
@@ -21,7 +22,7 @@ from shardplan.errors import InputError, ShardplanError
 from shardplan.integrations.all_ranks import job_transport, require_all_ranks
 from shardplan.integrations.in_place import Sharded, Waiting, when_sharded
 from shardplan.integrations.pretrained_files import ADAPTER_FILES, MODEL_FILES, Reader, Source
-from shardplan.integrations.whole_state import Substitutes, own_part, sharded_state_dict
+from shardplan.integrations.whole_state import Substitutes, own_part, sharded_like
 from shardplan.lending import lending, local_of
 from shardplan.parallel import ParallelModule
 from shardplan.state import listed
@@ -212,13 +213,19 @@ def _load_adapters(model: Any, source: Source) -> bool:
     }
     for adapter, readers in found.items():
         state = {name: read() for name, read in readers.items()}
-        with model.register_load_state_dict_pre_hook(_shard_what_is_loaded):
+        with contextlib.ExitStack() as stack:
+            for module in model.modules():
+                stack.enter_context(module.register_load_state_dict_pre_hook(_shard_what_is_loaded))
             outcome = peft.set_peft_model_state_dict(model, state, adapter)
+        if model.peft_config[adapter].is_prompt_learning:
+            continue  # peft has loaded the prompt strictly, under another name.
         missing = [name for name in outcome.missing_keys if adapter in name.split(".")]
         if wrong := missing or outcome.unexpected_keys:
             raise InputError(f"{source.name} has another adapter: they differ in {listed(wrong)}")
     return bool(found)
 
 
-def _shard_what_is_loaded(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    state.update(sharded_state_dict(model, state))
+def _shard_what_is_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for key, stored in (*module._parameters.items(), *module._buffers.items()):
+        if stored is not None and prefix + key in state:
+            state[prefix + key] = sharded_like(stored, state[prefix + key])

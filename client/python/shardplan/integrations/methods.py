@@ -20,6 +20,7 @@ from shardplan.integrations.all_ranks import job_transport, require_all_ranks
 from shardplan.integrations.generating import generate
 from shardplan.integrations.whole_state import Substitutes, gathered, whole_tensor
 from shardplan.lending import lending
+from shardplan.state import named_state
 
 if TYPE_CHECKING:
     from shardplan.parallel import ParallelModule
@@ -35,7 +36,9 @@ def save_pretrained(
     given, mesh = options.pop("state_dict", None), job_transport(model).mesh
     if given is not None and not any(isinstance(value, DTensor) for value in given.values()):
         if given:
-            inner.save_pretrained(save_directory, *args, state_dict=given, **options)
+            pairs = ((stored, given.get(name)) for name, stored in named_state(inner).items())
+            with lending(Substitutes({id(a): b for a, b in pairs if b is not None})):
+                inner.save_pretrained(save_directory, *args, state_dict=given, **options)
         return
     require_all_ranks(mesh, "save_pretrained")
     model._unset.require_loaded(inner)
