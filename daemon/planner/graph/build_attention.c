@@ -3,7 +3,7 @@
 #include "daemon/planner/graph/build_writes.h"
 #include "daemon/planner/graph/elements.h"
 #include "daemon/planner/graph/masks.h"
-#include "daemon/planner/graph/sinks.h"
+#include "daemon/planner/graph/written_attention.h"
 
 #include <math.h>
 #include <string.h>
@@ -19,6 +19,7 @@ enum { WIDEST_FLASH_HEAD = 256, MASK_ALIGNMENT = 8 };
 typedef struct attention {
     int query, key, value, mask, sinks; /* values; the last two may be -1 */
     sp_argument dropout, scale;
+    double cap; /* or 0 */
     sp_mask_pattern pattern;
 } attention;
 
@@ -234,12 +235,17 @@ static bool is_grouped(const sp_graph_builder *builder, const attention *a)
                          shape_of(builder, a->key)->dim[HEADS]);
 }
 
+static bool is_merged(const attention *a)
+{
+    return a->sinks >= 0 || a->cap > 0;
+}
+
 /* PyTorch's op gives grouped keys to a fused kernel on CUDA only if flash can take the call. */
 static bool suits_pytorchs_op(const sp_graph_builder *builder, const attention *a)
 {
     const sp_mask_pattern *p = &a->pattern;
     const sp_shape *query = shape_of(builder, a->query), *value = shape_of(builder, a->value);
-    if (a->sinks >= 0 || p->has_lowest || p->keys >= 0 || p->segments >= 0 ||
+    if (is_merged(a) || p->has_lowest || p->keys >= 0 || p->segments >= 0 ||
         (p->has_highest && !sp_size_same(p->highest, sp_constant(0))))
         return false;
     return !is_grouped(builder, a) ||
@@ -276,7 +282,9 @@ static void write_call(sp_graph_builder *builder, const attention *a, sp_draft_c
     pass_tensor(builder, call, "value", a->value);
     pass_tensor(builder, call, "attn_mask", a->mask);
     pass_tensor(builder, call, "sinks", a->sinks);
-    if (a->sinks < 0)
+    if (a->cap > 0)
+        pass(call, "cap", (sp_argument){.kind = SP_ARG_FLOAT, .real = a->cap});
+    if (!is_merged(a))
         pass(call, "dropout_p", a->dropout);
     pass(call, "scale", a->scale);
     if (suits_pytorchs_op(builder, a)) {
@@ -285,7 +293,7 @@ static void write_call(sp_graph_builder *builder, const attention *a, sp_draft_c
              (sp_argument){.kind = SP_ARG_BOOL, .flag = is_grouped(builder, a)});
         return;
     }
-    call->op = sp_build_op(builder, a->sinks < 0 ? SP_ATTENTION_OP : SP_SINK_ATTENTION_OP);
+    call->op = sp_build_op(builder, is_merged(a) ? SP_MERGED_ATTENTION_OP : SP_ATTENTION_OP);
     pass_tensor(builder, call, "key_mask", p->keys);
     pass_tensor(builder, call, "segments", p->segments);
     if (p->has_lowest)
@@ -348,7 +356,7 @@ static bool read_call(sp_graph_builder *builder, const sp_draft_call *call, atte
 }
 
 /* `call` is a product, which may be the last step of attention that is written out. */
-static bool fuse_with_sinks(sp_graph_builder *builder, sp_draft_call *call)
+static bool fuse_written(sp_graph_builder *builder, sp_draft_call *call)
 {
     const sp_argument *first = call->arguments;
     if (call->argument_count != 2 || call->operand_count != 2 || first->kind != SP_ARG_TENSOR ||
@@ -357,7 +365,7 @@ static bool fuse_with_sinks(sp_graph_builder *builder, sp_draft_call *call)
     const sp_dtype dtype = running_dtype(builder, call->operands[1]);
     sp_written_attention written;
     if (running_dtype(builder, call->operands[0]) != dtype ||
-        !sp_recognise_sinks(builder, call->operands[0], dtype, &written))
+        !sp_recognise_written_attention(builder, call->operands[0], dtype, &written))
         return true;
     attention a = {.query = written.query,
                    .key = written.key,
@@ -365,6 +373,7 @@ static bool fuse_with_sinks(sp_graph_builder *builder, sp_draft_call *call)
                    .mask = written.mask,
                    .sinks = written.sinks,
                    .scale = {.kind = SP_ARG_FLOAT, .real = written.scale},
+                   .cap = written.cap,
                    .pattern = {.keys = -1, .segments = -1}};
     if (!has_usual_shapes(builder, &a, false) || running_dtype(builder, a.query) != dtype ||
         running_dtype(builder, a.key) != dtype)
@@ -383,7 +392,7 @@ bool sp_build_simplify_attention(sp_graph_builder *builder, sp_draft_call *call)
 {
     if (builder->options.version >= 2 && !call->op->user_rule &&
         strcmp(call->op->name, "aten.matmul.default") == 0)
-        return fuse_with_sinks(builder, call);
+        return fuse_written(builder, call);
     attention a;
     if (!builder->options.simplifies_attention || call->op->user_rule ||
         strcmp(call->op->name, PYTORCHS_OP) != 0 || !read_call(builder, call, &a))

@@ -84,8 +84,9 @@ static void describe_band(sp_builder *b, const sp_attention *a, sp_attention_ker
 {
     const double length = (double)b->factors[a->length].size.value;
     const double keys = (double)b->factors[a->keys].size.value;
-    const bool skips = kernel != SP_ATTENTION_MATH || a->sinks;
-    const double overhang = sp_attention_runs_in_tiles(a, kernel) ? SP_QUERY_TILE / 2.0 : 0;
+    const bool skips = kernel != SP_ATTENTION_MATH || a->is_merged;
+    const bool has_tiles = sp_attention_runs_in_tiles(a, kernel) || kernel == SP_ATTENTION_MATH;
+    const double overhang = has_tiles ? SP_QUERY_TILE / 2.0 : 0;
     const double lowest = a->has_lowest && skips ? (double)a->lowest.value : -length;
     const double highest = a->has_highest && skips ? (double)a->highest.value : keys;
     const sp_band band = {.queries = a->length,
@@ -93,7 +94,7 @@ static void describe_band(sp_builder *b, const sp_attention *a, sp_attention_ker
                           .lowest = fmin(fmax(lowest - overhang, -length), keys),
                           .highest = fmin(fmax(highest + overhang, -length), keys),
                           .slices_need_mask = !skips || b->call->device == SP_ANY_DEVICE,
-                          .slices_are_merged = skips && !a->sinks && b->call->device != SP_GPU};
+                          .slices_are_merged = skips && !a->is_merged && b->call->device != SP_GPU};
     b->rule->band = sp_copy(b->arena, &band, 1, sizeof band);
     b->rule->flop_share = sp_busiest_share(&band, length, length);
 }
@@ -132,6 +133,8 @@ static void describe_sequence(sp_builder *b, const sp_attention *a)
     sp_attention ours = *a;
     ours.caller = SP_CALLS_OUR_OP;
     sequence->kernel = sp_attention_kernel_of(b, &ours);
+    sequence->is_capped = a->is_capped;
+    sequence->always_holds_scores = a->is_merged && sequence->kernel == SP_ATTENTION_MATH;
     /* Only short documents run in tiles, and those take less than a long one. */
     sequence->runs_in_tiles = a->has_lowest && sequence->kernel != SP_ATTENTION_FLASH;
 }
@@ -245,9 +248,8 @@ static void add_kernels_results(sp_builder *b, const sp_attention *a)
     }
 }
 
-static void attention_rule(sp_builder *b)
+static void bind_attention(sp_builder *b, sp_attention a)
 {
-    sp_attention a = read_attention(b);
     const bool is_kernel = a.caller >= SP_CALLS_CPU_KERNEL;
     a.y = sp_rule_output(b, a.q->dtype);
     if (!is_kernel && is_degenerate(&a)) {
@@ -275,6 +277,20 @@ static void attention_rule(sp_builder *b)
         sp_rule_rewrite(b, SP_REWRITE_RANDOM, a.rows);
     describe_sequence(b, &a);
     sp_attention_account_memory(b, &a, kernel);
+}
+
+static void attention_rule(sp_builder *b)
+{
+    bind_attention(b, read_attention(b));
+}
+
+static void merged_rule(sp_builder *b)
+{
+    sp_attention a = read_attention(b);
+    a.is_merged = true;
+    a.is_capped = sp_arg_given(b, "cap");
+    sp_require(b, !a.is_capped || sp_arg_real(b, "cap") > 0, "cap must be positive");
+    bind_attention(b, a);
 }
 
 /* Its functions of batch, head, query and key are told where a shard's batch and heads start. The
@@ -344,14 +360,15 @@ static const sp_op_row runtime_rows[] = {
     {"flex_attention(Tensor query, Tensor key, Tensor value, Tensor[] blocks, Tensor[] captured, "
      "str settings, bool is_compiled, bool returns_sums, SymInt first_row=0, SymInt first_head=0)",
      flex_rule, SP_CALLS_FLEX, .autocast = SP_AUTOCAST_LOWER_THREE},
-    {"sink_attention(Tensor query, Tensor key, Tensor value, Tensor sinks, float? scale=None, "
-     "Tensor? "
-     "key_mask=None, Tensor? segments=None, SymInt? lowest=None, SymInt? highest=None)",
-     attention_rule, SP_CALLS_OUR_OP, .autocast = SP_AUTOCAST_LOWER_THREE},
+    {"merged_attention(Tensor query, Tensor key, Tensor value, Tensor? sinks=None, float? "
+     "cap=None, "
+     "float? scale=None, Tensor? key_mask=None, Tensor? segments=None, SymInt? lowest=None, "
+     "SymInt? highest=None)",
+     merged_rule, SP_CALLS_OUR_OP, .autocast = SP_AUTOCAST_LOWER_THREE},
 };
 static sp_op runtime_ops[] = {{SP_ATTENTION_OP, &runtime_rows[0]},
                               {"shardplan.flex_attention.default", &runtime_rows[1]},
-                              {SP_SINK_ATTENTION_OP, &runtime_rows[2]}};
+                              {SP_MERGED_ATTENTION_OP, &runtime_rows[2]}};
 
 static void read_runtime_schemas(void)
 {

@@ -32,7 +32,7 @@ sp_attention_kernel sp_attention_kernel_of(const sp_builder *b, const sp_attenti
         return SP_ATTENTION_FLASH;
     if (a->caller == SP_CALLS_EFFICIENT_KERNEL)
         return SP_ATTENTION_EFFICIENT;
-    if (a->q->rank != 4 || a->k->rank != 4 || a->v->rank != 4 ||
+    if (a->is_capped || a->q->rank != 4 || a->k->rank != 4 || a->v->rank != 4 ||
         !sp_size_same(a->q->size[0], a->k->size[0]))
         return SP_ATTENTION_MATH;
     if (b->call->device == SP_GPU && a->caller != SP_CALLS_CPU_KERNEL)
@@ -133,12 +133,13 @@ static void account_cuda(sp_builder *b, const sp_attention *a, sp_attention_kern
                         SP_SCRATCH_BACKWARD);
 }
 
-/* Where the band alone calls for tiles, the kernel gets only a tile's queries and its keys. */
-static void shrink_to_tile(sp_builder *b, const sp_attention *a, int first_scratch)
+/* The kernel gets only a tile's queries, and the keys in their band. */
+static void shrink_to_tile(sp_builder *b, const sp_attention *a, int first_scratch,
+                           int64_t most_keys)
 {
     const int64_t queries = sp_min(a->q->size[LENGTH].value, SP_QUERY_TILE);
-    int64_t keys = a->k->size[LENGTH].value;
-    if (a->has_highest)
+    int64_t keys = sp_min(a->k->size[LENGTH].value, most_keys);
+    if (a->has_lowest && a->has_highest)
         keys = (int64_t)fmax(1, fmin((double)keys, (double)a->highest.value -
                                                        (double)a->lowest.value + (double)queries));
     const int whole[] = {a->length, a->keys};
@@ -148,6 +149,31 @@ static void shrink_to_tile(sp_builder *b, const sp_attention *a, int first_scrat
         for (int i = 0; i < 2; i++)
             if (b->scratch.items[s].factors & sp_only(whole[i]))
                 b->scratch.items[s].factors ^= sp_only(whole[i]) | sp_only(parts[i]);
+}
+
+int64_t sp_key_tile(bool is_gpu)
+{
+    return is_gpu ? 4096 : SP_QUERY_TILE;
+}
+
+int sp_bytes_of_score(sp_dtype dtype, bool is_capped, bool is_backward)
+{
+    const int bytes = sp_dtype_bytes(dtype), wide = sp_dtype_bytes(sp_accumulator_dtype(dtype));
+    return (1 + is_backward) * wide + (is_capped && bytes < wide ? bytes : 0);
+}
+
+/* The scores of a tile, and its keys and their gradients for each of the query's heads. */
+static void account_products(sp_builder *b, const sp_attention *a)
+{
+    const int first_scratch = b->scratch.count;
+    const sp_dtype dtype = a->q->dtype;
+    for (int is_backward = 0; is_backward < 2; is_backward++) {
+        const int life = is_backward ? SP_SCRATCH_BACKWARD : SP_SCRATCH_FORWARD;
+        sp_rule_scratch(b, sp_rule_factors_of(&a->scores),
+                        sp_bytes_of_score(dtype, a->is_capped, is_backward), life);
+        add_repeats(b, a, 1, life);
+    }
+    shrink_to_tile(b, a, first_scratch, sp_key_tile(b->call->device == SP_GPU));
 }
 
 /* The runtime's attention_blocks.py joins key and value, and adds up in float32 at least. Where no
@@ -168,23 +194,15 @@ static void account_blocks(sp_builder *b, const sp_attention *a, sp_attention_ke
     by_documents.segments = NULL;
     if (kernel == SP_ATTENTION_FLASH || kernel == SP_ATTENTION_EFFICIENT)
         account_cuda(b, &by_documents, kernel);
-    if (kernel != SP_ATTENTION_MATH) {
-        if (a->has_lowest && kernel != SP_ATTENTION_FLASH)
-            shrink_to_tile(b, a, first_scratch);
-        return;
-    }
-    sp_factor_set tile = a->rows & ~sp_only(a->length);
-    for (int i = 0; i < 2; i++) {
-        const int64_t side = sp_min((i ? a->k : a->q)->size[LENGTH].value, SP_QUERY_TILE);
-        tile |= sp_only(sp_rule_factor(b, sp_constant(side), SP_FACTOR_WHOLE));
-    }
-    sp_rule_scratch(b, tile, 2 * wide, SP_SCRATCH_FORWARD);
-    sp_rule_scratch(b, tile, 2 * wide, SP_SCRATCH_BACKWARD);
+    if (kernel == SP_ATTENTION_MATH)
+        account_products(b, a);
+    else if (a->has_lowest && kernel != SP_ATTENTION_FLASH)
+        shrink_to_tile(b, a, first_scratch, INT64_MAX);
 }
 
 void sp_attention_account_memory(sp_builder *b, sp_attention *a, sp_attention_kernel kernel)
 {
-    if (kernel == SP_ATTENTION_MATH && !a->sinks) {
+    if (kernel == SP_ATTENTION_MATH && !a->is_merged) {
         account_math(b, a);
         return;
     }
@@ -198,7 +216,7 @@ void sp_attention_account_memory(sp_builder *b, sp_attention *a, sp_attention_ke
     if (b->outputs.count == 1)
         sp_rule_scratch(b, a->rows, sp_dtype_bytes(sp_accumulator_dtype(a->q->dtype)),
                         SP_SCRATCH_SAVED);
-    if (a->sinks) {
+    if (a->is_merged) {
         account_blocks(b, a, kernel);
         return;
     }
@@ -210,7 +228,7 @@ void sp_attention_account_memory(sp_builder *b, sp_attention *a, sp_attention_ke
     if (kernel != SP_ATTENTION_CPU_FLASH)
         account_cuda(b, a, kernel);
     if (!a->segments && sp_attention_runs_in_tiles(a, kernel))
-        shrink_to_tile(b, a, first_scratch);
+        shrink_to_tile(b, a, first_scratch, INT64_MAX);
     /* Some need tiles only for a slice of the queries, or for segments that are out of order. */
     if (a->segments || (a->has_lowest && kernel != SP_ATTENTION_FLASH) ||
         (a->key_mask && a->has_highest && kernel == SP_ATTENTION_CPU_FLASH))

@@ -19,6 +19,8 @@ typedef struct sp_attention {
     sp_tensor *q, *k, *v, *y;
     sp_tensor *mask, *key_mask, *segments, *sinks; /* each may be NULL */
     bool has_lowest, has_highest, drops;
+    bool is_merged;  /* from blocks of keys, even where the sequence is whole */
+    bool is_capped;  /* its scores pass through tanh, which no fused kernel has */
     bool is_grouped; /* key or value has fewer heads, as for enable_gqa */
     sp_size lowest, highest;
     sp_attention_caller caller;

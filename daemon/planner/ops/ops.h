@@ -62,7 +62,7 @@ const sp_op *sp_op_from_text(sp_arena *arena, const char *name, const char *rule
 const sp_op *sp_op_opaque(void);
 /* Attention under a mask that is described and not built. */
 #define SP_ATTENTION_OP "shardplan.attention.default"
-#define SP_SINK_ATTENTION_OP "shardplan.sink_attention.default"
+#define SP_MERGED_ATTENTION_OP "shardplan.merged_attention.default"
 /* That op or another that the runtime defines, by its name; else NULL. */
 const sp_op *sp_op_of_runtime(const char *name);
 

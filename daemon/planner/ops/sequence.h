@@ -25,7 +25,15 @@ typedef struct sp_sequence {
     int64_t lowest, highest;
     sp_attention_kernel kernel; /* that runs on a block of keys */
     bool runs_in_tiles;         /* of queries, each with its piece of the mask */
+    bool is_capped;
+    /* A tile's at a time, even where the sequence is whole. */
+    bool always_holds_scores;
 } sp_sequence;
+
+/* Where no kernel is fused: the keys of a tile, as in the runtime's attention_blocks.py, and the
+ * bytes that it holds for each score. */
+int64_t sp_key_tile(bool is_gpu);
+int sp_bytes_of_score(sp_dtype dtype, bool is_capped, bool is_backward);
 
 /* The share of their scores that the band has, for the busiest `queries` in a row of `length`. */
 double sp_busiest_share(const sp_band *band, double length, double queries);

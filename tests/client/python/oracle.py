@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 from shardplan import trees
 
@@ -44,6 +45,17 @@ def worst_error(sharded, plain, actual=(), expected=()):
 def assert_same(sharded, plain, actual=(), expected=(), tolerance=1e-9):
     error, where = worst_error(sharded, plain, actual, expected)
     assert error <= tolerance, f"{where} is off by {error:.1e}"
+
+
+class WithoutFloat32(TorchFunctionMode):
+    """transformers casts to float32 in norms, routers and the loss, which would hide an error."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        def widen(value):
+            return torch.float64 if value is torch.float32 else value
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
 
 
 def twins(make):

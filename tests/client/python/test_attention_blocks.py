@@ -24,10 +24,11 @@ def seen_under(mask):
     return seen
 
 
-def exactly(seen, q, k, v, scale):
+def exactly(seen, q, k, v, scale, cap=None):
     """The result, and the logs of the rows' sums."""
     k, v = (t.repeat_interleave(q.shape[2] // t.shape[2], 2) for t in (k, v))
     scores = torch.einsum("bihd,bjhd->bhij", q, k) * (scale or q.shape[-1] ** -0.5)
+    scores = (scores / cap).tanh() * cap if cap else scores
     sums = (scores.exp() * seen).sum(-1)
     weights = scores.exp() * seen / sums.where(sums > 0, 1)[..., None]
     return torch.einsum("bhij,bjhd->bihd", weights, v), sums.log()
@@ -61,33 +62,34 @@ def places(spans):
     return [*itertools.chain(*spans)]
 
 
-def in_blocks(rng, mask, scale, q, k, v, grad):
+def in_blocks(rng, mask, scoring, q, k, v, grad):
     kv = torch.cat([k, v], -1)
     y, for_q, for_kv = torch.zeros_like(grad), torch.zeros_like(q), torch.zeros_like(kv)
     key_shares = random_shares(rng, mask.keys)
     for spans in random_shares(rng, mask.queries):
         own = places(spans)
-        forward = Forward(mask, scale, q[:, own], spans, v)
+        forward = Forward(mask, scoring, q[:, own], spans, v)
         for keys in key_shares:
             forward.attend(kv[:, places(keys)], keys)
         y[:, own], sums = forward.finish()
-        backward = Backward(mask, scale, spans, q[:, own], y[:, own], grad[:, own], sums)
+        backward = Backward(mask, scoring, spans, q[:, own], y[:, own], grad[:, own], sums)
         for keys in key_shares:
             for_kv[:, places(keys)] += backward.attend(kv[:, places(keys)], keys)
         for_q[:, own] = backward.finish()
     return y, for_q, *for_kv.tensor_split([k.shape[-1]], -1)
 
 
-def error_of(seed, device, dtype, value_widths=(8, 8, 16)):
+def error_of(seed, device, dtype, caps=(None, None, 1.5)):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    batch, groups, value_width = rng.choice([1, 2]), rng.choice([1, 2, 4]), rng.choice(value_widths)
-    mask, scale = random_mask(rng, batch, device), rng.choice([None, 0.2])
+    batch, groups, value_width = rng.choice([1, 2]), rng.choice([1, 2, 4]), rng.choice([8, 8, 16])
+    mask = random_mask(rng, batch, device)
+    scoring = attention_kernels.Scoring(rng.choice([None, 0.2]), rng.choice(caps))
     shapes = (mask.queries, 4, 8), (mask.keys, groups, 8), (mask.keys, groups, value_width)
     given = [torch.randn(batch, *s).to(dtype) for s in (*shapes, (mask.queries, 4, value_width))]
-    found = in_blocks(rng, mask, scale, *[t.to(device) for t in given])
+    found = in_blocks(rng, mask, scoring, *[t.to(device) for t in given])
     leaves = [t.double().requires_grad_() for t in given[:3]]
-    y, _ = exactly(seen_under(mask), *leaves, scale)
+    y, _ = exactly(seen_under(mask), *leaves, *scoring)
     expected = y, *torch.autograd.grad(y, leaves, given[3].double())
     pairs = zip(found, expected, strict=True)
     errors = torch.stack([(a.cpu() - b).abs().max() / (1 + b.abs().max()) for a, b in pairs])
@@ -174,12 +176,12 @@ def test_cudas_kernels_are_told_the_masks_in_their_own_terms(has_flash, monkeypa
         _efficient_attention_backward=efficient_backward,
     )
 
-    def cudas_kernels(q, value_width, scale):
-        flash = attention_kernels.Flash(scale) if has_flash else None
-        return flash, attention_kernels.Efficient(scale)
+    def cudas_kernels(q, value_width, scoring):
+        flash = attention_kernels.Flash(scoring) if has_flash else None
+        return flash, attention_kernels.Efficient(scoring)
 
     monkeypatch.setattr(attention, "QUERY_TILE", 6)
     monkeypatch.setattr(attention_kernels, "_aten", stand_ins)
     monkeypatch.setattr(attention_blocks, "choose_kernels", cudas_kernels)
     for seed in SEEDS[: len(SEEDS) // 2]:
-        assert error_of(seed, "cpu", torch.float64) < 1e-12, f"seed {seed}"
+        assert error_of(seed, "cpu", torch.float64, caps=[None]) < 1e-12, f"seed {seed}"

@@ -4,7 +4,6 @@ import collections
 import json
 import random
 
-import full_size
 import measures
 import oracle
 import pytest
@@ -13,7 +12,7 @@ from ranks import Ranks, device_mesh
 from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
-from written_attention import with_sinks
+from written_attention import written_out
 
 import shardplan
 from null_gpu import join
@@ -37,9 +36,11 @@ MASKS = {
 
 
 class Layer(nn.Module):
-    def __init__(self, heads=4, key_heads=2, width=4, value_width=None, dropout=0.0, sinks=False):
+    def __init__(
+        self, heads=4, key_heads=2, width=4, value_width=None, dropout=0.0, sinks=False, twist=None
+    ):
         super().__init__()
-        self.heads, self.dropout = (heads, key_heads, key_heads), dropout
+        self.heads, self.dropout, self.twist = (heads, key_heads, key_heads), dropout, twist
         widths = width, width, value_width or width
         self.qkv = nn.ModuleList(
             nn.Linear(8, n * w, bias=False) for n, w in zip(self.heads, widths, strict=True)
@@ -50,10 +51,10 @@ class Layer(nn.Module):
     def forward(self, x, mask):
         pairs = zip(self.qkv, self.heads, strict=True)
         qkv = [f(x).unflatten(-1, (n, -1)).transpose(1, 2) for f, n in pairs]
-        if self.sinks is None:
+        if self.sinks is None and self.twist is None:
             y = functional.scaled_dot_product_attention(*qkv, mask, self.dropout, enable_gqa=True)
         else:
-            y = with_sinks(*qkv, self.sinks, mask)
+            y = written_out(*qkv, self.sinks, mask, self.twist)
         return x + self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -135,6 +136,8 @@ def test_random_plans_with_a_split_sequence_are_right(ranks, tmp_path, seed):
     rng = random.Random(seed)
     sizes = {"mask": rng.choice(list(MASKS)[:-1]), "key_heads": rng.choice([1, 2, 4]), "layers": 1}
     sizes["sinks"] = rng.random() < 0.3
+    if (sizes["sinks"] or sizes["mask"] != "padding") and rng.random() < 0.3:
+        sizes["twist"] = "cap"
     shape = rng.choice([(4,), (2, 2)]), rng.randint(1, 3), rng.randint(13, 30)
     check(ranks, tmp_path, WAYS[seed % 3], *shape, sizes, random_seed=seed)
 
@@ -341,8 +344,9 @@ def test_cuda_runs_a_fused_kernel_in_the_memory_that_is_planned(
     assert share == pytest.approx(1, abs=0.05)
 
 
-@pytest.mark.parametrize("way", WAYS if THOROUGH else ["ring"])
-def test_llamas_peak_at_a_long_sequence_is_the_allocators(null_gpu, way):
-    sizes = {"num_hidden_layers": 2, "vocab_size": 1024}
-    peaks = null_gpu.run(full_size.peaks, "llama-8b", (8,), 1, 1 << 17, sizes, attention=way)
-    assert peaks.predicted == pytest.approx(peaks.allocated, rel=0.05)
+@pytest.mark.parametrize("way", WAYS if THOROUGH else ["gather"])
+def test_capped_scores_are_held_a_tile_at_a_time(null_gpu, way):
+    names, widest, share = null_gpu.run(step_on_gpu, way, HALF, {"twist": "cap"}, 1 << 13)
+    assert not names
+    assert widest <= 2048
+    assert share == pytest.approx(1, abs=0.05)

@@ -19,6 +19,7 @@ from shardplan.runtime import attention
 from shardplan.runtime.attention_kernels import (
     Kernel,
     Products,
+    Scoring,
     accumulator_dtype,
     choose_kernels,
     needs_dense_bias,
@@ -27,6 +28,9 @@ from shardplan.runtime.masks import Mask, documents_in, hides_no_key
 
 Tensor = torch.Tensor
 Spans = Sequence[range]
+
+# A GPU needs larger tiles of scores than fit a CPU's cache, or it waits for the host.
+_KEY_TILES_ON_CUDA = 8
 
 
 class _Block(NamedTuple):
@@ -51,10 +55,9 @@ def _common(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def _tiles(whole: range) -> list[range]:
-    return [
-        whole[at : at + attention.QUERY_TILE] for at in range(0, len(whole), attention.QUERY_TILE)
-    ]
+def _tiles(whole: range, times: int = 1) -> list[range]:
+    size = times * attention.QUERY_TILE
+    return [whole[at : at + size] for at in range(0, len(whole), size)]
 
 
 def _with_shifts(spans: Spans) -> Iterator[tuple[range, int]]:
@@ -66,15 +69,15 @@ def _with_shifts(spans: Spans) -> Iterator[tuple[range, int]]:
 
 
 class _Cutter:
-    def __init__(self, mask: Mask, q: Tensor, like_value: Tensor, scale: float | None) -> None:
-        self._flash, self._general = choose_kernels(q, like_value.shape[-1], scale)
+    def __init__(self, mask: Mask, q: Tensor, like_value: Tensor, scoring: Scoring) -> None:
+        self._flash, self._general = choose_kernels(q, like_value.shape[-1], scoring)
         has_values = not is_fake(q) and not q.is_meta
         may_gain = mask.key_mask is not None and (not q.is_cuda or self._flash is not None)
         if has_values and may_gain and hides_no_key(mask.key_mask):
             mask = dataclasses.replace(mask, key_mask=None)
         segments = mask.key_segments if has_values else None
         self._documents = None if segments is None else documents_in(segments, len(segments))
-        self._mask = mask
+        self._mask, self._key_tiles = mask, _KEY_TILES_ON_CUDA if q.is_cuda else 1
 
     def calls(self, query_spans: Spans, key_spans: Spans) -> Iterator[_Call]:
         pairs = itertools.product(_with_shifts(query_spans), _with_shifts(key_spans))
@@ -114,11 +117,15 @@ class _Cutter:
         if run:
             yield run
 
+    def _seen_by(self, queries: range, keys: range) -> range:
+        whole = self._mask
+        return _common(keys, range(queries.start + whole.lowest, queries.stop + whole.highest))
+
     def _within_band(self, block: _Block) -> Iterator[tuple[Mask, _Block]]:
         """Without the queries and keys that the band joins to nothing, if any are left."""
         whole, (rows, queries, keys, has_segments) = self._mask, block
         queries = _common(queries, range(keys.start - whole.highest, keys.stop - whole.lowest))
-        keys = _common(keys, range(queries.start + whole.lowest, queries.stop + whole.highest))
+        keys = self._seen_by(queries, keys)
         if queries and keys and whole.lowest <= whole.highest:
             mask = (whole if has_segments else whole.without_segments()).part(rows, queries, keys)
             yield mask, _Block(rows, queries, keys, has_segments)
@@ -134,7 +141,8 @@ class _Cutter:
 
     def _parts(self, mask: Mask, queries: range, keys: range) -> list[tuple[range, range]]:
         if isinstance(self._general, Products):
-            return list(itertools.product(_tiles(queries), _tiles(keys)))
+            seen = ((tile, self._seen_by(tile, keys)) for tile in _tiles(queries))
+            return [(tile, part) for tile, js in seen for part in _tiles(js, self._key_tiles)]
         if not needs_dense_bias(mask):
             return [(queries, keys)]
         if mask.hides_earlier or mask.key_segments is not None:
@@ -147,9 +155,9 @@ class Forward:
     """The result for the queries `q`, as their keys come."""
 
     def __init__(
-        self, mask: Mask, scale: float | None, q: Tensor, spans: Spans, like_value: Tensor
+        self, mask: Mask, scoring: Scoring, q: Tensor, spans: Spans, like_value: Tensor
     ) -> None:
-        self._cutter = _Cutter(mask, q, like_value, scale)
+        self._cutter = _Cutter(mask, q, like_value, scoring)
         self._q, self._spans = q, spans
         batch, length, heads, _ = q.shape
         dtype = accumulator_dtype(q.dtype)
@@ -181,9 +189,9 @@ class Forward:
 class Backward:
     """The queries' gradient, as their keys come again."""
 
-    def __init__(self, mask: Mask, scale: float | None, spans: Spans, *given: Tensor) -> None:
+    def __init__(self, mask: Mask, scoring: Scoring, spans: Spans, *given: Tensor) -> None:
         self._q, self._y, self._grad, self._sums = given
-        self._cutter, self._spans = _Cutter(mask, self._q, self._y, scale), spans
+        self._cutter, self._spans = _Cutter(mask, self._q, self._y, scoring), spans
         self._for_q = self._q.new_zeros(self._q.shape, dtype=self._sums.dtype)
 
     def for_sinks(self, sinks: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.backends import cuda
@@ -38,9 +38,16 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [tensor.transpose(1, 2) for tensor in tensors]
 
 
+class Scoring(NamedTuple):
+    """A score is `cap * tanh(scale * q.k / cap)`, or without a cap `scale * q.k`."""
+
+    scale: float | None = None
+    cap: float | None = None
+
+
 class Kernel(abc.ABC):
-    def __init__(self, scale: float | None) -> None:
-        self._scale = scale
+    def __init__(self, scoring: Scoring) -> None:
+        self._scale, self._cap = scoring
 
     @abc.abstractmethod
     def forward(self, mask: Mask, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,49 +196,73 @@ class Efficient(Kernel):
 
 
 class Products(Kernel):
-    """For what no fused kernel takes. It holds the scores, so it is given tiles."""
+    """For what no fused kernel takes. It holds the scores, so it is given tiles.
+    shard/strategy/attention_tiles.c counts its passes over them."""
 
-    @staticmethod
-    def _by_groups(groups: int, *tensors: Tensor) -> list[Tensor]:
-        """As [batch, key heads, query heads of each, sequence, width]."""
-        dtype = accumulator_dtype(tensors[0].dtype)
+    def _by_groups(self, groups: int, *tensors: Tensor) -> list[Tensor]:
+        """As [batch, key heads, query heads of each, sequence, width]. A model that caps its
+        scores writes the products out, so those run in its own dtype."""
+        dtype = tensors[0].dtype if self._cap else accumulator_dtype(tensors[0].dtype)
         return [t.to(dtype).transpose(1, 2).unflatten(1, (groups, -1)) for t in tensors]
 
     def _scale_of(self, q: Tensor) -> float:
         return q.shape[-1] ** -0.5 if self._scale is None else self._scale
 
-    def _scores(self, mask: Mask, q: Tensor, k: Tensor) -> Tensor:
-        bias = mask.dense_bias(q.dtype, q.device)[:, None]
-        return (q @ k.mT).mul_(self._scale_of(q)).add_(bias)
+    def _shares_of_cap(self, q: Tensor, k: Tensor) -> Tensor:
+        """The scores, over the cap if there is one."""
+        scores = (q @ k.mT).to(accumulator_dtype(q.dtype))
+        scores.mul_(self._scale_of(q) / (self._cap or 1))
+        return scores.tanh_() if self._cap else scores
+
+    @staticmethod
+    def _hide(mask: Mask, scores: Tensor) -> Tensor:
+        has_vectors = mask.key_mask is not None or mask.key_segments is not None
+        if has_vectors or mask.hides_earlier or mask.hides_later:
+            scores.masked_fill_(mask.dense(scores.device).logical_not_()[:, None], -torch.inf)
+        return scores
 
     def forward(self, mask: Mask, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = self._by_groups(k.shape[2], q, k, v)
-        scores = self._scores(mask, q, k)
-        sums = scores.logsumexp(-1).clamp_(min=torch.finfo(q.dtype).min)
-        y = scores.sub_(sums[..., None]).exp_() @ v
-        return y.flatten(1, 2).transpose(1, 2), sums.flatten(1, 2)
+        scores = self._shares_of_cap(q, k)
+        self._hide(mask, scores.mul_(self._cap) if self._cap else scores)
+        largest = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
+        # The largest score adds 1, so only a row that sees no key has less.
+        total = scores.sub_(largest).exp_().sum(-1, keepdim=True).clamp_(min=1)
+        y = scores.to(v.dtype) @ v
+        del scores
+        y = (y / total).flatten(1, 2).transpose(1, 2)
+        return y, total.log_().add_(largest).flatten(1, 2).squeeze(-1)
 
     def backward(
         self, mask: Mask, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, y: Tensor, sums: Tensor
     ) -> Sequence[Tensor]:
         groups = k.shape[2]
         grad, q, k, v, y = self._by_groups(groups, grad, q, k, v, y)
-        weights = self._scores(mask, q, k).sub_(sums.unflatten(1, (groups, -1))[..., None]).exp_()
-        for_scores = (grad @ v.mT).sub_((grad * y).sum(-1, keepdim=True))
-        for_scores.mul_(weights).mul_(self._scale_of(q))
-        for_q = (for_scores @ k).flatten(1, 2)
-        return _heads_first(for_q, (for_scores.mT @ q).sum(2), (weights.mT @ grad).sum(2))
+        scores = self._shares_of_cap(q, k)
+        for_scores = (grad @ v.mT).to(scores.dtype)
+        for_scores.sub_((grad.to(scores.dtype) * y).sum(-1, keepdim=True))
+        if self._cap:
+            _aten.tanh_backward.grad_input(for_scores, scores, grad_input=for_scores)
+        shift = -sums.unflatten(1, (groups, -1))[..., None]
+        self._hide(mask, torch.add(shift, scores, alpha=self._cap or 1, out=scores)).exp_()
+        for_scores.mul_(scores)
+        for_v = (scores.to(v.dtype).mT @ grad).sum(2)
+        del scores
+        for_scores, scale = for_scores.to(q.dtype), self._scale_of(q)
+        for_q = (for_scores @ k).flatten(1, 2).mul_(scale)
+        return _heads_first(for_q, (for_scores.mT @ q).sum(2).mul_(scale), for_v)
 
 
-def choose_kernels(q: Tensor, value_width: int, scale: float | None) -> tuple[Flash | None, Kernel]:
+def choose_kernels(q: Tensor, value_width: int, scoring: Scoring) -> tuple[Flash | None, Kernel]:
     """Flash, if it runs on such tensors; and the kernel for the masks that it does not take."""
     width = q.shape[-1]
-    if not q.is_cuda:
-        return None, CpuFlash(scale) if q.is_cpu and width == value_width else Products(scale)
+    if scoring.cap is not None or not q.is_cuda:
+        is_fused = scoring.cap is None and q.is_cpu and width == value_width
+        return None, CpuFlash(scoring) if is_fused else Products(scoring)
     # Only their dtype, device and widths count, and that there is a backward.
     key, value = (q.new_empty(1, 1, 1, n).requires_grad_() for n in (width, value_width))
     with torch.enable_grad():
         parameters = cuda.SDPAParams(key, key, value, None, 0.0, False, False)
         has_flash = not width % FLASH_ALIGNMENT and cuda.can_use_flash_attention(parameters)
         general = Efficient if cuda.can_use_efficient_attention(parameters) else Products
-    return Flash(scale) if has_flash else None, general(scale)
+    return Flash(scoring) if has_flash else None, general(scoring)

@@ -120,7 +120,7 @@ class Mask:
     def without_segments(self) -> Mask:
         return dataclasses.replace(self, query_segments=None, key_segments=None)
 
-    def dense_bias(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    def dense(self, device: torch.device) -> torch.Tensor:
         seen = torch.ones((1, 1, self.queries, self.keys), dtype=torch.bool, device=device)
         if self.hides_later:
             seen.tril_(max(self.highest, -self.queries))
@@ -132,4 +132,7 @@ class Mask:
             seen = seen & (
                 self.query_segments[:, None, :, None] == self.key_segments[:, None, None, :]
             )
-        return as_bias(seen, dtype)
+        return seen
+
+    def dense_bias(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return as_bias(self.dense(device), dtype)

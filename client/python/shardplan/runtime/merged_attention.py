@@ -1,5 +1,5 @@
 """Attention that is merged from blocks of keys, as a differentiable function. That serves a split
-sequence, and shardplan.sink_attention, for which PyTorch has no op."""
+sequence, and shardplan.merged_attention, for whose sinks and cap PyTorch has no op."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from shardplan.runtime.attention_blocks import Backward, Forward, Spans
+from shardplan.runtime.attention_kernels import Scoring
 from shardplan.runtime.masks import Mask
 
 Tensor = torch.Tensor
 
-SINK_OP = "shardplan.sink_attention.default"
+MERGED_OP = "shardplan.merged_attention.default"
 
 
 def band_of(queries: int, keys: int, lowest: int | None, highest: int | None) -> Mask:
@@ -58,16 +59,16 @@ class _Merged(torch.autograd.Function):
     """It saves what one kernel would: its operands and its result as they are, and the sums."""
 
     @staticmethod
-    def forward(ctx: Any, way: Way, scale: float | None, *operands: Any) -> Tensor:
+    def forward(ctx: Any, way: Way, scoring: Scoring, *operands: Any) -> Tensor:
         q, k, v, sinks, *vectors = operands
-        run = Forward(_mask(way.band, *vectors), scale, way.send_rows(q), way.query_spans, v)
+        run = Forward(_mask(way.band, *vectors), scoring, way.send_rows(q), way.query_spans, v)
         if sinks is not None:
             run.begin_with(sinks)
         way.forward(k, v, run.attend)
         y, sums = run.finish()
         del run
         y = way.return_rows(y)
-        ctx.way, ctx.scale = way, scale
+        ctx.way, ctx.scoring = way, scoring
         ctx.save_for_backward(y, sums, *operands)
         return y
 
@@ -76,7 +77,7 @@ class _Merged(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         y, sums, q, k, v, sinks, *vectors = ctx.saved_tensors
         way, mask = ctx.way, _mask(ctx.way.band, *vectors)
-        run = Backward(mask, ctx.scale, way.query_spans, *map(way.send_rows, (q, y, grad)), sums)
+        run = Backward(mask, ctx.scoring, way.query_spans, *map(way.send_rows, (q, y, grad)), sums)
         for_sinks = None if sinks is None else run.for_sinks(sinks).to(sinks.dtype)
         for_kv = way.backward(k, v, run.attend)
         for_q = run.finish()
@@ -86,12 +87,13 @@ class _Merged(torch.autograd.Function):
         return None, None, way.return_rows(for_q), for_k, for_v, for_sinks, None, None
 
 
-def merged_attention(
+def attend_by(
     way: Way,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     sinks: Tensor | None,
+    cap: float | None,
     scale: float | None,
     key_mask: Tensor | None,
     segments: Tensor | None,
@@ -99,15 +101,16 @@ def merged_attention(
     """Its tensors are [batch, heads, sequence, width]."""
     operands = [tensor.transpose(1, 2) for tensor in (query, key, value)]
     sinks = None if sinks is None else way.own_heads(sinks.flatten())
-    y: Tensor = _Merged.apply(way, scale, *operands, sinks, key_mask, segments)
+    y: Tensor = _Merged.apply(way, Scoring(scale, cap), *operands, sinks, key_mask, segments)
     return y.transpose(1, 2)
 
 
-def sink_attention(
+def merged_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    sinks: Tensor,
+    sinks: Tensor | None = None,
+    cap: float | None = None,
     scale: float | None = None,
     key_mask: Tensor | None = None,
     segments: Tensor | None = None,
@@ -118,13 +121,13 @@ def sink_attention(
     """`offset` is the place of the first of these queries among all."""
     end = offset + query.shape[2]
     way = Way(band_of(end, key.shape[2], lowest, highest), [range(offset, end)])
-    return merged_attention(way, query, key, value, sinks, scale, key_mask, segments)
+    return attend_by(way, query, key, value, sinks, cap, scale, key_mask, segments)
 
 
 _library = torch.library.Library("shardplan", "FRAGMENT")
 _library.define(
-    "sink_attention(Tensor query, Tensor key, Tensor value, Tensor sinks, float? scale=None,"
-    " Tensor? key_mask=None, Tensor? segments=None, SymInt? lowest=None, SymInt? highest=None,"
-    " SymInt offset=0) -> Tensor"
+    "merged_attention(Tensor query, Tensor key, Tensor value, Tensor? sinks=None, float? cap=None,"
+    " float? scale=None, Tensor? key_mask=None, Tensor? segments=None, SymInt? lowest=None,"
+    " SymInt? highest=None, SymInt offset=0) -> Tensor"
 )
-_library.impl("sink_attention", sink_attention, "CompositeImplicitAutograd")
+_library.impl("merged_attention", merged_attention, "CompositeImplicitAutograd")

@@ -9,11 +9,11 @@ from shardplan.errors import ShardplanError
 from shardplan.randomness import derive_seed, seeded, torch_generators
 from shardplan.runtime import attention, experts, flex
 from shardplan.runtime.call import Arguments, Call, find_op
-from shardplan.runtime.merged_attention import SINK_OP
+from shardplan.runtime.merged_attention import MERGED_OP
 from shardplan.runtime.splits import Rewrite
 from shardplan.v1 import plan_pb2
 
-_OUR_OPS = (attention.OP, SINK_OP, experts.OP, flex.OP)
+_OUR_OPS = (attention.OP, MERGED_OP, experts.OP, flex.OP)
 
 
 def _result_shape(call: Call, rewrite: Rewrite) -> list[int]:
@@ -112,7 +112,7 @@ def group_ends(call: Call, rewrite: Rewrite) -> None:
 
 def causal_offset(call: Call, rewrite: Rewrite) -> None:
     arguments = call.arguments
-    if call.strategy.op == SINK_OP:
+    if call.strategy.op == MERGED_OP:
         arguments["offset"] = rewrite.offset
         return
     if call.strategy.op != attention.OP:

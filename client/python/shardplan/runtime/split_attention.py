@@ -20,7 +20,7 @@ from shardplan.layout import Layout, Position, Split
 from shardplan.runtime.attention_blocks import Spans
 from shardplan.runtime.call import Call
 from shardplan.runtime.masks import Mask
-from shardplan.runtime.merged_attention import Way, band_of, merged_attention
+from shardplan.runtime.merged_attention import Way, attend_by, band_of
 from shardplan.transport import Transport, Wait
 from shardplan.transport.move import Move
 from shardplan.transport.permutation import member_number, permutation
@@ -238,5 +238,5 @@ def split_attention(call: Call) -> None:
     band = band_of(queries, keys, given.get("lowest"), highest)
     axes = call.input_layout(0).axes_of(2)
     way = _WAYS[strategy.attention](transport, axes, band, strategy.balanced)
-    names = "query", "key", "value", "sinks", "scale", "key_mask", "segments"
-    call.kernel = lambda arguments: merged_attention(way, *[arguments.get(name) for name in names])
+    names = "query", "key", "value", "sinks", "cap", "scale", "key_mask", "segments"
+    call.kernel = lambda arguments: attend_by(way, *[arguments.get(name) for name in names])

@@ -1,6 +1,8 @@
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include "base/checked.h"
+#include "daemon/planner/ops/sequence.h"
+#include "daemon/planner/shard/strategy/attention_tiles.h"
 #include "daemon/planner/shard/strategy/op_traffic.h"
 #include "daemon/planner/shard/strategy/routed_cost.h"
 #include "daemon/planner/shard/strategy/split_attention_cost.h"
@@ -92,6 +94,25 @@ static int64_t local_size(const sp_rule *rule, const sp_strategy *strategy, cons
                            sp_factors_of_dim(&rule->operands[operand].dim[dim]));
 }
 
+/* There are too many kernels for the host to run ahead of them. */
+static double tiled_seconds(const sp_network *network, const sp_op_site *site,
+                            const sp_strategy *strategy, bool is_backward, double bytes)
+{
+    const sp_rule *rule = site->rule;
+    const sp_mesh *mesh = &network->mesh;
+    const int64_t queries = local_size(rule, strategy, mesh, 0, SP_SEQUENCE_DIM);
+    const sp_tiled_work work = {
+        .queries = queries,
+        .heads = (double)local_size(rule, strategy, mesh, 0, SP_BATCH_DIM) *
+                 (double)local_size(rule, strategy, mesh, 0, SP_HEADS_DIM),
+        .scores = (double)queries * (double)local_size(rule, strategy, mesh, 1, SP_SEQUENCE_DIM) *
+                  (rule->band ? sp_band_share(rule, queries) : 1),
+        .bytes = bytes,
+        .is_backward = is_backward};
+    const sp_tiled_seconds seconds = sp_price_tiles(network->cluster, site, work);
+    return fmax(seconds.device, seconds.host);
+}
+
 /* One pass of the op, which does `times` the forward's flops. */
 static double pass_seconds(const sp_network *network, const sp_op_site *site,
                            const sp_strategy *strategy, double times, double bytes)
@@ -99,6 +120,8 @@ static double pass_seconds(const sp_network *network, const sp_op_site *site,
     const sp_rule *rule = site->rule;
     const sp_mesh *mesh = &network->mesh;
     const sp_dtype dtype = rule->output_count ? site->outputs[0]->dtype : SP_FLOAT32;
+    if (rule->sequence && rule->sequence->always_holds_scores)
+        return tiled_seconds(network, site, strategy, times > 1, bytes);
     const double flops = times * local_flops(rule, strategy, mesh);
     if (rule->kernel == SP_KERNEL_FUSED_ATTENTION) {
         const sp_attention_shape shape = {flops, rule->flop_share,

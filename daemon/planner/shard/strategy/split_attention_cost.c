@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "daemon/planner/ops/sequence.h"
 #include "daemon/planner/program/host.h"
+#include "daemon/planner/shard/strategy/attention_tiles.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include <math.h>
@@ -184,11 +185,9 @@ static double all_scores(const pricer *p)
     return (double)p->queries * (double)p->kv.length / 2;
 }
 
-static double calls_of_step(const pricer *p, double scores)
+static double calls_of_step(const pricer *p)
 {
     const double whole = p->priced->is_balanced ? 2 : 1;
-    if (p->sequence->kernel == SP_ATTENTION_MATH)
-        return fmax(whole, ceil(scores / (SP_QUERY_TILE * SP_QUERY_TILE)));
     return p->sequence->runs_in_tiles ? fmax(whole, (double)sp_ceil_div(p->queries, SP_QUERY_TILE))
                                       : whole;
 }
@@ -204,21 +203,27 @@ static double traffic_of_step(const pricer *p, bool is_backward)
 
 static sp_attention_round step_of(const pricer *p, double scores, bool meets_edge, bool is_backward)
 {
-    enum { PASSES_OVER_SCORES = 8 };
     const sp_cluster *cluster = p->network->cluster;
+    const double bytes = traffic_of_step(p, is_backward);
+    if (p->sequence->kernel == SP_ATTENTION_MATH) {
+        const sp_tiled_seconds seconds =
+            sp_price_tiles(cluster, p->site,
+                           (sp_tiled_work){.queries = p->queries,
+                                           .heads = (double)p->batch * (double)p->heads,
+                                           .scores = scores,
+                                           .bytes = bytes,
+                                           .is_backward = is_backward});
+        return (sp_attention_round){
+            .repeats = 1, .kernel_seconds = seconds.device, .kernel_host_seconds = seconds.host};
+    }
     const double all = scores * (double)p->batch * (double)p->heads;
-    const double calls = calls_of_step(p, scores), work = is_backward ? BACKWARD_WORK : 1;
+    const double calls = calls_of_step(p), work = is_backward ? BACKWARD_WORK : 1;
     const sp_attention_shape shape = {
         .flops = 2 * all * ((double)width_of(p, 0) + (double)width_of(p, 2)) * work,
         .share = meets_edge ? fmin(1, scores / (double)p->queries / (double)p->keys) : 1,
         .keys = p->keys,
         .width = width_of(p, 0)};
-    sp_dtype dtype = p->site->operands[0]->dtype;
-    double bytes = traffic_of_step(p, is_backward);
-    if (p->sequence->kernel == SP_ATTENTION_MATH) {
-        dtype = p->widening > 1 ? SP_FLOAT32 : dtype;
-        bytes += PASSES_OVER_SCORES * work * all * sp_dtype_bytes(dtype);
-    }
+    const sp_dtype dtype = p->site->operands[0]->dtype;
     return (sp_attention_round){
         .repeats = 1,
         .kernel_seconds = sp_attention_seconds(cluster, shape, dtype, bytes) +
@@ -363,9 +368,9 @@ static double call_bytes(const pricer *p, bool is_backward)
         keys -= queries;
     if (kernel == SP_ATTENTION_MATH || p->sequence->runs_in_tiles)
         queries = fmin(queries, SP_QUERY_TILE);
-    keys = fmin(keys, kernel == SP_ATTENTION_MATH
-                          ? SP_QUERY_TILE
-                          : queries + (double)p->sequence->highest - (double)p->sequence->lowest);
+    keys = fmin(keys, queries + (double)p->sequence->highest - (double)p->sequence->lowest);
+    if (kernel == SP_ATTENTION_MATH)
+        keys = fmin(keys, (double)sp_key_tile(p->network->cluster->is_gpu));
     const double q = p->q.bytes * queries / (double)p->queries;
     const double kv = p->key_bytes * fmax(1, keys) / (double)p->keys;
     const double results = is_backward ? q + kv : p->y.bytes * queries / (double)p->queries;
@@ -373,7 +378,10 @@ static double call_bytes(const pricer *p, bool is_backward)
     const double spread =
         p->heads > p->key_heads ? kv * (double)p->heads / (double)p->key_heads : 0;
     if (kernel == SP_ATTENTION_MATH)
-        return p->widening * (results + spread + 2 * places * (double)p->heads * element_bytes(p));
+        return (p->sequence->is_capped ? 1 : p->widening) * (results + spread) +
+               places * (double)p->heads *
+                   sp_bytes_of_score(p->site->operands[0]->dtype, p->sequence->is_capped,
+                                     is_backward);
     const double mask = p->sequence->runs_in_tiles ? places * (2 + element_bytes(p)) : 0;
     if (kernel == SP_ATTENTION_CPU_FLASH)
         return results + mask;

@@ -1,5 +1,5 @@
 /* A walk back from the weights. Each step takes the value at hand to its maker's operand. */
-#include "daemon/planner/graph/sinks.h"
+#include "daemon/planner/graph/written_attention.h"
 
 #include "daemon/planner/graph/elements.h"
 
@@ -123,15 +123,34 @@ static bool read_sinks(const walker *w, int column)
     return is_by_head;
 }
 
-static bool read_scale(const walker *w, const sp_node *node)
+/* Goes back over products with positive numbers. Returns theirs, or 0 after any other. */
+static double read_factors(const walker *w, int *value)
 {
-    const sp_argument *by = &node->arguments[1];
-    const bool is_integer = by->kind == SP_ARG_INT && !by->integer.expr;
-    if (node->argument_count != 2 || (!is_integer && by->kind != SP_ARG_FLOAT))
-        return false;
-    const double number = is_integer ? (double)by->integer.value : by->real;
-    w->found->scale = sp_op_is_among(node->op_name, " div ") ? 1 / number : number;
-    return number > 0 && isfinite(number) && isfinite(w->found->scale);
+    double factor = 1;
+    for (const sp_node *node; (node = step_back(w, value, " mul div "));) {
+        if (node->argument_count != 2)
+            return 0;
+        const sp_argument *by = &node->arguments[1];
+        const bool is_integer = by->kind == SP_ARG_INT && !by->integer.expr;
+        if (!is_integer && by->kind != SP_ARG_FLOAT)
+            return 0;
+        const double number = is_integer ? (double)by->integer.value : by->real;
+        factor = sp_op_is_among(node->op_name, " div ") ? factor / number : factor * number;
+        if (!(factor > 0) || !isfinite(factor))
+            return 0;
+    }
+    return factor;
+}
+
+static bool read_scale_and_cap(const walker *w, int *scores)
+{
+    sp_written_attention *found = w->found;
+    found->scale = read_factors(w, scores);
+    if (step_back(w, scores, " tanh ")) {
+        found->cap = found->scale;
+        found->scale *= read_factors(w, scores);
+    }
+    return found->scale > 0 && isfinite(found->scale);
 }
 
 static bool same_shape(const sp_shape *a, const sp_shape *b)
@@ -152,9 +171,8 @@ static bool read_scores(const walker *w, int scores)
                         SP_FLOATING))
         return false;
     found->mask = masking ? masking->operands[1] : -1;
-    const sp_node *scaling = step_back(w, &scores, " mul div ");
     const sp_node *product =
-        !scaling || read_scale(w, scaling) ? step_back(w, &scores, " matmul ") : NULL;
+        read_scale_and_cap(w, &scores) ? step_back(w, &scores, " matmul ") : NULL;
     if (!product || !same_shape(shape_of(w, product->outputs[0]), shape))
         return false;
     found->query = product->operands[0];
@@ -166,13 +184,13 @@ static bool read_scores(const walker *w, int scores)
     return turn != NULL;
 }
 
-bool sp_recognise_sinks(const sp_graph_builder *builder, int weights, sp_dtype dtype,
-                        sp_written_attention *found)
+bool sp_recognise_written_attention(const sp_graph_builder *builder, int weights, sp_dtype dtype,
+                                    sp_written_attention *found)
 {
     const walker w = {builder, dtype, found};
-    *found = (sp_written_attention){.scale = 1};
+    *found = (sp_written_attention){.sinks = -1};
     const sp_node *slice = step_back(&w, &weights, " slice ");
-    if (!slice || !drops_last_key(&w, slice))
+    if (slice && !drops_last_key(&w, slice))
         return false;
     const sp_node *softmax = step_back(&w, &weights, " softmax _softmax ");
     if (!softmax || !names_keys(softmax))
@@ -180,6 +198,8 @@ bool sp_recognise_sinks(const sp_graph_builder *builder, int weights, sp_dtype d
     const sp_node *shift = step_back(&w, &weights, " sub ");
     if (shift && !subtracts_largest(&w, shift))
         return false;
+    if (!slice)
+        return read_scores(&w, weights) && found->cap > 0;
     const sp_node *join = step_back(&w, &weights, " cat concat concatenate ");
     return join && join->operand_count == 2 && names_keys(join) &&
            read_sinks(&w, join->operands[1]) && read_scores(&w, weights);
