@@ -16,13 +16,12 @@ typedef struct tally {
 
 typedef struct traced_plan {
     const sp_plan *plan;
-    const sp_flow *flow;
     const sp_batch_place *batch;
 } traced_plan;
 
 static bool is_weight(const traced_plan *t, int v)
 {
-    return !t->flow->values[v].from_inputs && t->plan->graph->values[v].meta->shape.rank >= 2;
+    return !t->plan->flow->values[v].from_inputs && t->plan->graph->values[v].meta->shape.rank >= 2;
 }
 
 /* A matrix that is broadcast over a batch is none, so the stored tensor decides. */
@@ -72,7 +71,7 @@ static double count_votes(tally *sum, const traced_plan *t, bool weights_only)
         bool has_weight = false, has_data = false, has_experts = false;
         for (int i = 0; i < node->operand_count; i++) {
             has_weight |= is_weight(t, node->operands[i]);
-            has_data |= t->flow->values[node->operands[i]].from_inputs;
+            has_data |= t->plan->flow->values[node->operands[i]].from_inputs;
             has_experts |= is_stack_of_experts(t, node, node->operands[i]);
         }
         const bool is_product = has_weight && node->rule->kernel != SP_KERNEL_FUSED_ATTENTION;
@@ -151,8 +150,7 @@ sp_axis_roles sp_find_axis_roles(sp_arena *arena, const sp_plan *const *plans, i
     tally sum = {mesh, rows};
     double flops = 0;
     for (int p = 0; p < count; p++) {
-        traced[p] = (traced_plan){plans[p], sp_trace_flow(scratch, plans[p]->graph),
-                                  sp_find_batch_places(scratch, plans[p]->graph, rows)};
+        traced[p] = (traced_plan){plans[p], sp_find_batch_places(scratch, plans[p]->graph, rows)};
         flops += count_votes(&sum, &traced[p], true);
     }
     for (int p = 0; p < count && !(flops > 0); p++)

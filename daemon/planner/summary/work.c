@@ -1,7 +1,6 @@
 #include "daemon/planner/summary/work.h"
 
 #include "base/checked.h"
-#include "daemon/planner/shard/strategy/flow.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 int sp_passes_of(const sp_op_site *site)
@@ -65,11 +64,9 @@ int sp_batch_input(const sp_graph *graph)
     return first;
 }
 
-sp_useful_work sp_count_useful_work(sp_arena *arena, const sp_graph *graph,
-                                    const sp_cluster *cluster)
+sp_useful_work sp_count_useful_work(const sp_flow *flow, const sp_cluster *cluster)
 {
-    sp_arena *scratch = sp_arena_child(arena);
-    const sp_flow *flow = sp_trace_flow(scratch, graph);
+    const sp_graph *graph = flow->graph;
     sp_useful_work work = {0};
     double by_dtype[SP_DTYPE_END] = {0};
     sp_dtype usual = SP_FLOAT32;
@@ -83,7 +80,6 @@ sp_useful_work sp_count_useful_work(sp_arena *arena, const sp_graph *graph,
         by_dtype[dtype] += flops;
         usual = by_dtype[dtype] > by_dtype[usual] ? dtype : usual;
     }
-    sp_arena_destroy(scratch);
     work.peak_flops = sp_peak_flops(cluster, usual);
     const int batch = sp_batch_input(graph);
     if (batch >= 0)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/planner/cost/cluster.h"
-#include "daemon/planner/graph/graph.h"
+#include "daemon/planner/shard/strategy/flow.h"
 
 typedef struct sp_useful_work {
     /* Of products, convolutions and attention, forward and backward, without masked scores. */
@@ -12,8 +12,7 @@ typedef struct sp_useful_work {
     int64_t length;    /* of a row, where rows are tokens; else 0 */
 } sp_useful_work;
 
-sp_useful_work sp_count_useful_work(sp_arena *arena, const sp_graph *graph,
-                                    const sp_cluster *cluster);
+sp_useful_work sp_count_useful_work(const sp_flow *flow, const sp_cluster *cluster);
 
 /* The input whose first dimension is the batch: the tokens, or else the first that has one. -1 if
  * there is none. */

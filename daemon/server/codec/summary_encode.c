@@ -8,8 +8,10 @@
 
 static void encode_rates(sp_arena *arena, const sp_planned_step *step, Shardplan__V1__Plan *message)
 {
-    const sp_useful_work work =
-        sp_count_useful_work(arena, step->graph, &step->plans[0]->settings->cluster);
+    const sp_plan *first = step->plans[0];
+    const sp_flow *flow =
+        first->graph == step->graph ? first->flow : sp_trace_flow(arena, step->graph);
+    const sp_useful_work work = sp_count_useful_work(flow, &first->settings->cluster);
     Shardplan__V1__Summary *summary = message->summary;
     summary->useful_flops = work.flops * step->microbatches;
     summary->peak_flops = work.peak_flops;

@@ -133,19 +133,44 @@ static void share_at_node(spread *s, int n, sp_factor_set closed)
     }
 }
 
+static int value_at(const sp_node *node, int i)
+{
+    return i < node->operand_count ? node->operands[i] : node->outputs[i - node->operand_count];
+}
+
+/* By the count of visits: when each node had its last, and each value last may have changed. */
+typedef struct visits {
+    int64_t count, last_change, *of_node, *of_value;
+} visits;
+
+static void visit_if_stale(spread *s, visits *times, int n)
+{
+    const sp_node *node = &s->graph->nodes[n];
+    const int count = node->operand_count + node->output_count;
+    bool is_stale = false;
+    for (int i = 0; i < count && !is_stale; i++)
+        is_stale = times->of_value[value_at(node, i)] >= times->of_node[n];
+    if (!is_stale)
+        return;
+    times->of_node[n] = ++times->count;
+    s->changed = false;
+    share_at_node(s, n, sp_plain_factors(node->rule));
+    for (int i = 0; i < count && s->changed; i++)
+        times->last_change = times->of_value[value_at(node, i)] = times->count;
+}
+
 const sp_inner_factors *const *sp_find_inner_factors(sp_arena *arena, const sp_graph *graph)
 {
     spread s = {arena, graph, SP_NEW(arena, sp_inner_factors *, graph->value_count),
-                SP_NEW(arena, sp_inner_factors *, graph->node_count), true};
-    sp_factor_set *closed = SP_NEW(arena, sp_factor_set, graph->node_count);
-    for (int n = 0; n < graph->node_count; n++)
-        closed[n] = sp_plain_factors(graph->nodes[n].rule);
-    for (int sweep = 0; sweep < MAX_SWEEPS && s.changed; sweep++) {
-        s.changed = false;
+                SP_NEW(arena, sp_inner_factors *, graph->node_count)};
+    visits times = {.of_node = SP_NEW(arena, int64_t, graph->node_count),
+                    .of_value = SP_NEW(arena, int64_t, graph->value_count)};
+    for (int64_t sweep = 0, start = -1; sweep < MAX_SWEEPS && times.last_change > start; sweep++) {
+        start = times.count;
         for (int n = 0; n < graph->node_count; n++)
-            share_at_node(&s, n, closed[n]);
+            visit_if_stale(&s, &times, n);
         for (int n = graph->node_count - 1; n >= 0; n--)
-            share_at_node(&s, n, closed[n]);
+            visit_if_stale(&s, &times, n);
     }
     return (const sp_inner_factors *const *)s.of_node;
 }
