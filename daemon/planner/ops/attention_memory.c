@@ -162,7 +162,7 @@ int sp_bytes_of_score(sp_dtype dtype, bool is_capped, bool is_backward)
     return (1 + is_backward) * wide + (is_capped && bytes < wide ? bytes : 0);
 }
 
-/* The scores of a tile, and its keys and their gradients for each of the query's heads. */
+/* The scores of a tile, and its values or their gradients for each of the query's heads. */
 static void account_products(sp_builder *b, const sp_attention *a)
 {
     const int first_scratch = b->scratch.count;
@@ -171,7 +171,7 @@ static void account_products(sp_builder *b, const sp_attention *a)
         const int life = is_backward ? SP_SCRATCH_BACKWARD : SP_SCRATCH_FORWARD;
         sp_rule_scratch(b, sp_rule_factors_of(&a->scores),
                         sp_bytes_of_score(dtype, a->is_capped, is_backward), life);
-        add_repeats(b, a, 1, life);
+        sp_rule_scratch(b, repeated(a, a->v), sp_dtype_bytes(dtype), life);
     }
     shrink_to_tile(b, a, first_scratch, sp_key_tile(b->call->device == SP_GPU));
 }

@@ -46,6 +46,7 @@ bool sp_space_attends_as_asked(const sp_space *space, sp_error *error)
     return is_met ||
            sp_fail(error, SP_INVALID,
                    "attention: '%s' needs calls of scaled_dot_product_attention, and the graph has "
-                   "none; give the model attn_implementation=\"sdpa\", or use auto",
+                   "none; give the model attn_implementation=\"sdpa\", or use auto. Attention that "
+                   "is written out counts only with sinks or a cap",
                    sp_attention_way_name(way));
 }

@@ -377,11 +377,13 @@ static double call_bytes(const pricer *p, bool is_backward)
     const double places = (double)p->batch * queries * fmax(1, keys);
     const double spread =
         p->heads > p->key_heads ? kv * (double)p->heads / (double)p->key_heads : 0;
-    if (kernel == SP_ATTENTION_MATH)
-        return (p->sequence->is_capped ? 1 : p->widening) * (results + spread) +
-               places * (double)p->heads *
-                   sp_bytes_of_score(p->site->operands[0]->dtype, p->sequence->is_capped,
-                                     is_backward);
+    if (kernel == SP_ATTENTION_MATH) {
+        const bool is_capped = p->sequence->is_capped;
+        const double copy = is_capped ? 1 : p->widening;
+        const int score = sp_bytes_of_score(p->site->operands[0]->dtype, is_capped, is_backward);
+        /* A product spreads key or value over the query's heads. The scores go before the last. */
+        return copy * spread / 2 + fmax(places * (double)p->heads * score, copy * results);
+    }
     const double mask = p->sequence->runs_in_tiles ? places * (2 + element_bytes(p)) : 0;
     if (kernel == SP_ATTENTION_CPU_FLASH)
         return results + mask;
