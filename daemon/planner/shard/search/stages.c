@@ -118,7 +118,11 @@ static question pose_unlimited(const sp_model *model, const bool *const *allowed
 
 bool sp_solve_baseline(sp_plan_search *s, sp_family family, sp_outcome *found, sp_error *error)
 {
-    return solve(s, pose_unlimited(s->model, sp_allow_baseline(s->model, family)), QUICK, found,
+    /* Its answer comes at once. Only the proof can take long, as where all layers read one table.
+     */
+    effort how = QUICK;
+    how.work_budget = sp_is_exact(s) ? how.work_budget : sp_brief_work(s, false);
+    return solve(s, pose_unlimited(s->model, sp_allow_baseline(s->model, family)), how, found,
                  error);
 }
 
