@@ -151,7 +151,7 @@ static void write_bar_row(page *p, const char *label, const char *amount, double
                           double longest, bool fits)
 {
     sp_text_printf(&p->html,
-                   "<tr><td>%s<td>%s%s<td>%s<td style='width:35%%'>"
+                   "<tr><td>%s<td>%s%s<td>%s<td style='width:35%%;min-width:6em'>"
                    "<div class='bar%s' style='width:%.1f%%'></div>\n",
                    escaped(p, label), amount, fits ? "" : " <small>too much</small>",
                    sp_seconds_text(p->arena, seconds), fits ? "" : " misfit",
