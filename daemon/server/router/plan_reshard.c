@@ -186,7 +186,7 @@ static bool add_live_pieces(resharder *self, const stored_tensor *tensor, sp_err
     const sp_axis_set split = sp_layout_axes(&self->live_layout, SP_SPLIT);
     for (int index = 0; index < sp_mesh_group_size(mesh, split); index++) {
         self->holder = sp_mesh_member(mesh, split, index);
-        int64_t offset[SP_MAX_RANK];
+        int64_t offset[SP_MAX_RANK] = {0};
         sp_extents local = sp_rank_shape(&from, self->holder);
         if (!sp_extents_elements(&local))
             continue;

@@ -17,6 +17,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import Ranks, device_mesh
 from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -164,6 +165,60 @@ def test_training_goes_on_during_a_save_and_resumes_from_its_moment(pair, tmp_pa
     pair.run(train_on_and_resume, tmp_path / "new" / "step 1")
 
 
+def resume_under_another_plan(path):
+    mesh, batch = device_mesh((2,)), torch.randn(4, 8, generator=torch.manual_seed(0))
+
+    def begin(baseline):
+        layers = torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8)
+        model = shardplan.parallelize(
+            torch.nn.Sequential(*layers), (batch,), mesh, baseline=baseline
+        )
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+
+        def step():
+            model(batch).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return {key: tensor.full_tensor() for key, tensor in model.state_dict().items()}
+
+        return model, optimizer, step
+
+    model, optimizer, step = begin("fsdp")
+    step()
+    weights, moments = get_state_dict(model, optimizer)
+    shardplan.save_checkpoint({"model": weights, "optim": moments}, path, mesh)
+    expected = step()
+    model, optimizer, step = begin("ddp")
+    state = dict(zip(["model", "optim"], get_state_dict(model, optimizer), strict=True))
+    shardplan.load_checkpoint(state, path, mesh)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+    )
+    torch.testing.assert_close(step(), expected)
+
+
+def test_a_parallelized_model_resumes_under_another_plan(pair, tmp_path):
+    pair.run(resume_under_another_plan, tmp_path / "saved")
+
+
+def save_three_at_once(folder):
+    weight, places, folder = torch.zeros(1 << 18), [], folder / str(dist.get_rank())
+    with held_up():
+        jobs = [shardplan.save_checkpoint({"w": weight.add_(1)}, folder / name) for name in "ab"]
+        places += [job._attendance._part.held.locals["w"].data_ptr() for job in jobs]
+    jobs[1].wait()
+    with held_up():
+        jobs.append(shardplan.save_checkpoint({"w": weight.add_(1)}, folder / "c"))
+        assert jobs[0].done() and jobs[2]._attendance._part.held.locals["w"].data_ptr() in places
+    for value, name in enumerate("abc", 1):
+        shardplan.load_checkpoint({"w": weight}, folder / name)
+        assert (weight == value).all()
+
+
+def test_saves_overlap_and_reuse_only_the_snapshots_of_those_that_ended(pair, tmp_path):
+    pair.run(save_three_at_once, tmp_path)
+
+
 def refuse_what_does_not_fit(folder):
     mesh, rank, ones = device_mesh((2,)), dist.get_rank(), torch.ones(4)
     shardplan.save_checkpoint({"w": ones}, kept := folder / "kept", mesh).wait()
@@ -251,6 +306,26 @@ def cancel_saves(folder):
 
 def test_a_cancelled_save_leaves_nothing_and_the_next_one_works(pair, tmp_path):
     pair.run(cancel_saves, tmp_path)
+
+
+def outwait_a_stuck_rank(folder):
+    mesh = device_mesh((2,))
+    with held_up([1]), mock.patch("warnings.warn"):
+        timeout = 120 if dist.get_rank() else 2
+        job = shardplan.save_checkpoint({"w": torch.ones(2)}, folder / "a", mesh, timeout=timeout)
+        if dist.get_rank() == 0:
+            with pytest.raises(shardplan.ShardplanError, match="within 2 s"):
+                job.wait()
+        job._is_awaited = True
+        dist.barrier()
+        job.cancel()
+    with pytest.raises(shardplan.ShardplanError):
+        job.wait()
+
+
+def test_a_rank_that_is_stuck_fails_a_save_at_its_timeout(pair, tmp_path):
+    pair.run(outwait_a_stuck_rank, tmp_path)
+    assert os.listdir(tmp_path) == []
 
 
 def interrupt_a_send():

@@ -22,7 +22,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardplan import daemon
 from shardplan.errors import InputError
 from shardplan.transport.groups import gather_objects
-from shardplan.transport.ucx.buffers import new_like
+from shardplan.transport.ucx.buffers import snapshot_bytes
 from shardplan.transport.ucx.connections import Connection
 from shardplan.transport.ucx.headers import Headers, discard_folder
 from shardplan.transport.ucx.held import Held, details_of, told_by_first
@@ -170,8 +170,7 @@ class _Save(_CheckpointPart):
             for key, local in held.locals.items()
             if not local.is_cuda
         }
-        held.device, size = torch.device("cpu"), sum(spans.values())
-        block = new_like(torch.empty(0, dtype=torch.uint8, device="cpu"), torch.Size([size]), size)
+        held.device, block = torch.device("cpu"), snapshot_bytes(sum(spans.values()))
         places = dict(zip(spans, block.split_with_sizes(list(spans.values())), strict=True))
         gpus = {local.device for local in held.locals.values() if local.is_cuda}
         for key, local in held.locals.items():
@@ -266,7 +265,7 @@ class _Load(_CheckpointPart):
             t.list for t in _plan(request.SerializeToString(), address).tensors
         )
         self._packed_values = packed_values if self._value_keys else b""
-        return job.SerializeToString()
+        return bytes(job.SerializeToString())
 
     def _memory(self, key: str) -> object:
         """The same for tied tensors."""
