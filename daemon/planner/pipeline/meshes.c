@@ -79,6 +79,7 @@ static trial prepare(sp_arena *arena, const sp_shard_request *request, const sp_
     const sp_plan_settings settings =
         sp_settings_within(made.arena, layout, *request->settings, NULL);
     made.request.mesh = layout->mesh;
+    made.request.is_runner_up = rival != NULL;
     made.request.settings = sp_copy(made.arena, &settings, 1, sizeof settings);
     if (rival && sp_search_work(request->graph, &layout->mesh, layout->has_data_axis) > LONG_SEARCH)
         made.request.rival_seconds = rival->step_seconds;

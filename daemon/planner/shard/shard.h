@@ -21,6 +21,8 @@ typedef struct sp_shard_request {
     /* If not 0, the step of a plan on another mesh. Under a limit that binds, the search then gives
      * up as soon as it cannot hope to beat that: SP_INFEASIBLE, with no smallest peak. */
     double rival_seconds;
+    /* A likelier mesh has a plan already, so this search spends less on proofs. */
+    bool is_runner_up;
 } sp_shard_request;
 
 /* The plan has passed the verifier. SP_INFEASIBLE: nothing fits. */

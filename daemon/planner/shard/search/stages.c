@@ -31,6 +31,8 @@ typedef struct effort {
 
 static const effort QUICK = {0.025, 400000000}, THOROUGH = {0.025, 1500000000, true};
 static const effort BOUNDING = {0.03, 400000000, true, true};
+/* Without a limit, the first answer is nearly always the last, but its proof can take seconds. */
+static const double RUNNER_UP_GAP = 0.08;
 
 static void report(const sp_plan_search *s, int64_t ticks, int64_t bound)
 {
@@ -76,6 +78,8 @@ typedef struct question {
 
 static bool solve(sp_plan_search *s, question asked, effort how, sp_outcome *found, sp_error *error)
 {
+    if (s->request->is_runner_up && asked.problem->usage_limit == SP_NO_LIMIT)
+        how.gap = RUNNER_UP_GAP;
     sp_solve_options options = {sp_is_exact(s) ? 0 : how.gap,
                                 s->most_work ? s->most_work : how.work_budget,
                                 s->request->stop,
@@ -118,8 +122,7 @@ static question pose_unlimited(const sp_model *model, const bool *const *allowed
 
 bool sp_solve_baseline(sp_plan_search *s, sp_family family, sp_outcome *found, sp_error *error)
 {
-    /* Its answer comes at once. Only the proof can take long, as where all layers read one table.
-     */
+    /* Its answer comes at once. Only the proof can take long. */
     effort how = QUICK;
     how.work_budget = sp_is_exact(s) ? how.work_budget : sp_brief_work(s, false);
     return solve(s, pose_unlimited(s->model, sp_allow_baseline(s->model, family)), how, found,
