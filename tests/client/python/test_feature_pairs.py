@@ -164,7 +164,7 @@ def train(case):
     plain.model.config._experts_implementation = "batched_mm"  # the one that works in float64
     batches = [zoo.batch(f"transformers/{name}", n) for n in range(options.get("microbatches", 1))]
     if "chunks" in features:  # they help only where the logits are the peak
-        batches = [{key: t.repeat(3, 3) for key, t in batch.items()} for batch in batches]
+        batches = [{key: t.repeat(6, 3) for key, t in batch.items()} for batch in batches]
     model = parallelize_with(
         features, shardplan.parallelize, model, (), device_mesh(mesh), batches[0], **options
     )

@@ -27,6 +27,8 @@ enum { HOST_ROUNDS = 4 };
 static const double LEAST_DEVICE_SHARE = 1.0 / 32, WORTH_A_HOST_SEARCH = 0.005;
 /* A simulated step may be this much faster than the solver's estimate. */
 static const double MOST_OVERESTIMATE = 0.15;
+/* One that is this much slower was mispriced. */
+static const double MISPRICED = 0.1;
 static const double ROUNDING = 1e-6;
 
 typedef struct chooser {
@@ -175,6 +177,30 @@ static bool solve_with_simulated_overlap(chooser *c, sp_candidate_plan *best, do
     return true;
 }
 
+/* Reruns leave room for layouts that the solver may price far too low, as when an activation's
+ * collective queues behind a bucket. If only some blocks rerun, a plan without any is near. */
+static bool solve_without_reruns(chooser *c, sp_candidate_plan *best, double *gap, sp_error *error)
+{
+    sp_plan_search *s = &c->search;
+    const sp_plan *plan = best->plan;
+    int rerun = 0;
+    for (int b = 0; b < plan->block_count; b++)
+        rerun += sp_level_of(plan->savings[b]) != SP_KEEP;
+    if (!rerun || 2 * rerun > plan->block_count || s->cut_short || s->settings->is_rough ||
+        sp_is_brief(s->settings) ||
+        plan->step_seconds < sp_ticks_seconds(s->model, best->outcome.ticks) * (1 + MISPRICED))
+        return true;
+    sp_plan_search side = *s;
+    side.most_work = sp_brief_work(s, true);
+    sp_outcome found;
+    if (!sp_solve_by_layouts_alone(&side, c->allowed, s->settings->memory_bytes, &found, error))
+        return false;
+    s->cut_short = side.cut_short;
+    if (found.fits && sp_prefer(best, sp_simulate_outcome(s, found, false), 0))
+        *gap = sp_gap_of(found);
+    return true;
+}
+
 /* The first search minds only the device. Where that waits for the host, fewer collectives and
  * redistributions may be faster, even with more work for the device. */
 static bool solve_for_host(chooser *c, sp_candidate_plan *best, double *gap, sp_error *error)
@@ -302,7 +328,8 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
     if (!best->plan && (best->outcome.exists || s->cut_short) && !sp_is_brief(s->settings) &&
         s->request->rival_seconds == 0 && !find_smallest(c, best, gap, error))
         return false;
-    if (sp_plan_fits(*best) && (!solve_with_simulated_overlap(c, best, gap, error) ||
+    if (sp_plan_fits(*best) && (!solve_without_reruns(c, best, gap, error) ||
+                                !solve_with_simulated_overlap(c, best, gap, error) ||
                                 !solve_for_host(c, best, gap, error)))
         return false;
     if (sp_prefer(best, best_baseline(c), sp_is_exact(s) ? 0 : OVER_BASELINE))

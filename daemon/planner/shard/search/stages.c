@@ -254,6 +254,14 @@ bool sp_solve_within(sp_plan_search *s, const bool *const *allowed, int64_t limi
     return true;
 }
 
+bool sp_solve_by_layouts_alone(sp_plan_search *s, const bool *const *allowed, int64_t limit,
+                               sp_outcome *found, sp_error *error)
+{
+    const sp_saving fast = sp_widest_pair(s->model->space).fast;
+    const sp_block_cases *cases = sp_cases_of_pair(s->model->space, (sp_saving_pair){fast, fast});
+    return solve(s, pose(s->model, allowed, cases, limit), THOROUGH, found, error);
+}
+
 bool sp_solve_leanest(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
                       sp_outcome *found, sp_error *error)
 {

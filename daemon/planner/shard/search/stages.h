@@ -50,6 +50,9 @@ bool sp_solve_plan(sp_plan_search *s, const sp_model *model, const bool *const *
 /* `looser` is the answer under a higher limit, or none. */
 bool sp_solve_within(sp_plan_search *s, const bool *const *allowed, int64_t limit,
                      sp_outcome looser, sp_outcome *best, sp_error *error);
+/* Every block saves as little as the request allows. */
+bool sp_solve_by_layouts_alone(sp_plan_search *s, const bool *const *allowed, int64_t limit,
+                               sp_outcome *found, sp_error *error);
 /* The smallest peak. It does not depend on the limit. */
 bool sp_solve_leanest(sp_plan_search *s, const sp_model *model, const bool *const *allowed,
                       sp_outcome *found, sp_error *error);
