@@ -331,14 +331,18 @@ static void start_gather(expander *x, int bucket)
     const sp_bucket *slots = &x->schedule->buckets.items[bucket];
     sp_route_batch *batch = &x->batches[bucket];
     batch->kind = SP_TEMPORARIES;
+    bool has_held = false;
     for (int i = 0; i < slots->count; i++) {
         const int slot = slots->items[i];
         const bool is_there = x->order->slots[slot].stays_gathered && !x->microbatch.is_first;
+        has_held |= is_there;
         sp_emit_traveller(&x->e, batch, x->current[is_there ? slot : sp_slot_value(x->plan, slot)],
                           is_there ? &NO_ROUTE : &x->order->slots[slot].conversion->forward,
                           value_of(x, slot)->meta->dtype);
     }
     sp_emit_advance(&x->e, batch);
+    if (has_held)
+        emit(x); /* the host looks them up, even if nothing travels */
 }
 
 static void finish_gather(expander *x, int bucket)

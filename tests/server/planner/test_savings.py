@@ -1,6 +1,7 @@
 """What the search makes of recomputation, held parameters and offload."""
 
 import json
+import re
 
 import pytest
 
@@ -67,6 +68,18 @@ def test_the_trace_has_every_offloaded_byte_both_ways(cli, gpt2, tmp_path):
     assert sum(copy["args"]["bytes"] for copy in copies) == 2 * made["host_bytes"]
     ends = [event["ts"] + event["dur"] for event in events if event["ph"] == "X"]
     assert max(ends) == pytest.approx(made["step_seconds"] * 1e6)
+
+
+def test_the_host_handles_held_parameters_in_every_microbatch(cli, gpt2, tmp_path):
+    options = ("--microbatches", "2", "--hold-parameters", "always")
+    cli(*gpt2, *options, "--trace", tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    buckets = {0: set(), 1: set()}
+    for event in events:
+        if event.get("cat") == "forward" and event["tid"] == 1:
+            buckets[event["args"]["microbatch"]].update(re.findall(r"bucket \d+", event["name"]))
+    first, last = buckets.values()
+    assert first == last != set()
 
 
 def test_a_compiled_plan_neither_holds_nor_offloads_activations(cli, gpt2):
