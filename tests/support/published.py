@@ -179,6 +179,7 @@ def predicted_seconds(run, server):
     mesh, options = in_stages(run, *layout_of(run)) if run.pp > 1 else layout_of(run)
     options["recompute"] = "always" if run.recompute == "full" else "never"
     options["microbatches"] = run.global_batch // rows
+    options["hold_parameters"] = "never"  # or a run's split weights might be gathered
     options["compiled"] = uses(run, "compiled")
     if run.dp_shard > 1:
         options["parameter_dtype"] = "float32"

@@ -14,10 +14,9 @@ import measures
 import pytest
 import torch
 import zoo
-from oracle import assert_same, twins, whole
+from oracle import WithoutFloat32, assert_same, twins, whole
 from ranks import device_mesh
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import shardplan
 from null_gpu import Card
@@ -103,18 +102,7 @@ def parallelize_with(features, parallelize, *args, **options):
     return model
 
 
-class WithoutFloat32(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        def widen(value):
-            return torch.float64 if value is torch.float32 else value
-
-        func = torch.Tensor.double if func is torch.Tensor.float else func
-        return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
-
-
 class Loss(nn.Module):
-    """transformers casts to float32 in norms, routers and the loss, which would hide an error."""
-
     def __init__(self, name):
         super().__init__()
         self.model = zoo.build(f"transformers/{name}")

@@ -132,7 +132,8 @@ def test_flops_are_two_for_each_multiply_add(plan):
 
 
 def test_only_as_many_blocks_are_recomputed_as_the_limit_needs(plan, cli, models):
-    tight, roomier = (plan("llama3-70b", "8x8", "--memory", size) for size in ("40GiB", "90GiB"))
+    tight = plan("llama3-70b", "8x8", "--memory", "40GiB")
+    roomier = plan("llama3-70b", "8x8", "--memory", "70GiB", "--gather-again", "always")
     assert_good(tight, 40 * GIB)
     assert list(roomier["recomputation"]) == ["cheap"]
     assert 0 < len(roomier["recomputed_blocks"]) < 80
