@@ -1,5 +1,7 @@
 /* gRPC does not tell on which socket a call came, and its name for the peer changes between
- * versions. So each origin gets a gRPC server of its own: whatever that one accepts is theirs. */
+ * versions. So each origin gets a gRPC server of its own: whatever that one accepts is theirs.
+ * Newer versions give all Unix peers one name. An origin's connections are then dealt among several
+ * servers, so that one which floods the daemon is told from most others. */
 #include "proto/server.h"
 
 #include "base/checked.h"
@@ -19,6 +21,7 @@
 #include <xxhash.h>
 
 enum { WAITING_SLOTS = 32, KEEPALIVE_MS = 60000, SHORTEST_PING_INTERVAL_MS = 500 };
+enum { ENTRANCES_OF_AN_ORIGIN = 16 };
 
 typedef struct entrance entrance;
 
@@ -31,13 +34,14 @@ typedef struct slot {
     grpc_metadata_array headers;
 } slot;
 
-/* The gRPC server of one origin, or of the TLS port. */
+/* A gRPC server of one origin, or that of the TLS port. */
 struct entrance {
     entrance *next;
     sp_rpc_server *server;
     grpc_server *core;
     bool has_tls;
     sp_rpc_origin origin;
+    unsigned turn; /* among the origin's */
     sp_completion stopped;
     slot slots[WAITING_SLOTS];
 };
@@ -51,6 +55,8 @@ struct sp_rpc_server {
     bool stopping;
     int outstanding; /* slots, and the notices of the stop */
     entrance *entrances;
+    bool peers_look_alike;
+    unsigned connections_dealt;
 };
 
 static void free_server(sp_rpc_server *server)
@@ -127,7 +133,9 @@ static void accept_call(sp_rpc_server *server, const slot *filled)
     if (way_in->has_tls && server->options.client_roots)
         find_certificate(filled->call, &caller);
     char *peer = grpc_call_get_peer(filled->call);
-    caller.connection = (uint32_t)XXH3_64bits_withSeed(peer, strlen(peer), way_in->origin.uid);
+    caller.connection =
+        (uint32_t)XXH3_64bits_withSeed(peer, strlen(peer), way_in->origin.uid) + way_in->turn;
+    server->peers_look_alike |= way_in->origin.is_local_user && strncmp(peer, "fd:", 3) != 0;
     gpr_free(peer);
     find_token(&filled->headers, &caller);
 
@@ -273,16 +281,26 @@ static void read_origin(int socket, sp_rpc_origin *origin)
         memcpy(origin->path, own.sun_path, sizeof origin->path - 1);
 }
 
+static bool serves(const entrance *way_in, const sp_rpc_origin *origin, unsigned turn)
+{
+    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-exp42-c,cert-flp37-c) */
+    const bool is_alike = memcmp(&way_in->origin, origin, sizeof *origin) == 0;
+    return is_alike && !way_in->has_tls && way_in->turn == turn;
+}
+
 void sp_rpc_server_adopt(sp_rpc_server *server, int socket)
 {
     sp_rpc_origin origin;
     read_origin(socket, &origin);
+    const unsigned turn = server->peers_look_alike && origin.is_local_user
+                              ? ++server->connections_dealt % ENTRANCES_OF_AN_ORIGIN
+                              : 0;
     entrance *found = server->entrances;
-    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-exp42-c,cert-flp37-c) */
-    while (found && (found->has_tls || memcmp(&found->origin, &origin, sizeof origin) != 0))
+    while (found && !serves(found, &origin, turn))
         found = found->next;
     if (!found && (found = add_entrance(server))) {
         memcpy(&found->origin, &origin, sizeof origin);
+        found->turn = turn;
         open_entrance(found);
     }
     if (found)
