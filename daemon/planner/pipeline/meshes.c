@@ -68,7 +68,8 @@ static sp_job_layouts list_meshes(sp_arena *arena, sp_microbatch_model *model, i
         *SP_PUSH(arena, &listed) = all.items[best];
         all.items[best] = all.items[--all.count];
     }
-    qsort(listed.items, (size_t)listed.count, sizeof *listed.items, by_guess);
+    if (listed.count > 1)
+        qsort(listed.items, (size_t)listed.count, sizeof *listed.items, by_guess);
     return listed;
 }
 

@@ -149,7 +149,29 @@ static tied_bytes bytes_of_tie(const sp_pipeline *p, const sp_tie *tie, int hold
                         elements * sp_update_element_bytes(p->settings, value->stored_dtype)};
 }
 
-/* A stage stores a tied tensor once, and the stages add up its gradients in a ring. */
+/* A host starts a send as it does an all-reduce, and a receive, which needs a buffer, as it does a
+ * gather. That takes time only once it is no longer ahead of its device. */
+static double host_seconds_to_send(const sp_pipeline *p)
+{
+    return sp_collective_host_seconds(&p->settings->cluster, SP_STEP_ALL_REDUCE);
+}
+
+static double host_seconds_to_receive(const sp_pipeline *p)
+{
+    return sp_collective_host_seconds(&p->settings->cluster, SP_STEP_GATHER);
+}
+
+/* Two stages send each other their gradients, both at once, and each adds them up. */
+static double swap_seconds(const sp_pipeline *p, int chunk, int stage, int other, double bytes)
+{
+    const sp_cluster *cluster = &p->settings->cluster;
+    const double host = host_seconds_to_send(p) + host_seconds_to_receive(p);
+    return fmax(0, host - p->chunks[chunk].planned->host_lead_seconds) +
+           sp_send_seconds(cluster, &p->mesh, stage, other, bytes) +
+           sp_memory_seconds(cluster, 3 * bytes);
+}
+
+/* A stage stores a tied tensor once, and swaps its gradient with each other stage that has it. */
 static void price_tie(const sp_pipeline *p, const sp_tie *tie, sp_chunk_cost *costs)
 {
     int stages = 0, lowest = p->shape.stages, highest = 0;
@@ -164,19 +186,15 @@ static void price_tie(const sp_pipeline *p, const sp_tie *tie, sp_chunk_cost *co
         sp_chunk_cost *cost = &costs[tie->chunks.items[h]];
         if (is_second_on_stage(p, tie, h))
             cost->resident_bytes -= bytes.state;
-        else if (bytes.gradient)
-            cost->tie_seconds += 2 * (stages - 1) *
-                                 sp_send_seconds(&p->settings->cluster, &p->mesh, lowest, highest,
-                                                 (double)bytes.gradient / stages);
+        else if (bytes.gradient && stages > 1)
+            cost->tie_seconds += (stages - 1) * swap_seconds(p, tie->chunks.items[h], lowest,
+                                                             highest, (double)bytes.gradient);
     }
 }
 
-/* A host starts a send as it does an all-reduce, and a receive, which needs a buffer, as it does a
- * gather. That takes time only once it is no longer ahead of its device. */
 static void price_starting_transfers(sp_arena *arena, const sp_pipeline *p, sp_chunk_cost *costs)
 {
-    const double send = sp_collective_host_seconds(&p->settings->cluster, SP_STEP_ALL_REDUCE);
-    const double receive = sp_collective_host_seconds(&p->settings->cluster, SP_STEP_GATHER);
+    const double send = host_seconds_to_send(p), receive = host_seconds_to_receive(p);
     struct {
         double forward, backward;
     } *work = sp_alloc(arena, (size_t)sp_count_chunks(&p->shape), sizeof *work);
