@@ -8,6 +8,15 @@
 /* What a user can switch on for the whole model. */
 enum { GATHERS_AGAIN = 1, RECOMPUTES = 2, BOTH = GATHERS_AGAIN | RECOMPUTES };
 
+/* A simulated step may be this much faster than the solver's estimate. */
+static const double MOST_OVERESTIMATE = 0.15;
+
+bool sp_loses_to_rival(const sp_plan_search *s, int64_t ticks)
+{
+    const double rival = s->request->rival_seconds;
+    return rival > 0 && sp_ticks_seconds(s->model, ticks) * (1 - MOST_OVERESTIMATE) > rival;
+}
+
 /* The same layouts in this mode; or the option that it has, if that cannot be. */
 static int in_mode(const sp_space *space, const int *choice, int v, sp_copy_mode mode)
 {
@@ -121,8 +130,8 @@ static bool find_within_limit(sp_plan_search *s, sp_family family, sp_priced_bas
         return true;
     }
     s->cut_short |= sp_stop_due(&s->request->stop);
-    if (!sp_is_brief(s->settings) && !sp_state_exceeds_limit(s, fastest.decisions) &&
-        !fit_baseline(s, family, baseline, error))
+    if (!sp_is_brief(s->settings) && !sp_loses_to_rival(s, fastest.bound) &&
+        !sp_state_exceeds_limit(s, fastest.decisions) && !fit_baseline(s, family, baseline, error))
         return false;
     if (!baseline->within_limit.plan && !can_shrink)
         baseline->within_limit = baseline->fastest;

@@ -11,6 +11,9 @@ typedef struct sp_priced_baseline {
     sp_candidate_plan within_limit; /* has a plan that fits, if one was found */
 } sp_priced_baseline;
 
+/* Whether a plan on another mesh is surely faster than any of so many ticks. */
+bool sp_loses_to_rival(const sp_plan_search *s, int64_t ticks);
+
 /* By family. They ignore the pins. */
 bool sp_price_baselines(sp_plan_search *s, sp_priced_baseline baselines[SP_FAMILY_END],
                         sp_error *error);

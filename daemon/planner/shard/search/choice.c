@@ -25,8 +25,6 @@ static const double WORTH_A_SEARCH = 0.03;
  */
 enum { HOST_ROUNDS = 4 };
 static const double LEAST_DEVICE_SHARE = 1.0 / 32, WORTH_A_HOST_SEARCH = 0.005;
-/* A simulated step may be this much faster than the solver's estimate. */
-static const double MOST_OVERESTIMATE = 0.15;
 /* One that is this much slower was mispriced. */
 static const double MISPRICED = 0.1;
 static const double ROUNDING = 1e-6;
@@ -73,7 +71,7 @@ static bool fit_routed_fsdp(sp_plan_search *side, sp_candidate_plan *found, sp_e
     sp_outcome unlimited;
     if (!sp_solve_plan(side, side->model, allowed, SP_NO_LIMIT, &unlimited, error))
         return false;
-    if (!unlimited.fits)
+    if (!unlimited.fits || sp_loses_to_rival(side, unlimited.bound))
         return true;
     *found = sp_simulate_if_near(side, unlimited);
     *SP_PUSH(side->arena, &side->starts) = unlimited.decisions;
@@ -81,8 +79,7 @@ static bool fit_routed_fsdp(sp_plan_search *side, sp_candidate_plan *found, sp_e
 }
 
 /* Gathered experts fill the memory in each layer by itself, where the solver's gap closes slowly.
- * So the usual layout of a mixture is found first, and if it fits, the searches after it are brief.
- */
+ * So a mixture's usual layout is found first. With a plan at hand, searches are brief. */
 static bool fit_mixture(chooser *c, sp_candidate_plan *best, sp_error *error)
 {
     sp_plan_search *s = &c->search, side = *s;
@@ -90,14 +87,20 @@ static bool fit_mixture(chooser *c, sp_candidate_plan *best, sp_error *error)
     quiet.progress = NULL;
     side.request = &quiet;
     side.starts = (sp_decisions_list){0};
+    const bool has_rival = s->request->rival_seconds > 0;
+    if (has_rival && !side.most_work) {
+        side.most_work = sp_brief_work(s, false);
+        side.is_side_search = true;
+    }
     sp_candidate_plan usual = {0};
     if (!fit_routed_fsdp(&side, &usual, error))
         return false;
     s->cut_short = side.cut_short;
-    if (!sp_plan_fits(usual) || !is_allowed(c, usual.outcome))
-        return sp_solve_to_fit_with_head(s, c->allowed, best, error);
-    *SP_PUSH(s->arena, &s->starts) = usual.outcome.decisions;
-    if (!s->most_work && !sp_is_exact(s)) {
+    if (sp_plan_fits(usual) && is_allowed(c, usual.outcome))
+        *SP_PUSH(s->arena, &s->starts) = usual.outcome.decisions;
+    else
+        usual.plan = NULL;
+    if ((usual.plan || has_rival) && !s->most_work && !sp_is_exact(s)) {
         s->most_work = sp_brief_work(s, false);
         s->is_side_search = true;
     }
@@ -131,9 +134,7 @@ static bool find_fastest(chooser *c, sp_candidate_plan *best, sp_error *error)
     if (!sp_is_cramped(s, *best))
         return true;
     c->limit_binds = true;
-    const double rival = s->request->rival_seconds;
-    if (rival > 0 && !sp_plan_fits(*best) &&
-        sp_ticks_seconds(s->model, unlimited.bound) * (1 - MOST_OVERESTIMATE) > rival) {
+    if (!sp_plan_fits(*best) && sp_loses_to_rival(s, unlimited.bound)) {
         best->plan = NULL;
         return true;
     }
