@@ -51,6 +51,20 @@ static int by_guess(const void *a, const void *b)
     return is_simpler(&second->mesh, &first->mesh) - is_simpler(&first->mesh, &second->mesh);
 }
 
+/* Experts within a host are the likeliest to fit, which the guesses do not know. */
+static void put_hosts_first(sp_job_layouts *meshes, int devices_per_host)
+{
+    int at = meshes->count - 1;
+    while (at > 0 && (meshes->items[at].mesh.axis_count != 2 ||
+                      meshes->items[at].mesh.size[1] != devices_per_host))
+        at--;
+    for (; at > 0; at--) {
+        const sp_job_layout ahead = meshes->items[at - 1];
+        meshes->items[at - 1] = meshes->items[at];
+        meshes->items[at] = ahead;
+    }
+}
+
 static sp_job_layouts list_meshes(sp_arena *arena, sp_microbatch_model *model, int devices)
 {
     sp_job_layouts all = {0}, listed = {0};
@@ -70,6 +84,8 @@ static sp_job_layouts list_meshes(sp_arena *arena, sp_microbatch_model *model, i
     }
     if (listed.count > 1)
         qsort(listed.items, (size_t)listed.count, sizeof *listed.items, by_guess);
+    if (model->has_experts && model->rows >= devices)
+        put_hosts_first(&listed, model->settings.cluster.devices_per_host);
     return listed;
 }
 
@@ -161,6 +177,8 @@ bool sp_search_meshes(sp_arena *arena, const sp_shard_request *request, int devi
     for (int i = 0, count; i < meshes.count; i += count) {
         /* In pairs on any number of threads, so that each mesh always has the same rival. */
         count = i + 1 < meshes.count ? SP_CREW_SIZE : 1;
+        /* Without a rival, a mesh that a mixture does not fit takes very long. */
+        count = !i && model->has_experts ? 1 : count;
         const bool side_by_side = may_share && count > 1;
         trial some[SP_CREW_SIZE];
         for (int j = 0; j < count; j++) {
