@@ -128,8 +128,11 @@ def train_with_reruns(kind, transport):
         with measures.Collectives(sharded._transport) as others:
             result = sharded(*batch)
             result.backward(torch.ones_like(result))
-        (op,) = (strategy for strategy in plan.message.strategies if strategy.op == OP)
-        planned = sum(step.bytes for step in (*op.exchanges, *op.backward_exchanges))
+        message = plan.message
+        (node,) = (node for node in message.nodes if message.strategies[node.strategy].op == OP)
+        op = message.strategies[node.strategy]
+        runs = 1 + (node.block in message.recomputed_blocks and not node.kept)
+        planned = sum(step.bytes for step in [*op.exchanges] * runs + [*op.backward_exchanges])
         sent = sharded._transport.bytes_sent - sum(moved.bytes for moved in others.batches)
         found[layers.rerun] = planned, sent
         assert_same_step(sharded, plain, *mixtures.batch(8, length=32, favoured=(0, 1)))
