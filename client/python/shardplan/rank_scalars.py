@@ -80,7 +80,9 @@ class RankScalars:
         if self._has_means and len(call.own_shapes) > 1:
             return "its loss is a mean, and the ranks' batches differ in size"
         for replay, ignored in self._labels:
-            (labels,) = replay.run(whole, self._trace.sizes.evaluator(call.shapes)) or ()
+            replayed = replay.run(whole, self._trace.sizes.evaluator(call.shapes))
+            assert replayed is not None
+            (labels,) = replayed
             by_row = (labels != ignored).reshape(sum(call.counts), -1).sum(1).cpu()
             if len({int(rows.sum()) for rows in by_row.split(list(call.counts))}) > 1:
                 return "its loss is a mean over labels, of which the ranks have different numbers"
@@ -146,7 +148,7 @@ class RankScalars:
         return kind
 
     def _arithmetic(self, node: Node, op: object) -> _Kind | None:
-        first, second = (*node.args, None)[:2]
+        first, second = node.args[0], node.args[1] if len(node.args) > 1 else None
         if op in _KEEPS:
             return self._kind_of(first)
         if op in _ADDS:

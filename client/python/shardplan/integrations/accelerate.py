@@ -115,7 +115,7 @@ class Accelerator(_WithWholeCheckpoints):
 
     def sharding(self, *, trains: bool = True) -> Sharding:
         options = dict(self._plan_options)
-        per_host = int(os.environ.get("LOCAL_WORLD_SIZE", self.num_processes))
+        per_host = int(os.environ.get("LOCAL_WORLD_SIZE") or self.num_processes)
         mesh = mesh_of(options.pop("mesh", None), self.device, per_host)
         if trains:
             options.setdefault("microbatches", self.gradient_accumulation_steps)

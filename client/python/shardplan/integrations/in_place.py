@@ -147,8 +147,8 @@ def shard_at_first_call(model: nn.Module, sharding: Sharding) -> None:
     _replace_class(model, Waiting, sharding, own)
 
 
-def stop_waiting(model: nn.Module) -> None:
-    if isinstance(model, Waiting):
+def stop_waiting(model: Any) -> None:
+    if issubclass(type(model), Waiting):
         model.__class__ = model._own_class
 
 

@@ -175,7 +175,8 @@ class ShardplanStrategy(DDPStrategy):  # type: ignore[misc]
         """The shards stay on their devices."""
         for module in self.lightning_module.modules() if self.lightning_module else ():
             stop_waiting(module)
-        vars(self.precision_plugin).pop("clip_grad_by_norm", None)
+        with contextlib.suppress(AttributeError):
+            del self.precision_plugin.clip_grad_by_norm
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator):
             part.teardown()
         self.checkpoint_io.teardown()
