@@ -68,6 +68,20 @@ static void price_deferral(sp_arena *arena, const sp_work_order *order,
     }
 }
 
+/* Held gradients come one by one in the first backward pass, while its activations go. */
+static int64_t spared_at_first(sp_arena *arena, const sp_work_order *order,
+                               const sp_chunk_memory *usual)
+{
+    sp_expansion first =
+        sp_expand(arena, order, &order->plan->schedule, (sp_microbatch){.is_first = true});
+    const sp_memory *memory = sp_follow_memory(arena, order->plan, &first, &(sp_host_copies){0});
+    int64_t most = 0;
+    for (int i = 0; i < first.program.step_count; i++)
+        if (first.program.steps[i].pass != SP_FORWARD)
+            most = sp_max(most, sp_memory_total(&memory[i]));
+    return sp_memory_total(&usual->resident) + usual->workspace + usual->backward - most;
+}
+
 sp_chunk_plan sp_price_chunk(sp_arena *arena, const sp_plan *plan)
 {
     sp_arena *scratch = sp_arena_child(arena);
@@ -91,8 +105,10 @@ sp_chunk_plan sp_price_chunk(sp_arena *arena, const sp_plan *plan)
     cost.reduce_seconds =
         fmax(cost.reduce_seconds,
              sp_time_microbatch(scratch, order, SP_LAST_MICROBATCH).host - time.host - lead);
-    if (!plan->settings->inference)
+    if (!plan->settings->inference) {
         price_deferral(scratch, order, &memory, &cost);
+        cost.spared_bytes = spared_at_first(scratch, order, &memory);
+    }
     sp_arena_destroy(scratch);
     return (sp_chunk_plan){plan, cost, memory, lead};
 }

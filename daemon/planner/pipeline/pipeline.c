@@ -241,14 +241,15 @@ void sp_join_chunks(sp_arena *arena, sp_pipeline *p)
 /* While gradients are reduced, while tied ones are added up, or in the update. */
 static int64_t end_peak(const sp_pipeline *p, int stage)
 {
-    int64_t resident = 0, reducing = 0, updated = 0, temporaries = 0, workspace = 0;
+    int64_t resident = 0, reducing = 0, unsaved = 0, updated = 0, temporaries = 0, workspace = 0;
     for (int slot = 0; slot < p->shape.stage_chunks; slot++) {
         const int c = sp_chunk_of_stage(&p->shape, stage, slot);
         const sp_chunk_memory *memory = &p->chunks[c].planned->memory;
         resident += p->costs.chunks[c].resident_bytes;
         /* Later chunks are reduced first, and then let go of what they held for the step. */
         const int64_t released = sp_memory_total(&memory->resident) - memory->updated;
-        reducing = sp_max(reducing - released, memory->reducing);
+        reducing = sp_max(reducing - released, memory->reducing - unsaved);
+        unsaved += memory->unsaved;
         updated += memory->updated;
         temporaries = p->settings->cluster.is_gpu ? temporaries + memory->update_temporaries
                                                   : sp_max(temporaries, memory->update_temporaries);

@@ -122,6 +122,7 @@ typedef struct sp_chunk_cost {
     /* The most that a microbatch has during that pass, with the two above and what it received. */
     int64_t forward_bytes, backward_bytes, weight_bytes;
     int64_t split_backward_bytes; /* under ZBV, in place of backward_bytes */
+    int64_t spared_bytes;         /* of backward_bytes, by the first microbatch */
 } sp_chunk_cost;
 
 typedef struct sp_pipeline_costs {

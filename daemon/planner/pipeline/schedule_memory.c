@@ -96,9 +96,9 @@ static void count_pass(ledger *l, sp_stage_action pass, bool has_transfers)
     const int64_t saved = l->shape->forward_only ? 0 : chunk->saved_bytes;
     const bool defers = l->shape->schedule == SP_SCHEDULE_ZBV;
     const int64_t deferred = defers ? chunk->deferred_bytes : 0;
+    const int64_t backward = chunk->backward_bytes - (pass.microbatch ? 0 : chunk->spared_bytes);
     const int64_t before[] = {0, saved, deferred}, after[] = {saved, deferred, 0};
-    const int64_t during[] = {chunk->forward_bytes,
-                              defers ? chunk->split_backward_bytes : chunk->backward_bytes,
+    const int64_t during[] = {chunk->forward_bytes, defers ? chunk->split_backward_bytes : backward,
                               chunk->weight_bytes};
     const int at = (int)pass.kind - SP_STAGE_FORWARD;
     const bool has_links = has_transfers && pass.kind != SP_STAGE_WEIGHT_BACKWARD;
