@@ -108,6 +108,7 @@ class Caller:
             assert isinstance(runner, EagerRunner)
             self.variants.held.flush()
             return self.run_eagerly(runner, call)
+        assert isinstance(runner, Runner)
         tensors = self.run_plan(variant, runner, [fetch() for fetch in execution.fetchers], call)
         variant.require_unchanged()
         given, evaluate = (

@@ -58,7 +58,8 @@ def copy_model(
     copier = _Copier(model, _owned_by(model, share), device)
     modules = list(model.modules())
     # Also those of other stages, which `parameters()` leaves out.
-    for table in (*(m._parameters for m in modules), *(m._buffers for m in modules)):
+    state: list[Any] = [*(m._parameters for m in modules), *(m._buffers for m in modules)]
+    for table in state:
         for tensor in dict.values(table):
             if tensor is not None and id(tensor) not in copier.copies:
                 copier.copies[id(tensor)] = replace(tensor)

@@ -103,7 +103,7 @@ def assert_stage_is_same(sharded, plain, tolerance=1e-9):
     everyone = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, set(dict(sharded.named_parameters())))
     assert set().union(*everyone) == set(expected)
-    assert all(own < set(expected) for own in everyone)
+    assert all(own < set(expected) for own in everyone) == sharded.plan.message.HasField("pipeline")
 
 
 def assert_trains_the_same(sharded, plain, batch, tolerance=1e-9, steps=2, reference=None):

@@ -42,6 +42,14 @@ def test_the_peak_is_the_allocators(null_gpu, case, options):
     assert peaks.predicted == pytest.approx(peaks.allocated, rel=0.05)
 
 
+@pytest.mark.parametrize(("schedule", "stage"), [("zbv", 0), ("1f1b", 1)])
+def test_a_stages_peak_is_the_allocators(null_gpu, schedule, stage):
+    options = {"schedule": schedule, "microbatches": 3, "baseline": "fsdp", "recompute": "always"}
+    case = "llama-8b", (2, 2), 2, 8192, stage, FEW_WORDS | {"num_hidden_layers": 4}
+    predicted, allocated = null_gpu.run(full_size.stage_peaks, *case, **options)
+    assert predicted == pytest.approx(allocated, rel=0.05)
+
+
 def limits(taken=0, others_lack=0, fraction=1.0, allocator="", **options):
     """The plan's profile and limit, and the warnings."""
     torch._C._accelerator_setAllocatorSettings(allocator)

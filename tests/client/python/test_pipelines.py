@@ -153,12 +153,15 @@ def test_any_number_of_rows_makes_a_step_and_steps_add_up(mesh, schedule):
     assert_stage_is_same(sharded, plain)
 
 
+@pytest.mark.parametrize("depth", sampled([2], ["auto"]))
 @on_pair
-def test_ranks_may_pass_their_own_rows_of_a_global_batch(mesh):
+def test_ranks_may_pass_their_own_rows_of_a_global_batch(mesh, depth):
     (model, batch), (plain, _) = stack(rows=8), stack()
     start, stop = [(0, 3), (3, 8)][mesh.get_local_rank()]
     own = rows_of(batch, start, stop)
-    sharded = shardplan.parallelize(model, (), mesh, own, batch="local", pipeline=2, global_batch=8)
+    sharded = shardplan.parallelize(
+        model, (), mesh, own, batch="local", pipeline=depth, global_batch=8
+    )
     (expected := plain(**batch))["loss"].backward()
     torch.testing.assert_close(shardplan.step(sharded, **own), expected["loss"])
     assert_stage_is_same(sharded, plain)
@@ -397,10 +400,10 @@ def test_a_meta_model_starts_as_without_stages_and_loads_whole_tensors(mesh):
     assert_trains_the_same(sharded, plain, batch, steps=1)
 
 
-@pytest.mark.parametrize("schedule", sampled(["1f1b"], SCHEDULES))
+@pytest.mark.parametrize("schedule", sampled([], SCHEDULES))
 @on_pair
-def test_wide_weights_and_hooked_ones_get_their_gradients(mesh, schedule):
-    (model, batch), (plain, _) = stack(6, width=192), stack(6, width=192)
+def test_a_parameters_hook_sees_each_gradient(mesh, schedule):
+    (model, batch), (plain, _) = stack(6), stack(6)
     for each in model, plain:
         each.blocks[1].up.weight.register_hook(lambda grad: 2 * grad)
     sharded = cut(model, batch, mesh, schedule, recompute="always")

@@ -142,6 +142,16 @@ def test_a_global_batch_may_go_a_row_at_a_time(mesh, example_rows):
 
 
 @on_pair
+def test_batches_that_differ_between_ranks_are_found_after_the_first_steps_too(mesh):
+    (x, labels), model = tagged(6), Tagger().double()
+    sharded = shardplan.parallelize(model, (x[:2], labels[:2]), mesh, microbatches=3)
+    for _ in range(3):
+        shardplan.step(sharded, x, labels)
+    with pytest.raises(shardplan.InputError, match="'x' differs between rank 0 and rank 1"):
+        shardplan.step(sharded, x + mesh.get_local_rank(), labels)
+
+
+@on_pair
 def test_steps_add_up_and_arguments_get_their_gradients(mesh):
     (model, plain), (x, labels) = twins(Tagger), tagged(6)
     ours, theirs = x.clone().requires_grad_(), x.clone().requires_grad_()

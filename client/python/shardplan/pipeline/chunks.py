@@ -72,8 +72,9 @@ class ChunkRunner(Runner):
         self._trained_inputs = [transfer.input for transfer in arriving if transfer.has_gradient]
         self._outputs = [place for place, o in enumerate(self.plan.outputs) if o.tensor >= 0]
         self._anchor = torch.empty(0, device=self.device, requires_grad=True)
-        self._deferrals = Deferrals(self.device, defers=whole.pipeline.schedule == "zbv")
-        self.bind_node = self._deferrals.bind_node
+        self._deferrals = Deferrals(self.device)
+        if whole.pipeline.schedule == "zbv":
+            self.bind_node = self._deferrals.bind_node
 
     def begin_training(self, values: Sequence[torch.Tensor], unreached: set[int]) -> None:
         self._leaves = Leaves(dict(zip(self.state, values, strict=True)), unreached)

@@ -144,7 +144,8 @@ class PipelineRunner:
         return kind, getattr(torch, kind.dtype)
 
     def _chunk_plan(self, chunk: int) -> plan_pb2.Plan:
-        return self.plan.chunk_plans[self.plan.pipeline.chunks[chunk].plan]
+        plan: plan_pb2.Plan = self.plan.chunk_plans[self.plan.pipeline.chunks[chunk].plan]
+        return plan
 
     def _maker_of(self, place: int) -> int:
         chunks = range(len(self.stage_of))
@@ -253,7 +254,7 @@ class _Round:
 
     def _forward(self, action: _Action) -> None:
         chunk, microbatch = self._begin_pass(action), self._microbatches[action.microbatch]
-        cargo, trained = self._runner.cargo, set()
+        cargo, trained = self._runner.cargo, set[int]()
         for later in cargo[chunk.index]:
             if later > chunk.index:
                 trained.update(item.target for item in cargo[later].get(chunk.index, ()))

@@ -42,7 +42,7 @@ def _install() -> None:
             )
         scale(parameters, *args, **kwargs)
 
-    clip_grad._clip_grads_with_norm_ = scale_unless_pipelined  # type: ignore[assignment]
+    clip_grad._clip_grads_with_norm_ = scale_unless_pipelined
 
 
 def _owner_of(parameters: Sequence[torch.Tensor]) -> nn.Module | None:
@@ -109,5 +109,5 @@ class _Group(dict[str, Any]):
         value = super().pop(key, *default)
         return [x for x in value if x not in self._others] if key == "params" else value
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Any:
         return collections.OrderedDict(self).__reduce__()

@@ -25,7 +25,7 @@ class ScalingSlots(dict[int, torch.Tensor]):
             tensor = _Scale.apply(tensor, self._scales[self._waiting.pop(slot)])
         super().__setitem__(slot, tensor)
 
-    def update(self, pairs: Any) -> None:  # type: ignore[override]
+    def update(self, pairs: Any) -> None:
         for slot, tensor in pairs.items() if isinstance(pairs, Mapping) else pairs:
             self[slot] = tensor
 

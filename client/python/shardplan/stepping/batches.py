@@ -104,6 +104,7 @@ class Batch:
         rows = rows_of(call.leaves)
         if not rows or not size or not self._places:
             raise InputError("the first tensor argument must start with the batch's rows")
+        caller.board.call += 1
         if not isinstance(call, LocalCall):
             self._check(size)
         self._given = _gathered(call.leaves, cutter.transport)
@@ -121,7 +122,6 @@ class Batch:
         def like_example(x: torch.Tensor) -> torch.Tensor:
             return torch.empty((size, *x.shape[1:]), dtype=x.dtype, device="meta")
 
-        self.caller.board.call += 1
         self.caller.require_one_batch(self.call)
         leaves = map_places(self.call.leaves, self._places, like_example)
         self.caller.whole_batches.check(leaves, self.call.form)
@@ -139,7 +139,7 @@ class Batch:
                     continue
             if isinstance(call, LocalCall):
                 call.variants |= {variant.number for variant, _ in self.prepared}
-            self.caller.board.call += 1
+            self.caller.board.call += index > first
             self.prepared.append(self.caller.prepare(call))
         self.caller.latest_plan = self.prepared[0][1].plan
 
@@ -156,6 +156,7 @@ class Batch:
 
     def rows(self, index: int) -> Rows:
         variant, call = self.prepared[index][0], self.calls[index]
+        assert variant.capture.trace is not None
         make = functools.partial(Sized, variant.capture.trace, call.shapes)
         sized = self._cutter.sized((variant, call.shapes), make)
         return Rows(sized, call.leaves, self._fetch)

@@ -12,6 +12,7 @@ from shardplan import trees
 from shardplan.layout import Layout
 from shardplan.pipeline.runner import Microbatch, PipelineRunner
 from shardplan.runtime.boundary import take_in
+from shardplan.runtime.eager import EagerRunner
 from shardplan.runtime.opaque import Outgrown
 from shardplan.runtime.runner import Runner
 from shardplan.stepping.batches import Batch
@@ -31,6 +32,8 @@ def train(
     """Gives the weighted sum of the losses. A microbatch without labels adds nothing, and its own
     loss is NaN, so it is left out."""
     wanted = [index for index, each in enumerate(microbatches) if each.weight] or [0]
+    if batch.caller.cutter.transport.is_simulated:  # then no count has a value
+        wanted = list(range(len(microbatches)))
     if batch.caller.variants.stage is not None:
         rounds = _by_pipeline(batch, wanted)
         sums = [runner.train([microbatches[i] for i in some], loss) for runner, some in rounds]
@@ -52,7 +55,8 @@ def forward(
     batch: Batch, microbatches: Sequence[Microbatch], compiled: Compiled
 ) -> list[list[torch.Tensor]]:
     """Each one's results, whole."""
-    everything, results = range(len(microbatches)), {}
+    everything = range(len(microbatches))
+    results: dict[int, list[torch.Tensor]] = {}
     if batch.caller.variants.stage is not None:
         for runner, some in _by_pipeline(batch, everything):
             results.update(zip(some, runner.forward([microbatches[i] for i in some]), strict=True))
@@ -92,8 +96,9 @@ def _call(batch: Batch, index: int, microbatch: Microbatch, compiled: Compiled) 
             return trees.tensors_in(compiled(*args, **kwargs))
     while True:
         variant, execution = batch.prepared[index]
-        if not isinstance(execution.runner, Runner):
+        if isinstance(execution.runner, EagerRunner):
             return trees.tensors_in(batch.caller.run_eagerly(execution.runner, batch.calls[index]))
+        assert isinstance(execution.runner, Runner)
         state = [fetch() for fetch in execution.fetchers]
         try:
             return execution.runner.run(state, microbatch.leaves, microbatch.scales)
@@ -101,6 +106,7 @@ def _call(batch: Batch, index: int, microbatch: Microbatch, compiled: Compiled) 
             if not outgrown.may_restart or microbatch.scales or batch.call.own_leaves:
                 raise
             batch.caller.variants.outgrow(variant, outgrown.part, outgrown.what)
+            batch.caller.board.call += 1
             batch.prepare(index)
 
 

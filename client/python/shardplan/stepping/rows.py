@@ -42,7 +42,7 @@ def with_rows(leaves: Sequence[Any], places: Sequence[int], count: int) -> list[
 
 def with_any_rows(
     leaves: Sequence[Any], places: Sequence[int], dynamic: Dynamic
-) -> tuple[list[Any], Dynamic]:
+) -> tuple[list[Any], dict[tuple[int, int], Dimension]]:
     """An example whose trace leaves the number of rows open."""
     if not rows_of(leaves):
         raise InputError("global_batch needs an example whose first tensor starts with some rows")

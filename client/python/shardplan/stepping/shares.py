@@ -61,7 +61,7 @@ class Rows:
                 f"the labels of '{term.value.name}' are made in forward, so none counts as ignored"
             )
             return self._elements(named["target"], term)
-        counts = labels != named["ignore_index"]
+        counts: torch.Tensor = labels != named["ignore_index"]
         if weights is not None:
             counts = counts * weights.double()[labels.where(counts, 0).long()]
         return counts.sum(dtype=torch.float64)

@@ -135,7 +135,7 @@ class _Walk:
         if _is_mean_of_labels(own.producer):
             return Term(own, Kind.MEAN_OF_LABELS, factors)
         if op in _SUMS or op is _aten.mean:
-            inner = list(self._factors_within(*first, _DEEPEST))
+            inner = list(self._factors_within(first[0], first[1], _DEEPEST))
             if None not in inner:
                 kind = Kind.SUM if op in _SUMS else Kind.MEAN_OF_ELEMENTS
                 return Term(own, kind, (*factors, *filter(None, inner)))
