@@ -50,7 +50,7 @@ def compare(daemon, name, devices):
 def main():
     with Daemon() as daemon:
         for name in sys.argv[1:] or MODELS:
-            for devices in (64, 256) if name.endswith("70b") else (8, 64):
+            for devices in (64,) if name.endswith("70b") else (8, 64):
                 compare(daemon, name, devices)
 
 

@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "base/random.h"
 #include "daemon/planner/shard/search/host_share.h"
+#include "daemon/planner/shard/space/attention_request.h"
 #include "daemon/planner/shard/space/restrict.h"
 #include "daemon/planner/shard/space/savings.h"
 
@@ -31,8 +32,9 @@ typedef struct effort {
 
 static const effort QUICK = {0.025, 400000000}, THOROUGH = {0.025, 1500000000, true};
 static const effort BOUNDING = {0.03, 400000000, true, true};
-/* Without a limit, the first answer is nearly always the last, but its proof can take seconds. */
-static const double RUNNER_UP_GAP = 0.08;
+/* Without a limit, the first answer is nearly always the last, but its proof can take seconds
+ * where a sequence is split, since all layers read the tables of its positions. */
+static const double UNPROVEN_GAP = 0.08;
 
 static void report(const sp_plan_search *s, int64_t ticks, int64_t bound)
 {
@@ -78,8 +80,9 @@ typedef struct question {
 
 static bool solve(sp_plan_search *s, question asked, effort how, sp_outcome *found, sp_error *error)
 {
-    if (s->request->is_runner_up && asked.problem->usage_limit == SP_NO_LIMIT)
-        how.gap = RUNNER_UP_GAP;
+    if (asked.problem->usage_limit == SP_NO_LIMIT &&
+        (s->request->is_runner_up || sp_space_may_split_keys(s->model->space)))
+        how.gap = UNPROVEN_GAP;
     sp_solve_options options = {sp_is_exact(s) ? 0 : how.gap,
                                 s->most_work ? s->most_work : how.work_budget,
                                 s->request->stop,

@@ -50,3 +50,16 @@ bool sp_space_attends_as_asked(const sp_space *space, sp_error *error)
                    "is written out counts only with sinks or a cap",
                    sp_attention_way_name(way));
 }
+
+bool sp_space_may_split_keys(const sp_space *space)
+{
+    for (int n = 0; n < space->graph->node_count; n++) {
+        if (!space->graph->nodes[n].rule->sequence)
+            continue;
+        /* Those are listed last. */
+        const sp_options *options = space->variables.items[space->op_variables[n]].options;
+        if (options->strategies[options->count - 1].split_attention)
+            return true;
+    }
+    return false;
+}

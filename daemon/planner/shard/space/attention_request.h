@@ -5,3 +5,5 @@
 
 /* SP_INFEASIBLE where another mesh might do. */
 bool sp_space_attends_as_asked(const sp_space *space, sp_error *error);
+/* Whether some call of attention has a strategy that splits its keys. */
+bool sp_space_may_split_keys(const sp_space *space);
