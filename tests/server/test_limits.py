@@ -40,9 +40,10 @@ def test_a_message_past_the_limit_is_refused_without_retries(start_daemon, model
 def test_a_huge_message_is_refused_before_it_is_all_in_memory(start_daemon):
     daemon = start_daemon("--max-message-size", "1MiB", "--queue-memory", "1MiB")
     call = daemon.channel.unary_unary("/shardplan.v1.Planner/MakePlan")
-    assert refusal(call, bytes(300 << 20))[0] == "RESOURCE_EXHAUSTED"
     assert refusal(call, bytes(1 << 16), compression=grpc.Compression.Gzip)[0] == "UNIMPLEMENTED"
-    status = Path(f"/proc/{daemon.status().pid}/status").read_text()
+    assert refusal(call, bytes(300 << 20))[0] == "RESOURCE_EXHAUSTED"
+    # Newer versions of gRPC are then busy for some seconds, which the CLI waits out.
+    status = Path(f"/proc/{daemon.cli.json('status')['pid']}/status").read_text()
     assert int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) < 200 << 10
 
 
