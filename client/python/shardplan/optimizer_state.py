@@ -181,7 +181,7 @@ def _room_for(shard: torch.Tensor, device: torch.device) -> torch.Tensor:
     registers = device.type == "cuda" and shard.nbytes > _SMALL_BYTES
     room = torch.empty_like(shard, device="cpu", pin_memory=device.type != "cpu" and not registers)
     if registers:
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(room.data_ptr(), room.nbytes, 1))
         unpin = weakref.finalize(
             room.untyped_storage(), runtime.cudaHostUnregister, room.data_ptr()

@@ -30,7 +30,7 @@ COMBINATIONS = [
 ]
 MODELS = ["mixtral", "qwen3-moe", "deepseek-v3", "gpt-oss"]
 # By default each feature meets one other.
-SAMPLE = [("experts", "held"), ("context", "offload"), ("selective", "chunks")]
+SAMPLE = [("experts", "chunks"), ("context", "offload"), ("selective", "held")]
 
 
 class Case(NamedTuple):

@@ -117,7 +117,7 @@ def test_dropout_is_replayed_and_a_choice_is_kept(mesh):
         assert "aten.dropout.default" in rerun
         assert "aten.topk.default" not in rerun
         torch.testing.assert_close(gradients(sharded, x), expected, rtol=1e-12, atol=1e-12)
-        if options is SELECTIVE:
+        if options is SELECTIVE and THOROUGH:
             compiled = torch.compile(sharded, backend="aot_eager", fullgraph=True)
             torch.testing.assert_close(gradients(compiled, x), expected)
 

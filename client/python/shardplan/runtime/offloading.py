@@ -40,7 +40,7 @@ class _Storage:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.device = tensor.device
         self.on_device: torch.Tensor | None = tensor.new_empty(0, dtype=torch.uint8)
-        self.on_device.set_(tensor.untyped_storage())  # type: ignore[call-overload]
+        self.on_device.set_(tensor.untyped_storage())
         self.on_host: list[torch.Tensor] = []
         # Of a copy in flight.
         self.arrival: Any = None
@@ -123,7 +123,7 @@ class Offload:
         if not self._is_away:
             return
         self._is_away = False
-        copies = []
+        copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         # On compute's stream, which will free them.
         for storage in self._alive():
             pieces, storage.on_host = storage.on_host, []
@@ -142,7 +142,7 @@ class Offload:
         storage.wait()
         assert storage.on_device is not None
         view = storage.on_device.new_empty(0, dtype=dtype)
-        return view.set_(storage.on_device.untyped_storage(), *place)  # type: ignore[no-any-return,call-overload]
+        return view.set_(storage.on_device.untyped_storage(), *place)
 
     @contextlib.contextmanager
     def _beside_compute(self) -> Iterator[None]:
