@@ -9,6 +9,7 @@ import torch
 from oracle import assert_same, twins
 from pipelined import sampled
 from ranks import on_pair
+from test_training_chunks import at_smallest_peak
 from torch import nn
 from torch.nn import functional
 
@@ -119,20 +120,10 @@ def test_a_global_batch_may_go_a_row_at_a_time(mesh, example_rows):
     plain = copy.deepcopy(model)
     example = {name: x[:example_rows] for name, x in batch.items()}
     one_row = {name: x[:1] for name, x in batch.items()}
-    limit = shardplan.plan(
-        model, (), mesh, one_row, microbatches=8, baseline="tp", recompute="never"
-    ).message.peak_bytes
-    sharded = shardplan.parallelize(
-        model,
-        (),
-        mesh,
-        example,
-        int(limit * 1.05),
-        global_batch=8,
-        baseline="tp",
-        recompute="never",
-        no_chunks=True,
-    )
+    options = {"baseline": "tp", "recompute": "never", "no_chunks": True}
+    leanest = at_smallest_peak(model, (), mesh, kwargs=one_row, microbatches=8, **options)
+    limit = int(leanest.plan.message.peak_bytes * 1.1)
+    sharded = shardplan.parallelize(model, (), mesh, example, limit, global_batch=8, **options)
     plan = sharded.plan
     assert (plan.message.microbatch_size, plan.message.options.microbatches) == (1, 8)
     loss, expected = shardplan.step(sharded, **batch), plain(**batch)
