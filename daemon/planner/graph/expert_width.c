@@ -79,7 +79,7 @@ static bool follow_parts(follower *f, const sp_expert_step *step, role wide)
     const sp_node *node = step->node;
     const int64_t all = sp_row_meta(f->steps, step->rows[0])->shape.dim[1].value;
     if (sp_op_is_among(node->op_name, " chunk "))
-        return integer_or(node, "chunks", 0) == step->output_count &&
+        return step->output_count > 0 && integer_or(node, "chunks", 0) == step->output_count &&
                all % step->output_count == 0 &&
                give(f, step->rows[0], (role){WIDE, wide.outer * step->output_count, wide.inner});
     const int64_t stride = integer_or(node, "step", 1), start = integer_or(node, "start", 0);

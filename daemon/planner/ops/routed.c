@@ -43,7 +43,7 @@ static void bind_parameters(sp_builder *b, sp_routing *routing)
         sp_rule_bind(t, form->width_dim, routing->width);
         bind_whole(b, t, form->width_dim, block * form->inner);
     }
-    if (body->ends_with_bias)
+    if (body->ends_with_bias && routing->width >= 0)
         sp_rule_add_once(b, sp_arg_tensor(b, "bias"), sp_only(routing->width));
 }
 

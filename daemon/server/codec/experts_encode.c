@@ -39,10 +39,10 @@ void sp_experts_encode(sp_arena *arena, const sp_planned_step *step,
             const sp_axis_set width = axes_splitting(strategy, routing->width);
             const int64_t key[] = {routing->body->experts, axes, routed, width,
                                    strategy->expert_rerun};
-            bool is_new;
-            const int number = sp_intern(&alike, key, sizeof key, &is_new);
-            if (is_new) {
-                Shardplan__V1__ExpertLayers *made = *SP_PUSH(arena, &all) =
+            void **known = sp_intern_value(&alike, key, sizeof key);
+            Shardplan__V1__ExpertLayers *made = *known;
+            if (!made) {
+                *known = made = *SP_PUSH(arena, &all) =
                     sp_message_new(arena, &shardplan__v1__expert_layers__descriptor);
                 made->experts = routing->body->experts;
                 made->ranks = sp_mesh_group_size(&plan->mesh, axes);
@@ -52,7 +52,7 @@ void sp_experts_encode(sp_arena *arena, const sp_planned_step *step,
                 made->routed_axes = encode_axes(arena, routed, &made->n_routed_axes);
                 made->width_axes = encode_axes(arena, width, &made->n_width_axes);
             }
-            all.items[number]->layers++;
+            made->layers++;
         }
     }
     summary->experts = all.items;

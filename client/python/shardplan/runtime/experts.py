@@ -266,10 +266,11 @@ class _Rerun(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         saved, last, kept = ctx.saved_tensors, ctx.body.head[-1].first, len(ctx.kept)
         way, wanted = _Way(*saved[kept:][:_WAY]), ctx.needs_input_grad[3 + _WAY :]
-        tokens, *parameters = leaves = [
+        leaves: list[Any] = [
             None if tensor is None else tensor.detach().requires_grad_(is_wanted)
             for tensor, is_wanted in zip(saved[kept + _WAY :], wanted, strict=True)
         ]
+        tokens, *parameters = leaves
         known = dict(zip(ctx.kept, saved, strict=False)) | {last: grad}
         with torch.enable_grad(), torch._C._DisableAutocast():
             groups = Groups(way.ends, way.experts)
