@@ -160,6 +160,11 @@ static int by_promise(const void *a, const void *b)
         return first->estimate < second->estimate ? -1 : 1;
     if (first->sample_peak != second->sample_peak)
         return (uint64_t)first->sample_peak - 1 < (uint64_t)second->sample_peak - 1 ? -1 : 1;
+    /* Of those that cannot fit, only the first is planned, for the smallest peak. */
+    const int64_t rows[] = {sp_is_too_full(&first->layout) * first->layout.model->rows,
+                            sp_is_too_full(&second->layout) * second->layout.model->rows};
+    if (rows[0] != rows[1])
+        return rows[0] < rows[1] ? -1 : 1;
     if (first->layout.guessed_seconds != second->layout.guessed_seconds)
         return first->layout.guessed_seconds < second->layout.guessed_seconds ? -1 : 1;
     return first->number - second->number;

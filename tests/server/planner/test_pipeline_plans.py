@@ -225,6 +225,7 @@ def test_the_text_the_page_and_the_trace_show_the_stages(cli, tmp_path):
         ),
         ("--mesh 2x2 --pipeline 2 --pin input_ids=S0R", "names mesh axis 0"),
         ("--mesh 2 --pipeline auto --offload optimizer", "cannot offload"),
+        ("--mesh 2 --global-batch 8 --memory 1MiB", "8 microbatches of 1."),
         ("--mesh 2 --global-batch 7 --microbatches 2", "not 2 equal microbatches"),
         ("--mesh 2 --pipeline 2 --global-batch 2 --memory 100MiB", "smallest peak found is"),
     ],
