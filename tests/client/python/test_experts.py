@@ -38,10 +38,11 @@ def products(plan):
     message, found = plan.message, set()
     for node in message.nodes:
         op = message.strategies[node.strategy].op
-        if op in (FUSED, LOOP, OP):
-            found.add(
-                message.types[message.tensors[node.operands[0].tensor]].dtype if op == OP else op
-            )
+        if op == OP:
+            kinds = (message.types[message.tensors[operand.tensor]] for operand in node.operands)
+            found |= {kind.dtype for kind in kinds if len(kind.shape) == 3}
+        elif op in (FUSED, LOOP):
+            found.add(op)
     return found
 
 
@@ -70,13 +71,19 @@ def test_the_experts_are_stored_in_float32_and_travel_in_bfloat16(daemon):
     assert products(plan) == {"bfloat16"}
 
 
-@pytest.mark.parametrize(("width", "options"), [(64, {}), (60, MIXED)])
-def test_the_loop_stays_in_float32_and_for_rows_that_the_kernel_refuses(daemon, width, options):
+@pytest.mark.parametrize(
+    ("width", "options", "dtypes"),
+    [(64, {}, {"float32"}), (62, MIXED, {"float32"}), (60, MIXED, {"bfloat16", "float32"})],
+)
+def test_the_loop_stays_in_float32_and_for_rows_that_the_kernel_refuses(
+    daemon, width, options, dtypes
+):
+    """The first product has twice the width."""
     model, batch = mixtral()
     model.config.intermediate_size = width
     model = transformers.MixtralForCausalLM(model.config)
     plan = shardplan.plan(model, (), 4, batch, server=daemon.address, baseline="fsdp", **options)
-    assert products(plan) == {"float32"}
+    assert products(plan) == dtypes
 
 
 def train_beside_autocast(name):
