@@ -85,7 +85,8 @@ class _InGroup(Way):
         if shares.traded:
             start = len(shares.shards[self._own]) - shares.traded
             tail = tensor.narrow(_SEQUENCE, start, shares.traded)
-            tail.copy_(*self._pass(tail, tuple(reversed(range(self._size))))())
+            (traded,) = self._pass(tail, tuple(reversed(range(self._size))))()
+            tail.copy_(traded)
         return tensor
 
     def _layout(self, dim: int | None) -> Layout:
@@ -238,5 +239,7 @@ def split_attention(call: Call) -> None:
     band = band_of(queries, keys, given.get("lowest"), highest)
     axes = call.input_layout(0).axes_of(2)
     way = _WAYS[strategy.attention](transport, axes, band, strategy.balanced)
-    names = "query", "key", "value", "sinks", "cap", "scale", "key_mask", "segments"
-    call.kernel = lambda arguments: attend_by(way, *[arguments.get(name) for name in names])
+    optional = "sinks", "cap", "scale", "key_mask", "segments"
+    call.kernel = lambda args: attend_by(
+        way, args["query"], args["key"], args["value"], *map(args.get, optional)
+    )
