@@ -285,11 +285,13 @@ def test_a_seq2seq_trainer_predicts_by_generating(mesh, tmp_path):
         settings = {"predict_with_generate": True, "generation_max_length": 5, "max_steps": 1}
         settings["remove_unused_columns"] = False
         args = arguments(tmp_path, transformers.Seq2SeqTrainingArguments, **settings)
-        model = small("T5ForConditionalGeneration")
-        trainer = kind(model, args, collate, train_dataset=sentences(8), **keywords)
-        before = trainer.predict(sentences(5, 1)).predictions
-        trainer.train()
-        return before.tolist(), trainer.predict(sentences(5, 1)).predictions.tolist()
+        # Two, since the stock one does not wrap a model in DDP once it has predicted.
+        trainers = [
+            kind(small("T5ForConditionalGeneration"), args, collate, sentences(8), **keywords)
+            for _ in range(2)
+        ]
+        trainers[1].train()
+        return [trainer.predict(sentences(5, 1)).predictions.tolist() for trainer in trainers]
 
     ours = type("Ours", (TrainerMixin, transformers.Seq2SeqTrainer), {})
     with launched():
