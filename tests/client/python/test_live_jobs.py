@@ -253,6 +253,23 @@ def test_what_does_not_fit_is_refused_on_every_rank(pair, tmp_path):
     pair.run(refuse_what_does_not_fit, tmp_path)
 
 
+def save_slices(folder):
+    mesh = DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("dp", "tp"))
+    other = DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=("dp", "tp"))
+    whole = torch.arange(4.0)
+    for own in (other, other["tp"]):
+        state = {"w": sharded(whole, own, [Shard(0)] * own.ndim)}
+        with pytest.raises(shardplan.InputError, match="a named slice of"):
+            shardplan.save_checkpoint(state, folder / "refused", mesh)
+    state = {axis: sharded(whole, mesh[axis], [Shard(0)]) for axis in ("dp", "tp")}
+    shardplan.save_checkpoint(state, folder / "whole.safetensors", mesh).wait()
+    assert all(torch.equal(load_file(folder / "whole.safetensors")[axis], whole) for axis in state)
+
+
+def test_a_slice_of_a_mesh_has_its_ranks_and_not_just_its_names(ranks, tmp_path):
+    ranks.run(save_slices, tmp_path)
+
+
 def test_a_file_behind_links_loads_in_inference_mode(daemon, tmp_path):
     (tmp_path / "blobs").mkdir(), (tmp_path / "snapshot").mkdir()
     save_file({"w": torch.arange(4.0)}, tmp_path / "blobs/1")

@@ -90,11 +90,20 @@ def _placements(key: str, tensor: torch.Tensor, mesh: DeviceMesh | None) -> Sequ
         raise InputError(f"{key!r} has a shard order of its own, which its placements hide")
     if mesh is not None and torch.equal(own.mesh, mesh.mesh):
         return tensor.placements
-    names, axes = own.mesh_dim_names, mesh.mesh_dim_names if mesh is not None else None
-    if mesh is None or not names or not axes or [a for a in axes if a in names] != list(names):
+    if mesh is None or not _is_named_slice(own, mesh):
         raise InputError(f"{key!r} is on {own}; pass that mesh, or one that it is a named slice of")
-    by_name = dict(zip(names, tensor.placements, strict=True))
-    return [by_name.get(axis, Replicate()) for axis in axes]
+    by_name = dict(zip(own.mesh_dim_names or (), tensor.placements, strict=True))
+    return [by_name.get(axis, Replicate()) for axis in mesh.mesh_dim_names or ()]
+
+
+def _is_named_slice(part: DeviceMesh, mesh: DeviceMesh) -> bool:
+    """Another mesh may have the same names for other ranks."""
+    names, axes = part.mesh_dim_names, mesh.mesh_dim_names
+    if not names or not axes or [axis for axis in axes if axis in names] != list(names):
+        return False
+    places = zip(axes, mesh.get_coordinate() or (), strict=True)
+    ranks = mesh.mesh[tuple(slice(None) if axis in names else at for axis, at in places)]
+    return ranks.tolist() == part.mesh.tolist()
 
 
 def details_of(agreed: bytes, told: bytes) -> bytes:
