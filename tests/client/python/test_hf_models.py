@@ -147,6 +147,18 @@ def test_a_changed_config_or_a_damaged_entry_is_captured_again(tmp_path):
     assert len(graph_file(LLAMA | {"num_hidden_layers": 1}, tmp_path).read_bytes()) < len(first)
 
 
+def test_what_a_config_has_and_the_plan_lacks_is_a_warning_each_time(tmp_path, capsys):
+    plain = LLAMA | {"num_hidden_layers": 0, "architectures": ["LlamaForCausalLM"]}
+    graph_file(plain | {"quantization_config": None}, tmp_path)
+    assert "shardplan:" not in capsys.readouterr().err
+    odd = {"quantization_config": {"bits": 4}, "architectures": ["LlamaForQuestionAnswering"]}
+    for _ in range(2):
+        graph_file(plain | odd, tmp_path)
+        said = capsys.readouterr().err
+        assert "quantization_config is not applied" in said
+        assert "for LlamaForCausalLM, and not for the 'LlamaForQuestionAnswering'" in said
+
+
 def test_code_that_a_config_names_is_never_run(tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     remote = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}

@@ -42,17 +42,26 @@ def packed_graph(name: str, question: Question, *, use_cache: bool) -> bytes:
     config = _local_config(name)
     key = hashlib.sha256(repr((config or name, question, *_installed_code())).encode())
     entry = _cache_folder() / key.hexdigest()
-    if use_cache and (kept := _read_entry(entry)):
-        return kept
+    if not (use_cache and (answer := _read_entry(entry))):
+        answer = _captured(name, config, question)
+        if use_cache:
+            with contextlib.suppress(OSError):
+                _write_entry(entry, answer)
+    warning, _, packed = answer.partition(b"\n")
+    if warning:
+        print(f"shardplan: hf:{name}: {warning.decode()}", file=sys.stderr)
+    return packed
+
+
+def _captured(name: str, config: bytes | None, question: Question) -> bytes:
+    """A line with a warning, or an empty one, and then the graph."""
     try:
-        from shardplan.huggingface.models import capture_graph, hub_config
+        from shardplan.huggingface.models import capture_graph, departures, hub_config
     except ImportError as error:
         raise InputError(f"{sys.executable} says: {error}") from None
-    packed: bytes = capture_graph(config or hub_config(name), question).SerializeToString()
-    if use_cache:
-        with contextlib.suppress(OSError):
-            _write_entry(entry, packed)
-    return packed
+    config = config or hub_config(name)
+    packed: bytes = capture_graph(config, question).SerializeToString()
+    return "; ".join(departures(config)).encode() + b"\n" + packed
 
 
 def _local_config(name: str) -> bytes | None:

@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,16 @@ def capture_graph(contents: bytes, question: Question) -> graph_pb2.Graph:
             raise InputError("its code fixes the batch's size; give --batch and --microbatches")
         graph.symbols[0].min, graph.symbols[0].hint = 1, question.batch
     return graph
+
+
+def departures(contents: bytes) -> Iterator[str]:
+    """Where the captured model is not the one that the config describes."""
+    config = _parse_config(contents)
+    if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
+        yield "its quantization_config is not applied, so the plan is for unquantised weights"
+    made = _model_class(config).__name__
+    if config.architectures and made not in config.architectures:
+        yield f"the plan is for {made}, and not for the {config.architectures[0]!r} that it names"
 
 
 def _in_short(error: Exception) -> str:
