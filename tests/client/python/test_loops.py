@@ -208,6 +208,20 @@ def test_an_accelerate_loop_takes_a_sharded_model_or_shards_one(mesh, tmp_path, 
 
 
 @on_pair
+def test_a_prepared_model_cannot_train_without_being_called(mesh):
+    from shardplan.integrations.accelerate import Accelerator
+
+    for run in (lambda model, x: model.forward(x), lambda model, x: model[0](x)):
+        with launched():
+            model = Accelerator(cpu=True).prepare(nn.Sequential(nn.Linear(2, 2)))
+            optimizer = torch.optim.SGD(model.parameters())
+            optimizer.step()
+            run(model, torch.ones(2, 2)).sum().backward()
+            with pytest.raises(shardplan.InputError, match=r"'0\.weight' .* was never called"):
+                optimizer.step()
+
+
+@on_pair
 def test_two_prepared_models_cannot_share_a_weight(mesh):
     from shardplan.integrations.accelerate import Accelerator
 

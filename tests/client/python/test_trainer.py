@@ -188,6 +188,21 @@ class Bigrams(torch.nn.Module):
         return {"loss": loss, "logits": logits}
 
 
+@on_pair
+def test_the_first_trainer_to_run_sets_the_precision_and_none_changes_options(mesh, tmp_path):
+    for options in (None, FSDP):
+        model = Bigrams()
+        with launched():
+            trainer_of(model, tmp_path, options)
+        for bf16 in (True, False):
+            with launched():
+                trainer = trainer_of(model, tmp_path, options, bf16=bf16)
+                logits = torch.tensor(trainer.predict(sentences(4)).predictions)
+            assert torch.equal(logits, logits.bfloat16().float()), (options, bf16)
+    with launched(), pytest.raises(shardplan.InputError, match="with another 'baseline'"):
+        trainer_of(model, tmp_path, {"baseline": "ddp"}).train()
+
+
 def model_to_resume(form, seed):
     torch.manual_seed(seed)
     if form == "lora":

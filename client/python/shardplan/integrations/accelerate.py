@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import traceback
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +17,8 @@ import torch
 from accelerate.utils import convert_to_fp32, get_mixed_precision_context_manager
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardplan.errors import InputError
 from shardplan.integrations.all_ranks import require_holders
@@ -22,6 +26,7 @@ from shardplan.integrations.in_place import (
     InPlace,
     Sharded,
     Sharding,
+    Waiting,
     checked_options,
     mesh_of,
     refuse_pipelined,
@@ -39,6 +44,7 @@ __all__ = ["Accelerator"]
 
 # What a model that is only evaluated, such as DPO's reference, shares with the one that trains.
 _COMMON_OPTIONS = ("batch", "pad_values", "transport", "cluster", "server", "time_limit")
+_prepared: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class _WithWholeCheckpoints(accelerate.Accelerator):  # type: ignore[misc]
@@ -104,7 +110,7 @@ class Accelerator(_WithWholeCheckpoints):
         stock._configure(options, **defaults)
 
     def _configure(self, options: dict[str, Any], **defaults: Any) -> None:
-        self._plan_options = defaults | options
+        self._given_options, self._plan_options = options, defaults | options
         _refuse_other_parallelism(self)
         if self.num_processes == 1 and (unused := sorted(options.keys() - {"batch"})):
             warnings.warn(
@@ -138,8 +144,50 @@ class Accelerator(_WithWholeCheckpoints):
             sharding.options["inference"] = evaluation_mode
             shard_at_first_call(model, sharding)
         if not any(known is model for known in self._models):
+            self._follow_earlier(model)
             self._models.append(model)
+            _prepared.add(model)
+            _watch_steps()
         return model
+
+    def _follow_earlier(self, model: Any) -> None:
+        """Another trainer may have had the model. As under DDP, the first to run it sets the
+        precision."""
+        earlier = model._sharding
+        if model not in _prepared:
+            earlier.around = _in_mixed_precision(self)
+        if earlier.options.get("inference") or not any(p.requires_grad for p in model.parameters()):
+            return
+        for name, value in self._given_options.items():
+            is_same = (
+                self.sharding().mesh == earlier.mesh
+                if name == "mesh"
+                else value == earlier.options.get(name)
+            )
+            if not is_same:
+                raise InputError(
+                    f"an earlier trainer has prepared this model with another {name!r}. Give the "
+                    "same shardplan=, or load the model anew"
+                )
+
+
+@functools.cache
+def _watch_steps() -> None:
+    register_optimizer_step_post_hook(_refuse_if_never_called)
+
+
+@torch.compiler.disable
+def _refuse_if_never_called(optimizer: Optimizer, *_: Any) -> None:
+    """Nothing averages the gradients of a model that still waits to be sharded."""
+    for model in [model for model in _prepared if isinstance(model, Waiting)]:
+        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for name, parameter in model.named_parameters():
+            if parameter.grad is not None and id(parameter) in stepped:
+                raise InputError(
+                    f"'{name}' has a gradient, but its model was never called, so each rank would "
+                    "train a copy of its own. Call model(...), not its forward, another method or "
+                    "a submodule; or prepare each module that you call"
+                )
 
 
 def _refuse_other_parallelism(accelerator: accelerate.Accelerator) -> None:
