@@ -56,13 +56,35 @@ LOSSES = {
     ),
     "decay": lambda m, z, y: labelled(z, y, reduction="sum") + m.head.weight.square().sum() + 1,
     "in place": in_place,
+    "weighted inside the loss": lambda m, z, y: functional.binary_cross_entropy_with_logits(
+        z[..., 0],
+        torch.ones_like(z[..., 0]),
+        (y + 101) / (y + 101.0).double().sum(),
+        reduction="sum",
+    ),
+    "filled": lambda m, z, y: z[..., 0].masked_fill(y < 0, 0).sum() / counts(y).sum(),
+    "chosen": lambda m, z, y: torch.where(y >= 0, z[..., 0], 0).sum() / counts(y).sum(),
+    "summed picks": lambda m, z, y: z[y >= 0].exp().sum() / counts(y).sum(),
+}
+# These depend on the cut, each with its warning.
+DOUBTFUL = {
+    "unmasked": (lambda m, z, y: z.square().sum() / counts(y).sum(), "count that is zero"),
+    "statistic": (lambda m, z, y: functional.l1_loss(z / y.double().mean(), 0 * z), "all rows"),
+    "counted classes": (
+        lambda m, z, y: labelled(z, y, weight=m.class_weights ** counts(y).sum()),
+        "all rows",
+    ),
 }
 
 
 class Tagger(nn.Module):
     def __init__(self, loss="labels"):
         super().__init__()
-        self.body, self.head, self.loss = nn.Linear(4, 6), nn.Linear(6, CLASSES), LOSSES[loss]
+        self.body, self.head, self.loss = (
+            nn.Linear(4, 6),
+            nn.Linear(6, CLASSES),
+            LOSSES.get(loss, loss),
+        )
         self.register_buffer("class_weights", torch.rand(CLASSES) + 0.5)
 
     def forward(self, x, labels):
@@ -89,7 +111,9 @@ def assert_step(sharded, plain, args, own=slice(None), tolerance=1e-9):
     torch.testing.assert_close(found, expected | {"logits": expected["logits"][own]})
 
 
-@pytest.mark.parametrize("loss", sampled(["class weights", "mask and rows", "decay"], LOSSES))
+@pytest.mark.parametrize(
+    "loss", sampled(["class weights", "mask and rows", "decay", "weighted inside the loss"], LOSSES)
+)
 @on_pair
 def test_the_loss_is_the_whole_batchs(mesh, loss):
     (model, plain), (x, labels) = twins(lambda: Tagger(loss)), tagged(7)
@@ -99,6 +123,16 @@ def test_the_loss_is_the_whole_batchs(mesh, loss):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_step(sharded, plain, (x, labels))
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+@on_pair
+def test_a_loss_that_depends_on_the_cut_is_named(mesh, name):
+    (loss, warning), (x, labels) = DOUBTFUL[name], tagged(7)
+    model = Tagger(loss).double()
+    sharded = shardplan.parallelize(model, (x[:2], labels[:2]), mesh, microbatches=4)
+    with pytest.warns(UserWarning, match=warning):
+        shardplan.step(sharded, x, labels)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from shardplan.capture.tape import Source, Value
 from shardplan.capture.whole import rows_of
 from shardplan.errors import InputError
 from shardplan.local_batches import PAD_VALUES
-from shardplan.stepping.terms import Factor, Kind, Sized, Term, op_of, terms_of
+from shardplan.stepping.terms import Factor, Kind, Sized, Term, is_masked_out, op_of, terms_of
 from shardplan.tape_axes import named_arguments
 
 _aten = torch.ops.aten
@@ -134,6 +134,9 @@ def _counted(same: Sequence[Term], microbatches: Sequence[Rows], by_rows: list[f
 def _weights(
     same: Sequence[Term], shares: Sequence[float], microbatches: Sequence[Rows], whole: Any
 ) -> list[float]:
+    for term, rows in zip(same, microbatches, strict=True):
+        for statistic in term.statistics:
+            _check_statistic(statistic, rows, whole())
     return [
         share * math.prod(_ratio(factor, term, rows, whole()) for factor in term.factors)
         for share, term, rows in zip(shares, same, microbatches, strict=True)
@@ -157,7 +160,21 @@ def _ratio(factor: Factor, term: Term, own: Rows, whole: Rows) -> float:
     above, below = map(float, (theirs, ours) if factor.power > 0 else (ours, theirs))
     if above != below and not (factor.power and below):
         raise _uncountable(term)
+    if factor.power < 0 and below and not above and not is_masked_out(term.value, own.values):
+        _warn(
+            f"{_label(term)} is divided by a count that is zero in some microbatch, which is "
+            "left out of it. If that may add something, clamp the count, as in count.clamp(min=1)"
+        )
     return 1.0 if above == below else above / below
+
+
+def _check_statistic(statistic: Factor, own: Rows, whole: Rows) -> None:
+    ours, theirs = own.values(statistic.own), whole.values(statistic.whole)
+    if ours is not None and theirs is not None and not ours.is_meta and not ours.equal(theirs):
+        _warn(
+            f"'{statistic.own.name}' is computed from all rows, and each microbatch has its own. "
+            "For the whole batch's, compute it before the step and pass it as an argument"
+        )
 
 
 def _scales(
@@ -207,9 +224,12 @@ def _warn(text: str) -> None:
     warnings.warn(f"shardplan: {text}", stacklevel=2)
 
 
+def _label(term: Term) -> str:
+    return f"'{term.value.name}'" if isinstance(term.value, Value) else "a constant"
+
+
 def _uncountable(term: Term) -> InputError:
-    name = f"'{term.value.name}'" if isinstance(term.value, Value) else "a constant"
     return InputError(
-        f"cannot tell what share each microbatch has in {name}. Write it as a mean, or as a sum "
-        "over rows times factors that follow from the arguments"
+        f"cannot tell what share each microbatch has in {_label(term)}. Write it as a mean, or as "
+        "a sum over rows times factors that follow from the arguments"
     )

@@ -29,6 +29,7 @@ _SUMS = {_aten.sum, _aten.nansum, _aten.count_nonzero}
 _ADDS = {_aten.add, _aten.add_, _aten.sub, _aten.sub_, _aten.rsub}
 _JOINS = {_aten.stack, _aten.cat}
 _TIMES, _OVER = {_aten.mul, _aten.mul_}, {_aten.div, _aten.div_, _aten.true_divide}
+_WEIGHTED = {_aten.binary_cross_entropy, _aten.binary_cross_entropy_with_logits}
 _MEAN, _SUM = 1, 2
 # How far back from a sum over rows its factors are looked for.
 _DEEPEST = 8
@@ -58,6 +59,8 @@ class Term(NamedTuple):
     factors: tuple[Factor, ...]
     # The values that it goes through, from the result inwards.
     path: tuple[Value, ...] = ()
+    # What else it reads that has no rows and follows from the arguments, such as `x.std()`.
+    statistics: tuple[Factor, ...] = ()
 
 
 @dataclass(eq=False)
@@ -70,6 +73,8 @@ class Sized:
     def __post_init__(self) -> None:
         self.evaluate = self.trace.sizes.evaluator(self.shapes)
         self.replay = functools.cache(lambda value: Replay(self.trace.tape, [value]))
+        # Of a whole batch, by a microbatch's trace and term.
+        self.statistics: dict[tuple[Sized, Value], list[Factor]] = {}
 
     def shape(self, value: Value) -> list[int | None]:
         """None where the data decides."""
@@ -87,7 +92,7 @@ def terms_of(index: int, own: Sized, whole: Callable[[], Sized]) -> list[Term]:
     while op_of(node := value.producer) in _COPIES and node is not None:
         value = node.args[0]
     # The common case needs no second trace.
-    if _is_mean_of_labels(node):
+    if _is_mean_of_labels(node) and not _computes_class_weights(node):
         return [Term(value, Kind.MEAN_OF_LABELS, ())]
     walk = _Walk(own, whole())
     return list(walk.terms(own.trace.tape.results[index], whole().trace.tape.results[index], ()))
@@ -98,6 +103,48 @@ def _is_mean_of_labels(node: Node | None) -> bool:
         return False
     named = named_arguments(node)
     return named["reduction"] == _MEAN and not named["target"].type.dtype.is_floating_point
+
+
+def _computes_class_weights(node: Any) -> bool:
+    weight = named_arguments(node)["weight"]
+    return bool(weight and weight.producer and weight.storage.from_arguments)
+
+
+def is_masked_out(value: Any, values: Callable[[Value], Any], depth: int = 2 * _DEEPEST) -> bool:
+    """Whether the arguments alone show that it is zero, or has no elements."""
+
+    def is_zero(operand: Any) -> bool:
+        return is_masked_out(operand, values, depth - 1)
+
+    def is_all(operand: Any, number: int) -> bool:
+        known = values(operand) if isinstance(operand, Value) else None
+        return known is not None and bool((known == number).all())
+
+    if not isinstance(value, Value):
+        return bool(expression(value) == 0)
+    if is_all(value, 0):
+        return True
+    if not depth or (node := value.producer) is None or (op := op_of(node)) is None:
+        return False
+    args, named = node.args, named_arguments(node)
+    if op in LABELLED:
+        return is_all(named["target"], named["ignore_index"])
+    if op in _WEIGHTED:
+        return named["weight"] is not None and is_zero(named["weight"])
+    if op in _TIMES:
+        return is_zero(args[0]) or is_zero(args[1])
+    if op in _ADDS or op in _JOINS:
+        return all(map(is_zero, args[:2] if op in _ADDS else args[0]))
+    if op is _aten.where:
+        return (is_all(args[0], 0) or is_zero(args[1])) and (is_all(args[0], 1) or is_zero(args[2]))
+    if op in (_aten.masked_fill, _aten.masked_fill_):
+        return is_zero(args[2]) and (is_all(args[1], 1) or is_zero(args[0]))
+    if op in (_aten.index, _aten.masked_select):
+        masks = (x for x in node.operands() if x is not args[0] and x.type.dtype == torch.bool)
+        return any(is_all(mask, 0) for mask in masks) or is_zero(args[0])
+    is_of_picked_rows = any(None in x.type.hints and is_zero(x) for x in node.operands())
+    keeps_zeros = op in _LINEAR | _SUMS | _OVER | {_aten.mean, _aten.square, _aten.abs}
+    return is_of_picked_rows or (keeps_zeros and is_zero(args[0]))
 
 
 class _Walk:
@@ -115,7 +162,8 @@ class _Walk:
             return
         op, operands = self._step_back(own, whole)
         if any(self._has_rows(*pair) for pair in operands):
-            yield self._over_rows(own, op, operands[0], factors)
+            term = self._over_rows(own, whole, op, operands[0], factors)
+            yield term if term.kind == Kind.OTHER else self._with_statistics(term, whole)
         elif op in _ADDS or op in _JOINS:
             for pair in operands:
                 yield from self.terms(*pair, factors)
@@ -129,7 +177,9 @@ class _Walk:
         else:
             yield Term(own, Kind.OTHER, factors)
 
-    def _over_rows(self, own: Value, op: Any, first: Any, factors: tuple[Factor, ...]) -> Term:
+    def _over_rows(
+        self, own: Value, whole: Any, op: Any, first: Any, factors: tuple[Factor, ...]
+    ) -> Term:
         assert own.producer is not None
         reduction = named_arguments(own.producer).get("reduction") if op else None
         if _is_mean_of_labels(own.producer):
@@ -139,8 +189,34 @@ class _Walk:
             if None not in inner:
                 kind = Kind.SUM if op in _SUMS else Kind.MEAN_OF_ELEMENTS
                 return Term(own, kind, (*factors, *filter(None, inner)))
+        if op in _WEIGHTED and (weight := named_arguments(own.producer)["weight"]):
+            pair = weight, named_arguments(whole.producer)["weight"]
+            inner = list(self._factors_within(*pair, _DEEPEST)) if self._has_rows(*pair) else []
+            factors = (*factors, *filter(None, inner))
         kinds = {_SUM: Kind.SUM, _MEAN: Kind.MEAN_OF_ELEMENTS}
         return Term(own, kinds.get(reduction or 0, Kind.OTHER), factors)
+
+    def _with_statistics(self, term: Term, whole: Value) -> Term:
+        known, key = self._whole.statistics, (self._own, term.value)
+        if key not in known:
+            known[key] = list(self._statistics(term.value, whole))
+        factors = {id(factor.own) for factor in term.factors}
+        return term._replace(statistics=tuple(x for x in known[key] if id(x.own) not in factors))
+
+    def _statistics(self, own: Value, whole: Value) -> Iterator[Factor]:
+        waiting, seen = [(own.producer, whole.producer)], set()
+        while waiting:
+            ours, theirs = waiting.pop()
+            if ours is None or theirs is None or op_of(ours) is not op_of(theirs):
+                continue
+            for value, other in zip(ours.operands(), theirs.operands(), strict=False):
+                if value in seen or not value.storage.from_arguments or value.producer is None:
+                    continue
+                seen.add(value)
+                if self._is_factor(value, other):
+                    yield Factor(value, other, 0)
+                else:
+                    waiting.append((value.producer, other.producer))
 
     def _factors_within(self, own: Any, whole: Any, depth: int) -> Iterator[Factor | None]:
         """Of a tensor with rows, as in `(losses * mask / mask.sum()).sum()`. None stands for one
