@@ -95,6 +95,31 @@ def test_a_write_between_microbatches_is_seen(mesh):
 
 
 @on_pair
+def test_an_optimizer_may_step_while_copies_are_held(mesh):
+    model, plain = held_linear(mesh)
+    x = rows(4, 8)
+    for options in ({"foreach": True}, {"fused": True}):
+        with model.no_sync():
+            for each in (model, plain):
+                whole(each(x)).square().sum().backward()
+                torch.optim.AdamW(each.parameters(), **options).step()
+        assert_same(model, plain, [model(x)], [plain(x)])
+
+
+@on_pair
+def test_a_write_to_a_held_gradient_reaches_its_wider_sum(mesh):
+    x = torch.ones(2, 8, dtype=torch.bfloat16)
+    options = {"baseline": "ddp", "microbatches": 2, "reduce_dtype": "float32"}
+    model = shardplan.parallelize(nn.Linear(8, 8).bfloat16(), (x,), mesh, **options)
+    with model.no_sync():
+        whole(model(x)).sum().backward()
+    model.bias.grad.data.zero_()
+    torch._foreach_mul_([model.weight.grad], 0.5)
+    whole(model(x)).sum().backward()
+    assert [whole(p.grad).unique().tolist() for p in model.parameters()] == [[3], [2]]
+
+
+@on_pair
 def test_the_sync_may_be_turned_on_between_the_last_forward_and_its_backward(mesh):
     model, plain = held_linear(mesh)
     optimizers = [torch.optim.AdamW(each.parameters(), fused=True) for each in (model, plain)]

@@ -7,7 +7,7 @@ import measures
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from oracle import assert_same, whole
+from oracle import assert_same, twins, whole
 from ranks import on_pair
 from test_predictions import compare_collectives, measure_peak
 from test_training import train_and_compare
@@ -120,6 +120,33 @@ def test_dropout_is_replayed_and_a_choice_is_kept(mesh):
         if options is SELECTIVE and THOROUGH:
             compiled = torch.compile(sharded, backend="aot_eager", fullgraph=True)
             torch.testing.assert_close(gradients(compiled, x), expected)
+
+
+class Centred(nn.Linear):
+    def __init__(self, centres):
+        super().__init__(8, 8)
+        self.register_buffer("centres", torch.randn(centres, 8))
+
+    def forward(self, x):
+        return (super().forward(x) - self.centres[0]).sin()
+
+
+@on_pair
+def test_a_second_run_never_reads_a_buffer_that_has_changed(mesh):
+    def losses_before_a_write(centres):
+        x = torch.randn(6, 8).double()
+        model, plain = twins(lambda: nn.Sequential(Centred(centres), Centred(centres)))
+        model = shardplan.parallelize(model, (x,), mesh, recompute="always")
+        loss = whole(model(x)).sum() + plain(x).sum()
+        for buffer in (*model.buffers(), *plain.buffers()):
+            buffer.mul_(2)
+        return model, plain, loss
+
+    model, plain, loss = losses_before_a_write(1)
+    loss.backward()
+    assert_same(model, plain)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        losses_before_a_write(10000)[2].backward()
 
 
 def take_steps(module, optimizer, x, count=2):

@@ -16,6 +16,7 @@ from shardplan.runtime.schedule import redistribution_in
 from shardplan.v1 import plan_pb2
 
 _Keep = Callable[[torch.Tensor], Saved]
+_MOST_COPIED_ELEMENTS = 1 << 16
 
 
 def as_block(
@@ -39,6 +40,12 @@ def _is_stored(plan: plan_pb2.Plan, slot: int) -> bool:
     if edge is None:
         return bool(kind != plan_pb2.TensorType.COMPUTED)
     return bool(kind == plan_pb2.TensorType.PARAMETER and edge.source < 0)
+
+
+def _is_copied(buffer: torch.Tensor) -> bool:
+    """A second run reads a buffer as the first did, though a norm or the caller may have updated
+    it. A write to one that is too large to copy is found by its version, and is an error."""
+    return buffer.numel() <= _MOST_COPIED_ELEMENTS or buffer.is_inference()
 
 
 @dataclass(kw_only=True)
@@ -102,8 +109,8 @@ class Block(Instruction):
                 for slot in step.inputs if step.repeats else ():
                     if slot not in self._remade and slot not in saved:
                         value = slots[slot]
-                        # A norm goes on to update its statistics, which training does not read.
-                        get = value.detach if slot in self.buffers else keep(value)
+                        is_copied = slot in self.buffers and _is_copied(value)
+                        get = value.clone().detach if is_copied else keep(value)
                         saved[slot] = get, value.requires_grad
                 if not step.repeats:
                     recomputation.keep_all_but(

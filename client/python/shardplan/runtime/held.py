@@ -22,6 +22,8 @@ from shardplan.transport import Transport
 from shardplan.transport.move import direct_moves
 
 _SIZE = operator.attrgetter("itemsize")
+# Elements that are compared at once, which bounds the temporaries.
+_PIECE = 1 << 24
 
 
 @dataclass
@@ -30,16 +32,20 @@ class _Held:
     layout: Layout
     # In the dtype of reduction, if that is wider than `.grad`.
     total: torch.Tensor
-    grad_id: int
-    grad_version: int
 
     def local(self) -> torch.Tensor | None:
         """None if the caller has since dropped or replaced it."""
         grad = self.parameter.grad
         if not isinstance(grad, DTensor) or not any(p.is_partial() for p in grad.placements):
             return None
-        is_untouched = (id(grad), grad._version) == (self.grad_id, self.grad_version)
-        return self.total if is_untouched else grad._local_tensor.to(self.total.dtype)
+        shown = grad._local_tensor
+        if shown.dtype == self.total.dtype:
+            return shown
+        # The caller's writes count. Those by `.data` or a foreach op leave the version as it was.
+        pieces = self.total.view(-1).split(_PIECE), shown.reshape(-1).split(_PIECE)
+        for wide, narrow in zip(*pieces, strict=True):
+            torch.where(wide.to(narrow.dtype) == narrow, wide, narrow, out=wide)
+        return self.total
 
 
 class HeldGradients:
@@ -120,10 +126,8 @@ class HeldGradients:
             if not any(position.coordinates[axis] for axis in layout.partial_axes):
                 total.add_(earlier)
         local = total.to(parameter.dtype)
-        grad = parameter.grad = as_dtensor(
-            local, layout, tuple(parameter.shape), self._transport.mesh
-        )
-        self._held[id(parameter)] = _Held(parameter, layout, total, id(grad), grad._version)
+        parameter.grad = as_dtensor(local, layout, tuple(parameter.shape), self._transport.mesh)
+        self._held[id(parameter)] = _Held(parameter, layout, total)
 
     @torch.no_grad()
     def _reduce(self, held: _Held) -> None:

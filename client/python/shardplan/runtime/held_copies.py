@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from shardplan.lending import local_of
 from shardplan.runtime.route import Route
@@ -39,6 +42,12 @@ class HeldCopies:
             self._copies.update({id(parameter): (route, copy) for parameter, route, copy in new})
             parameters = [parameter for parameter, _, _ in new]
             self._batches.append(_Batch(parameters, _versions(parameters), _norms(parameters)))
+            _keepers().add(self)
+
+    def drop_if_stepped(self, optimizer: Optimizer) -> None:
+        stepped = (p for group in optimizer.param_groups for p in group["params"])
+        if any(id(parameter) in self._copies for parameter in stepped):
+            self._copies, self._batches = {}, []
 
     def drop_if_stale(self) -> None:
         batches, self._batches = self._batches, []
@@ -49,10 +58,25 @@ class HeldCopies:
         now = torch.cat([_norms(batch.parameters) for batch in batches])
         torch._assert_async(
             now.isclose(torch.cat([batch.norms for batch in batches]), 0, 0, equal_nan=True).all(),
-            "shardplan: a parameter was written through .data between the microbatches of a step, "
-            'while a copy of it was held. Write it under no_grad, or set hold_parameters="never"',
+            "shardplan: a parameter was written through .data or by a foreach op between the "
+            "microbatches of a step, while a copy of it was held. Write it by a plain op under "
+            'no_grad, or set hold_parameters="never"',
         )
         self._batches, self._copies = batches, copies
+
+
+@functools.cache
+def _keepers() -> weakref.WeakSet[HeldCopies]:
+    """They are told of optimizers' steps, since foreach and fused ones count no version."""
+    keepers: weakref.WeakSet[HeldCopies] = weakref.WeakSet()
+
+    @torch.compiler.disable
+    def tell(optimizer: Optimizer, *_: Any) -> None:
+        for copies in list(keepers):
+            copies.drop_if_stepped(optimizer)
+
+    register_optimizer_step_post_hook(tell)
+    return keepers
 
 
 def _versions(parameters: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
