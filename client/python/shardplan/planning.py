@@ -289,6 +289,11 @@ class Planner:
             request.options.baseline = "ddp" if request.options.baseline == "ddp" else "fsdp"
             if request.options.baseline == "fsdp":
                 request.options.gather_again = "always"  # As the eager fallback does.
+        if made.whole and (option := _needing_a_trace(request.options)):
+            raise InputError(
+                f"{option} needs a traced model, and this one runs eagerly as a whole, since "
+                f"{made.whole.reason}"
+            )
         # A loop over slices can run neither.
         if made.trace and (made.trace.tape.data_sizes or made.parts):
             request.options.no_chunks = True
@@ -434,3 +439,12 @@ def sharded_layouts(
     pairs = zip(names, leaves, strict=True)
     layouts = {name: layout_of(leaf, mesh) for name, leaf in pairs if isinstance(leaf, DTensor)}
     return {name: layout for name, layout in layouts.items() if not layout.partials}
+
+
+def _needing_a_trace(options: plan_pb2.PlanOptions) -> str | None:
+    if options.attention in ("heads", "gather", "ring"):
+        return f'attention="{options.attention}"'
+    if options.experts == "routed":
+        return 'experts="routed"'
+    cannot_hold = options.hold_parameters == options.gather_again == "always"
+    return 'hold_parameters="always"' if cannot_hold else None

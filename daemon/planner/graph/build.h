@@ -36,6 +36,7 @@ typedef struct sp_graph_options {
     sp_dtype compute_dtype;   /* the whole graph runs under autocast to it */
     /* Masks are recognised and keys are not repeated. Not every runtime can run the result. */
     bool simplifies_attention;
+    bool splits_keys;        /* so even a mask that all queries share must be recognised */
     bool fuses_experts;      /* see build_experts.h */
     int version;             /* see PlanOptions.graph_version */
     double expert_imbalance; /* that routed experts are priced at; 0: the default */

@@ -215,7 +215,8 @@ static bool simplify_mask(sp_graph_builder *builder, attention *a)
     sp_shape scores = *shape_of(builder, a->query);
     const sp_size keys = scores.dim[RANK - 1] = shape_of(builder, a->key)->dim[LENGTH];
     const int rank = mask->shape.rank;
-    if (mask->requires_grad || rank < 2 || is_one(mask->shape.dim[rank - 2]) ||
+    if (mask->requires_grad || rank < 2 ||
+        (is_one(mask->shape.dim[rank - 2]) && !builder->options.splits_keys) ||
         !sp_size_same(mask->shape.dim[rank - 1], keys))
         return true;
     sp_mask_pattern *p = &a->pattern;

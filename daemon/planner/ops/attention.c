@@ -116,7 +116,9 @@ static const char *obstacle_to_splitting_keys(const sp_builder *b, const sp_atte
                     (a->is_grouped || sp_size_same(q[SP_HEADS_DIM], k[SP_HEADS_DIM]));
     for (int d = 0; d < SP_WIDTH_DIM && is_usual; d++)
         is_usual = sp_size_same(k[d], v[d]);
-    return is_usual ? NULL : "its operands are not all batch x heads x sequence x width";
+    return is_usual ? NULL
+                    : "its operands are not all batch x heads x sequence x width, or one of "
+                      "them is broadcast";
 }
 
 static void describe_sequence(sp_builder *b, const sp_attention *a)

@@ -271,6 +271,8 @@ bool sp_options_decode(sp_arena *arena, const Shardplan__V1__PlanOptions *option
     graph.simplifies_attention = normal->graph_version > 0;
     if (graph.simplifies_attention)
         graph.device = hardware.is_gpu ? SP_GPU : SP_CPU;
+    graph.splits_keys =
+        settings.attention == SP_ATTENTION_HEADS || settings.attention == SP_ATTENTION_RING;
     graph.fuses_experts = normal->graph_version > 0 && graph.compute_dtype == SP_BFLOAT16;
     graph.expert_imbalance = settings.expert_imbalance;
     graph.needs_experts = settings.route_experts == SP_ALWAYS;
@@ -278,10 +280,21 @@ bool sp_options_decode(sp_arena *arena, const Shardplan__V1__PlanOptions *option
     return true;
 }
 
+/* Such a block is neither recomputed nor offloaded. NULL if there is none. */
+static const char *block_that_runs_once(sp_arena *arena, const sp_graph *graph)
+{
+    for (const sp_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++)
+        if (node->block >= 0 && node->rule->runs_once)
+            return sp_format(arena, "%s runs eagerly and may have side effects",
+                             sp_node_label(arena, node));
+    return NULL;
+}
+
 void sp_warn_of_idle_options(sp_arena *arena, const sp_graph *graph,
                              const sp_plan_settings *settings, Shardplan__V1__PlanNames *names)
 {
     const bool trains = !settings->inference;
+    const char *once = trains ? block_that_runs_once(arena, graph) : NULL;
     const struct {
         bool applies;
         const char *option, *reason;
@@ -293,6 +306,9 @@ void sp_warn_of_idle_options(sp_arena *arena, const sp_graph *graph,
          "the model has no repeated blocks"},
         {trains && settings->offload == SP_OFFLOAD_ACTIVATIONS && graph->block_count < 2,
          "offload: activations", "the model has no repeated blocks"},
+        {once && (settings->recomputes_selectively || settings->recompute == SP_ALWAYS),
+         "in some blocks, recompute", once},
+        {once && settings->offload == SP_OFFLOAD_ACTIVATIONS, "in some blocks, offload", once},
         {trains && settings->offload == SP_OFFLOAD_OPTIMIZER && !settings->optimizer_states,
          "offload: optimizer", "sgd has no state"},
         {!settings->offload && settings->host_memory_bytes, "host_memory", "offload is never"},

@@ -32,6 +32,7 @@ MASKS = {
     "padding": lambda i, j, ids: (j <= i) & (ids > 0)[:, None, None],
     "documents": lambda i, j, ids: (j <= i) & (ids[:, None, :, None] == ids[:, None, None]),
     "dense": lambda i, j, ids: (j <= i) | (j % 5 == 0),
+    "only padding": lambda i, j, ids: (ids > 0)[:, None, None],
 }
 
 
@@ -134,7 +135,7 @@ def test_numbers_and_traffic_are_right(ranks, tmp_path, way, mesh, rows, length,
 @pytest.mark.parametrize("seed", range(1, 60 if THOROUGH else 4))
 def test_random_plans_with_a_split_sequence_are_right(ranks, tmp_path, seed):
     rng = random.Random(seed)
-    sizes = {"mask": rng.choice(list(MASKS)[:-1]), "key_heads": rng.choice([1, 2, 4]), "layers": 1}
+    sizes = {"mask": rng.choice(list(MASKS)[:-2]), "key_heads": rng.choice([1, 2, 4]), "layers": 1}
     sizes["sinks"] = rng.random() < 0.3
     if (sizes["sinks"] or sizes["mask"] != "padding") and rng.random() < 0.3:
         sizes["twist"] = "cap"
@@ -148,6 +149,11 @@ def test_the_middle_one_of_three_ranks_trades_with_itself(daemon, tmp_path, way)
     with Ranks(3, {"SHARDPLAN_SERVER": daemon.address}) as three:
         for transport in ("torch", "ucx"):
             check(three, tmp_path, way, (3,), 2, 20, {"heads": 6}, transport=transport)
+
+
+@pytest.mark.parametrize("way", ["heads", "ring"])
+def test_a_mask_that_all_queries_share_is_not_dense(ranks, tmp_path, way):
+    assert ways_of(check(ranks, tmp_path, way, (4,), 2, 23, {"mask": "only padding"})) == {way}
 
 
 def test_a_dense_mask_is_split_by_queries_and_its_keys_are_gathered(ranks, tmp_path):

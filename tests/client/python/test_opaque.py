@@ -478,3 +478,19 @@ def test_forward_may_ask_whether_two_arguments_are_one(mesh):
     sharded = shardplan.parallelize(model, (x, x), mesh)
     for other in (x, x.clone(), x):
         assert_same_step(sharded, plain, x, other)
+
+
+@pytest.mark.parametrize(
+    "option", [{"attention": "ring"}, {"experts": "routed"}, {"hold_parameters": "always"}]
+)
+def test_an_option_that_needs_a_trace_says_why_there_is_none(daemon, option):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    with pytest.raises(shardplan.ShardplanError, match="runs eagerly as a whole, since"):
+        shardplan.plan(model, (torch.ones(4, 8),), 2, opaque=[""], server=daemon.address, **option)
+
+
+@pytest.mark.parametrize("option", [{"recompute": "always"}, {"offload": "activations"}])
+def test_a_saving_that_an_eager_block_cannot_have_gets_a_warning(daemon, option):
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3)])
+    with pytest.warns(UserWarning, match="has no effect, since .* runs eagerly"):
+        shardplan.plan(model, (torch.ones(4, 8),), 2, opaque=[""], server=daemon.address, **option)
