@@ -92,11 +92,25 @@ class Caller:
             if isinstance(found, Variant) and execution is not None:
                 self.board.go_on()
                 return found, execution
-            self.board.meet(found.why if isinstance(found, Miss) else "the sizes have changed")
+            self._meet(found.why if isinstance(found, Miss) else "the sizes have changed")
             if isinstance(found, Variant):
                 return found, variants.plan_again(found, call)
             variant, plan = variants.add(call, found)
             return variant, variants.execute_by(variant, plan, call)
+
+    def _meet(self, why: str) -> None:
+        if self.variants.stage is None:
+            self.board.meet(why)
+            return
+        # Stages that went on are waiting for this one.
+        with self.variants.stage.failing_together():
+            try:
+                self.board.meet(why)
+            except InputError as error:
+                raise InputError(
+                    f"{error}. A pipeline's parameters() lists only this stage's; change one by "
+                    "its attribute, which every rank has"
+                ) from None
 
     @property
     def trains(self) -> bool:

@@ -462,6 +462,27 @@ def test_a_stage_that_fails_makes_all_ranks_fail(ranks):
     ranks.close()
 
 
+def thaw():
+    (model, batch), (plain, _) = stack(), stack()
+    model.blocks[0].requires_grad_(False)
+    sharded = cut(model, batch, device_mesh((2,)), "1f1b")
+    for parameter in sharded.blocks[0].up.weight, sharded.blocks[0].up.bias:
+        parameter.requires_grad = True
+    plain.blocks[0].requires_grad_(False).up.requires_grad_(True)
+    assert_trains_the_same(sharded, plain, batch, steps=4)
+    for parameter in sharded.parameters():
+        parameter.requires_grad = True
+    is_first = dist.get_rank() == 0
+    error, text = (shardplan.InputError, "only this stage's") if is_first else (RuntimeError, None)
+    with pytest.raises(error, match=text):
+        shardplan.step(sharded, **batch)
+
+
+def test_a_parameter_is_thawed_on_all_ranks_or_all_fail(pair):
+    pair.run(thaw, timeout=100)
+    pair.close()
+
+
 def die_in_one_stage(transport, folder):
     model, batch = stack()
     sharded = cut(model, batch, device_mesh((4,)), "1f1b", transport=transport)
