@@ -2,6 +2,7 @@
 #include "base/intern.h"
 #include "base/text.h"
 #include "client/cli/planner/plan_file.h"
+#include "client/cli/planner/report_pipeline.h"
 #include "client/cli/planner/runners.h"
 #include "client/cli/table.h"
 
@@ -82,6 +83,10 @@ static void write_diff(sp_json *json, const sp_plan_message *const plans[2], con
     sp_json_double(json, NULL, plans[1]->step_seconds);
     sp_json_end_array(json);
     sp_json_ints(json, "peak_bytes", (int64_t[]){plans[0]->peak_bytes, plans[1]->peak_bytes}, 2);
+    sp_json_begin_array(json, "spread");
+    for (int side = 0; side < 2; side++)
+        sp_json_string(json, NULL, sp_spread_text(sp_json_arena(json), plans[side]));
+    sp_json_end_array(json);
     write_changes(json, "parameters", &all->parameters);
     write_changes(json, "inputs", &all->inputs);
     write_changes(json, "nodes", &all->nodes);
@@ -91,7 +96,8 @@ static void write_diff(sp_json *json, const sp_plan_message *const plans[2], con
 static void print_figures(sp_cli *cli, const sp_plan_message *const plans[2])
 {
     static const char *const labels[] = {"made for", "step time",       "peak memory",
-                                         "traffic",  "redistributions", "recomputed blocks"};
+                                         "traffic",  "redistributions", "recomputed blocks",
+                                         "spread"};
     sp_arena *arena = sp_cli_arena(cli);
     sp_table *table = sp_table_create(cli, "|first|second");
     for (size_t row = 0; row < sizeof labels / sizeof *labels; row++) {
@@ -103,7 +109,8 @@ static void print_figures(sp_cli *cli, const sp_plan_message *const plans[2])
                                            sp_bytes_text(arena, plan->peak_bytes),
                                            sp_bytes_text(arena, plan->traffic_bytes),
                                            sp_format(arena, "%zu", plan->n_redistributions),
-                                           sp_format(arena, "%zu", plan->n_recomputed_blocks)};
+                                           sp_format(arena, "%zu", plan->n_recomputed_blocks),
+                                           sp_spread_text(arena, plan)};
             sp_table_cell(table, "%s", figures[row]);
         }
     }

@@ -77,6 +77,18 @@ static const char *contents_text(sp_arena *arena, const sp_plan_message *plan, s
     return sp_text_string(&text);
 }
 
+const char *sp_spread_text(sp_arena *arena, const sp_plan_message *plan)
+{
+    const unsigned count = plan->options->microbatches ? plan->options->microbatches : 1;
+    sp_text text = {arena};
+    sp_text_printf(&text, "%u microbatch%s", count, count == 1 ? "" : "es");
+    if (plan->pipeline)
+        sp_text_printf(&text, ", %s:", plan->pipeline->schedule);
+    for (size_t stage = 0; plan->pipeline && stage < plan->pipeline->n_stages; stage++)
+        sp_text_printf(&text, "%s %s", stage ? " |" : "", contents_text(arena, plan, stage));
+    return sp_text_string(&text);
+}
+
 sp_report_table sp_stage_table(sp_arena *arena, const sp_plan_message *plan)
 {
     const Shardplan__V1__Pipeline *pipeline = plan->pipeline;

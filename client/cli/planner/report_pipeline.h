@@ -17,4 +17,6 @@ typedef struct sp_report_table {
 
 sp_report_table sp_stage_table(sp_arena *arena, const sp_plan_message *plan);
 sp_report_table sp_candidate_table(sp_arena *arena, const sp_plan_message *plan);
+/* "4 microbatches, 1f1b: start+0-5 | 6-11+end" */
+const char *sp_spread_text(sp_arena *arena, const sp_plan_message *plan);
 void sp_print_pipeline(sp_cli *cli, const sp_plan_message *plan);

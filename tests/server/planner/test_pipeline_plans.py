@@ -234,6 +234,17 @@ def test_what_cannot_be_is_refused_by_name(cli, words, message):
     assert message in cli.error("plan", GPT2, *words.split())
 
 
+def test_diff_shows_schedules_and_cuts(cli, tmp_path):
+    paths = [tmp_path / f"{block}.json" for block in (3, 6)]
+    for path in paths:
+        words = f"--mesh 2 --pipeline 2 --microbatches 4 --cut model.transformer.h.{path.stem}"
+        cli("plan", GPT2, *words.split(), "-o", path)
+    assert cli.json("diff", *paths)["spread"] == [
+        "4 microbatches, 1f1b: start+0-2 | 3-11+end",
+        "4 microbatches, 1f1b: start+0-5 | 6-11+end",
+    ]
+
+
 def test_a_global_batch_needs_a_symbolic_one(cli):
     assert "is fixed at 64" in cli.error("plan", T5, "--mesh", 2, "--global-batch", 128)
 
