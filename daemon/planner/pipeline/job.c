@@ -89,7 +89,7 @@ static count_list list_microbatch_counts(const job_search *s)
     const sp_plan_settings *settings = s->request->shard.settings;
     const int64_t batch = settings->global_batch;
     const int devices = sp_mesh_devices(&s->request->shard.mesh);
-    const bool is_free = batch && settings->microbatches == 1;
+    const bool is_free = batch && s->request->chooses_microbatches;
     count_list counts = {0};
     for (int count = is_free ? (int)sp_min(batch, MOST_MICROBATCHES) : settings->microbatches;
          count >= settings->microbatches; count--)

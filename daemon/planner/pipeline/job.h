@@ -12,6 +12,7 @@ typedef struct sp_job_request {
     bool (*resize)(void *context, int64_t rows, const sp_graph **graph,
                    const sp_layout *const **pins, sp_error *error);
     void *resize_context;
+    bool chooses_microbatches; /* or else their number is the settings' */
 } sp_job_request;
 
 typedef enum sp_job_verdict {

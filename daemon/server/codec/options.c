@@ -102,7 +102,9 @@ static bool decode_numbers(Shardplan__V1__PlanOptions *options, sp_plan_settings
     if (options->microbatches)
         settings->microbatches = (int)options->microbatches;
     options->memory_bytes = settings->memory_bytes;
-    options->microbatches = (uint32_t)settings->microbatches;
+    /* Under a global batch, 0 leaves their number to the search. */
+    if (!options->global_batch)
+        options->microbatches = (uint32_t)settings->microbatches;
     settings->inference = options->inference;
     settings->never_chunk = options->no_chunks;
     settings->cluster.runs_compiled = options->compiled;

@@ -160,7 +160,8 @@ static bool search_job(sp_arena *arena, planning *p, sp_job_plan *job,
                        Shardplan__V1__StoredPlan *stored, sp_error *error)
 {
     p->arena = arena;
-    const sp_job_request request = {p->shard, (int)p->asked->devices, resize, p};
+    const sp_job_request request = {p->shard, (int)p->asked->devices, resize, p,
+                                    .chooses_microbatches = !p->options.normal->microbatches};
     if (!sp_plan_job(arena, &request, job, error))
         return false;
     if (p->asked->devices)

@@ -245,6 +245,12 @@ def test_diff_shows_schedules_and_cuts(cli, tmp_path):
     ]
 
 
+def test_one_microbatch_of_a_global_batch_can_be_asked_for(plan):
+    words = "--mesh 2 --pipeline 2 --schedule 1f1b --global-batch 8"
+    assert plan(GPT2, words)["microbatches"] > 1
+    assert plan(GPT2, words, "--microbatches=1")["microbatch_size"] == 8
+
+
 def test_a_global_batch_needs_a_symbolic_one(cli):
     assert "is fixed at 64" in cli.error("plan", T5, "--mesh", 2, "--global-batch", 128)
 
