@@ -66,6 +66,10 @@ def measure(mesh: DeviceMesh, transport: str = "torch") -> dict[str, Any]:
     profile["attention_efficiency"] = machine.attention_efficiency(profile)
     if machine.is_gpu:
         profile["host_op_seconds"] = machine.host_op_seconds()
+        profile["offload_bytes_per_second"] = machine.offload_rate()
+        # Offloaded tensors are pinned, and the rest of the job needs the host's memory too.
+        host_bytes = _memory_bytes(torch.device("cpu"), per_host) // 2
+        profile["host_memory_bytes"] = min(gather_objects(mesh, host_bytes))
     links = {"within_host": 1, "between_hosts": 0}
     links = {name: axis for name, axis in links.items() if mesh.shape[axis] > 1}
     if links:
@@ -122,6 +126,17 @@ class _Machine:
     def memory_rate(self) -> float:
         first, second = torch.ones(2, self._large_bytes // 4, device=self.device)
         return 3 * self._large_bytes / self._seconds(lambda: first + second)
+
+    def offload_rate(self) -> float:
+        """The mean of both ways, while all ranks copy."""
+        here = torch.ones(self._large_bytes // 4, device=self.device)
+        there = torch.empty_like(here, device="cpu", pin_memory=True)
+
+        def there_and_back() -> None:
+            there.copy_(here, non_blocking=True)
+            here.copy_(there, non_blocking=True)
+
+        return 2 * self._large_bytes / self._seconds(there_and_back)
 
     def attention_efficiency(self, rates: dict[str, Any]) -> float:
         """Of the kernel that PyTorch chooses, forward and backward."""

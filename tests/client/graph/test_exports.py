@@ -221,7 +221,9 @@ def test_an_export_reads_alike_both_ways_and_computes_the_same(
         assert f"torch.{tensor['dtype']}" == str(result.dtype)
         assert tensor["requires_grad"] == result.requires_grad
 
-    request = pb.PlanRequest(graph=graph, mesh=[1], options={"graph_version": 1})
+    request = pb.PlanRequest(
+        graph=graph, mesh=[1], options={"graph_version": 2}, max_format_version=3
+    )
     plan = daemon.call("Planner/MakePlan", request).plan
     assert plan.key == daemon.cli.json("plan", tmp_path / "graph.pt2", "--mesh", "1")["key"]
     assert_computes_the_same(plan, program, model)
