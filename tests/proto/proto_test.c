@@ -81,13 +81,29 @@ static int depth_of(const ProtobufCMessageDescriptor *type, int depth)
         FAIL_TEST("%s is part of a cycle", type->name);
     int deepest = depth;
     for (unsigned i = 0; i < type->n_fields; i++)
-        if (type->fields[i].type == PROTOBUF_C_TYPE_MESSAGE)
+        if (type->fields[i].type == PROTOBUF_C_TYPE_MESSAGE && type->fields[i].descriptor != type)
             deepest = (int)sp_max(deepest, depth_of(type->fields[i].descriptor, depth + 1));
     return deepest;
 }
 
-/* protobuf-c has no limit on depth, so a recursive message could overflow the stack. */
-static void no_message_holds_itself(void **state)
+/* protobuf-c has no limit on depth, so it could overflow the stack. */
+static void plans_within_plans_are_refused_past_a_depth(void **state)
+{
+    const ProtobufCMessageDescriptor *type = &shardplan__v1__plan__descriptor;
+    Shardplan__V1__Plan *plan = sp_message_new(*state, type);
+    for (int depth = 1; depth < 40; depth++) {
+        Shardplan__V1__Plan *outer = sp_message_new(*state, type);
+        outer->chunk_plans = sp_copy(*state, &plan, 1, sizeof plan);
+        outer->n_chunk_plans = 1;
+        plan = outer;
+        sp_error error;
+        const void *read = sp_message_unpack(*state, type, sp_message_pack(*state, plan), &error);
+        assert_int_equal(read != NULL, depth < 32);
+    }
+}
+
+/* But for a plan's chunks, which nest once. */
+static void every_message_is_far_from_that_depth(void **state)
 {
     (void)state;
     for (const ProtobufCServiceDescriptor *const *each = sp_schema_services; *each; each++)
@@ -135,7 +151,8 @@ int main(void)
         ARENA_TEST(json_as_people_write_it_gives_the_same_message),
         ARENA_TEST(faults_in_json_are_named),
         ARENA_TEST(extreme_values_survive_json),
-        cmocka_unit_test(no_message_holds_itself),
+        cmocka_unit_test(plans_within_plans_are_refused_past_a_depth),
+        cmocka_unit_test(every_message_is_far_from_that_depth),
         cmocka_unit_test(only_sockets_and_loopback_are_local),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
