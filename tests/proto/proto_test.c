@@ -151,7 +151,7 @@ int main(void)
         ARENA_TEST(json_as_people_write_it_gives_the_same_message),
         ARENA_TEST(faults_in_json_are_named),
         ARENA_TEST(extreme_values_survive_json),
-        cmocka_unit_test(plans_within_plans_are_refused_past_a_depth),
+        ARENA_TEST(plans_within_plans_are_refused_past_a_depth),
         cmocka_unit_test(every_message_is_far_from_that_depth),
         cmocka_unit_test(only_sockets_and_loopback_are_local),
     };
