@@ -154,12 +154,12 @@ size_t sp_arena_peak(const sp_arena *arena)
     return atomic_load(&arena->root->peak);
 }
 
-static block *add_block(sp_arena *arena, size_t size)
+static block *add_block(sp_arena *arena, size_t size, bool zeroed)
 {
     sp_arena *root = arena->root;
     const size_t held = atomic_fetch_add(&root->held, size) + size;
     cap_reached = root->cap && held > root->cap ? root->cap : 0;
-    block *added = cap_reached ? NULL : calloc(1, size);
+    block *added = cap_reached ? NULL : zeroed ? calloc(1, size) : malloc(size);
     if (!added) {
         atomic_fetch_sub(&root->held, size);
         return NULL;
@@ -179,13 +179,13 @@ static char *aligned(char *address, size_t alignment)
 }
 
 /* Large allocations get a block of their own, so the open block's rest is not wasted. */
-static char *take_from_new_block(sp_arena *arena, size_t bytes, size_t alignment)
+static char *take_from_new_block(sp_arena *arena, size_t bytes, size_t alignment, bool zeroed)
 {
     size_t size = arena->open ? 2 * arena->open->size : FIRST_BLOCK;
     size = size > LARGEST_BLOCK ? LARGEST_BLOCK : size;
     const size_t needed = sizeof(block) + alignment + bytes;
     const bool alone = needed > size / 4;
-    block *added = add_block(arena, alone ? needed : size);
+    block *added = add_block(arena, alone ? needed : size, zeroed || !alone);
     if (!added)
         return NULL;
     char *taken = aligned((char *)(added + 1), alignment);
@@ -197,7 +197,7 @@ static char *take_from_new_block(sp_arena *arena, size_t bytes, size_t alignment
     return taken;
 }
 
-void *sp_try_alloc(sp_arena *arena, size_t count, size_t size)
+static void *take(sp_arena *arena, size_t count, size_t size, bool zeroed)
 {
     size_t bytes;
     if (__builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 4) {
@@ -213,10 +213,23 @@ void *sp_try_alloc(sp_arena *arena, size_t count, size_t size)
     if (arena->open && bytes + RED_ZONE + alignment <= (size_t)(arena->end - arena->next)) {
         taken = aligned(arena->next, alignment);
         arena->next = taken + bytes + RED_ZONE;
-    } else if (!(taken = take_from_new_block(arena, bytes + RED_ZONE, alignment))) {
+    } else if (!(taken = take_from_new_block(arena, bytes + RED_ZONE, alignment, zeroed))) {
         return NULL;
     }
     ASAN_UNPOISON_MEMORY_REGION(taken, bytes);
+    return taken;
+}
+
+void *sp_try_alloc(sp_arena *arena, size_t count, size_t size)
+{
+    return take(arena, count, size, true);
+}
+
+void *sp_reserve(sp_arena *arena, size_t count, size_t size)
+{
+    void *taken = take(arena, count, size, false);
+    if (!taken)
+        unwind();
     return taken;
 }
 
@@ -230,7 +243,7 @@ void *sp_alloc(sp_arena *arena, size_t count, size_t size)
 
 void *sp_copy(sp_arena *arena, const void *items, size_t count, size_t size)
 {
-    void *copy = sp_alloc(arena, count, size);
+    void *copy = sp_reserve(arena, count, size);
     return count ? memcpy(copy, items, count * size) : copy;
 }
 

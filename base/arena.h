@@ -24,6 +24,9 @@ size_t sp_arena_peak(const sp_arena *arena);
 
 /* Zeroed and aligned to 16 bytes; to 64 from 256 bytes on, for vector loads. */
 void *sp_alloc(sp_arena *arena, size_t count, size_t size) __attribute__((returns_nonnull, malloc));
+/* The same, but it may not be zeroed: for room that is written before it is read. */
+void *sp_reserve(sp_arena *arena, size_t count, size_t size)
+    __attribute__((returns_nonnull, malloc));
 /* Returns NULL instead of unwinding: for callbacks of other libraries. */
 void *sp_try_alloc(sp_arena *arena, size_t count, size_t size);
 void *sp_copy(sp_arena *arena, const void *items, size_t count, size_t size)

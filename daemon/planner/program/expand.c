@@ -655,9 +655,10 @@ static void declare_slots(expander *x)
     /* Room for a usual step, which saves copying as the lists grow. */
     const int actions = x->schedule->forward.count + x->schedule->backward.count;
     x->e.tensors.capacity = local->tensor_count + 2 * actions;
-    x->e.tensors.items = SP_NEW(x->e.arena, sp_local_tensor, x->e.tensors.capacity);
+    x->e.tensors.items =
+        sp_reserve(x->e.arena, (size_t)x->e.tensors.capacity, sizeof(sp_local_tensor));
     x->e.steps.capacity = 2 * actions;
-    x->e.steps.items = SP_NEW(x->e.arena, sp_instruction, x->e.steps.capacity);
+    x->e.steps.items = sp_reserve(x->e.arena, (size_t)x->e.steps.capacity, sizeof(sp_instruction));
     for (int slot = 0; slot < local->tensor_count; slot++) {
         *SP_PUSH(x->e.arena, &x->e.tensors) = slots[slot];
         x->e.tensors.items[slot].result = false;
