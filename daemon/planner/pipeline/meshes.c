@@ -1,5 +1,6 @@
 #include "daemon/planner/pipeline/meshes.h"
 
+#include "base/checked.h"
 #include "daemon/planner/pipeline/chunk_planner.h"
 #include "daemon/planner/shard/search/attempt.h"
 #include "daemon/planner/solve/crew.h"
@@ -11,8 +12,10 @@
 enum { INNER_AXIS_HOSTS = 4 };
 /* Meshes of three axes that are planned: one, but more where two axes cannot fit the batch. */
 enum { FOR_A_SMALL_BATCH = 2 };
-/* A search of more work than this may be given up for a rival's plan. */
+/* A search of more work than this may be given up, or left out, for a rival's plan. */
 static const double LONG_SEARCH = 0.2;
+/* The share of a step that a mesh must gain, for its own neighbours to be searched. */
+static const double WORTH_GOING_ON = 0.002;
 
 /* One mesh's search, in an arena of its own. */
 typedef struct trial {
@@ -51,12 +54,16 @@ static int by_guess(const void *a, const void *b)
     return is_simpler(&second->mesh, &first->mesh) - is_simpler(&first->mesh, &second->mesh);
 }
 
+static bool has_hosts_inside(const sp_mesh *mesh, int devices_per_host)
+{
+    return mesh->axis_count == 2 && mesh->size[1] == devices_per_host;
+}
+
 /* Experts within a host are the likeliest to fit, which the guesses do not know. */
 static void put_hosts_first(sp_job_layouts *meshes, int devices_per_host)
 {
     int at = meshes->count - 1;
-    while (at > 0 && (meshes->items[at].mesh.axis_count != 2 ||
-                      meshes->items[at].mesh.size[1] != devices_per_host))
+    while (at > 0 && !has_hosts_inside(&meshes->items[at].mesh, devices_per_host))
         at--;
     for (; at > 0; at--) {
         const sp_job_layout ahead = meshes->items[at - 1];
@@ -89,6 +96,33 @@ static sp_job_layouts list_meshes(sp_arena *arena, sp_microbatch_model *model, i
     return listed;
 }
 
+static bool is_long(const sp_graph *graph, const sp_job_layout *layout)
+{
+    return sp_search_work(graph, &layout->mesh, layout->has_data_axis) > LONG_SEARCH;
+}
+
+/* By the outermost axis. Three axes only divide the inner one of two further. */
+static bool are_neighbours(const sp_mesh *centre, const sp_mesh *other)
+{
+    const int64_t low = sp_min(centre->size[0], other->size[0]);
+    return sp_max(centre->size[0], other->size[0]) <= (other->axis_count > 2 ? low : 2 * low);
+}
+
+/* Moves the next meshes to search to `first`, and returns their number. In pairs on any number of
+ * threads, so that each mesh always has the same rival. `near` is NULL if any mesh will do. */
+static int take_next(sp_job_layouts meshes, int first, const sp_mesh *near)
+{
+    int count = 0;
+    for (int i = first; i < meshes.count && count < SP_CREW_SIZE; i++) {
+        const sp_job_layout layout = meshes.items[i];
+        if (near && !are_neighbours(near, &layout.mesh))
+            continue;
+        meshes.items[i] = meshes.items[first + count];
+        meshes.items[first + count++] = layout;
+    }
+    return count;
+}
+
 static trial prepare(sp_arena *arena, const sp_shard_request *request, const sp_job_layout *layout,
                      const sp_plan *rival, bool side_by_side)
 {
@@ -96,10 +130,9 @@ static trial prepare(sp_arena *arena, const sp_shard_request *request, const sp_
     const sp_plan_settings settings =
         sp_settings_within(made.arena, layout, *request->settings, NULL);
     made.request.mesh = layout->mesh;
-    made.request.is_runner_up = rival != NULL;
     made.request.settings = sp_copy(made.arena, &settings, 1, sizeof settings);
-    if (rival && sp_search_work(request->graph, &layout->mesh, layout->has_data_axis) > LONG_SEARCH)
-        made.request.rival_seconds = rival->step_seconds;
+    made.request.rival_seconds = rival ? rival->step_seconds : 0;
+    made.request.may_give_up = rival && is_long(request->graph, layout);
     if (side_by_side) {
         /* A search writes to the table of symbols, even to an empty one. */
         sp_graph *graph = sp_copy(made.arena, request->graph, 1, sizeof *graph);
@@ -151,7 +184,7 @@ static void keep_better(sp_arena *arena, sp_mesh_trials *trials, trial *best, tr
     const sp_plan *plan = other.made.plan;
     const sp_mesh_trial tried = {other.request.mesh, plan != NULL, plan ? plan->step_seconds : 0,
                                  plan ? plan->peak_bytes : 0};
-    const bool gave_up = !plan && other.request.rival_seconds > 0;
+    const bool gave_up = !plan && other.request.may_give_up;
     const bool is_fastest = !gave_up && insert_in_order(arena, trials, tried) == 0 && plan;
     const bool wins = is_fastest || !best->arena ||
                       (!best->made.plan && other.made.smallest_peak < best->made.smallest_peak);
@@ -171,12 +204,24 @@ bool sp_search_meshes(sp_arena *arena, const sp_shard_request *request, int devi
         return false;
     const sp_job_layouts meshes = list_meshes(arena, model, devices);
     const bool may_share = request->threads > 1 && !sp_symbol_count(request->graph->symbols);
+    /* With rows for every device, a mixture's meshes differ in little but the size of the groups
+     * that share experts. So a large one's search stops at a mesh that beats its neighbours. */
+    const bool climbs =
+        model->has_experts && model->rows >= devices && meshes.count &&
+        has_hosts_inside(&meshes.items->mesh, request->settings->cluster.devices_per_host) &&
+        is_long(request->graph, meshes.items);
     trial best = {0};
     bool cut_short = false;
     *trials = (sp_mesh_trials){0};
+    sp_mesh_trial centre = {0};
     for (int i = 0, count; i < meshes.count; i += count) {
-        /* In pairs on any number of threads, so that each mesh always has the same rival. */
-        count = i + 1 < meshes.count ? SP_CREW_SIZE : 1;
+        if (climbs && best.made.plan &&
+            (!centre.fits ||
+             trials->items->step_seconds < centre.step_seconds * (1 - WORTH_GOING_ON)))
+            centre = trials->items[0];
+        count = take_next(meshes, i, centre.fits ? &centre.mesh : NULL);
+        if (!count)
+            break;
         /* Without a rival, a mesh that a mixture does not fit takes very long. */
         count = !i && model->has_experts ? 1 : count;
         const bool side_by_side = may_share && count > 1;

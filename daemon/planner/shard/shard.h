@@ -18,11 +18,12 @@ typedef struct sp_shard_request {
     void (*progress)(void *context, double step_seconds, double lower_bound_seconds);
     void *progress_context;
     int64_t *smallest_peak; /* if not NULL, set when the error gives one */
-    /* If not 0, the step of a plan on another mesh. Under a limit that binds, the search then gives
-     * up as soon as it cannot hope to beat that: SP_INFEASIBLE, with no smallest peak. */
+    /* If not 0, the step of a plan on a likelier mesh. The search then spends less on proofs, and a
+     * plan that is slower only serves for comparison: it has no bound, baselines or guards. */
     double rival_seconds;
-    /* A likelier mesh has a plan already, so this search spends less on proofs. */
-    bool is_runner_up;
+    /* Under a limit that binds, the search ends as soon as it cannot hope to beat the rival:
+     * SP_INFEASIBLE, with no smallest peak. */
+    bool may_give_up;
 } sp_shard_request;
 
 /* The plan has passed the verifier. SP_INFEASIBLE: nothing fits. */

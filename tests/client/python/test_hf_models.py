@@ -207,3 +207,17 @@ def test_pins_may_be_placements(daemon):
     assert made["parameters"] == {"weight": "RR", "bias": "S0"}
     with pytest.raises(shardplan.InputError, match="either mesh"):
         shardplan.plan(mesh=2, devices=2, **asked)
+
+
+def test_a_deep_mixture_searches_only_the_meshes_near_its_best(daemon, tmp_path):
+    config = WIDE | {"model_type": "mixtral", "num_hidden_layers": 24}
+    graph = graph_file(config, tmp_path, rows=64, length=8192)
+    made = daemon.cli.json("plan", graph, "--devices", 64)
+    meshes = {tuple(each["mesh"]) for each in made["meshes"]}
+    assert (8, 8) in meshes
+    left_out = {(64,), (32, 2), (2, 32)} - meshes
+    assert left_out, made["meshes"]
+    for mesh in left_out:
+        other = daemon.cli.json("plan", graph, "--mesh", "x".join(map(str, mesh)))
+        assert made["step_seconds"] <= 1.01 * other["step_seconds"]
+    assert made["lower_bound_seconds"] > 0

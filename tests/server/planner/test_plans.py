@@ -272,6 +272,9 @@ def test_devices_searches_the_meshes(cli, models, plan):
     assert sorted(three_axes) == [2, 2, 4]
     assert times == sorted(times)
     assert made["step_seconds"] == times[0] <= plan("gpt2", "2x8")["step_seconds"]
+    # Only the meshes that lose go without these.
+    assert made["lower_bound_seconds"] > 0
+    assert made["baselines"]
 
 
 def test_one_request_gives_one_plan_whatever_the_threads(start_daemon, models):

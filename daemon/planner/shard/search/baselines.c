@@ -13,8 +13,8 @@ static const double MOST_OVERESTIMATE = 0.15;
 
 bool sp_loses_to_rival(const sp_plan_search *s, int64_t ticks)
 {
-    const double rival = s->request->rival_seconds;
-    return rival > 0 && sp_ticks_seconds(s->model, ticks) * (1 - MOST_OVERESTIMATE) > rival;
+    return s->request->may_give_up &&
+           sp_ticks_seconds(s->model, ticks) * (1 - MOST_OVERESTIMATE) > s->request->rival_seconds;
 }
 
 /* The same layouts in this mode; or the option that it has, if that cannot be. */

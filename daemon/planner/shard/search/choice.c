@@ -87,7 +87,7 @@ static bool fit_mixture(chooser *c, sp_candidate_plan *best, sp_error *error)
     quiet.progress = NULL;
     side.request = &quiet;
     side.starts = (sp_decisions_list){0};
-    const bool has_rival = s->request->rival_seconds > 0;
+    const bool has_rival = s->request->may_give_up;
     if (has_rival && !side.most_work) {
         side.most_work = sp_brief_work(s, false);
         side.is_side_search = true;
@@ -327,7 +327,7 @@ static bool find_chosen(chooser *c, sp_candidate_plan *best, double *gap, sp_err
         return false;
     *gap = sp_gap_of(best->outcome);
     if (!best->plan && (best->outcome.exists || s->cut_short) && !sp_is_brief(s->settings) &&
-        s->request->rival_seconds == 0 && !find_smallest(c, best, gap, error))
+        !s->request->may_give_up && !find_smallest(c, best, gap, error))
         return false;
     if (sp_plan_fits(*best) && (!solve_without_reruns(c, best, gap, error) ||
                                 !solve_with_simulated_overlap(c, best, gap, error) ||
@@ -387,10 +387,20 @@ static bool add_bound(chooser *c, sp_candidate_plan chosen, sp_error *error)
     return true;
 }
 
+/* Where offload is chosen, the bounds of all its searches count. */
+static bool is_only_compared(const sp_plan_search *s, const sp_plan *plan)
+{
+    return s->request->rival_seconds > 0 && plan->step_seconds > s->request->rival_seconds &&
+           s->settings->offload != SP_OFFLOAD_AUTO;
+}
+
 static bool finish(chooser *c, sp_candidate_plan chosen, sp_error *error)
 {
     sp_plan_search *s = &c->search;
     sp_plan *plan = chosen.plan;
+    plan->cut_short = s->cut_short;
+    if (is_only_compared(s, plan))
+        return true;
     /* The bound of a rough space, or of a pipeline's chunk, says nothing of the whole. */
     if (!s->settings->is_rough && !s->settings->chunk && !add_bound(c, chosen, error))
         return false;

@@ -81,7 +81,7 @@ typedef struct question {
 static bool solve(sp_plan_search *s, question asked, effort how, sp_outcome *found, sp_error *error)
 {
     if (asked.problem->usage_limit == SP_NO_LIMIT &&
-        (s->request->is_runner_up || sp_space_may_split_keys(s->model->space)))
+        (s->request->rival_seconds > 0 || sp_space_may_split_keys(s->model->space)))
         how.gap = UNPROVEN_GAP;
     sp_solve_options options = {sp_is_exact(s) ? 0 : how.gap,
                                 s->most_work ? s->most_work : how.work_budget,
