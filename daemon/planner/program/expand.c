@@ -2,65 +2,14 @@
 
 #include "base/checked.h"
 #include "daemon/planner/program/context.h"
-#include "daemon/planner/program/held.h"
-#include "daemon/planner/program/memory.h"
+#include "daemon/planner/program/expander.h"
 #include "daemon/planner/program/temporaries.h"
 #include "daemon/planner/program/training_loop.h"
-#include "daemon/planner/program/transfers.h"
 #include "daemon/planner/program/update_memory.h"
 #include "daemon/planner/shard/strategy/flow.h"
 #include "daemon/planner/shard/strategy/op_cost.h"
 
 #include <math.h>
-
-typedef SP_LIST(int) tensor_list;
-
-typedef struct expander {
-    sp_emitter e;
-    const sp_plan *plan;
-    const sp_work_order *order;
-    const sp_step_schedule *schedule;
-    sp_microbatch microbatch;
-    /* By slot: its tensor now, its copy gathered for backward, and its gradient so far; or -1. */
-    int *current, *regathered, *gradient;
-    /* By slot that stays gathered: its gradients' sum, and `.grad` if that is a cast; or -1. */
-    int *held_sums, *shown_sums;
-    bool *has_held_sum;      /* by value */
-    int *saved_scratch;      /* by node, or -1 */
-    sp_route_batch *batches; /* by bucket */
-    tensor_list reductions;  /* the buckets in flight */
-    tensor_list reads, made; /* of the instruction at hand */
-    sp_usage unlooped;
-    const int *unlooped_steps;   /* by node */
-    const int **early_gradients; /* by a loop's step: see sp_emit_loop_forward */
-    tensor_list *postponed;      /* by node: what its deferred gradient is made of */
-} expander;
-
-static const sp_route NO_ROUTE;
-
-static const sp_value *value_of(const expander *x, int slot)
-{
-    return &x->plan->graph->values[sp_slot_value(x->plan, slot)];
-}
-
-static void will_read(expander *x, int tensor)
-{
-    if (tensor >= 0)
-        *SP_PUSH(x->e.arena, &x->reads) = tensor;
-}
-
-static int will_make(expander *x, int tensor)
-{
-    return *SP_PUSH(x->e.arena, &x->made) = tensor;
-}
-
-static sp_instruction *emit(expander *x)
-{
-    sp_instruction *step =
-        sp_emit(&x->e, x->reads.items, x->reads.count, x->made.items, x->made.count);
-    x->reads.count = x->made.count = 0;
-    return step;
-}
 
 static double seconds_of(const sp_step *steps, int count)
 {
@@ -210,12 +159,6 @@ static void recompute(expander *x, const sp_work *work)
     x->e.pass = SP_BACKWARD;
 }
 
-static double adding_seconds(const expander *x, int tensor)
-{
-    return sp_memory_seconds(x->e.network->cluster,
-                             3 * (double)sp_tensor_bytes(&x->e.tensors.items[tensor]));
-}
-
 /* The first gradient of a slot is kept, and later ones are added to it in place. */
 static void accumulate(expander *x, int slot, int gradient)
 {
@@ -326,121 +269,6 @@ static void run_backward(expander *x, const sp_work *work)
                                  SP_TEMPORARIES));
 }
 
-static void start_gather(expander *x, int bucket)
-{
-    const sp_bucket *slots = &x->schedule->buckets.items[bucket];
-    sp_route_batch *batch = &x->batches[bucket];
-    batch->kind = SP_TEMPORARIES;
-    bool has_held = false;
-    for (int i = 0; i < slots->count; i++) {
-        const int slot = slots->items[i];
-        const bool is_there = x->order->slots[slot].stays_gathered && !x->microbatch.is_first;
-        has_held |= is_there;
-        sp_emit_traveller(&x->e, batch, x->current[is_there ? slot : sp_slot_value(x->plan, slot)],
-                          is_there ? &NO_ROUTE : &x->order->slots[slot].conversion->forward,
-                          value_of(x, slot)->meta->dtype);
-    }
-    sp_emit_advance(&x->e, batch);
-    if (has_held)
-        emit(x); /* the host looks them up, even if nothing travels */
-}
-
-static void finish_gather(expander *x, int bucket)
-{
-    const sp_bucket *slots = &x->schedule->buckets.items[bucket];
-    sp_emit_finish(&x->e, &x->batches[bucket]);
-    for (int i = 0; i < slots->count; i++)
-        (x->e.pass == SP_FORWARD ? x->current : x->regathered)[slots->items[i]] =
-            x->batches[bucket].travellers.items[i].tensor;
-}
-
-static sp_dtype reduced_as(const expander *x, int slot)
-{
-    const sp_conversion *conversion = x->order->slots[slot].conversion;
-    const sp_dtype asked = x->plan->settings->reduce_dtype;
-    return asked && conversion && conversion->backward.step_count ? asked
-                                                                  : value_of(x, slot)->meta->dtype;
-}
-
-/* Returns the sum of the gradients so far. Only that of a parameter that stays gathered is a tensor
- * of the program; the others are as large as `.grad`, and are held throughout. */
-static int add_to_held_sum(expander *x, int slot, int gradient)
-{
-    const sp_dtype dtype = sp_held_sum_dtype(x->plan->settings, value_of(x, slot));
-    const bool is_tensor = x->order->slots[slot].stays_gathered;
-    if (is_tensor && x->microbatch.is_first) {
-        x->held_sums[slot] = sp_emit_cast(&x->e, gradient, dtype);
-        x->e.tensors.items[x->held_sums[slot]].kind = SP_GRADIENTS;
-        x->shown_sums[slot] =
-            sp_emit_cast(&x->e, x->held_sums[slot], value_of(x, slot)->stored_dtype);
-        return x->held_sums[slot];
-    }
-    const sp_local_tensor *term = &x->e.tensors.items[gradient];
-    const double bytes =
-        (double)sp_local_elements(term) * (2 * sp_dtype_bytes(dtype) + sp_dtype_bytes(term->dtype));
-    sp_emit(&x->e, (const int[]){gradient, x->held_sums[slot]}, 1 + is_tensor, NULL, 0)->seconds =
-        sp_memory_seconds(x->e.network->cluster, bytes);
-    will_read(x, x->shown_sums[slot]);
-    return is_tensor ? x->held_sums[slot] : gradient;
-}
-
-static void start_reduction(expander *x, int bucket)
-{
-    for (int i = 0; i < x->reductions.count; i++)
-        sp_emit_advance(&x->e, &x->batches[x->reductions.items[i]]);
-    *SP_PUSH(x->e.arena, &x->reductions) = bucket;
-    const sp_bucket *slots = &x->schedule->buckets.items[bucket];
-    sp_route_batch *batch = &x->batches[bucket];
-    batch->kind = SP_TEMPORARIES;
-    for (int i = 0; i < slots->count; i++) {
-        const int number = slots->items[i];
-        const sp_slot *slot = &x->order->slots[number];
-        if (x->gradient[number] < 0)
-            continue;
-        int gradient = x->gradient[number];
-        will_read(x, gradient);
-        if (slot->is_held && x->plan->settings->microbatches > 1)
-            gradient = add_to_held_sum(x, number, gradient);
-        will_read(x, gradient);
-        if (x->microbatch.is_last || !slot->is_held)
-            sp_emit_traveller(&x->e, batch, gradient,
-                              slot->conversion ? &slot->conversion->backward : &NO_ROUTE,
-                              reduced_as(x, number));
-        x->gradient[number] = -1;
-    }
-    sp_emit_advance(&x->e, batch);
-    emit(x); /* autograd holds them all until now */
-}
-
-static void keep_gradient(expander *x, int tensor)
-{
-    x->e.tensors.items[tensor].kind = SP_GRADIENTS;
-    x->e.tensors.items[tensor].result = true;
-}
-
-static void finish_reduction(expander *x, int bucket, bool *has_gradient)
-{
-    sp_route_batch *batch = &x->batches[bucket];
-    sp_emit_finish(&x->e, batch);
-    int kept = 0;
-    for (int i = 0; i < x->reductions.count; i++)
-        if (x->reductions.items[i] != bucket)
-            x->reductions.items[kept++] = x->reductions.items[i];
-    x->reductions.count = kept;
-    for (int i = 0; i < batch->travellers.count; i++) {
-        const int reduced = batch->travellers.items[i].tensor;
-        const int v = x->e.tensors.items[reduced].origin;
-        const int gradient = sp_emit_cast(&x->e, reduced, value_of(x, v)->stored_dtype);
-        will_read(x, gradient);
-        if (!has_gradient[v] && (x->plan->settings->microbatches == 1 || x->has_held_sum[v]))
-            keep_gradient(x, gradient);
-        else
-            sp_emit(&x->e, &gradient, 1, NULL, 0)->seconds = adding_seconds(x, gradient);
-        has_gradient[v] = true;
-    }
-    emit(x);
-}
-
 static void run_actions(expander *x, const sp_action_list *actions)
 {
     bool *has_gradient = SP_NEW(x->e.arena, bool, x->plan->graph->value_count);
@@ -449,13 +277,13 @@ static void run_actions(expander *x, const sp_action_list *actions)
          action++) {
         x->e.action = *action;
         if (action->kind == SP_START_GATHER)
-            start_gather(x, action->subject);
+            sp_expand_start_gather(x, action->subject);
         else if (action->kind == SP_FINISH_GATHER)
-            finish_gather(x, action->subject);
+            sp_expand_finish_gather(x, action->subject);
         else if (action->kind == SP_START_REDUCTION)
-            start_reduction(x, action->subject);
+            sp_expand_start_reduction(x, action->subject);
         else if (action->kind == SP_FINISH_REDUCTION)
-            finish_reduction(x, action->subject, has_gradient);
+            sp_expand_finish_reduction(x, action->subject, has_gradient);
         else if (action->kind == SP_RECOMPUTE)
             recompute(x, &x->order->work[action->subject]);
         else if (x->e.pass == SP_FORWARD)
@@ -491,9 +319,9 @@ static void run_weight_pass(expander *x)
     for (int i = 0; i < x->schedule->backward.count; i++) {
         const sp_action action = x->e.action = x->schedule->backward.items[i];
         if (action.kind == SP_START_REDUCTION)
-            start_reduction(x, action.subject);
+            sp_expand_start_reduction(x, action.subject);
         else if (action.kind == SP_FINISH_REDUCTION)
-            finish_reduction(x, action.subject, has_gradient);
+            sp_expand_finish_reduction(x, action.subject, has_gradient);
         else if (action.kind <= SP_RUN_LOOP)
             run_weight_backward(x, &x->order->work[w--]);
     }
@@ -525,52 +353,6 @@ static const int *hand_out_results(expander *x)
     return results;
 }
 
-static bool holds_sum_as_tensor(const expander *x, int slot)
-{
-    return x->order->slots[slot].stays_gathered && x->order->slots[slot].is_held &&
-           x->plan->flow->values[sp_slot_value(x->plan, slot)].has_gradient;
-}
-
-/* What earlier microbatches left. The runtime reads the shards to see that they are unchanged. */
-static void take_over_held(expander *x)
-{
-    double shard_bytes = 0;
-    for (int slot = 0; slot < x->order->local.tensor_count; slot++) {
-        if (!x->order->slots[slot].stays_gathered)
-            continue;
-        const int v = sp_slot_value(x->plan, slot);
-        x->has_held_sum[v] = holds_sum_as_tensor(x, slot);
-        shard_bytes += (double)sp_tensor_bytes(&x->e.tensors.items[v]);
-        if (x->microbatch.is_first)
-            continue;
-        x->current[slot] = will_make(x, sp_emit_like(&x->e, slot, SP_TEMPORARIES));
-        if (!x->has_held_sum[v])
-            continue;
-        x->held_sums[slot] = will_make(x, sp_emit_like(&x->e, slot, SP_GRADIENTS));
-        x->e.tensors.items[x->held_sums[slot]].dtype =
-            sp_held_sum_dtype(x->plan->settings, value_of(x, slot));
-        /* `.grad` has the sum in the parameter's dtype. */
-        if (x->e.tensors.items[x->held_sums[slot]].dtype != value_of(x, slot)->stored_dtype) {
-            x->shown_sums[slot] = will_make(x, sp_emit_like(&x->e, slot, SP_GRADIENTS));
-            x->e.tensors.items[x->shown_sums[slot]].dtype = value_of(x, slot)->stored_dtype;
-        }
-    }
-    if (shard_bytes > 0)
-        emit(x)->seconds = sp_memory_seconds(x->e.network->cluster, shard_bytes);
-}
-
-static void leave_held(expander *x)
-{
-    for (int slot = 0; slot < x->order->local.tensor_count; slot++)
-        if (x->order->slots[slot].stays_gathered) {
-            will_read(x, x->current[slot]);
-            will_read(x, x->held_sums[slot]);
-            will_read(x, x->shown_sums[slot]);
-        }
-    if (x->reads.count)
-        emit(x);
-}
-
 /* The caller keeps the results until backward has ended. */
 static void end_microbatch(expander *x, const int *results)
 {
@@ -583,7 +365,7 @@ static void end_microbatch(expander *x, const int *results)
     if (x->microbatch.is_last)
         emit(x)->temporary_bytes = sp_update_bytes(x->order);
     else
-        leave_held(x);
+        sp_expand_leave_held(x);
 }
 
 static void receive_gradients(expander *x)
@@ -603,40 +385,6 @@ static void receive_gradients(expander *x)
         emit(x);
         accumulate(x, slot, gradient);
     }
-}
-
-static void hold(sp_memory *held, sp_memory_kind kind, int64_t elements, int element_bytes)
-{
-    const int64_t bytes = sp_saturating_mul(elements, element_bytes);
-    held->bytes[kind] = sp_min(sp_saturating_add(held->bytes[kind], bytes), SP_MOST_BYTES);
-}
-
-static sp_memory held_throughout(const expander *x)
-{
-    const sp_plan_settings *settings = x->plan->settings;
-    sp_memory held = {0};
-    for (int slot = 0; slot < x->order->local.tensor_count; slot++) {
-        const sp_value *value = value_of(x, slot);
-        const int64_t elements = sp_local_elements(&x->order->local.tensors[slot]);
-        const sp_dtype dtype =
-            value->kind == SP_VALUE_PARAMETER ? value->stored_dtype : value->meta->dtype;
-        /* A held sum lies beside `.grad` if it is kept in another dtype. */
-        if (settings->microbatches > 1 && x->order->slots[slot].is_held &&
-            !x->order->slots[slot].stays_gathered && sp_held_sum_dtype(settings, value) != dtype)
-            hold(&held, SP_GRADIENTS, elements, sp_dtype_bytes(sp_held_sum_dtype(settings, value)));
-        if (value->producer >= 0 || sp_slot_redistribution(x->plan, slot))
-            continue;
-        hold(&held, value->kind == SP_VALUE_INPUT ? SP_ACTIVATIONS : SP_PARAMETERS, elements,
-             sp_dtype_bytes(dtype));
-        if (value->kind != SP_VALUE_PARAMETER || !x->plan->flow->values[slot].has_gradient)
-            continue;
-        if (settings->microbatches > 1 && !x->has_held_sum[slot])
-            hold(&held, SP_GRADIENTS, elements, sp_dtype_bytes(dtype));
-        if (!x->plan->offloads_optimizer)
-            hold(&held, SP_OPTIMIZER, elements, sp_state_element_bytes(settings, dtype));
-    }
-    hold(&held, SP_TEMPORARIES, sp_blas_workspace_bytes(x->plan), 1);
-    return held;
 }
 
 static int *all_missing(sp_arena *arena, int count)
@@ -693,7 +441,7 @@ sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
     if (microbatch.deferred)
         x.postponed = SP_NEW(arena, tensor_list, plan->graph->node_count);
     declare_slots(&x);
-    take_over_held(&x);
+    sp_expand_take_over_held(&x);
     run_actions(&x, &schedule->forward);
     const int *results = hand_out_results(&x);
     x.e.pass = SP_BACKWARD;
@@ -706,6 +454,6 @@ sp_expansion sp_expand(sp_arena *arena, const sp_work_order *order,
                            .tensors = x.e.tensors.items,
                            .steps = x.e.steps.items},
                           x.e.collective_count,
-                          held_throughout(&x),
+                          sp_expand_held_throughout(&x),
                           first_weight_step};
 }

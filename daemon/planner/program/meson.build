@@ -5,6 +5,7 @@ program_sources = files(
   'cut.c',
   'emit.c',
   'expand.c',
+  'expand_parameters.c',
   'footprint.c',
   'from_graph.c',
   'guards.c',
