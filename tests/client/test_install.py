@@ -54,6 +54,7 @@ class Installed:
             "PATH": str(self.site / "bin"),
             "PYTHONPATH": str(self.site),
             "XDG_CACHE_HOME": str(folder),
+            "SHARDPLAN_UCX_FOLDER": "",
         }
 
     def __call__(self, *command, env=None, **keywords):

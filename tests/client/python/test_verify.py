@@ -25,7 +25,7 @@ DESCRIPTIVE = re.compile(
     r"|options\.graph_version"
     r"|options\.(hold_parameters|attention|experts|expert_imbalance|offload|host_memory_bytes)"
     r"|options\.(pipeline|schedule|stage_chunks|cut|global_batch)"
-    r"|attention\..*|nodes\.alternatives|redistributions\.(consumer|operand|overlapped)"
+    r"|summary\..*|attention\..*|nodes\.alternatives|redistributions\.(consumer|operand|overlapped)"
     r"|strategies\.(name|sync|fallback|output_bytes|saved_bytes|(backward_)?exchanges\..*)"
     r"|chunking\.regions\.steps\.slices\..*"
 )

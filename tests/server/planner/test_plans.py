@@ -170,8 +170,8 @@ def test_a_plan_that_waits_for_the_host_trades_collectives_for_compute(plan, mod
 
 def test_a_search_over_meshes_gives_the_smallest_peak_of_all(cli, models):
     def smallest(*where):
-        refusal = cli.error("plan", models / "vit-base.pt2", *where, "--memory", "1MiB")
-        return float(re.search(r"smallest peak found is (\S+) MiB", refusal)[1])
+        refusal = cli.error("plan", models / "gpt2.pt2", *where, "--memory", "1MiB")
+        return float(re.search(r"smallest peak found is (\S+) GiB", refusal)[1])
 
     each = [smallest("--mesh", mesh) for mesh in ("8", "4x2", "2x4")]
     assert smallest("--devices", "8") == min(each)
