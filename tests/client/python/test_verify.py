@@ -25,7 +25,7 @@ DESCRIPTIVE = re.compile(
     r"|options\.graph_version"
     r"|options\.(hold_parameters|attention|experts|expert_imbalance|offload|host_memory_bytes)"
     r"|options\.(pipeline|schedule|stage_chunks|cut|global_batch)"
-    r"|summary\..*|attention\..*|nodes\.alternatives|redistributions\.(consumer|operand|overlapped)"
+    r"|summary\..*|attention.*|nodes\.alternatives|redistributions\.(consumer|operand|overlapped)"
     r"|strategies\.(name|sync|fallback|output_bytes|saved_bytes|(backward_)?exchanges\..*)"
     r"|chunking\.regions\.steps\.slices\..*"
 )
@@ -112,7 +112,9 @@ def damaged_copies(plan, unread):
     kinds, choose = {}, random.Random(0)
     for place, (path, message, _, index) in enumerate(fields_of(plan)):
         is_no_attribute = path == "names.targets" and index != "last" and not message.targets[index]
-        if not (DESCRIPTIVE.fullmatch(path) or path in unread or is_no_attribute):
+        # Either flag has a parameter gathered for backward, so the second changes nothing.
+        is_implied = path == "redistributions.recomputed" and message.gather_again
+        if not (DESCRIPTIVE.fullmatch(path) or path in unread or is_no_attribute or is_implied):
             kinds.setdefault((path, index == "last"), []).append(place)
     for place in (p for found in kinds.values() for p in choose.sample(found, min(3, len(found)))):
         damaged = copy.deepcopy(plan)
