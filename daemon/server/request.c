@@ -177,6 +177,8 @@ static bool unpack(void *context, sp_error *error)
     request->unpacked = method->packed
                             ? sp_copy(request->arena, &bytes, 1, sizeof bytes)
                             : sp_message_unpack(request->arena, method->request_type, bytes, error);
+    if (request->unpacked && method->prepare)
+        request->unpacked = method->prepare(request->arena, request->unpacked, error);
     sp_request_mark(request, "decode");
     return request->unpacked != NULL;
 }

@@ -51,6 +51,9 @@ typedef struct sp_method {
     void (*closed)(sp_request *request);
     /* `handle` gets a `const sp_bytes *`, unchecked and alive as long as the request. */
     bool packed;
+    /* Turns the message into what `handle` gets, or NULL. It runs where the message is unpacked,
+     * which for a long one is off the loop. */
+    void *(*prepare)(sp_arena *arena, const void *message, sp_error *error);
 } sp_method;
 
 /* Each area defines one. The hooks are optional, and run on the loop. */

@@ -419,18 +419,24 @@ static void tick(uv_timer_t *ticker)
         uv_timer_stop(ticker);
 }
 
-bool sp_handle_run_job(sp_request *call, const void *message, sp_error *error)
+void *sp_job_prepare(sp_arena *arena, const void *message, sp_error *error)
+{
+    sp_job *job = SP_NEW(arena, sp_job, 1);
+    job->message = message;
+    return sp_job_check(message, &job->extent, error) ? job : NULL;
+}
+
+bool sp_handle_run_job(sp_request *call, const void *prepared, sp_error *error)
 {
     sp_transfers *transfers = sp_request_state(call);
-    sp_job *job = SP_NEW(sp_request_arena(call), sp_job, 1);
-    *job = (sp_job){.transfers = transfers, .call = call, .message = message};
+    sp_job *job = (sp_job *)prepared;
+    job->transfers = transfers;
+    job->call = call;
     int jobs = 0;
     SP_FOR_EACH (link, &transfers->jobs)
         jobs += sp_job_is_live(sp_job_at(link)) == sp_job_is_live(job);
     if (jobs == (sp_job_is_live(job) ? MOST_LIVE_JOBS : MOST_JOBS))
         return sp_fail(error, SP_EXHAUSTED, "%d jobs are queued or running; try again later", jobs);
-    if (!sp_job_check(message, &job->extent, error))
-        return false;
     job->id = ++transfers->last_job_id;
     *sp_request_slot(call) = job;
     sp_chain_append(&transfers->jobs, &job->link);
@@ -443,9 +449,9 @@ bool sp_handle_run_job(sp_request *call, const void *message, sp_error *error)
     return true;
 }
 
-bool sp_handle_run_live_job(sp_request *call, const void *message, sp_error *error)
+bool sp_handle_run_live_job(sp_request *call, const void *prepared, sp_error *error)
 {
-    if (!((const Shardplan__V1__Job *)message)->n_live_groups)
+    if (!sp_job_is_live(prepared))
         return sp_fail(error, SP_INVALID, "the job has no live_groups; give it to RunJob");
-    return sp_handle_run_job(call, message, error);
+    return sp_handle_run_job(call, prepared, error);
 }

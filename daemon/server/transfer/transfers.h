@@ -60,8 +60,10 @@ void sp_meeting_leave(const sp_worker *gone);
 
 /* ---- jobs.c ---- */
 
-bool sp_handle_run_job(sp_request *call, const void *message, sp_error *error);
-bool sp_handle_run_live_job(sp_request *call, const void *message, sp_error *error);
+/* The two handlers get the job that this has checked. */
+void *sp_job_prepare(sp_arena *arena, const void *message, sp_error *error);
+bool sp_handle_run_job(sp_request *call, const void *prepared, sp_error *error);
+bool sp_handle_run_live_job(sp_request *call, const void *prepared, sp_error *error);
 void sp_job_closed(sp_request *call);
 bool sp_handle_cancel_job(sp_request *call, const void *message, sp_error *error);
 void sp_job_hear(sp_worker *worker, const Shardplan__V1__WorkerMessage *message);
