@@ -95,6 +95,17 @@ def test_a_write_between_microbatches_is_seen(mesh):
 
 
 @on_pair
+def test_a_write_that_keeps_the_norm_is_seen(mesh):
+    for write in (torch.Tensor.neg_, lambda shard: shard.copy_(shard.flip(-1))):
+        (model, _), x = held_linear(mesh), rows(4, 8)
+        with model.no_sync():
+            whole(model(x)).sum().backward()
+            write(model.weight.to_local().data)
+            with pytest.raises(RuntimeError, match=r"written through \.data"):
+                model(x)
+
+
+@on_pair
 def test_an_optimizer_may_step_while_copies_are_held(mesh):
     model, plain = held_linear(mesh)
     x = rows(4, 8)

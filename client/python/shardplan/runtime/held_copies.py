@@ -14,13 +14,15 @@ from shardplan.lending import local_of
 from shardplan.runtime.route import Route
 from shardplan.runtime.versions import version_of
 
+_SAMPLED_ELEMENTS = 16
+
 
 class _Batch(NamedTuple):
     """Parameters as they were when they were gathered."""
 
     parameters: list[torch.Tensor]
     versions: list[tuple[int, int]]
-    norms: torch.Tensor
+    fingerprint: torch.Tensor
 
 
 class HeldCopies:
@@ -41,7 +43,9 @@ class HeldCopies:
         if new and self.outlive_forward:
             self._copies.update({id(parameter): (route, copy) for parameter, route, copy in new})
             parameters = [parameter for parameter, _, _ in new]
-            self._batches.append(_Batch(parameters, _versions(parameters), _norms(parameters)))
+            self._batches.append(
+                _Batch(parameters, _versions(parameters), _fingerprint(parameters))
+            )
             _keepers().add(self)
 
     def drop_if_stepped(self, optimizer: Optimizer) -> None:
@@ -55,9 +59,11 @@ class HeldCopies:
         if not batches or any(_versions(batch.parameters) != batch.versions for batch in batches):
             return
         # A write through `.data` counts no version. To know of one, the host would have to wait.
-        now = torch.cat([_norms(batch.parameters) for batch in batches])
+        now = torch.cat([_fingerprint(batch.parameters) for batch in batches])
         torch._assert_async(
-            now.isclose(torch.cat([batch.norms for batch in batches]), 0, 0, equal_nan=True).all(),
+            now.isclose(
+                torch.cat([batch.fingerprint for batch in batches]), 0, 0, equal_nan=True
+            ).all(),
             "shardplan: a parameter was written through .data or by a foreach op between the "
             "microbatches of a step, while a copy of it was held. Write it by a plain op under "
             'no_grad, or set hold_parameters="never"',
@@ -83,7 +89,9 @@ def _versions(parameters: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     return [(version_of(parameter), version_of(local_of(parameter))) for parameter in parameters]
 
 
-def _norms(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+def _fingerprint(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Each shard's norm, and a few of its elements, which show a change of sign or of order."""
     shards = [local_of(parameter).detach() for parameter in parameters]
     dtype = torch.float32 if all(shard.dtype.itemsize < 4 for shard in shards) else None
-    return torch.stack(torch._foreach_norm(shards, 2, dtype))
+    samples = [shard.flatten()[:: shard.numel() // _SAMPLED_ELEMENTS + 1] for shard in shards]
+    return torch.cat([torch.stack(torch._foreach_norm(shards, 2, dtype)), torch.cat(samples)])
